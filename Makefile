@@ -1,0 +1,42 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PROTOS := $(wildcard proto/kvtransfer/rpc/v1/*.proto)
+protoc = $(BIN)/python -m grpc_tools.protoc -Iproto \
+	--python_out=$(1) --pyi_out=$(1) --grpc_python_out=$(1) $(PROTOS)
+
+export HF_HUB_DISABLE_TELEMETRY = 1
+
+.PHONY: demo setup check test test-gpu proto
+
+demo: setup
+	$(BIN)/kvtransfer demo
+
+setup: $(VENV)/.installed
+
+$(VENV)/.installed: pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and \
+		"kvtransfer needs Python 3.11 or newer; name one with make PYTHON=python3.12")'
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+check: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	PYTHONPATH=services $(BIN)/lint-imports
+	@fresh=$$(mktemp -d) && trap 'rm -r $$fresh' EXIT && $(call protoc,$$fresh) && \
+		diff -rq -x __init__.py -x __pycache__ $$fresh/kvtransfer/rpc/v1 kvtransfer/rpc/v1 || \
+		{ echo "The generated stubs are stale; run make proto."; exit 1; }
+
+test: setup
+	$(BIN)/python -m pytest
+
+test-gpu: setup
+	@$(BIN)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available() and \
+		"make test-gpu needs a CUDA device and a CUDA build of torch")'
+	$(BIN)/python -m pytest -m gpu
+
+proto: setup
+	$(call protoc,.)

@@ -1,0 +1,57 @@
+"""Move paged KV caches between processes, from any layout to any layout.
+
+The names in `__all__` and in `kvtransfer.errors` are the public interface. Each is imported on
+first use, so that a program which needs no tensors never loads torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from kvtransfer.cache import PagedCache
+    from kvtransfer.client import (
+        AsyncWorkerClient,
+        Handoff,
+        Sampling,
+        Step,
+        WorkerClient,
+        WorkerInfo,
+    )
+    from kvtransfer.connector import Connector, Offer, Pull, Readers, Receipt
+    from kvtransfer.keys import Prompt
+    from kvtransfer.layout import Group, KVLayout, Part, Plane, Sharding, Strides
+    from kvtransfer.rpc.ticket import Ticket
+
+__all__ = [
+    "AsyncWorkerClient",
+    "Connector",
+    "Group",
+    "Handoff",
+    "KVLayout",
+    "Offer",
+    "PagedCache",
+    "Part",
+    "Plane",
+    "Prompt",
+    "Pull",
+    "Readers",
+    "Receipt",
+    "Sampling",
+    "Sharding",
+    "Step",
+    "Strides",
+    "Ticket",
+    "WorkerClient",
+    "WorkerInfo",
+]
+
+_LIGHTEST_FIRST = ("keys", "layout", "rpc.ticket", "client", "cache", "connector")
+
+
+def __getattr__(name: str) -> object:
+    if name in __all__:
+        for home in _LIGHTEST_FIRST:
+            module = import_module(f"kvtransfer.{home}")
+            if hasattr(module, name):
+                return getattr(module, name)
+    raise AttributeError(f"module 'kvtransfer' has no attribute {name!r}")

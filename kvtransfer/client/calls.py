@@ -1,0 +1,60 @@
+"""What the blocking and the asyncio client share: their settings and their requests."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from kvtransfer.client.values import Sampling
+from kvtransfer.errors import InvalidTicketError, PeerUnavailableError
+from kvtransfer.keys import Prompt
+from kvtransfer.rpc.codec import prompt_to_proto
+from kvtransfer.rpc.ticket import Ticket
+from kvtransfer.rpc.trust import Address, Trust
+from kvtransfer.rpc.v1 import connector_pb2, connector_pb2_grpc, worker_pb2, worker_pb2_grpc
+
+
+class Calls:
+    """Starts each call on a channel of either kind."""
+
+    def __init__(self, address: Address, channel: Any, token: str | None, timeout: float) -> None:
+        self._address, self._timeout = address, timeout
+        self._metadata = Trust.of(token).metadata
+        self._worker = worker_pb2_grpc.WorkerStub(channel)
+        self._connector = connector_pb2_grpc.ConnectorStub(channel)
+
+    def describe(self) -> Any:
+        request = connector_pb2.DescribeRequest()
+        return self._worker.Describe(request, timeout=self._timeout, metadata=self._metadata)
+
+    def prefill(self, prompt: Prompt | Sequence[int], request_id: str, timeout: float) -> Any:
+        request = worker_pb2.PrefillRequest(
+            request_id=request_id, prompt=prompt_to_proto(Prompt.of(prompt))
+        )
+        return self._worker.Prefill(request, timeout=timeout, metadata=self._metadata)
+
+    def decode(
+        self,
+        prompt: Prompt | Sequence[int],
+        sampling: Sampling,
+        ticket: Ticket | None,
+        request_id: str,
+        timeout: float,
+    ) -> Any:
+        request = worker_pb2.DecodeRequest(
+            request_id=request_id,
+            prompt=prompt_to_proto(Prompt.of(prompt)),
+            sampling=sampling.to_proto(),
+            ticket=ticket.to_proto() if ticket else None,
+        )
+        return self._worker.Decode(request, timeout=timeout, metadata=self._metadata)
+
+    def release(self, ticket: Ticket) -> Any:
+        if len(ticket.sources) != 1:
+            raise InvalidTicketError("release a ticket of several ranks through a Connector")
+        source = ticket.sources[0]
+        request = connector_pb2.Reader(incarnation=source.incarnation, lease=source.lease)
+        return self._connector.Release(request, timeout=self._timeout, metadata=self._metadata)
+
+    def ticket_in(self, event: object) -> Ticket:
+        if not isinstance(event, worker_pb2.PrefillEvent) or not event.HasField("ticket"):
+            raise PeerUnavailableError(f"{self._address} sent no ticket")
+        return Ticket.from_proto(event.ticket)

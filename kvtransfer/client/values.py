@@ -1,0 +1,126 @@
+"""What a client and a worker say to each other."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
+from typing import Any
+
+from kvtransfer.errors import InvalidRequestError
+from kvtransfer.layout import KVLayout
+from kvtransfer.rpc.codec import layout_from_proto, layout_to_proto
+from kvtransfer.rpc.v1 import worker_pb2 as pb
+
+_UINT32 = 1 << 32
+
+
+def _read(kind: Any, message: object) -> dict[str, Any]:
+    """Our values name their fields as the proto does."""
+    return {field.name: getattr(message, field.name) for field in fields(kind)}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sampling:
+    max_tokens: int | None = None
+    """None: up to the worker's max_model_len."""
+    min_tokens: int = 0
+    temperature: float = 0.0
+    """0 is greedy."""
+    top_p: float = 1.0
+    top_k: int = 0
+    """0 keeps every token."""
+    seed: int | None = None
+    sample: int = 0
+    """Which of a prompt's samples this is. Randomness is keyed by (seed, sample, position)."""
+    ignore_eos: bool = False
+    stop_token_ids: Sequence[int] = ()
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "stop_token_ids", tuple(self.stop_token_ids))
+        most = _UINT32 - 1 if self.max_tokens is None else self.max_tokens
+        rules = {
+            "max_tokens": (1 <= most < _UINT32, "from 1 to 2**32 - 1"),
+            "min_tokens": (0 <= self.min_tokens <= most, f"from 0 to max_tokens ({most})"),
+            "temperature": (0 <= self.temperature < math.inf, "0 or more"),
+            "top_p": (0 < self.top_p <= 1, "above 0 and at most 1"),
+            "top_k": (0 <= self.top_k < _UINT32, "from 0 to 2**32 - 1"),
+            "seed": (-(1 << 63) <= (self.seed or 0) < 1 << 63, "a signed 64-bit integer"),
+            "sample": (0 <= self.sample < _UINT32, "from 0 to 2**32 - 1"),
+            "stop_token_ids": (all(0 <= t < _UINT32 for t in self.stop_token_ids), "token ids"),
+        }
+        for name, (holds, rule) in rules.items():
+            if not holds:
+                raise InvalidRequestError(f"{name} is {getattr(self, name)}; it must be {rule}")
+
+    def to_proto(self) -> pb.Sampling:
+        return pb.Sampling(**vars(self))
+
+    @classmethod
+    def from_proto(cls, message: pb.Sampling) -> "Sampling":
+        values = _read(cls, message)
+        for name in ("max_tokens", "top_p", "seed"):
+            if not message.HasField(name):
+                del values[name]
+        return cls(**values)
+
+
+@dataclass(frozen=True)
+class Handoff:
+    """How the prompt's KV reached the decode worker."""
+
+    route: str
+    """One of "disaggregated", "local" and "recomputed"."""
+    transport: str | None = None
+    tokens: int = 0
+    bytes: int = 0
+    seconds: float = 0.0
+
+    def to_proto(self) -> pb.Handoff:
+        return pb.Handoff(**vars(self))
+
+    @classmethod
+    def from_proto(cls, message: pb.Handoff) -> "Handoff":
+        return cls(**_read(cls, message) | {"transport": message.transport or None})
+
+
+@dataclass(frozen=True)
+class Step:
+    """Some generated tokens. The first step has the handoff, and the last a finish reason."""
+
+    tokens: tuple[int, ...]
+    finish_reason: str | None = None
+    """After "stop", the last token is the one that stopped it. The other reason is "length"."""
+    handoff: Handoff | None = None
+
+    def to_proto(self) -> pb.Step:
+        handoff = self.handoff.to_proto() if self.handoff else None
+        return pb.Step(tokens=self.tokens, finish_reason=self.finish_reason, handoff=handoff)
+
+    @classmethod
+    def from_proto(cls, message: pb.Step) -> "Step":
+        handoff = Handoff.from_proto(message.handoff) if message.HasField("handoff") else None
+        return cls(tuple(message.tokens), message.finish_reason or None, handoff)
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkerInfo:
+    role: str
+    layout: KVLayout
+    max_model_len: int
+    blocks_total: int
+    blocks_in_use: int
+    leases: int
+    requests_total: int
+    prompt_tokens_computed: int
+    tokens_pulled: int
+    pull_failures: Mapping[str, int]
+    """By the error's reason."""
+    fallbacks: Mapping[str, int]
+    """Peers for which `auto` passed over a transport, by that transport's name."""
+
+    def to_proto(self) -> pb.WorkerInfo:
+        return pb.WorkerInfo(**vars(self) | {"layout": layout_to_proto(self.layout)})
+
+    @classmethod
+    def from_proto(cls, message: pb.WorkerInfo) -> "WorkerInfo":
+        values = _read(cls, message) | {"layout": layout_from_proto(message.layout)}
+        return cls(**values | {name: dict(values[name]) for name in ("pull_failures", "fallbacks")})

@@ -1,0 +1,273 @@
+"""Where every byte of one rank's cache lies."""
+
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, NamedTuple, TypeVar, Unpack
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvtransfer.errors import LayoutError
+
+if TYPE_CHECKING:
+    from kvtransfer.layout.arrange import Arrangement, Part
+    from kvtransfer.layout.checkpoint import Checkpoint
+
+Ints = NDArray[np.int64]
+_Position = TypeVar("_Position", int, Ints)
+
+ITEMSIZE = {
+    "float32": 4,
+    "bfloat16": 2,
+    "float16": 2,
+    "float8_e4m3fn": 1,
+    "float8_e5m2": 1,
+    "fp8_ds_mla": 1,  # fp8 latent, a float32 scale per 128 of its values, then the bf16 RoPE key
+    "uint8": 1,
+}
+_ALIASES = {
+    "fp32": "float32",
+    "float": "float32",
+    "bf16": "bfloat16",
+    "fp16": "float16",
+    "half": "float16",
+    "fp8": "float8_e4m3fn",
+    "fp8_e4m3": "float8_e4m3fn",
+    "fp8_e5m2": "float8_e5m2",
+}
+# Keeps every address that a layout can produce far inside int64.
+_MAX_BYTES = 1 << 46
+
+
+def dtype_name(dtype: object) -> str:
+    """The canonical name of a torch dtype, or of a spelling such as "bf16"."""
+    name = str(dtype).lower().removeprefix("torch.")
+    name = _ALIASES.get(name, name)
+    if name not in ITEMSIZE:
+        raise LayoutError(f"dtype {dtype} is unknown; choose from {', '.join(ITEMSIZE)}")
+    return name
+
+
+class Strides(NamedTuple):
+    """Bytes from one block, slot, head or channel to the next."""
+
+    block: int
+    slot: int
+    head: int
+    channel: int
+
+
+@dataclass(frozen=True)
+class Group:
+    """How tokens map to the rows of the planes that share a block table."""
+
+    block_size: int
+    interleave: int = 1
+    """Tokens go to `ranks` ranks in turn, this many at a time."""
+    ranks: int = 1
+    rank: int = 0
+    window: int | None = None
+    """A token attends to this many tokens, itself included."""
+    state: bool = False
+    """One row of recurrent state, valid after exactly the offered tokens."""
+
+    def __post_init__(self) -> None:
+        for name in ("block_size", "interleave", "ranks", "window"):
+            value = getattr(self, name)
+            if value is not None and not 1 <= value < 1 << 31:
+                raise LayoutError(f"{name} is {value}; it must be from 1 to 2**31 - 1")
+        if not 0 <= self.rank < self.ranks:
+            raise LayoutError(f"rank {self.rank} is not among the group's {self.ranks} ranks")
+        if self.state and (self.block_size, self.ranks, self.window) != (1, 1, None):
+            raise LayoutError("a state group has block_size 1, one rank and no window")
+
+    def owner(self, token: _Position) -> _Position:
+        """The rank that holds a token."""
+        return token // self.interleave % self.ranks
+
+    def row(self, token: _Position) -> _Position:
+        """A token's row on the rank that holds it."""
+        if self.ranks == 1:
+            return token
+        return token // (self.interleave * self.ranks) * self.interleave + token % self.interleave
+
+    def token(self, row: _Position) -> _Position:
+        """The token in a row of this rank."""
+        turn = row // self.interleave * self.ranks + self.rank
+        return turn * self.interleave + row % self.interleave
+
+    def rows(self, tokens: int) -> int:
+        """How many rows of this rank the first `tokens` tokens fill."""
+        if self.state:
+            return min(tokens, 1)
+        turns, rest = divmod(tokens, self.interleave * self.ranks)
+        mine = min(max(rest - self.rank * self.interleave, 0), self.interleave)
+        return turns * self.interleave + mine
+
+    def blocks(self, tokens: int) -> int:
+        """How long this rank's block table is for `tokens` tokens."""
+        return -(-self.rows(tokens) // self.block_size)
+
+    def live(self, start: int, stop: int) -> range:
+        """Those of tokens [start, stop) that token `stop` attends to. State counts as token 0."""
+        if self.state:
+            return range(1 if start < stop else 0)
+        return range(start if self.window is None else max(start, stop - self.window + 1), stop)
+
+
+@dataclass(frozen=True)
+class Plane:
+    """One kind of bytes in one layer, such as K, V or the MLA latent.
+
+    A value lies at `offset` plus its (block, slot, head - heads.start, channel) times `strides`,
+    counted from the start of tensor number `tensor`.
+    """
+
+    layer: int
+    part: str
+    dtype: str
+    heads: range
+    """Which of the model's heads this rank holds."""
+    channels: int
+    tensor: int
+    offset: int
+    strides: Strides
+    group: int = 0
+    scale: float = 1.0
+    """A stored value times the scale is the real value."""
+    opaque: str = ""
+    """Names an order inside the page that strides cannot express. Such pages move whole."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "dtype", dtype_name(self.dtype))
+        object.__setattr__(self, "strides", Strides(*self.strides))
+        if not self.heads or self.heads.step != 1 or self.heads.start < 0 or self.channels < 1:
+            raise LayoutError(
+                f"{self} has heads {self.heads} of {self.channels} channels; "
+                "it needs a run of one or more heads, and one or more channels"
+            )
+        numbers = (self.layer, self.tensor, self.group, self.offset, *self.strides)
+        if not all(0 <= number < _MAX_BYTES for number in numbers):
+            raise LayoutError(f"{self} has a negative or huge index, offset or stride")
+        if not 0 < self.scale < float("inf"):
+            raise LayoutError(f"{self} has scale {self.scale}; it must be positive and finite")
+
+    def __str__(self) -> str:
+        return f"layer {self.layer}'s {self.part}"
+
+    @property
+    def key(self) -> tuple[int, str]:
+        return self.layer, self.part
+
+    @property
+    def itemsize(self) -> int:
+        return ITEMSIZE[self.dtype]
+
+    @property
+    def row_bytes(self) -> int:
+        """Bytes per token, without padding."""
+        return len(self.heads) * self.channels * self.itemsize
+
+    def axes(self, block_size: int) -> list[tuple[int, int]]:
+        """The (stride, size) of each axis inside a block, innermost first."""
+        sizes = (block_size, len(self.heads), self.channels)
+        return sorted(axis for axis in zip(self.strides[1:], sizes, strict=True) if axis[1] > 1)
+
+    def end(self, block_size: int) -> int:
+        """The offset just past this plane's last byte in block 0."""
+        last = sum(stride * (size - 1) for stride, size in self.axes(block_size))
+        return self.offset + last + self.itemsize
+
+
+@dataclass(frozen=True)
+class KVLayout:
+    """One rank's cache. Derive it with `from_model` or `from_parts`, or declare each plane."""
+
+    model: str
+    """The fingerprint of the model. KV moves only between equal fingerprints."""
+    groups: tuple[Group, ...]
+    planes: tuple[Plane, ...]
+    replica: int = 0
+    """This rank's place among the `replicas` ranks that hold the same bytes."""
+    replicas: int = 1
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "groups", tuple(self.groups))
+        object.__setattr__(self, "planes", tuple(self.planes))
+        if not self.planes or len(self.index) != len(self.planes):
+            raise LayoutError("a layout needs one or more planes, each with its own layer and part")
+        if not 0 <= self.replica < self.replicas:
+            raise LayoutError(f"replica {self.replica} is not among {self.replicas} replicas")
+        if set(self.tensors) != set(range(len(self.tensors))):
+            raise LayoutError("the planes must number their tensors from 0, without gaps")
+        for plane in self.planes:
+            self._check(plane)
+
+    @staticmethod
+    def from_model(
+        model: "str | os.PathLike[str] | Checkpoint",
+        *,
+        dtype: object = None,
+        **arrangement: "Unpack[Arrangement]",
+    ) -> "KVLayout":
+        """The layout for a hub name or a folder. The dtype defaults to the model's."""
+        from kvtransfer.layout.checkpoint import Checkpoint
+        from kvtransfer.layout.families import parts_of
+
+        checkpoint = model if isinstance(model, Checkpoint) else Checkpoint.open(model)
+        parts = parts_of(checkpoint.config, dtype_name(dtype or checkpoint.dtype))
+        return KVLayout.from_parts(checkpoint.fingerprint, parts, **arrangement)
+
+    @staticmethod
+    def from_parts(
+        model: str, parts: "Iterable[Part]", **arrangement: "Unpack[Arrangement]"
+    ) -> "KVLayout":
+        """The layout for any model, given its fingerprint and what each of its layers caches."""
+        from kvtransfer.layout.arrange import arrange
+
+        return arrange(model, list(parts), **arrangement)
+
+    def _check(self, plane: Plane) -> None:
+        if plane.group >= len(self.groups):
+            raise LayoutError(f"{plane} is in group {plane.group} of {len(self.groups)} groups")
+        first = self.tensors[plane.tensor][0]
+        if plane.strides.block != first.strides.block:
+            raise LayoutError(f"{plane} and {first} share a tensor but not a block stride")
+        block_size, covered = self.groups[plane.group].block_size, plane.itemsize
+        for stride, size in plane.axes(block_size):
+            if stride < covered:
+                raise LayoutError(f"the strides of {plane} overlap: {plane.strides}")
+            covered += stride * (size - 1)
+        if plane.end(block_size) > plane.strides.block:
+            raise LayoutError(
+                f"{plane} ends at byte {plane.end(block_size):,} of a block, "
+                f"but its block stride is {plane.strides.block:,}"
+            )
+        if plane.opaque and covered != block_size * plane.row_bytes:
+            raise LayoutError(f"{plane} is opaque, so its page must have no gaps")
+
+    @cached_property
+    def index(self) -> dict[tuple[int, str], int]:
+        """Each plane's position, by (layer, part)."""
+        return {plane.key: position for position, plane in enumerate(self.planes)}
+
+    @cached_property
+    def tensors(self) -> dict[int, list[Plane]]:
+        """The planes in each tensor."""
+        tensors: dict[int, list[Plane]] = {}
+        for plane in sorted(self.planes, key=lambda plane: plane.tensor):
+            tensors.setdefault(plane.tensor, []).append(plane)
+        return tensors
+
+    @property
+    def bytes_per_block(self) -> int:
+        """The memory that one block takes over all tensors, padding included."""
+        return sum(planes[0].strides.block for planes in self.tensors.values())
+
+    def extent(self, tensor: int, blocks: int) -> int:
+        """How many bytes from a tensor's start a pool of `blocks` blocks can touch."""
+        planes = self.tensors[tensor]
+        end = max(plane.end(self.groups[plane.group].block_size) for plane in planes)
+        return (blocks - 1) * planes[0].strides.block + end

@@ -1,0 +1,1 @@
+"""gRPC: generated stubs, channels, servers and authentication."""

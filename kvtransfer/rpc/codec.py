@@ -1,0 +1,67 @@
+"""Layouts, prompts and arrays to and from the wire. Decoding checks them."""
+
+import numpy as np
+
+from kvtransfer.errors import InvalidRequestError
+from kvtransfer.keys import Prompt
+from kvtransfer.layout import Group, Ints, KVLayout, Plane, Strides
+from kvtransfer.rpc.v1 import layout_pb2, worker_pb2
+
+
+def layout_to_proto(layout: KVLayout) -> layout_pb2.Layout:
+    return layout_pb2.Layout(
+        model=layout.model,
+        groups=[layout_pb2.Group(**vars(group)) for group in layout.groups],
+        planes=[_plane_to_proto(plane) for plane in layout.planes],
+        replica=layout.replica,
+        replicas=layout.replicas,
+    )
+
+
+def layout_from_proto(message: layout_pb2.Layout) -> KVLayout:
+    groups = tuple(
+        Group(g.block_size, g.interleave, g.ranks, g.rank, g.window or None, g.state)
+        for g in message.groups
+    )
+    planes = tuple(_plane_from_proto(plane) for plane in message.planes)
+    return KVLayout(message.model, groups, planes, message.replica, message.replicas)
+
+
+_PLAIN = ("layer", "part", "dtype", "scale", "channels", "group", "tensor", "offset", "opaque")
+
+
+def _plane_to_proto(plane: Plane) -> layout_pb2.Plane:
+    fields = {name: getattr(plane, name) for name in _PLAIN}
+    fields |= {f"{axis}_stride": stride for axis, stride in plane.strides._asdict().items()}
+    return layout_pb2.Plane(head_start=plane.heads.start, head_stop=plane.heads.stop, **fields)
+
+
+def _plane_from_proto(message: layout_pb2.Plane) -> Plane:
+    return Plane(
+        heads=range(message.head_start, message.head_stop),
+        strides=Strides(*(getattr(message, f"{axis}_stride") for axis in Strides._fields)),
+        **{name: getattr(message, name) for name in _PLAIN},
+    )
+
+
+def prompt_to_proto(prompt: Prompt) -> worker_pb2.Prompt:
+    try:
+        return worker_pb2.Prompt(
+            tokens=prompt.tokens, salt=prompt.salt, adapter=prompt.adapter, media=prompt.media
+        )
+    except (TypeError, ValueError) as error:
+        raise InvalidRequestError(f"the prompt cannot be sent: {error}") from None
+
+
+def prompt_from_proto(message: worker_pb2.Prompt) -> Prompt:
+    return Prompt(message.tokens, message.salt, message.adapter, message.media)
+
+
+def ints_to_bytes(values: Ints) -> bytes:
+    return values.astype("<i8", copy=False).tobytes()
+
+
+def ints_from_bytes(data: bytes) -> Ints:
+    if len(data) % 8:
+        raise InvalidRequestError(f"an array of int64 cannot be {len(data)} bytes long")
+    return np.frombuffer(data, "<i8").astype(np.int64)

@@ -1,0 +1,119 @@
+"""A threaded gRPC server with the cluster token, typed errors, health and reflection."""
+
+import hmac
+import socket
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import grpc
+from google.protobuf import message_factory
+from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from kvtransfer.errors import ConfigError, KVTransferError, UnauthenticatedError
+from kvtransfer.rpc.channel import MAX_MESSAGE_BYTES
+from kvtransfer.rpc.status import abort
+from kvtransfer.rpc.trust import Address, Trust
+
+THREADS = 1024
+"""Each call in progress holds a thread. They are started as needed."""
+
+_OPTIONS = [
+    ("grpc.so_reuseport", 0),  # Or a second daemon would quietly share a busy port.
+    ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
+    ("grpc.http2.max_ping_strikes", 0),
+    # Pings end the streams of a frozen client, and so free what they hold.
+    ("grpc.keepalive_time_ms", 2000),
+    ("grpc.keepalive_timeout_ms", 6000),
+    ("grpc.http2.ping_timeout_ms", 6000),
+]
+
+
+@dataclass(frozen=True)
+class Service:
+    """`servicer` has a method `(request, context)` per rpc, and raises our own errors."""
+
+    descriptor: ServiceDescriptor
+    servicer: object
+
+
+def check_port(address: Address, trust: Trust) -> None:
+    """Raise a ConfigError unless we may, and can, listen there."""
+    trust.check_bind(address)
+    family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
+    try:
+        with socket.socket(family) as probe:
+            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            probe.bind((address.host, address.port))
+    except (OSError, OverflowError) as error:
+        cause = getattr(error, "strerror", error)
+        raise ConfigError(
+            f"cannot listen on {address}: {cause}; choose another host or port"
+        ) from error
+
+
+class Server:
+    def __init__(self, listen: Address, trust: Trust, services: list[Service]) -> None:
+        check_port(listen, trust)  # gRPC's own error would not say why.
+        self._trust = trust
+        self._threads = ThreadPoolExecutor(THREADS, thread_name_prefix="kvtransfer-rpc")
+        self._server = grpc.server(self._threads, options=_OPTIONS)
+        self._health = health.HealthServicer()
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
+        names = [service.descriptor.full_name for service in services]
+        for name, service in zip(names, services, strict=True):
+            handlers = {
+                method.name: self._handler(method, getattr(service.servicer, method.name))
+                for method in service.descriptor.methods
+            }
+            generic = grpc.method_handlers_generic_handler(name, handlers)
+            self._server.add_generic_rpc_handlers([generic])
+            self._health.set(name, health_pb2.HealthCheckResponse.SERVING)
+        listed = [*names, health.SERVICE_NAME, reflection.SERVICE_NAME]
+        reflection.enable_server_reflection(listed, self._server)
+        try:
+            self.port = self._server.add_insecure_port(str(listen))
+        except RuntimeError as error:
+            raise ConfigError(f"cannot listen on {listen}; choose another port") from error
+
+    def start(self) -> None:
+        self._server.start()
+
+    def stop(self) -> None:
+        self._health.enter_graceful_shutdown()
+        self._server.stop(grace=0.2).wait(5)
+        self._threads.shutdown(wait=False)
+
+    def _authenticate(self, context: grpc.ServicerContext) -> None:
+        for name, wanted in self._trust.metadata:
+            given = next((value for key, value in context.invocation_metadata() if key == name), "")
+            if not hmac.compare_digest(str(given).encode(), wanted.encode()):
+                raise UnauthenticatedError(
+                    "the cluster token is missing or wrong; give both sides one KVTRANSFER_TOKEN"
+                )
+
+    def _handler(
+        self, method: MethodDescriptor, serve: Callable[[Any, grpc.ServicerContext], Any]
+    ) -> "grpc.RpcMethodHandler[Any, Any]":
+        def unary(request: Any, context: grpc.ServicerContext) -> Any:
+            try:
+                self._authenticate(context)
+                return serve(request, context)
+            except KVTransferError as error:
+                abort(context, error)
+
+        def stream(request: Any, context: grpc.ServicerContext) -> Iterator[Any]:
+            try:
+                self._authenticate(context)
+                yield from serve(request, context)
+            except KVTransferError as error:
+                abort(context, error)
+
+        parse = message_factory.GetMessageClass(method.input_type).FromString
+        write = message_factory.GetMessageClass(method.output_type).SerializeToString
+        if method.server_streaming:
+            return grpc.unary_stream_rpc_method_handler(stream, parse, write)
+        return grpc.unary_unary_rpc_method_handler(unary, parse, write)

@@ -1,0 +1,127 @@
+"""The ticket: what a source hands out so that one pull may read one prompt's KV."""
+
+import hmac
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+
+from google.protobuf.message import DecodeError
+
+from kvtransfer.errors import (
+    ConfigError,
+    InvalidTicketError,
+    ModelMismatchError,
+    PromptMismatchError,
+)
+from kvtransfer.rpc.trust import Address, Trust
+from kvtransfer.rpc.v1 import connector_pb2 as pb
+
+_MAX_SOURCES = 4096
+
+
+@dataclass(frozen=True)
+class Source:
+    """One source rank's lease."""
+
+    address: Address
+    incarnation: bytes
+    """Drawn anew each time the source starts."""
+    lease: bytes = field(repr=False)
+    ttl: float
+    signature: bytes = field(default=b"", repr=False)
+
+
+@dataclass(frozen=True)
+class Ticket:
+    """Small and serialisable: send `bytes(ticket)`, and read it with `Ticket.from_bytes`."""
+
+    model: str
+    prompt: bytes = field(repr=False)
+    tokens: int
+    sources: tuple[Source, ...]
+
+    @property
+    def ttl(self) -> float:
+        """Seconds for which every lease outlives its last renewal."""
+        return min(source.ttl for source in self.sources)
+
+    @classmethod
+    def merge(cls, tickets: "Iterable[Ticket]") -> "Ticket":
+        """One ticket for all ranks of a sharded source. Give them in the order of their ranks."""
+        tickets = list(tickets)
+        if not tickets:
+            raise InvalidTicketError("there are no tickets to merge")
+        for ticket in tickets:
+            ticket.check_matches(tickets[0].model, tickets[0].prompt)
+        sources = dict.fromkeys(source for ticket in tickets for source in ticket.sources)
+        return replace(tickets[0], sources=tuple(sources))
+
+    def check_matches(self, model: str, prompt: bytes) -> None:
+        check_binding((self.model, self.prompt), (model, prompt))
+
+    def signed(self, trust: Trust) -> "Ticket":
+        sources = (replace(s, signature=self._signature(s, trust)) for s in self.sources)
+        return replace(self, sources=tuple(sources))
+
+    def check_trusted(self, trust: Trust) -> None:
+        """Tickets pass through clients, so this comes before anything is dialled."""
+        for source in self.sources:
+            if trust.token and not hmac.compare_digest(
+                source.signature, self._signature(source, trust)
+            ):
+                raise InvalidTicketError(
+                    "the ticket was not signed with this cluster's token; "
+                    "give both sides one KVTRANSFER_TOKEN"
+                )
+            if not trust.allows(source.address):
+                raise InvalidTicketError(
+                    f"the ticket names {source.address}, which is not loopback; "
+                    "set KVTRANSFER_TOKEN, or pass --insecure on a network that you trust"
+                )
+
+    def _signature(self, source: Source, trust: Trust) -> bytes:
+        if not trust.token:
+            return b""
+        alone = replace(self, sources=(replace(source, signature=b""),))
+        return hmac.digest(trust.token.encode(), bytes(alone), "sha256")
+
+    def to_proto(self) -> pb.Ticket:
+        sources = [pb.Source(**vars(s) | {"address": str(s.address)}) for s in self.sources]
+        return pb.Ticket(model=self.model, prompt=self.prompt, tokens=self.tokens, sources=sources)
+
+    @classmethod
+    def from_proto(cls, message: pb.Ticket) -> "Ticket":
+        if not (message.tokens and 1 <= len(message.sources) <= _MAX_SOURCES):
+            raise InvalidTicketError("the ticket is malformed: it needs tokens and sources")
+        if not all(0 < source.ttl < float("inf") for source in message.sources):
+            raise InvalidTicketError("the ticket is malformed: a ttl must be positive and finite")
+        try:
+            sources = tuple(
+                Source(Address.parse(s.address), s.incarnation, s.lease, s.ttl, s.signature)
+                for s in message.sources
+            )
+        except ConfigError as error:
+            raise InvalidTicketError(f"the ticket is malformed: {error}") from None
+        return cls(message.model, message.prompt, message.tokens, sources)
+
+    def __bytes__(self) -> bytes:
+        return self.to_proto().SerializeToString(deterministic=True)
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> "Ticket":
+        try:
+            return cls.from_proto(pb.Ticket.FromString(data))
+        except DecodeError:
+            raise InvalidTicketError("the ticket is malformed: it does not parse") from None
+
+
+def check_binding(offered: tuple[str, bytes], wanted: tuple[str, bytes]) -> None:
+    """Each pair is a model's fingerprint and a prompt's digest."""
+    if offered[0] != wanted[0]:
+        raise ModelMismatchError(
+            f"the ticket is for model {offered[0]}, not {wanted[0]}; "
+            "load the same checkpoint on both sides"
+        )
+    if offered[1] != wanted[1]:
+        raise PromptMismatchError(
+            "the ticket is for another prompt: its tokens, salt, adapter or media differ"
+        )

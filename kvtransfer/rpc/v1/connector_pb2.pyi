@@ -1,0 +1,108 @@
+from kvtransfer.rpc.v1 import layout_pb2 as _layout_pb2
+from google.protobuf.internal import containers as _containers
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class Ticket(_message.Message):
+    __slots__ = ("model", "prompt", "tokens", "sources")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    SOURCES_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    prompt: bytes
+    tokens: int
+    sources: _containers.RepeatedCompositeFieldContainer[Source]
+    def __init__(self, model: _Optional[str] = ..., prompt: _Optional[bytes] = ..., tokens: _Optional[int] = ..., sources: _Optional[_Iterable[_Union[Source, _Mapping]]] = ...) -> None: ...
+
+class Source(_message.Message):
+    __slots__ = ("address", "incarnation", "lease", "ttl", "signature")
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    INCARNATION_FIELD_NUMBER: _ClassVar[int]
+    LEASE_FIELD_NUMBER: _ClassVar[int]
+    TTL_FIELD_NUMBER: _ClassVar[int]
+    SIGNATURE_FIELD_NUMBER: _ClassVar[int]
+    address: str
+    incarnation: bytes
+    lease: bytes
+    ttl: float
+    signature: bytes
+    def __init__(self, address: _Optional[str] = ..., incarnation: _Optional[bytes] = ..., lease: _Optional[bytes] = ..., ttl: _Optional[float] = ..., signature: _Optional[bytes] = ...) -> None: ...
+
+class DescribeRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class Description(_message.Message):
+    __slots__ = ("incarnation", "layout", "blocks", "endpoints")
+    class EndpointsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: bytes
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[bytes] = ...) -> None: ...
+    INCARNATION_FIELD_NUMBER: _ClassVar[int]
+    LAYOUT_FIELD_NUMBER: _ClassVar[int]
+    BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    ENDPOINTS_FIELD_NUMBER: _ClassVar[int]
+    incarnation: bytes
+    layout: _layout_pb2.Layout
+    blocks: int
+    endpoints: _containers.ScalarMap[str, bytes]
+    def __init__(self, incarnation: _Optional[bytes] = ..., layout: _Optional[_Union[_layout_pb2.Layout, _Mapping]] = ..., blocks: _Optional[int] = ..., endpoints: _Optional[_Mapping[str, bytes]] = ...) -> None: ...
+
+class Reader(_message.Message):
+    __slots__ = ("incarnation", "lease", "pull", "index")
+    INCARNATION_FIELD_NUMBER: _ClassVar[int]
+    LEASE_FIELD_NUMBER: _ClassVar[int]
+    PULL_FIELD_NUMBER: _ClassVar[int]
+    INDEX_FIELD_NUMBER: _ClassVar[int]
+    incarnation: bytes
+    lease: bytes
+    pull: bytes
+    index: int
+    def __init__(self, incarnation: _Optional[bytes] = ..., lease: _Optional[bytes] = ..., pull: _Optional[bytes] = ..., index: _Optional[int] = ...) -> None: ...
+
+class ClaimRequest(_message.Message):
+    __slots__ = ("reader", "readers", "model", "prompt")
+    READER_FIELD_NUMBER: _ClassVar[int]
+    READERS_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_FIELD_NUMBER: _ClassVar[int]
+    reader: Reader
+    readers: int
+    model: str
+    prompt: bytes
+    def __init__(self, reader: _Optional[_Union[Reader, _Mapping]] = ..., readers: _Optional[int] = ..., model: _Optional[str] = ..., prompt: _Optional[bytes] = ...) -> None: ...
+
+class ClaimReply(_message.Message):
+    __slots__ = ("tables", "watermark")
+    TABLES_FIELD_NUMBER: _ClassVar[int]
+    WATERMARK_FIELD_NUMBER: _ClassVar[int]
+    tables: _containers.RepeatedScalarFieldContainer[bytes]
+    watermark: Watermark
+    def __init__(self, tables: _Optional[_Iterable[bytes]] = ..., watermark: _Optional[_Union[Watermark, _Mapping]] = ...) -> None: ...
+
+class RenewRequest(_message.Message):
+    __slots__ = ("reader", "seen", "wait")
+    READER_FIELD_NUMBER: _ClassVar[int]
+    SEEN_FIELD_NUMBER: _ClassVar[int]
+    WAIT_FIELD_NUMBER: _ClassVar[int]
+    reader: Reader
+    seen: Watermark
+    wait: float
+    def __init__(self, reader: _Optional[_Union[Reader, _Mapping]] = ..., seen: _Optional[_Union[Watermark, _Mapping]] = ..., wait: _Optional[float] = ...) -> None: ...
+
+class Watermark(_message.Message):
+    __slots__ = ("tokens",)
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    tokens: int
+    def __init__(self, tokens: _Optional[int] = ...) -> None: ...
+
+class Ack(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...

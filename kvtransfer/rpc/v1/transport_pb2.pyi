@@ -1,0 +1,82 @@
+from google.protobuf.internal import containers as _containers
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class LocalEndpoint(_message.Message):
+    __slots__ = ("pid", "beacon", "segments", "tensors", "unavailable")
+    PID_FIELD_NUMBER: _ClassVar[int]
+    BEACON_FIELD_NUMBER: _ClassVar[int]
+    SEGMENTS_FIELD_NUMBER: _ClassVar[int]
+    TENSORS_FIELD_NUMBER: _ClassVar[int]
+    UNAVAILABLE_FIELD_NUMBER: _ClassVar[int]
+    pid: int
+    beacon: SharedFile
+    segments: _containers.RepeatedCompositeFieldContainer[Segment]
+    tensors: _containers.RepeatedCompositeFieldContainer[Placement]
+    unavailable: str
+    def __init__(self, pid: _Optional[int] = ..., beacon: _Optional[_Union[SharedFile, _Mapping]] = ..., segments: _Optional[_Iterable[_Union[Segment, _Mapping]]] = ..., tensors: _Optional[_Iterable[_Union[Placement, _Mapping]]] = ..., unavailable: _Optional[str] = ...) -> None: ...
+
+class SharedFile(_message.Message):
+    __slots__ = ("fd", "name")
+    FD_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    fd: int
+    name: str
+    def __init__(self, fd: _Optional[int] = ..., name: _Optional[str] = ...) -> None: ...
+
+class Segment(_message.Message):
+    __slots__ = ("file", "cuda_ipc")
+    FILE_FIELD_NUMBER: _ClassVar[int]
+    CUDA_IPC_FIELD_NUMBER: _ClassVar[int]
+    file: SharedFile
+    cuda_ipc: bytes
+    def __init__(self, file: _Optional[_Union[SharedFile, _Mapping]] = ..., cuda_ipc: _Optional[bytes] = ...) -> None: ...
+
+class Placement(_message.Message):
+    __slots__ = ("segment", "offset")
+    SEGMENT_FIELD_NUMBER: _ClassVar[int]
+    OFFSET_FIELD_NUMBER: _ClassVar[int]
+    segment: int
+    offset: int
+    def __init__(self, segment: _Optional[int] = ..., offset: _Optional[int] = ...) -> None: ...
+
+class ZmqEndpoint(_message.Message):
+    __slots__ = ("port",)
+    PORT_FIELD_NUMBER: _ClassVar[int]
+    port: int
+    def __init__(self, port: _Optional[int] = ...) -> None: ...
+
+class ChunkRequest(_message.Message):
+    __slots__ = ("id", "lease", "pull", "planes", "head_start", "head_stop", "starts", "counts")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    LEASE_FIELD_NUMBER: _ClassVar[int]
+    PULL_FIELD_NUMBER: _ClassVar[int]
+    PLANES_FIELD_NUMBER: _ClassVar[int]
+    HEAD_START_FIELD_NUMBER: _ClassVar[int]
+    HEAD_STOP_FIELD_NUMBER: _ClassVar[int]
+    STARTS_FIELD_NUMBER: _ClassVar[int]
+    COUNTS_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    lease: bytes
+    pull: bytes
+    planes: bytes
+    head_start: int
+    head_stop: int
+    starts: bytes
+    counts: bytes
+    def __init__(self, id: _Optional[int] = ..., lease: _Optional[bytes] = ..., pull: _Optional[bytes] = ..., planes: _Optional[bytes] = ..., head_start: _Optional[int] = ..., head_stop: _Optional[int] = ..., starts: _Optional[bytes] = ..., counts: _Optional[bytes] = ...) -> None: ...
+
+class ChunkReply(_message.Message):
+    __slots__ = ("id", "checksum", "reason", "message")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    CHECKSUM_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    checksum: int
+    reason: str
+    message: str
+    def __init__(self, id: _Optional[int] = ..., checksum: _Optional[int] = ..., reason: _Optional[str] = ..., message: _Optional[str] = ...) -> None: ...

@@ -1,0 +1,1 @@
+"""The daemons and the command line, built on the kvtransfer library."""
