@@ -1,0 +1,29 @@
+"""What a user may ask of the engine. `resolve.py` fills in what is left open."""
+
+from dataclasses import dataclass
+
+from kvtransfer.errors import ConfigError
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineSettings:
+    model: str
+    """A Hugging Face name or a folder."""
+    device: str = "auto"
+    dtype: str = "auto"
+    block_size: int = 16
+    num_blocks: int | None = None
+    max_model_len: int | None = None
+    max_num_seqs: int = 64
+    max_num_batched_tokens: int = 2048
+    load_format: str = "auto"
+    threads: int | None = None
+
+    def __post_init__(self) -> None:
+        sizes = ("block_size", "num_blocks", "max_model_len", "max_num_seqs", "threads")
+        for name in (*sizes, "max_num_batched_tokens"):
+            value = getattr(self, name)
+            if value is not None and value < 1:
+                raise ConfigError(f"--{name.replace('_', '-')} is {value}; it must be 1 or more")
+        if self.load_format not in ("auto", "dummy"):
+            raise ConfigError(f"--load-format is {self.load_format}; choose auto or dummy")

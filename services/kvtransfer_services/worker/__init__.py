@@ -1,0 +1,1 @@
+"""The worker daemon: an engine and a connector behind the Worker service."""
