@@ -1,0 +1,188 @@
+"""The engine's loop: obey orders, admit, schedule, run a step, report.
+
+One thread owns the scheduler and the model, and other threads' orders take effect only between
+steps. So a block is never freed, or handed to a pull, while a step may still write to it.
+"""
+
+import logging
+import threading
+from collections.abc import Callable, Sequence
+from functools import partial
+from queue import SimpleQueue
+
+import torch
+
+from kvtransfer import PagedCache
+from kvtransfer.client import Sampling, Step
+from kvtransfer.errors import ConfigError, KVTransferError
+from kvtransfer_services.engine import weights
+from kvtransfer_services.engine.blocks import BlockPool
+from kvtransfer_services.engine.job import Computed, Job, Reserved
+from kvtransfer_services.engine.limits import Limits
+from kvtransfer_services.engine.models.decoder import Decoder
+from kvtransfer_services.engine.request import Request, Span
+from kvtransfer_services.engine.resolve import Resolved, resolve
+from kvtransfer_services.engine.runner import Runner
+from kvtransfer_services.engine.sampling import finish_reason
+from kvtransfer_services.engine.scheduler import Scheduler
+from kvtransfer_services.engine.settings import EngineSettings
+
+log = logging.getLogger(__name__)
+
+_WARM_UP_TIMEOUT = 600.0
+_CLOSE_TIMEOUT = 60.0
+
+
+class Engine:
+    def __init__(self, settings: EngineSettings) -> None:
+        resolved = resolve(settings)
+        if settings.threads:
+            torch.set_num_threads(settings.threads)
+        self.limits = _limits(settings, resolved)
+        model, self.cache = _load(settings, resolved)
+        self.runner = Runner(model, self.cache)
+        self.pool = BlockPool(resolved.num_blocks, settings.block_size)
+        self.scheduler = Scheduler(
+            self.pool, settings.max_num_seqs, settings.max_num_batched_tokens
+        )
+        self.prompt_tokens_computed = 0
+        self._jobs: dict[Request, Job] = {}
+        self._orders: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self._thread = threading.Thread(target=self._loop, name="kvtransfer-engine", daemon=True)
+        self._thread.start()
+        try:
+            self._warm_up()
+        except BaseException:
+            self.close()
+            raise
+
+    def submit(
+        self, tokens: Sequence[int], sampling: Sampling | None, *, paused: bool = False
+    ) -> Job:
+        """Queue a request, or refuse it at once. The caller must close the job.
+
+        Without `sampling` it computes the prompt's KV, which then stays until the job is closed.
+        If `paused`, it reserves blocks and waits to be resumed.
+        """
+        if sampling is None:
+            self.limits.check_prompt(tokens)
+        else:
+            sampling = self.limits.complete(tokens, sampling)
+        request = Request(list(tokens), sampling, paused)
+        job = Job(
+            resume=lambda computed: self._orders.put(partial(self._resume, request, computed)),
+            close=lambda: self._orders.put(partial(self._remove, request)),
+        )
+        self._orders.put(partial(self._add, request, job))
+        return job
+
+    def close(self) -> None:
+        self._orders.put(None)
+        self._thread.join(_CLOSE_TIMEOUT)
+
+    def _warm_up(self) -> None:
+        """Pay for thread pools and lazily loaded kernels before the first request does."""
+        count = min(2, self.limits.max_model_len // 2)
+        sampling = Sampling(max_tokens=count, temperature=1, top_p=0.5, ignore_eos=True)
+        job = self.submit([0] * count, sampling)
+        for _ in range(1 + count):
+            job.wait(_WARM_UP_TIMEOUT)
+        job.close()
+        self.prompt_tokens_computed = 0
+
+    # All that follows runs on the engine's thread.
+
+    def _loop(self) -> None:
+        spans: list[Span] = []
+        while True:
+            # With nothing to run, only an order can change that, so sleep until one comes.
+            idle = not spans
+            while idle or not self._orders.empty():
+                if (order := self._orders.get()) is None:
+                    return
+                order()
+                idle = False
+            for request in self.scheduler.admit():
+                self._jobs[request].post(Reserved(tuple(request.blocks)))
+            if spans := self.scheduler.schedule():
+                self._step(spans)
+
+    def _add(self, request: Request, job: Job) -> None:
+        self._jobs[request] = job
+        self.scheduler.add(request)
+
+    def _resume(self, request: Request, computed: int) -> None:
+        request.computed, request.paused = computed, False
+
+    def _remove(self, request: Request) -> None:
+        self._jobs.pop(request, None)
+        self.scheduler.remove(request)
+
+    def _step(self, spans: list[Span]) -> None:
+        try:
+            tokens = self.runner.step(spans)
+        except Exception as error:
+            if len(spans) == 1:
+                log.exception("a request failed")
+                self._fail(spans[0].request, error)
+                return
+        else:
+            for span in spans:
+                self._advance(span, tokens.get(span.request))
+            return
+        # Run alone, the request at fault fails alone.
+        for span in spans:
+            self._step([span])
+
+    def _advance(self, span: Span, token: int | None) -> None:
+        request, job = span.request, self._jobs[span.request]
+        request.computed = span.stop
+        self.prompt_tokens_computed += max(min(span.stop, request.prompt_len) - span.start, 0)
+        if request.sampling is None:
+            if not request.pending:
+                self.scheduler.retire(request)
+            job.post(Computed(request.computed))
+        elif token is not None:
+            request.tokens.append(token)
+            if reason := finish_reason(request, request.sampling):
+                self._remove(request)
+            job.post(Step((token,), reason))
+
+    def _fail(self, request: Request, error: Exception) -> None:
+        self.scheduler.retire(request)
+        self._jobs[request].post(KVTransferError(f"the engine failed on this request: {error}"))
+
+
+def _limits(settings: EngineSettings, resolved: Resolved) -> Limits:
+    if resolved.max_model_len == resolved.model.max_positions:
+        remedy = "use a model with a longer context"
+    elif settings.max_model_len:
+        remedy = "raise the worker's --max-model-len"
+    else:
+        remedy = "raise the worker's --num-blocks"
+    eos = weights.eos_tokens(resolved.checkpoint)
+    return Limits(resolved.model.vocab_size, resolved.max_model_len, eos, remedy)
+
+
+def _load(settings: EngineSettings, resolved: Resolved) -> tuple[Decoder, PagedCache]:
+    model, device, blocks = Decoder(resolved.model), resolved.device, resolved.num_blocks
+    try:
+        if settings.load_format == "dummy":
+            weights.load_dummy(model, resolved.dtype, device)
+        else:
+            weights.load(model, resolved.checkpoint, resolved.dtype, device)
+        cache = PagedCache.allocate(resolved.layout, blocks=blocks, device=device)
+    except torch.OutOfMemoryError as error:
+        raise ConfigError(
+            f"{device} ran out of memory; lower --num-blocks, or choose another --device"
+        ) from error
+    log.info(
+        "the KV pool on %s has %d blocks of %d tokens (%.0f MiB of %s); max_model_len is %d",
+        device,
+        blocks,
+        settings.block_size,
+        blocks * resolved.layout.bytes_per_block / 2**20,
+        resolved.layout.planes[0].dtype,
+        resolved.max_model_len,
+    )
+    return model, cache

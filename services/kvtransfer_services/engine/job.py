@@ -1,0 +1,48 @@
+"""A request as other threads see it: events come out, and orders go in."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from queue import Empty, SimpleQueue
+
+from kvtransfer.client import Step
+from kvtransfer.errors import KVTransferError
+
+
+@dataclass(frozen=True)
+class Reserved:
+    """The job holds blocks for its whole prompt. It comes first, and again after a preemption."""
+
+    blocks: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Computed:
+    """From a job that generates nothing: this many tokens have their KV in its blocks."""
+
+    tokens: int
+
+
+Event = Reserved | Computed | Step
+
+
+@dataclass(frozen=True)
+class Job:
+    resume: Callable[[int], None]
+    """Start a paused job, given how many tokens' KV its blocks now hold."""
+    close: Callable[[], None]
+    """End the job and free its blocks. Call it only when no transfer can touch them."""
+    _events: SimpleQueue[Event | KVTransferError] = field(default_factory=SimpleQueue)
+
+    def post(self, event: Event | KVTransferError) -> None:
+        """Any thread may post an error, to wake the one that waits."""
+        self._events.put(event)
+
+    def wait(self, timeout: float) -> Event | None:
+        """The next event, or None if none came in time. A posted error is raised."""
+        try:
+            event = self._events.get(timeout=max(timeout, 0))
+        except Empty:
+            return None
+        if isinstance(event, KVTransferError):
+            raise event
+        return event

@@ -1,0 +1,1 @@
+"""The models that the engine runs. Attributes are named as checkpoints name their tensors."""

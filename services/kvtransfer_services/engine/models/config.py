@@ -1,0 +1,155 @@
+"""A config.json, reduced to what the forward pass needs. What we cannot run is refused here."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from kvtransfer.errors import UnsupportedModelError
+from kvtransfer_services.engine.models.rope import SCALINGS, Rope
+
+Config = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class GroupedQuery:
+    kv_heads: int
+    head_dim: int
+
+
+@dataclass(frozen=True)
+class Latent:
+    query_rank: int | None
+    rank: int
+    nope_dim: int
+    rope_dim: int
+    value_dim: int
+
+
+@dataclass(frozen=True)
+class Mixture:
+    first_layer: int
+    experts: int
+    shared: int
+    width: int
+    chosen: int
+    scoring: str
+    method: str
+    groups: int
+    groups_chosen: int
+    normalise: bool
+    scale: float
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    vocab_size: int
+    hidden_size: int
+    mlp_width: int
+    layers: int
+    heads: int
+    max_positions: int
+    norm_eps: float
+    tied_embeddings: bool
+    attention_bias: bool
+    mlp_bias: bool
+    attention: GroupedQuery | Latent
+    rope: Rope
+    mixture: Mixture | None
+
+    @classmethod
+    def parse(cls, config: Config) -> "ModelConfig":
+        _require("architecture", config.get("model_type"), ("llama", "deepseek_v2", "deepseek_v3"))
+        _require("activation", config.get("hidden_act", "silu"), ("silu",))
+        if quantisation := config.get("quantization_config"):
+            _require("quantisation", quantisation.get("quant_method"), ("unquantised weights",))
+        try:
+            attention = _attention(config)
+            return cls(
+                vocab_size=config["vocab_size"],
+                hidden_size=config["hidden_size"],
+                mlp_width=config["intermediate_size"],
+                layers=config["num_hidden_layers"],
+                heads=config["num_attention_heads"],
+                max_positions=config.get("max_position_embeddings", 2048),
+                norm_eps=config.get("rms_norm_eps", 1e-6),
+                tied_embeddings=config.get("tie_word_embeddings", False),
+                attention_bias=config.get("attention_bias", False),
+                mlp_bias=config.get("mlp_bias", False),
+                attention=attention,
+                rope=_rope(config, attention),
+                mixture=_mixture(config) if config.get("n_routed_experts") else None,
+            )
+        except KeyError as missing:
+            raise UnsupportedModelError(f"the model's config.json lacks {missing}") from None
+
+
+def _require(what: str, value: object, supported: Collection[object]) -> None:
+    if value not in supported:
+        raise UnsupportedModelError(
+            f"the model's {what} is {value}, and the embedded engine runs only "
+            f"{', '.join(map(str, supported))}; choose another model, or serve this one with vLLM"
+        )
+
+
+def _attention(config: Config) -> GroupedQuery | Latent:
+    if config["model_type"] == "llama":
+        heads = config["num_attention_heads"]
+        return GroupedQuery(
+            kv_heads=config.get("num_key_value_heads") or heads,
+            head_dim=config.get("head_dim") or config["hidden_size"] // heads,
+        )
+    return Latent(
+        query_rank=config["q_lora_rank"],
+        rank=config["kv_lora_rank"],
+        nope_dim=config["qk_nope_head_dim"],
+        rope_dim=config["qk_rope_head_dim"],
+        value_dim=config["v_head_dim"],
+    )
+
+
+def _rope(config: Config, attention: GroupedQuery | Latent) -> Rope:
+    # transformers 5 gathers under rope_parameters what older configs spread over the top level.
+    given = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    fields = {key: value for key, value in {**config, **given}.items() if value is not None}
+    kind = given.get("rope_type") or given.get("type") or "default"
+    _require("RoPE type", kind, SCALINGS)
+    _require("partial_rotary_factor", fields.get("partial_rotary_factor", 1), (1,))
+    positions = fields.get("max_position_embeddings", 2048)
+    trained = fields.get("original_max_position_embeddings", positions)
+    return Rope(
+        kind=kind,
+        dim=attention.rope_dim if isinstance(attention, Latent) else attention.head_dim,
+        interleaved=isinstance(attention, Latent) and fields.get("rope_interleave", True),
+        theta=fields.get("rope_theta", 10_000.0),
+        factor=fields.get("factor", positions / trained),
+        trained_positions=trained,
+        slow_turns=fields["low_freq_factor"] if kind == "llama3" else fields.get("beta_slow", 1),
+        fast_turns=fields["high_freq_factor"] if kind == "llama3" else fields.get("beta_fast", 32),
+        truncate=fields.get("truncate", True),
+        attention_factor=fields.get("attention_factor"),
+        mscale=fields.get("mscale", 0),
+        mscale_all_dim=fields.get("mscale_all_dim", 0),
+    )
+
+
+def _mixture(config: Config) -> Mixture:
+    # The makers' configs spell out the routing; those that transformers saves imply it.
+    v3 = config["model_type"] == "deepseek_v3"
+    scoring = config.get("scoring_func", "sigmoid" if v3 else "softmax")
+    method = config.get("topk_method", "noaux_tc" if v3 else "greedy")
+    _require("scoring_func", scoring, ("softmax", "sigmoid"))
+    _require("topk_method", method, ("greedy", "group_limited_greedy", "noaux_tc"))
+    _require("moe_layer_freq", config.get("moe_layer_freq", 1), (1,))
+    return Mixture(
+        first_layer=config.get("first_k_dense_replace", 0),
+        experts=config["n_routed_experts"],
+        shared=config.get("n_shared_experts") or 0,
+        width=config["moe_intermediate_size"],
+        chosen=config["num_experts_per_tok"],
+        scoring=scoring,
+        method=method,
+        groups=1 if method == "greedy" else config["n_group"],
+        groups_chosen=1 if method == "greedy" else config["topk_group"],
+        normalise=config.get("norm_topk_prob", v3),
+        scale=config.get("routed_scaling_factor", 1.0),
+    )

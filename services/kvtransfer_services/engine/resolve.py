@@ -1,0 +1,110 @@
+"""Settings are resolved here, once, before anything is derived from them or downloaded.
+
+What the user left open gets a default. What the user set is kept, or refused by its flag's name.
+"""
+
+import os
+from dataclasses import dataclass, replace
+
+import torch
+
+from kvtransfer.errors import ConfigError, LayoutError
+from kvtransfer.layout import Checkpoint, KVLayout, dtype_name
+from kvtransfer_services.engine.models.config import ModelConfig
+from kvtransfer_services.engine.models.decoder import Decoder
+from kvtransfer_services.engine.settings import EngineSettings
+from kvtransfer_services.engine.weights import weight_bytes
+
+_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+_GIB = 1 << 30
+# A quarter of what the weights leave, so that a second worker fits on the same device.
+_POOL_SHARE = 4
+_CPU_POOL_BYTES = _GIB
+
+
+@dataclass(frozen=True)
+class Resolved:
+    checkpoint: Checkpoint
+    model: ModelConfig
+    device: torch.device
+    dtype: torch.dtype
+    layout: KVLayout
+    num_blocks: int
+    max_model_len: int
+    """Never more than the pool holds, so a request within it always fits."""
+
+
+def resolve(settings: EngineSettings) -> Resolved:
+    device = _device(settings.device)
+    checkpoint = Checkpoint.open(settings.model)
+    model = ModelConfig.parse(checkpoint.config)
+    dtype = _dtype(settings.dtype, device, checkpoint)
+    layout = KVLayout.from_model(checkpoint, block_size=settings.block_size, dtype=dtype)
+    if settings.load_format == "dummy":
+        layout = replace(layout, model=f"{layout.model}+dummy-{device.type}")
+    wanted_len = settings.max_model_len or model.max_positions
+    if wanted_len > model.max_positions:
+        raise ConfigError(
+            f"--max-model-len is {wanted_len}, but the model has {model.max_positions} positions; "
+            "lower it"
+        )
+    weights = weight_bytes(Decoder(model), _DTYPES[dtype])
+    blocks = _num_blocks(settings, wanted_len, layout.bytes_per_block, weights, device)
+    capacity = blocks * settings.block_size
+    if (settings.max_model_len or 0) > capacity:
+        raise ConfigError(
+            f"--max-model-len is {wanted_len}, but --num-blocks {blocks} of --block-size "
+            f"{settings.block_size} hold {capacity} tokens; lower the first or raise the second"
+        )
+    max_model_len = min(wanted_len, capacity)
+    if max_model_len < 2:
+        raise ConfigError(
+            "a request needs room for 2 tokens, and there is room for 1; "
+            "raise --max-model-len or --num-blocks"
+        )
+    return Resolved(checkpoint, model, device, _DTYPES[dtype], layout, blocks, max_model_len)
+
+
+def _device(name: str) -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    if name == "cpu":
+        return torch.device(name)
+    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    indexed = "cuda:0" if name == "cuda" else name
+    if indexed not in gpus:
+        raise ConfigError(f"--device is {name}, but torch finds only {', '.join(['cpu', *gpus])}")
+    return torch.device(indexed)
+
+
+def _dtype(name: str, device: torch.device, checkpoint: Checkpoint) -> str:
+    if name == "auto":
+        # Many CPUs emulate 16-bit floats, and two workers' defaults must agree whatever theirs do.
+        name = "float32" if device.type == "cpu" else checkpoint.dtype
+    try:
+        if dtype_name(name) in _DTYPES:
+            return dtype_name(name)
+    except LayoutError:
+        pass
+    raise ConfigError(f"--dtype is {name}; choose from {', '.join(_DTYPES)}")
+
+
+def _num_blocks(
+    settings: EngineSettings, max_len: int, block_bytes: int, weights: int, device: torch.device
+) -> int:
+    if device.type == "cuda":
+        memory, _ = torch.cuda.mem_get_info(device)
+        budget = (memory - weights) // _POOL_SHARE
+    else:
+        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        budget = min((memory - weights) // _POOL_SHARE, _CPU_POOL_BYTES)
+    per_request = -(-max_len // settings.block_size)
+    useful = min(budget // block_bytes, per_request * settings.max_num_seqs)
+    blocks = settings.num_blocks or max(useful, per_request if settings.max_model_len else 1)
+    if weights + blocks * block_bytes > memory:
+        raise ConfigError(
+            f"the weights take {weights / _GIB:.1f} GiB and the pool "
+            f"{blocks * block_bytes / _GIB:.1f} GiB, but {device} has {memory / _GIB:.1f} GiB; "
+            "lower --num-blocks or --max-model-len, or choose a smaller --dtype or --model"
+        )
+    return blocks

@@ -1,0 +1,135 @@
+"""Give a declared model its memory, and fill it from safetensors files or with noise."""
+
+import json
+import logging
+import re
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from kvtransfer.errors import ConfigError, UnsupportedModelError
+from kvtransfer.layout import Checkpoint
+from kvtransfer_services.engine.models.decoder import Decoder
+from kvtransfer_services.engine.models.experts import Experts
+
+log = logging.getLogger(__name__)
+
+_SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+
+
+def weight_bytes(model: Decoder, dtype: torch.dtype) -> int:
+    return sum(weight.numel() for weight in model.parameters()) * dtype.itemsize
+
+
+def eos_tokens(checkpoint: Checkpoint) -> tuple[int, ...]:
+    path = checkpoint.download(["generation_config.json"]) / "generation_config.json"
+    eos = _read_json(path).get("eos_token_id") if path.exists() else None
+    if eos is None:
+        eos = checkpoint.config.get("eos_token_id")
+    return (eos,) if isinstance(eos, int) else tuple(eos or ())
+
+
+def load_dummy(model: Decoder, dtype: torch.dtype, device: torch.device) -> None:
+    """Seeded, so that two workers on one kind of device agree."""
+    generator = torch.Generator(device).manual_seed(0)
+    for weight in _allocate(model, dtype, device).values():
+        if weight.ndim == 1:
+            weight.fill_(1)
+        else:
+            noise = torch.randn(weight.shape, generator=generator, device=device)
+            weight.copy_(noise.mul_(weight.shape[-1] ** -0.5))
+
+
+def load(model: Decoder, checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device) -> None:
+    paths = _download(checkpoint)
+    log.info("loading %s", checkpoint.name)
+    sources = {name: read for path in paths for name, read in _readers(path).items()}
+    _allocate(model, dtype, device)
+    targets = _targets(model, stacked=any(name.endswith("gate_up_proj") for name in sources))
+    missing = [name for name in targets if name not in sources]
+    # Skipping a tensor that we do not know would run another model than the one published.
+    unknown = [name for name in sources if name not in targets and not _unused(model, name)]
+    if missing or unknown:
+        problem = f"lacks tensor {missing[0]}" if missing else f"has an extra tensor {unknown[0]}"
+        raise UnsupportedModelError(f"{checkpoint.name} {problem}, going by its config.json")
+    for name, target in targets.items():
+        _copy(name, sources[name](), target)
+
+
+def _readers(path: Path) -> dict[str, Callable[[], Tensor]]:
+    try:
+        file = safe_open(path, "pt")
+    except (OSError, SafetensorError) as error:
+        raise ConfigError(f"cannot read {path}: {error}") from error
+    names = file.keys()
+    return {name.removeprefix("model."): partial(file.get_tensor, name) for name in names}
+
+
+def _download(checkpoint: Checkpoint) -> list[Path]:
+    """Only the files that hold the weights: a repository may carry them in several formats."""
+    if checkpoint.commit:
+        log.info("downloading %s, unless it is cached", checkpoint.name)
+    folder = checkpoint.download([_SINGLE, _INDEX])
+    if (folder / _SINGLE).exists():
+        return [folder / _SINGLE]
+    if not (folder / _INDEX).exists():
+        raise ConfigError(
+            f"{checkpoint.name} has neither {_SINGLE} nor {_INDEX}; save it as safetensors, "
+            "or pass --load-format dummy for random weights"
+        )
+    shards = sorted(set(_read_json(folder / _INDEX).get("weight_map", {}).values()))
+    folder = checkpoint.download(shards)
+    return [folder / shard for shard in shards]
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (OSError, TypeError, ValueError) as error:
+        raise ConfigError(f"{path} does not hold a JSON object: {error}") from error
+
+
+def _allocate(model: Decoder, dtype: torch.dtype, device: torch.device) -> dict[str, Tensor]:
+    weights = {
+        name: torch.empty(
+            declared.shape, dtype=torch.float32 if ".gate." in name else dtype, device=device
+        )
+        for name, declared in model.named_parameters()
+    }
+    model.load_state_dict(weights, assign=True)
+    return weights
+
+
+def _targets(model: Decoder, stacked: bool) -> dict[str, Tensor]:
+    """Where each tensor of the checkpoint goes. Its experts may be stacked, or one by one."""
+    targets = model.state_dict()
+    for path, module in model.named_modules():
+        if isinstance(module, Experts) and not stacked:
+            del targets[f"{path}.gate_up_proj"], targets[f"{path}.down_proj"]
+            targets |= {f"{path}.{name}": view for name, view in module.unstacked().items()}
+    return targets
+
+
+def _unused(model: Decoder, name: str) -> bool:
+    """Saved RoPE tables, a copy of tied embeddings, or DeepSeek-V3's extra drafting layer."""
+    layer = re.match(r"layers\.(\d+)\.", name)
+    drafting = layer is not None and int(layer[1]) >= model.config.layers
+    return drafting or ".rotary_emb." in name or name == "lm_head.weight"
+
+
+def _copy(name: str, source: Tensor, target: Tensor) -> None:
+    if not source.is_floating_point() or source.itemsize == 1:
+        raise UnsupportedModelError(
+            f"tensor {name} is quantised to {source.dtype}; serve this model with vLLM"
+        )
+    if source.shape != target.shape:
+        raise UnsupportedModelError(
+            f"tensor {name} has shape {list(source.shape)}, "
+            f"but config.json implies {list(target.shape)}"
+        )
+    target.copy_(source)

@@ -1,0 +1,115 @@
+from dataclasses import replace
+
+import pytest
+
+from kvtransfer.client import Sampling
+from kvtransfer.errors import InvalidRequestError, KVTransferError
+from kvtransfer_services.engine.job import Computed
+from tests.checkpoints import FAMILIES, random_prompt, reference_tokens, write_checkpoint
+from tests.engine.driving import PATIENCE, collect, eventually, generate, greedy
+
+PROMPT = random_prompt(20)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_batched_and_chunked_tokens_equal_transformers(family, device, start, tmp_path):
+    model = write_checkpoint(family, tmp_path)
+    prompts = [random_prompt(length) for length in (1, 15, 16, 17, 100, 33)]
+    expected = [reference_tokens(model, prompt, 10) for prompt in prompts]
+    for budget in (1, 7, 2048):
+        engine = start(model, device=device, max_num_batched_tokens=budget, max_num_seqs=4)
+        assert generate(engine, prompts, greedy(10)) == expected
+        assert engine.prompt_tokens_computed == sum(map(len, prompts))
+        assert engine.pool.in_use == 0
+
+
+@pytest.mark.parametrize("temperature", [0.0, 1.0])
+def test_preemption_changes_no_token(temperature, llama, device, start):
+    prompts = [random_prompt(10, seed) for seed in range(3)]
+    sampling = replace(greedy(80), temperature=temperature, top_p=0.9, seed=5)
+    engine = start(llama, device=device, num_blocks=6)
+    alone = [generate(engine, [prompt], sampling)[0] for prompt in prompts]
+    assert engine.scheduler.preemptions == 0
+    assert generate(engine, prompts, sampling) == alone
+    assert engine.scheduler.preemptions > 0
+    assert engine.pool.in_use == 0
+
+
+def test_a_seeded_request_can_be_resumed_from_its_tokens(llama, start):
+    engine, sampling = start(llama), replace(greedy(12), temperature=1.0, seed=3)
+    [whole] = generate(engine, [PROMPT], sampling)
+    assert generate(engine, [PROMPT + whole[:5]], replace(sampling, max_tokens=7)) == [whole[5:]]
+    unseeded = generate(engine, [PROMPT, PROMPT], replace(sampling, seed=None))
+    assert unseeded[0] != unseeded[1]
+
+
+def test_stopping(start, llama, tmp_path):
+    tokens = reference_tokens(llama, PROMPT, 12)
+    eos = tokens[4]
+    assert tokens.index(eos) == 4
+    engine = start(write_checkpoint("llama", tmp_path, eos_token_id=eos), max_model_len=32)
+
+    def run(**fields):
+        return collect(engine.submit(PROMPT, Sampling(**fields)))
+
+    assert run() == run(min_tokens=4) == run(max_tokens=5) == (tokens[:5], "stop")
+    assert run(ignore_eos=True) == (tokens, "length")
+    assert run(max_tokens=2) == (tokens[:2], "length")
+    assert run(ignore_eos=True, stop_token_ids=[tokens[0]]) == (tokens[:1], "stop")
+    held_back, reason = run(min_tokens=5, max_tokens=5)
+    assert (held_back[:4], reason) == (tokens[:4], "length")
+    assert held_back[4] != eos
+
+
+@pytest.mark.parametrize(
+    ("prompt", "sampling", "message"),
+    [
+        ([], Sampling(), "0 tokens"),
+        ([1, 258], Sampling(), "token id 258.*vocabulary has 258"),
+        ([1], Sampling(stop_token_ids=[999]), "stop_token_ids has token id 999"),
+        ([1] * 65, None, "65 tokens.*64.*--num-blocks"),
+        ([1] * 64, Sampling(), "64 tokens.*up to 1,.*64"),
+        ([1] * 60, Sampling(max_tokens=5), "60 tokens.*up to 5,.*64"),
+        ([1] * 60, Sampling(min_tokens=5), "60 tokens.*up to 5,.*64"),
+    ],
+)
+def test_what_can_never_run_is_refused_at_once(prompt, sampling, message, llama, start):
+    with pytest.raises(InvalidRequestError, match=message):
+        start(llama, num_blocks=4).submit(prompt, sampling)
+
+
+def test_computed_kv_stays_until_its_job_is_closed(llama, start):
+    engine = start(llama, max_num_batched_tokens=8)
+    job = engine.submit(PROMPT, None)
+    assert len(job.wait(PATIENCE).blocks) == 2
+    assert [job.wait(PATIENCE) for _ in range(3)] == [Computed(8), Computed(16), Computed(20)]
+    assert engine.pool.in_use == 2
+    job.close()
+    job.close()
+    eventually(lambda: engine.pool.in_use == 0)
+
+
+def test_a_request_that_fails_takes_no_other_with_it(llama, device, start):
+    engine = start(llama, device=device)
+    step, mixed = engine.runner.step, []
+    engine.runner.step = lambda spans: mixed.append(len(spans)) or step(spans)
+    healthy = engine.submit(PROMPT, greedy(300))
+    # Claiming KV that nobody wrote makes it read the pool's NaN.
+    broken = engine.submit(PROMPT, greedy(5), paused=True)
+    broken.resume(len(PROMPT) - 1)
+    with pytest.raises(KVTransferError, match="not finite"):
+        collect(broken)
+    broken.close()
+    assert collect(healthy)[0][:30] == reference_tokens(llama, PROMPT, 30)
+    assert max(mixed) == 2
+    eventually(lambda: engine.pool.in_use == 0)
+
+
+def test_an_idle_engine_sleeps(llama, start):
+    engine = start(llama)
+    schedule, rounds = engine.scheduler.schedule, []
+    engine.scheduler.schedule = lambda: rounds.append(1) or schedule()
+    paused = engine.submit(PROMPT, greedy(1), paused=True)
+    paused.wait(PATIENCE)
+    assert paused.wait(0.1) is None
+    assert len(rounds) <= 3  # One for each order, the warm-up's among them.

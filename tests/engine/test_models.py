@@ -1,0 +1,142 @@
+"""The engine's logits against transformers', over the shapes that a config can take."""
+
+import json
+import random
+from pathlib import Path
+
+import pytest
+import torch
+
+from kvtransfer_services.engine.request import Request, Span
+from tests.checkpoints import (
+    FAMILIES,
+    SMOLLM2,
+    random_prompt,
+    reference_logits,
+    reference_tokens,
+    write_checkpoint,
+)
+from tests.engine.driving import generate, greedy
+
+YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 128}
+LLAMA3 = {**YARN, "rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+VARIANTS = {
+    "llama": ("llama", {}),
+    "tied-one-kv-head": ("llama", {"tie_word_embeddings": True, "num_key_value_heads": 1}),
+    "biases-all-kv-heads": (
+        "llama",
+        {"attention_bias": True, "mlp_bias": True, "num_key_value_heads": 4},
+    ),
+    "head-dim": ("llama", {"head_dim": 24, "rms_norm_eps": 0.1}),
+    "linear": ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 4.0}}),
+    "llama3": ("llama", {"rope_parameters": {**LLAMA3, "rope_theta": 500.0}}),
+    "yarn": ("llama", {"rope_parameters": YARN}),
+    "yarn-tuned": (
+        "llama",
+        {"rope_parameters": {**YARN, "beta_fast": 8, "truncate": False, "attention_factor": 1.5}},
+    ),
+    "v2-lite": ("deepseek_v2", {}),
+    "v2": (
+        "deepseek_v2",
+        {
+            "q_lora_rank": 24,
+            "topk_method": "group_limited_greedy",
+            "n_group": 4,
+            "topk_group": 2,
+            "routed_scaling_factor": 4.0,
+            "rope_parameters": {**YARN, "mscale": 1.0, "mscale_all_dim": 0.5},
+        },
+    ),
+    "v3": ("deepseek_v3", {}),
+    "v3-plain": (
+        "deepseek_v3",
+        {
+            "q_lora_rank": None,
+            "rope_parameters": None,
+            "rope_interleave": False,
+            "norm_topk_prob": False,
+            "n_group": 1,
+            "topk_group": 1,
+            "attention_bias": True,
+            "rms_norm_eps": 0.1,
+            "v_head_dim": 32,
+        },
+    ),
+}
+
+
+def assert_logits_match(engine, model, lengths=(150, 33, 16, 2, 1)):
+    """Feed prompts together in random spans, through scattered blocks, checking every span."""
+    draw = random.Random(0)
+    free = draw.sample(range(engine.pool.total), engine.pool.total)
+    todo = {}
+    for length in lengths:
+        blocks = [free.pop() for _ in range(-(-length // engine.pool.block_size))]
+        prompt = random_prompt(length)
+        todo[Request([], greedy(1), blocks=blocks)] = prompt, reference_logits(model, prompt)
+    while todo:
+        spans = []
+        for request, (prompt, _) in todo.items():
+            done = len(request.tokens)
+            request.tokens = prompt[: done + draw.choice([1, 1, 1, 2, 7, 40])]
+            spans.append(Span(request, done, len(request.tokens)))
+        logits = engine.runner.logits(spans)
+        for span in spans:
+            prompt, expected = todo[span.request]
+            actual = logits[span.request].cpu()
+            torch.testing.assert_close(actual, expected[span.stop - 1], atol=2e-4, rtol=1e-4)
+            if span.stop == len(prompt):
+                del todo[span.request]
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_logits_equal_transformers(variant, device, start, tmp_path):
+    family, overrides = VARIANTS[variant]
+    model = write_checkpoint(family, tmp_path, **overrides)
+    assert_logits_match(start(model, device=device, block_size=5), model)
+
+
+@pytest.mark.parametrize("variant", ["llama3", "v2", "v3"])
+def test_reads_configs_as_their_makers_spell_them(variant, start, tmp_path):
+    family, overrides = VARIANTS[variant]
+    saved = write_checkpoint(family, tmp_path / "saved", **overrides)
+    published = write_checkpoint(family, tmp_path / "published", **overrides)
+    path = Path(published, "config.json")
+    config = json.loads(path.read_text())
+    rope = config.pop("rope_parameters")
+    config |= {"rope_theta": rope.pop("rope_theta"), "torch_dtype": config.pop("dtype")}
+    config["rope_scaling"] = {"type": rope.pop("rope_type"), **rope}
+    for added_by_transformers in ("head_dim", "rope_interleave", "mlp_bias"):
+        config.pop(added_by_transformers, None)
+    if variant == "v3":
+        config |= {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq": 1}
+    path.write_text(json.dumps(config))
+    assert_logits_match(start(published), saved)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_half_precision_stays_near_float32(family, dtype, device, start, tmp_path):
+    model, prompt = write_checkpoint(family, tmp_path), random_prompt(40)
+    engine, expected = start(model, device=device, dtype=dtype), reference_logits(model, prompt)
+    request, errors = Request([], greedy(1), blocks=[5, 1, 3]), []
+    for stop in (20, 30, *range(31, 41)):
+        span, request.tokens = Span(request, len(request.tokens), stop), prompt[:stop]
+        logits = engine.runner.logits([span])[request].cpu()
+        errors.append((logits - expected[stop - 1]).norm() / expected[stop - 1].norm())
+    # The median, since rounding may tip a token over to another expert.
+    assert torch.stack(errors).median() < 0.1
+
+
+def test_mla_caches_only_the_latent_and_the_rope_key(start, tmp_path):
+    layout = start(write_checkpoint("deepseek_v3", tmp_path)).cache.layout
+    layers, block_size, latent, rope, float32 = 3, 16, 32, 8, 4
+    assert layout.bytes_per_block == layers * block_size * (latent + rope) * float32
+
+
+def test_smollm2_equals_transformers(start):
+    engine = start(SMOLLM2, max_num_batched_tokens=24)
+    prompts = [random_prompt(length) for length in (49, 16, 3)]
+    expected = [reference_tokens(SMOLLM2, prompt, 6) for prompt in prompts]
+    assert generate(engine, prompts, greedy(6)) == expected
+    assert_logits_match(engine, SMOLLM2, lengths=(45, 4))
