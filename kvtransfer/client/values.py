@@ -79,7 +79,7 @@ class Handoff:
 
     @classmethod
     def from_proto(cls, message: pb.Handoff) -> "Handoff":
-        return cls(**_read(cls, message) | {"transport": message.transport or None})
+        return cls(**dict(_read(cls, message), transport=message.transport or None))
 
 
 @dataclass(frozen=True)
@@ -118,9 +118,11 @@ class WorkerInfo:
     """Peers for which `auto` passed over a transport, by that transport's name."""
 
     def to_proto(self) -> pb.WorkerInfo:
-        return pb.WorkerInfo(**vars(self) | {"layout": layout_to_proto(self.layout)})
+        return pb.WorkerInfo(**dict(vars(self), layout=layout_to_proto(self.layout)))
 
     @classmethod
     def from_proto(cls, message: pb.WorkerInfo) -> "WorkerInfo":
-        values = _read(cls, message) | {"layout": layout_from_proto(message.layout)}
-        return cls(**values | {name: dict(values[name]) for name in ("pull_failures", "fallbacks")})
+        values = _read(cls, message)
+        values["layout"] = layout_from_proto(message.layout)
+        values.update(pull_failures=dict(message.pull_failures), fallbacks=dict(message.fallbacks))
+        return cls(**values)

@@ -88,7 +88,7 @@ def _text_config(path: Path) -> dict[str, Any]:
             config = {name: config[name] for name in inherited if name in config} | nested
     if not isinstance(config.get("model_type"), str):
         raise UnsupportedModelError(f"{path} names no model_type, so its architecture is unknown")
-    return config
+    return dict(config)
 
 
 def _digest(folder: Path) -> str:

@@ -95,6 +95,8 @@ class Group:
 
     def token(self, row: _Position) -> _Position:
         """The token in a row of this rank."""
+        if self.ranks == 1:
+            return row
         turn = row // self.interleave * self.ranks + self.rank
         return turn * self.interleave + row % self.interleave
 

@@ -85,7 +85,7 @@ class Ticket:
         return hmac.digest(trust.token.encode(), bytes(alone), "sha256")
 
     def to_proto(self) -> pb.Ticket:
-        sources = [pb.Source(**vars(s) | {"address": str(s.address)}) for s in self.sources]
+        sources = [pb.Source(**dict(vars(s), address=str(s.address))) for s in self.sources]
         return pb.Ticket(model=self.model, prompt=self.prompt, tokens=self.tokens, sources=sources)
 
     @classmethod

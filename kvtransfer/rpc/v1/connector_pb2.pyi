@@ -37,7 +37,7 @@ class DescribeRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class Description(_message.Message):
-    __slots__ = ("incarnation", "layout", "blocks", "endpoints")
+    __slots__ = ("incarnation", "layout", "blocks", "endpoints", "shortcut")
     class EndpointsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -49,11 +49,41 @@ class Description(_message.Message):
     LAYOUT_FIELD_NUMBER: _ClassVar[int]
     BLOCKS_FIELD_NUMBER: _ClassVar[int]
     ENDPOINTS_FIELD_NUMBER: _ClassVar[int]
+    SHORTCUT_FIELD_NUMBER: _ClassVar[int]
     incarnation: bytes
     layout: _layout_pb2.Layout
     blocks: int
     endpoints: _containers.ScalarMap[str, bytes]
-    def __init__(self, incarnation: _Optional[bytes] = ..., layout: _Optional[_Union[_layout_pb2.Layout, _Mapping]] = ..., blocks: _Optional[int] = ..., endpoints: _Optional[_Mapping[str, bytes]] = ...) -> None: ...
+    shortcut: Shortcut
+    def __init__(self, incarnation: _Optional[bytes] = ..., layout: _Optional[_Union[_layout_pb2.Layout, _Mapping]] = ..., blocks: _Optional[int] = ..., endpoints: _Optional[_Mapping[str, bytes]] = ..., shortcut: _Optional[_Union[Shortcut, _Mapping]] = ...) -> None: ...
+
+class Shortcut(_message.Message):
+    __slots__ = ("name", "key")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    key: bytes
+    def __init__(self, name: _Optional[str] = ..., key: _Optional[bytes] = ...) -> None: ...
+
+class ShortcutCall(_message.Message):
+    __slots__ = ("key", "method", "request")
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    METHOD_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_FIELD_NUMBER: _ClassVar[int]
+    key: bytes
+    method: str
+    request: bytes
+    def __init__(self, key: _Optional[bytes] = ..., method: _Optional[str] = ..., request: _Optional[bytes] = ...) -> None: ...
+
+class ShortcutReply(_message.Message):
+    __slots__ = ("reply", "reason", "message")
+    REPLY_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    reply: bytes
+    reason: str
+    message: str
+    def __init__(self, reply: _Optional[bytes] = ..., reason: _Optional[str] = ..., message: _Optional[str] = ...) -> None: ...
 
 class Reader(_message.Message):
     __slots__ = ("incarnation", "lease", "pull", "index")

@@ -1,0 +1,63 @@
+"""Host memory that another process can map: an anonymous file, opened through /proc.
+
+It vanishes with the last process that holds it, and does not count against /dev/shm.
+"""
+
+import errno
+import fcntl
+import mmap
+import os
+import secrets
+import weakref
+from contextlib import suppress
+
+_MADV_POPULATE_READ, _MADV_POPULATE_WRITE = 22, 23
+_PREFIX = "kvtransfer-"
+
+SUPPORTED = hasattr(os, "memfd_create")
+
+
+class SharedFile:
+    def __init__(self, size: int) -> None:
+        self.name = _PREFIX + secrets.token_hex(16)
+        self.fd = os.memfd_create(self.name, os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        self.close = weakref.finalize(self, os.close, self.fd)
+        os.ftruncate(self.fd, size)
+        # A reader of a file that shrank would die of SIGBUS.
+        fcntl.fcntl(self.fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
+
+    def map(self) -> mmap.mmap:
+        return _populate(mmap.mmap(self.fd, 0), _MADV_POPULATE_WRITE)
+
+
+def is_held(pid: int | str, fd: int, name: str) -> bool:
+    """Whether that process, as seen from here, has that file open. The name is unguessable."""
+    try:
+        target = os.readlink(f"/proc/{pid}/fd/{fd}")
+    except OSError:
+        return False
+    return name.startswith(_PREFIX) and target == f"/memfd:{name} (deleted)"
+
+
+def map_remote(pid: int, fd: int, name: str) -> mmap.mmap:
+    """Map another process's SharedFile, read-only."""
+    # O_PATH opens nothing, so a peer that names a device or a pipe causes no side effect.
+    handle = os.open(f"/proc/{pid}/fd/{fd}", os.O_PATH | os.O_CLOEXEC)
+    try:
+        if not is_held("self", handle, name):
+            raise OSError(errno.ESTALE, f"process {pid} no longer holds its pool")
+        with open(f"/proc/self/fd/{handle}", "rb") as file:
+            memory = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
+    finally:
+        os.close(handle)
+    return _populate(memory, _MADV_POPULATE_READ)
+
+
+def _populate(memory: mmap.mmap, advice: int) -> mmap.mmap:
+    """Take every page fault now. Before Linux 5.14 this fails, and they come one by one."""
+    # Python's own madvise holds the GIL throughout, so go in steps that starve no other thread.
+    step = 32 << 20
+    with suppress(OSError):
+        for start in range(0, len(memory), step):
+            memory.madvise(advice, start, min(step, len(memory) - start))
+    return memory

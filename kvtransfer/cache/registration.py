@@ -1,0 +1,79 @@
+"""Check a declared layout against real tensors, before any kernel trusts it."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from kvtransfer.errors import LayoutError
+from kvtransfer.layout import KVLayout, Plane
+
+
+def check_tensors(layout: KVLayout, tensors: Sequence[Tensor]) -> None:
+    for number, tensor in enumerate(tensors):
+        if not isinstance(tensor, Tensor) or tensor.ndim < 2 or not tensor.numel():
+            raise LayoutError(f"tensor {number} must be a torch tensor of [blocks, ...]")
+    if len(tensors) != len(layout.tensors):
+        real = sum(tensor[0].nbytes for tensor in tensors)
+        raise LayoutError(
+            f"the layout declares {len(layout.tensors)} tensors with "
+            f"{layout.bytes_per_block:,} bytes per block in all, "
+            f"but {len(tensors)} were given, with {real:,} bytes per block"
+        )
+    first = tensors[0]
+    if first.device.type not in ("cpu", "cuda"):
+        raise LayoutError(f"the tensors are on {first.device}; only cpu and cuda are supported")
+    for number, tensor in enumerate(tensors):
+        if (len(tensor), tensor.device) != (len(first), first.device):
+            raise LayoutError(
+                f"tensor {number} has {len(tensor)} blocks on {tensor.device}, "
+                f"but tensor 0 has {len(first)} on {first.device}"
+            )
+        _check_size(layout, number, tensor)
+        for plane in layout.tensors[number]:
+            _check_plane(plane, layout.groups[plane.group].block_size, tensor)
+
+
+def _check_size(layout: KVLayout, number: int, tensor: Tensor) -> None:
+    planes, real = layout.tensors[number], tensor[0].nbytes
+    plane, declared = planes[0], layout.extent(number, blocks=1)
+    # The tensor's shape may or may not include the padding at the end of a page.
+    if not declared <= real <= plane.strides.block:
+        parts = " and ".join(dict.fromkeys(plane.part for plane in planes))
+        raise LayoutError(
+            f"tensor {number} is declared as {declared:,} bytes per block ({parts}: "
+            f"{layout.groups[plane.group].block_size} tokens x {len(plane.heads)} heads x "
+            f"{plane.channels} of {plane.dtype}), but really has {real:,} bytes per block "
+            f"({list(tensor.shape[1:])} of {tensor.dtype}); declare the layout that the engine uses"
+        )
+    stride = tensor.stride(0) * tensor.element_size()
+    if len(tensor) > 1 and stride != plane.strides.block:
+        raise LayoutError(
+            f"tensor {number} is declared with blocks {plane.strides.block:,} bytes apart, "
+            f"but they really are {stride:,} bytes apart; declare its padding or its order"
+        )
+    block = tensor[0]
+    if not block.permute(sorted(range(block.ndim), key=block.stride, reverse=True)).is_contiguous():
+        raise LayoutError(
+            f"a block of tensor {number} has gaps (strides {block.stride()}); "
+            "pass the whole tensor, and describe the part in use with strides"
+        )
+
+
+def _check_plane(plane: Plane, block_size: int, tensor: Tensor) -> None:
+    if tensor.dtype == torch.uint8:  # Raw bytes say nothing more.
+        return
+    if tensor.dtype != getattr(torch, plane.dtype, None):
+        raise LayoutError(
+            f"{plane} is declared as {plane.dtype}, but its tensor is {tensor.dtype}; "
+            "declare that dtype, or view a tensor of mixed dtypes as torch.uint8"
+        )
+    # NHD and HND are the same size. Only the stride of the tokens' axis tells them apart.
+    axes = zip(tensor.shape[1:], tensor.stride()[1:], strict=True)
+    strides = [stride * plane.itemsize for size, stride in axes if size == block_size > 1]
+    if tensor.ndim >= 4 and strides and not plane.opaque and plane.strides.slot not in strides:
+        raise LayoutError(
+            f"{plane} is declared with tokens {plane.strides.slot:,} bytes apart, but in its "
+            f"tensor {list(tensor.shape)} they are {strides[0]:,} bytes apart; declare the other "
+            "order, or pass tensor.flatten(1) if its shape does not describe its memory"
+        )

@@ -1,0 +1,226 @@
+"""The public face of a cache: offer its blocks to others, and pull into it from them."""
+
+import logging
+import socket
+import threading
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from typing import Self
+
+from kvtransfer.cache import PagedCache
+from kvtransfer.connector.lessor import Lessor
+from kvtransfer.connector.offer import Offer
+from kvtransfer.connector.pull import Pull, Readers
+from kvtransfer.connector.puller import Puller
+from kvtransfer.connector.reading import Order
+from kvtransfer.errors import ConfigError, InvalidRequestError
+from kvtransfer.kernels import kernel_for
+from kvtransfer.keys import Prompt
+from kvtransfer.plan import Blocks, block_tables
+from kvtransfer.rpc import shortcut
+from kvtransfer.rpc.channel import PEER_TIMEOUT
+from kvtransfer.rpc.server import Server, Service
+from kvtransfer.rpc.ticket import Ticket
+from kvtransfer.rpc.trust import Address, Trust
+from kvtransfer.rpc.v1 import connector_pb2 as pb
+from kvtransfer.transport import TRANSPORTS, Transport
+
+_SWEEP_SECONDS = 0.2
+_TIMEOUT = 600.0
+
+log = logging.getLogger(__name__)
+
+
+class Connector:
+    """Safe to share among threads. Offers and pulls can also be awaited.
+
+    Args:
+        listen: `host:port` for the control plane. Only a source needs it. Port 0 picks a free one.
+        advertise_host: The host that tickets name, if not that of `listen`.
+        data_port: The port of the `zmq` transport. 0 picks a free one.
+        transport: What pulls use. "auto" takes the fastest that works; a name never falls back.
+        allow_lossy: Accept KV whose conversion to this cache's dtype loses precision.
+        token: The cluster token. Defaults to KVTRANSFER_TOKEN.
+        insecure: Listen on, and dial, addresses beyond loopback without a token.
+        threads: For copies in host memory. Defaults to the cores, up to 8.
+        peer_timeout: Seconds of silence after which a peer is given up.
+        lease_ttl: Seconds for which a lease outlives its last renewal.
+        services: More gRPC services for the same port.
+    """
+
+    def __init__(
+        self,
+        cache: PagedCache,
+        *,
+        listen: str | None = None,
+        advertise_host: str | None = None,
+        data_port: int = 0,
+        transport: str = "auto",
+        allow_lossy: bool = False,
+        token: str | None = None,
+        insecure: bool = False,
+        threads: int | None = None,
+        peer_timeout: float = PEER_TIMEOUT,
+        lease_ttl: float = PEER_TIMEOUT,
+        services: Sequence[Service] = (),
+    ) -> None:
+        if transport != "auto" and transport not in TRANSPORTS:
+            raise ConfigError(
+                f"transport {transport!r} is unknown; choose from auto, {', '.join(TRANSPORTS)}"
+            )
+        if not (0 < peer_timeout < 1e6 and 0 < lease_ttl < 1e6):
+            raise ConfigError("peer_timeout and lease_ttl must be between 0 and a million seconds")
+        self.cache = cache
+        self._trust, self._peer_timeout = Trust.of(token, insecure), peer_timeout
+        self._address: Address | None = None
+        self._closed = threading.Event()
+        with ExitStack() as opened:
+            kernel = kernel_for(cache.device, threads)
+            opened.callback(kernel.close)
+            transports = [kind(cache, kernel, peer_timeout) for kind in TRANSPORTS.values()]
+            for each in transports:
+                opened.callback(each.close)
+            usable = [each for each in transports if transport in ("auto", each.name)]
+            self._lessor = Lessor(cache, kernel, self._trust, lease_ttl)
+            self._puller = Puller(cache, kernel, usable, self._trust, peer_timeout, allow_lossy)
+            opened.callback(self._puller.close)
+            if listen is not None:
+                bind = Address.parse(listen)
+                port = self._serve(bind, data_port, transports, services, opened)
+                self._address = _advertised(bind, advertise_host, port)
+            opened.callback(self._lessor.close)
+            sweeper = threading.Thread(target=self._sweep, name="kvtransfer-sweep", daemon=True)
+            sweeper.start()
+            opened.callback(sweeper.join)
+            self._opened = opened.pop_all()
+
+    def _serve(
+        self,
+        bind: Address,
+        data_port: int,
+        transports: Sequence[Transport],
+        services: Sequence[Service],
+        opened: ExitStack,
+    ) -> int:
+        service = Service(pb.DESCRIPTOR.services_by_name["Connector"], self._lessor)
+        server = Server(bind, self._trust, [service, *services])
+        opened.callback(server.stop)
+        described = self._lessor.description
+        for transport in transports:
+            data = Address(bind.host, data_port)
+            described.endpoints[transport.name] = transport.serve(data, self._lessor.authorize)
+        if shortcut.SUPPORTED:
+            nearby = shortcut.ShortcutServer(service)
+            opened.callback(nearby.close)
+            described.shortcut.CopyFrom(nearby.endpoint)
+        server.start()
+        return server.port
+
+    def _sweep(self) -> None:
+        while not self._closed.wait(_SWEEP_SECONDS):
+            self._lessor.expire()
+            self._puller.sweep()
+
+    @property
+    def address(self) -> str | None:
+        """What this connector's tickets name, if it listens."""
+        return str(self._address) if self._address else None
+
+    @property
+    def leases(self) -> int:
+        """How many offers are not done yet."""
+        return len(self._lessor)
+
+    @property
+    def fallbacks(self) -> Mapping[str, int]:
+        """For how many peers "auto" passed over each transport."""
+        return dict(self._puller.fallbacks)
+
+    def offer(
+        self,
+        prompt: Prompt | Sequence[int],
+        blocks: Blocks,
+        *,
+        filled: int | None = None,
+        timeout: float = _TIMEOUT,
+    ) -> Offer:
+        """Lease the blocks that hold a prompt's KV to whoever brings the offer's ticket.
+
+        `filled` says how many tokens are written so far, if not all; see `Offer.advance`.
+        However often it is renewed, the lease ends after `timeout` seconds.
+        """
+        if self._address is None or self._closed.is_set():
+            raise ConfigError("only an open connector with a `listen` address can offer")
+        prompt = Prompt.of(prompt)
+        filled = len(prompt) if filled is None else filled
+        if not 0 <= filled <= len(prompt):
+            raise InvalidRequestError(f"cannot fill {filled} of {len(prompt)} offered tokens")
+        offer = self._lessor.offer(self._address, prompt, blocks, timeout)
+        offer.advance(filled)
+        return offer
+
+    def pull(
+        self,
+        ticket: Ticket,
+        prompt: Prompt | Sequence[int],
+        blocks: Blocks,
+        *,
+        start: int = 0,
+        stop: int | None = None,
+        readers: Readers | None = None,
+        rank: int = 0,
+        timeout: float = _TIMEOUT,
+    ) -> Pull:
+        """Start to copy tokens [start, stop) of the ticket's prompt into `blocks`.
+
+        `blocks` is this cache's table from token 0 on. The ranks of a sharded destination each
+        call this with the same `readers` and their own `rank`. Bad arguments raise here and leave
+        the ticket alone; otherwise the pull spends it, whatever comes of it.
+        """
+        prompt, readers, layout = Prompt.of(prompt), readers or Readers.new(1), self.cache.layout
+        stop = len(prompt) if stop is None else stop
+        if not isinstance(ticket, Ticket):
+            raise InvalidRequestError("pull takes a Ticket; read one with Ticket.from_bytes")
+        if not 0 <= start <= stop <= len(prompt):
+            raise InvalidRequestError(
+                f"tokens [{start}, {stop}) are not within the prompt's {len(prompt)}"
+            )
+        if not 0 <= rank < readers.count:
+            raise InvalidRequestError(f"rank {rank} is not among the {readers.count} readers")
+        if stop != len(prompt) and any(group.state for group in layout.groups):
+            raise InvalidRequestError(
+                f"recurrent state is valid after the {len(prompt)} offered tokens, not after "
+                f"{stop}; offer exactly the tokens that will be pulled"
+            )
+        tables = block_tables(layout, self.cache.blocks, blocks, range(start, stop), stop)
+        order = Order(ticket, prompt, range(start, stop), tables, readers, rank)
+        return Pull(self._puller.start(order, timeout), self._peer_timeout)
+
+    def renew(self, ticket: Ticket) -> None:
+        """Keep a ticket alive until its pull starts. Call it every `ticket.ttl / 3` seconds."""
+        self._puller.renew(ticket)
+
+    def release(self, ticket: Ticket) -> None:
+        """Give back a ticket that will not be pulled, so that its source frees it at once."""
+        self._puller.release(ticket)
+
+    def close(self) -> None:
+        """Revokes the offers, and cancels and drains the pulls."""
+        self._closed.set()
+        self._opened.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def _advertised(bind: Address, host: str | None, port: int) -> Address:
+    if host is None and bind.is_wildcard:
+        try:
+            host = socket.gethostbyname(socket.gethostname())
+        except OSError:
+            host = socket.gethostname()
+        log.warning("tickets will name host %s; set --advertise-host to name another", host)
+    return Address.parse(str(Address((host or bind.host).strip("[]"), port)))

@@ -1,0 +1,145 @@
+"""The source's side of the control plane: the lease table, with a clock, a lock and a service."""
+
+import secrets
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import partial
+
+import torch
+
+from kvtransfer.cache import PagedCache
+from kvtransfer.connector.leases import Lease, LeaseTable
+from kvtransfer.connector.offer import Offer
+from kvtransfer.errors import InvalidRequestError, LeaseLostError
+from kvtransfer.kernels import Kernel
+from kvtransfer.keys import Prompt
+from kvtransfer.layout import Ints
+from kvtransfer.plan import Blocks, block_tables
+from kvtransfer.rpc.codec import ints_to_bytes, layout_to_proto
+from kvtransfer.rpc.ticket import Source, Ticket
+from kvtransfer.rpc.trust import Address, Trust
+from kvtransfer.rpc.v1 import connector_pb2 as pb
+
+_LONGEST_WAIT = 2.0
+
+
+class Lessor:
+    def __init__(self, cache: PagedCache, kernel: Kernel, trust: Trust, ttl: float) -> None:
+        self._cache, self._kernel, self._trust, self._ttl = cache, kernel, trust, ttl
+        self.description = pb.Description(
+            incarnation=secrets.token_bytes(16),
+            layout=layout_to_proto(cache.layout),
+            blocks=cache.blocks,
+        )
+        self._table = LeaseTable(cache.layout.model, ttl)
+        self._changed = threading.Condition()
+        self._endings: dict[bytes, Future[str]] = {}
+        self._publisher = ThreadPoolExecutor(1, "kvtransfer-publish")
+
+    def __len__(self) -> int:
+        return len(self._table)
+
+    @contextmanager
+    def _leases(self) -> Iterator[LeaseTable]:
+        """The table, locked. Owners hear of ended leases afterwards, outside the lock."""
+        ended = []
+        try:
+            with self._changed:
+                try:
+                    yield self._table
+                finally:
+                    ended = self._table.take_ended()
+                    if ended:
+                        self._changed.notify_all()
+        finally:
+            for lease in ended:
+                self._endings.pop(lease.id).set_result(lease.state.value)
+
+    def offer(self, address: Address, prompt: Prompt, blocks: Blocks, timeout: float) -> Offer:
+        layout, tokens = self._cache.layout, len(prompt)
+        if not tokens:
+            raise InvalidRequestError("an offer needs one or more tokens")
+        # A reader may compute the last token itself, so keep all that this token attends to.
+        tables = block_tables(layout, self._cache.blocks, blocks, range(tokens), tokens - 1)
+        deadline = time.monotonic() + timeout
+        lease = Lease(secrets.token_bytes(16), prompt.digest, tokens, tables, deadline)
+        ended = self._endings[lease.id] = Future()
+        with self._leases() as table:
+            table.open(lease)
+        source = Source(address, self.description.incarnation, lease.id, self._ttl)
+        ticket = Ticket(layout.model, prompt.digest, tokens, (source,)).signed(self._trust)
+        return Offer(
+            ticket, ended, partial(self._advance, lease.id), partial(self._revoke, lease.id)
+        )
+
+    def _advance(self, lease_id: bytes, filled: int) -> None:
+        if (fence := self._kernel.fence()) is None:
+            self._publish(lease_id, filled, None)
+        else:
+            self._publisher.submit(self._publish, lease_id, filled, fence)
+
+    def _publish(self, lease_id: bytes, filled: int, fence: torch.cuda.Event | None) -> None:
+        if fence is not None:
+            fence.synchronize()
+        with self._leases() as table:
+            table.advance(lease_id, filled, time.monotonic())
+            self._changed.notify_all()
+
+    def _revoke(self, lease_id: bytes) -> None:
+        with self._leases() as table:
+            table.revoke(lease_id, time.monotonic())
+
+    def expire(self) -> None:
+        with self._leases() as table:
+            table.expire(time.monotonic())
+
+    def authorize(self, lease_id: bytes, pull: bytes) -> tuple[Sequence[Ints], int]:
+        with self._leases() as table:
+            lease = table.reading(lease_id, pull, time.monotonic())
+            return lease.tables, lease.filled
+
+    def close(self) -> None:
+        for lease_id in list(self._endings):
+            self._revoke(lease_id)
+
+    def _lease_id(self, reader: pb.Reader) -> bytes:
+        if reader.incarnation != self.description.incarnation:
+            raise LeaseLostError("the source has restarted since it issued the ticket")
+        return reader.lease
+
+    # The Connector service of connector.proto.
+
+    def Describe(self, request: pb.DescribeRequest, context: object) -> pb.Description:
+        return self.description
+
+    def Claim(self, request: pb.ClaimRequest, context: object) -> pb.ClaimReply:
+        reader, binding = request.reader, (request.model, request.prompt)
+        with self._leases() as table:
+            claim = self._lease_id(reader), reader.pull, reader.index, request.readers, binding
+            lease = table.claim(*claim, time.monotonic())
+            tables = [ints_to_bytes(blocks) for blocks in lease.tables]
+            return pb.ClaimReply(tables=tables, watermark=pb.Watermark(tokens=lease.filled))
+
+    def Renew(self, request: pb.RenewRequest, context: object) -> pb.Watermark:
+        lease_id, pull = self._lease_id(request.reader), request.reader.pull
+        until = time.monotonic() + min(_LONGEST_WAIT, request.wait)
+        with self._leases() as table:
+            while True:
+                now = time.monotonic()
+                lease = table.renew(lease_id, pull, now)
+                if lease.filled > request.seen.tokens or now >= until:
+                    return pb.Watermark(tokens=lease.filled)
+                self._changed.wait(until - now)
+
+    def Confirm(self, request: pb.Reader, context: object) -> pb.Ack:
+        with self._leases() as table:
+            table.confirm(self._lease_id(request), request.pull, request.index, time.monotonic())
+        return pb.Ack()
+
+    def Release(self, request: pb.Reader, context: object) -> pb.Ack:
+        with self._leases() as table:
+            table.release(request.lease, request.pull, request.index, time.monotonic())
+        return pb.Ack()

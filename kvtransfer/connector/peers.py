@@ -1,0 +1,159 @@
+"""The source ranks that a reader knows: a control channel, a geometry and a link for each."""
+
+import logging
+import threading
+import time
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import TypeVar
+
+from google.protobuf.message import Message
+
+from kvtransfer.errors import LeaseLostError, PeerUnavailableError, TransportUnavailableError
+from kvtransfer.plan import Move
+from kvtransfer.rpc import shortcut
+from kvtransfer.rpc.channel import dial
+from kvtransfer.rpc.codec import layout_from_proto
+from kvtransfer.rpc.status import typed_errors
+from kvtransfer.rpc.ticket import Source
+from kvtransfer.rpc.trust import Address, Trust
+from kvtransfer.rpc.v1 import connector_pb2 as pb
+from kvtransfer.rpc.v1.connector_pb2_grpc import ConnectorStub
+from kvtransfer.transport import Claim, Link, Remote, Sink, Transport
+
+_IDLE_SECONDS = 600
+_Reply = TypeVar("_Reply", bound=Message)
+
+log = logging.getLogger(__name__)
+
+
+class Peer:
+    """One incarnation of one source rank. `remote` and `transport` come with `connect`."""
+
+    remote: Remote
+    transport: str
+    _link: Link
+
+    def __init__(self, source: Source, trust: Trust, timeout: float) -> None:
+        self.address, self.incarnation = source.address, source.incarnation
+        self.timeout, self.connected, self.lost = timeout, False, False
+        self.users, self.last_used = 0, time.monotonic()
+        self._metadata = trust.metadata
+        self._channel = dial(self.address, timeout)
+        self._stub = ConnectorStub(self._channel)
+        self._shortcut: shortcut.ShortcutClient | None = None
+        self._connecting = threading.Lock()
+        self._open = ExitStack()
+        self._open.callback(self._channel.close)
+
+    def call(
+        self, method: str, request: Message, reply: type[_Reply], patient: bool = True
+    ) -> _Reply:
+        timeout = self.timeout if patient else self.timeout / 4
+        try:
+            if self._shortcut is not None:
+                return reply.FromString(self._shortcut.call(method, request, timeout))
+            with typed_errors(self.address):
+                invoke = getattr(self._stub, method)
+                answer: _Reply = invoke(request, timeout=timeout, metadata=self._metadata)
+                return answer
+        except PeerUnavailableError:
+            self.lost = True
+            raise
+
+    def connect(self, transports: Sequence[Transport], fallbacks: Counter[str]) -> None:
+        """Learn the geometry, and take the first transport that works."""
+        # The call is outside the lock, so that pulls from a silent peer all give up together.
+        described = self.call("Describe", pb.DescribeRequest(), pb.Description)
+        if described.incarnation != self.incarnation:
+            self.lost = True
+            raise LeaseLostError(f"{self.address} has restarted since it issued the ticket")
+        with self._connecting:
+            if not self.connected:
+                layout = layout_from_proto(described.layout)
+                self.remote = Remote(self.address, layout, described.blocks)
+                self._link = self._choose(described, transports, fallbacks)
+                self._open.callback(self._link.close)
+                self._take_shortcut(described)
+                self.connected = True
+
+    def _choose(
+        self, described: pb.Description, transports: Sequence[Transport], fallbacks: Counter[str]
+    ) -> Link:
+        refusals = {}
+        for transport in transports:
+            name = transport.name
+            try:
+                if name not in described.endpoints:
+                    raise TransportUnavailableError("it does not serve that transport")
+                link = transport.connect(self.remote, described.endpoints[name])
+            except TransportUnavailableError as error:
+                refusals[name] = f"cannot read {self.address} over {name}: {error}"
+                continue
+            for refusal in refusals.values():
+                log.warning("%s; using %s", refusal, name)
+            fallbacks.update(refusals.keys())
+            self.transport = name
+            return link
+        raise TransportUnavailableError("; ".join(refusals.values()))
+
+    def _take_shortcut(self, described: pb.Description) -> None:
+        if self.transport == "local" and described.HasField("shortcut"):
+            try:
+                self._shortcut = shortcut.ShortcutClient(described.shortcut, self.address)
+                self._open.callback(self._shortcut.close)
+            except OSError as error:
+                log.debug("lease calls to %s stay on gRPC: %s", self.address, error)
+
+    def read(self, moves: Sequence[Move], claim: Claim, sink: Sink) -> None:
+        self._link.read(moves, claim, sink)
+
+    @property
+    def gone(self) -> bool:
+        return self.lost or (self.connected and not self._link.alive())
+
+    def close(self) -> None:
+        self._open.close()
+
+
+class Peers:
+    """A peer that is lost, gone or idle is closed once nothing uses it, which unmaps its pool."""
+
+    def __init__(self, trust: Trust, timeout: float) -> None:
+        self._trust, self._timeout = trust, timeout
+        self._known: dict[tuple[Address, bytes], Peer] = {}
+        self._retired: list[Peer] = []
+        self._lock = threading.Lock()
+
+    @contextmanager
+    def use(self, sources: Sequence[Source]) -> Iterator[list[Peer]]:
+        with self._lock:
+            peers = [self._find(source) for source in sources]
+            for peer in peers:
+                peer.users += 1
+        try:
+            yield peers
+        finally:
+            with self._lock:
+                for peer in peers:
+                    peer.users, peer.last_used = peer.users - 1, time.monotonic()
+
+    def _find(self, source: Source) -> Peer:
+        key = source.address, source.incarnation
+        if key in self._known and self._known[key].lost:  # One failure condemns no later pull.
+            self._retired.append(self._known.pop(key))
+        if key not in self._known:
+            self._known[key] = Peer(source, self._trust, self._timeout)
+        return self._known[key]
+
+    def sweep(self, everyone: bool = False) -> None:
+        idle_since = time.monotonic() - _IDLE_SECONDS
+        with self._lock:
+            for key, peer in list(self._known.items()):
+                if everyone or peer.gone or (not peer.users and peer.last_used < idle_since):
+                    self._retired.append(self._known.pop(key))
+            unused = [peer for peer in self._retired if not peer.users]
+            self._retired = [peer for peer in self._retired if peer.users]
+        for peer in unused:
+            peer.close()

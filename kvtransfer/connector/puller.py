@@ -1,0 +1,135 @@
+"""The destination's side: run each pull on a thread, and clean up after it however it ends."""
+
+import threading
+import time
+from collections import Counter
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import lru_cache
+
+import torch
+
+from kvtransfer.cache import PagedCache
+from kvtransfer.connector.peers import Peer, Peers
+from kvtransfer.connector.pull import Outcome, Receipt
+from kvtransfer.connector.reading import Order, Reading, each, reader_of
+from kvtransfer.errors import (
+    DeadlineExceededError,
+    KVTransferError,
+    PullCancelledError,
+    TicketReplayedError,
+)
+from kvtransfer.kernels import Kernel
+from kvtransfer.plan import Planner
+from kvtransfer.rpc.ticket import Source, Ticket
+from kvtransfer.rpc.trust import Trust
+from kvtransfer.rpc.v1 import connector_pb2 as pb
+from kvtransfer.transport import Remote, Transport
+
+_PULLS = 1024
+"""Pulls at once; more wait their turn. Threads are started as needed."""
+
+
+class Puller:
+    def __init__(
+        self,
+        cache: PagedCache,
+        kernel: Kernel,
+        transports: Sequence[Transport],
+        trust: Trust,
+        peer_timeout: float,
+        allow_lossy: bool,
+    ) -> None:
+        self._cache, self._kernel, self._transports = cache, kernel, transports
+        self._trust, self._allow_lossy = trust, allow_lossy
+        self.fallbacks = Counter[str]()
+        self._peers = Peers(trust, peer_timeout)
+        self._planner = lru_cache(maxsize=256)(self._new_planner)
+        self._pulls = ThreadPoolExecutor(_PULLS, "kvtransfer-pull")
+        # Tasks here wait for one another, so none may ever be left in a queue.
+        self._calls = ThreadPoolExecutor(1 << 20, "kvtransfer-call")
+        self._deadlines: dict[Outcome, float] = {}
+        self._closed = False
+        self._lock = threading.Lock()
+
+    def start(self, order: Order, timeout: float) -> Outcome:
+        outcome, began, fence = Outcome(), time.monotonic(), self._kernel.fence()
+        outcome.announced.add_done_callback(lambda _: self._clean_up(order, outcome))
+        with self._lock:
+            if self._closed:
+                raise PullCancelledError("the connector is closed")
+            self._deadlines[outcome] = began + timeout
+            self._pulls.submit(self._run, order, outcome, fence, began)
+        return outcome
+
+    def _run(
+        self, order: Order, outcome: Outcome, fence: torch.cuda.Event | None, began: float
+    ) -> None:
+        try:
+            outcome.decide(self._pull(order, outcome, fence, began))
+        except Exception as error:
+            outcome.fail(error)
+
+    def _pull(
+        self, order: Order, outcome: Outcome, fence: torch.cuda.Event | None, began: float
+    ) -> Receipt:
+        order.ticket.check_trusted(self._trust)
+        order.ticket.check_matches(self._cache.layout.model, order.prompt.digest)
+        with self._peers.use(order.ticket.sources) as peers:
+            strangers = [peer for peer in peers if not peer.connected]
+            each(self._calls, self._connect, strangers, outcome.fail)
+            planner = self._planner(*(peer.remote for peer in peers))
+            if fence is not None:
+                fence.synchronize()  # Earlier work on these blocks must not run after we write.
+            reading = Reading(order, outcome, peers, self._calls)
+            return reading.run(planner, self._cache, self._kernel, began)
+
+    def _connect(self, peer: Peer) -> None:
+        peer.connect(self._transports, self.fallbacks)
+
+    def _new_planner(self, *remotes: Remote) -> Planner:
+        layouts = [remote.layout for remote in remotes]
+        return Planner(layouts, self._cache.layout, allow_lossy=self._allow_lossy)
+
+    def _clean_up(self, order: Order, outcome: Outcome) -> None:
+        # A replay holds no share, and must not end that of the pull which came first.
+        if not isinstance(outcome.announced.result(), Receipt | TicketReplayedError):
+            self.release(order.ticket, order.readers.pull, order.rank)
+        self._deadlines.pop(outcome, None)
+
+    def renew(self, ticket: Ticket) -> None:
+        def renew(source: Source) -> None:
+            with self._peers.use([source]) as [peer]:
+                peer.call("Renew", pb.RenewRequest(reader=reader_of(source)), pb.Watermark)
+
+        ticket.check_trusted(self._trust)
+        each(self._calls, renew, ticket.sources)
+
+    def release(self, ticket: Ticket, pull: bytes = b"", rank: int = 0) -> None:
+        """In the background. A lease that this does not reach expires by itself."""
+
+        def release(source: Source) -> None:
+            with suppress(KVTransferError), self._peers.use([source]) as [peer]:
+                peer.call("Release", reader_of(source, pull, rank), pb.Ack, patient=False)
+
+        with suppress(KVTransferError, RuntimeError):  # Not ours to dial, or we have closed.
+            ticket.check_trusted(self._trust)
+            for source in ticket.sources:
+                self._calls.submit(release, source)
+
+    def sweep(self) -> None:
+        now = time.monotonic()
+        for outcome, deadline in self._deadlines.copy().items():
+            if now >= deadline:
+                outcome.decide(DeadlineExceededError("the pull reached its timeout"))
+        self._peers.sweep()
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+        for outcome in self._deadlines.copy():
+            outcome.decide(PullCancelledError("the connector was closed"))
+        self._pulls.shutdown()
+        self._calls.shutdown()
+        self._peers.sweep(everyone=True)

@@ -1,0 +1,144 @@
+"""The steps of one pull: claim every source rank, read behind their watermarks, and confirm."""
+
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Executor, as_completed, wait
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from kvtransfer.cache import PagedCache
+from kvtransfer.connector.peers import Peer
+from kvtransfer.connector.pull import Outcome, Readers, Receipt
+from kvtransfer.kernels import Kernel
+from kvtransfer.keys import Prompt
+from kvtransfer.layout import Ints
+from kvtransfer.plan import Move, Planner, check_tables
+from kvtransfer.rpc.codec import ints_from_bytes
+from kvtransfer.rpc.ticket import Source, Ticket
+from kvtransfer.rpc.v1 import connector_pb2 as pb
+from kvtransfer.transport import Claim, Sink
+
+_RENEW_SECONDS = 1.0
+"""Renewals also test that a peer lives, so they come at least this often."""
+
+_Item = TypeVar("_Item")
+
+
+def each(
+    threads: Executor,
+    work: Callable[[_Item], object],
+    items: Sequence[_Item],
+    on_error: Callable[[BaseException], object] = lambda error: None,
+) -> None:
+    """Do all at once. The first error goes to `on_error` now, and is raised when all have ended."""
+    if len(items) == 1:
+        work(items[0])
+        return
+    futures = [threads.submit(work, item) for item in items]
+    for future in as_completed(futures):
+        if error := future.exception():
+            on_error(error)
+            wait(futures)
+            raise error
+
+
+def reader_of(source: Source, pull: bytes = b"", index: int = 0) -> pb.Reader:
+    return pb.Reader(incarnation=source.incarnation, lease=source.lease, pull=pull, index=index)
+
+
+@dataclass(frozen=True)
+class Order:
+    """What one destination rank was asked to pull."""
+
+    ticket: Ticket
+    prompt: Prompt
+    tokens: range
+    tables: Sequence[Ints]
+    readers: Readers
+    rank: int
+
+
+@dataclass(eq=False)
+class _Share:
+    """This reader's share of one source rank's lease."""
+
+    peer: Peer
+    reader: pb.Reader
+    tables: Sequence[Ints] = ()
+    filled: int = 0
+    moves: list[Move] = field(default_factory=list)
+
+
+class Reading:
+    def __init__(
+        self, order: Order, outcome: Outcome, peers: Sequence[Peer], threads: Executor
+    ) -> None:
+        self._order, self._outcome, self._threads = order, outcome, threads
+        self._shares = [
+            _Share(peer, reader_of(source, order.readers.pull, order.rank))
+            for peer, source in zip(peers, order.ticket.sources, strict=True)
+        ]
+        self._interval = min(_RENEW_SECONDS, order.ticket.ttl / 4, peers[0].timeout / 4)
+        self._renew_at = time.monotonic() + self._interval
+        self._renewing = threading.Lock()
+
+    def run(self, planner: Planner, cache: PagedCache, kernel: Kernel, began: float) -> Receipt:
+        tokens, shares = self._order.tokens, self._shares
+        sink = Sink(cache, kernel, self._order.tables, self._outcome.writing, self._check)
+        # Every rank is claimed and confirmed, even one that this reader needs nothing from.
+        self._each(self._claim, shares)
+        done, moved = tokens.start, 0
+        while done < tokens.stop:
+            laggard = min(shares, key=lambda share: share.filled)
+            if laggard.filled <= done:
+                waiting = time.monotonic()
+                self._check()
+                self._renew(laggard, wait=self._interval)
+                began += time.monotonic() - waiting
+                continue
+            part = range(done, min(laggard.filled, tokens.stop))
+            for move in planner.plan(tokens.start, tokens.stop, part):
+                shares[move.source].moves.append(move)
+                moved += move.nbytes
+            self._each(lambda share: self._read(share, sink), [s for s in shares if s.moves])
+            done = part.stop
+        self._outcome.check()
+        self._each(lambda share: share.peer.call("Confirm", share.reader, pb.Ack), shares)
+        transport = "+".join(sorted({share.peer.transport for share in shares}))
+        return Receipt(transport, len(tokens), moved, time.monotonic() - began)
+
+    def _each(self, work: Callable[[_Share], object], shares: Sequence[_Share]) -> None:
+        each(self._threads, work, shares, self._outcome.fail)
+
+    def _claim(self, share: _Share) -> None:
+        order, remote = self._order, share.peer.remote
+        request = pb.ClaimRequest(
+            reader=share.reader,
+            readers=order.readers.count,
+            model=order.ticket.model,
+            prompt=order.prompt.digest,
+        )
+        self._outcome.check()
+        reply = share.peer.call("Claim", request, pb.ClaimReply)
+        share.tables = [ints_from_bytes(table) for table in reply.tables]
+        check_tables(remote.layout, remote.blocks, share.tables, len(order.prompt))
+        share.filled = reply.watermark.tokens
+
+    def _read(self, share: _Share, sink: Sink) -> None:
+        moves, share.moves = share.moves, []
+        share.peer.read(moves, Claim(share.reader.lease, share.reader.pull, share.tables), sink)
+
+    def _renew(self, share: _Share, wait: float = 0) -> None:
+        seen = pb.Watermark(tokens=share.filled)
+        request = pb.RenewRequest(reader=share.reader, seen=seen, wait=wait)
+        share.filled = share.peer.call("Renew", request, pb.Watermark).tokens
+
+    def _check(self) -> None:
+        self._outcome.check()
+        if time.monotonic() >= self._renew_at and self._renewing.acquire(blocking=False):
+            try:
+                self._renew_at = time.monotonic() + self._interval
+                self._each(self._renew, self._shares)
+            finally:
+                self._renewing.release()

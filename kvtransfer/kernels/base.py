@@ -1,0 +1,30 @@
+"""What a device must offer to run plans."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+
+import torch
+
+from kvtransfer.plan import Copy
+
+
+class Kernel(ABC):
+    """Compiled when it is built. Safe to share among threads. It trusts every address."""
+
+    device: torch.device
+
+    @abstractmethod
+    def run(self, copies: Sequence[Copy]) -> None:
+        """Return once every byte has landed, or nothing can land any more."""
+
+    @abstractmethod
+    def fence(self) -> torch.cuda.Event | None:
+        """Mark the work queued on the caller's current stream. None if there is none left."""
+
+    @abstractmethod
+    def stream(self) -> AbstractContextManager[object]:
+        """Within this, torch's operations are ordered with `run`, apart from the engine's."""
+
+    @abstractmethod
+    def close(self) -> None: ...

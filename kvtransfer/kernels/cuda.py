@@ -1,0 +1,137 @@
+"""Gather-to-scatter in device memory: one Triton launch for all layers of a copy.
+
+Every size and stride is a run-time argument, so five variants, one for each alignment, serve all
+layouts and can be compiled at start-up.
+"""
+
+import math
+import threading
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+
+from kvtransfer.kernels.base import Kernel
+from kvtransfer.layout import Ints
+from kvtransfer.plan import Copy, End, Row
+
+_TILE = 512
+"""Vectors per program."""
+_TABLE = 1 << 19
+"""Entries in the index table of one launch."""
+_VECTORS = {
+    16: (tl.int32, 4),
+    8: (tl.int32, 2),
+    4: (tl.int32, 1),
+    2: (tl.int16, 1),
+    1: (tl.int8, 1),
+}
+_HEADER = tl.constexpr(16)
+
+
+@triton.jit
+def _divide(value: tl.tensor, divisor: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Quotient and remainder for values below 2**31. Integer division would bound the kernel."""
+    size, reciprocal = tl.load(divisor).to(tl.uint32), tl.load(divisor + 1).to(tl.uint32)
+    quotient = tl.umulhi(value, reciprocal)
+    quotient += (value - quotient * size >= size).to(tl.uint32)
+    return quotient, value - quotient * size
+
+
+@triton.jit
+def _copy(
+    table: tl.tensor,
+    WORD: tl.constexpr,
+    WORDS: tl.constexpr,
+    BYTES: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    """`table` is laid out by `_tables`. A plane's vectors count as [run][token][outer][inner][]."""
+    runs, planes = tl.load(table + 14), tl.load(table + 15)
+    index = (tl.program_id(0) * TILE + tl.arange(0, TILE)).to(tl.uint32)
+    index, column = _divide(index, table)
+    index, inner = _divide(index, table + 2)
+    index, outer = _divide(index, table + 4)
+    run, token = _divide(index, table + 6)
+
+    plane, entry = table + _HEADER + tl.program_id(1), table + _HEADER + 2 * planes + run
+    inside = run < runs
+    keep = token < tl.load(entry + 2 * runs, mask=inside, other=0)
+    src = tl.load(plane) + tl.load(entry, mask=inside) + column * BYTES
+    dst = tl.load(plane + planes) + tl.load(entry + runs, mask=inside) + column * BYTES
+    src += inner * tl.load(table + 8) + outer * tl.load(table + 9) + token * tl.load(table + 10)
+    dst += inner * tl.load(table + 11) + outer * tl.load(table + 12) + token * tl.load(table + 13)
+
+    words = tl.arange(0, WORDS)[None, :]
+    source = tl.multiple_of(src.to(tl.pointer_type(WORD)), BYTES)[:, None] + words
+    target = tl.multiple_of(dst.to(tl.pointer_type(WORD)), BYTES)[:, None] + words
+    tl.store(target, tl.load(source, mask=keep[:, None]), mask=keep[:, None])
+
+
+def _tables(copy: Copy) -> list[tuple[list[Ints], int, tuple[int, int]]]:
+    """The launches of a copy: each one's table in pieces, its vector's bytes, and its grid."""
+    src, dst, (outer, inner, width, _) = copy.src, copy.dst, copy.loops()
+    strides = [inner.src_stride, outer.src_stride, src.token_stride]
+    strides += [inner.dst_stride, outer.dst_stride, dst.token_stride]
+    places = np.concatenate([src.planes, dst.planes, src.runs, dst.runs])
+    vector = math.gcd(16, width, *strides, int(np.bitwise_or.reduce(places)))
+    sizes = [width // vector, inner.size, outer.size, int(copy.counts.max())]
+    divisors = [number for size in sizes for number in (size, 0xFFFFFFFF // size)]
+    per_run, planes = math.prod(sizes), len(src.planes)
+    step = max(min((_TABLE - _HEADER.value - 2 * planes) // 3, (1 << 30) // per_run), 1)
+    launches = []
+    for first in range(0, len(copy.counts), step):
+        runs = [array[first : first + step] for array in (src.runs, dst.runs, copy.counts)]
+        header = np.array([*divisors, *strides, len(runs[0]), planes])
+        grid = -(-len(runs[0]) * per_run // _TILE), planes
+        launches.append(([header, src.planes, dst.planes, *runs], vector, grid))
+    return launches
+
+
+class CudaKernel(Kernel):
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        # A high priority lets a copy in between the blocks of the engine's long kernels.
+        self._stream = torch.cuda.Stream(device, priority=-1)
+        self._lock = threading.Lock()
+        self._pinned = torch.empty(_TABLE, dtype=torch.int64, pin_memory=True)
+        self._host = self._pinned.numpy()
+        with self.stream():
+            self._table = torch.empty(_TABLE, dtype=torch.int64, device=device)
+            scratch = torch.zeros(32, dtype=torch.uint8, device=device)
+        one = np.ones(1, np.int64)
+        for size in _VECTORS:
+            row = Row(1, size, 1)
+            src, dst = (End.packed(scratch.data_ptr() + at, 1, one, row) for at in (0, 16))
+            self.run([Copy(src, dst, one, row)])
+
+    def run(self, copies: Sequence[Copy]) -> None:
+        launches = [launch for copy in copies for launch in _tables(copy)]
+        with self._lock, self.stream():
+            used = 0
+            try:
+                for pieces, vector, grid in launches:
+                    size = sum(map(len, pieces))
+                    if used + size > _TABLE:
+                        self._stream.synchronize()
+                        used = 0
+                    span = slice(used, used + size)
+                    np.concatenate(pieces, out=self._host[span])
+                    table = self._table[span].copy_(self._pinned[span], non_blocking=True)
+                    _copy[grid](table, *_VECTORS[vector], vector, _TILE)
+                    used += size + size % 2  # Triton compiles anew for another alignment.
+            finally:
+                self._stream.synchronize()
+
+    def fence(self) -> torch.cuda.Event | None:
+        stream = torch.cuda.current_stream(self.device)
+        return None if stream.query() else stream.record_event(torch.cuda.Event(blocking=True))
+
+    def stream(self) -> AbstractContextManager[object]:
+        return torch.cuda.stream(self._stream)
+
+    def close(self) -> None:
+        self._stream.synchronize()

@@ -1,0 +1,19 @@
+"""Two layouts and their block tables give the copies between them. Pure."""
+
+from kvtransfer.plan.copy import Copy, End, Row
+from kvtransfer.plan.planner import Move, Planner
+from kvtransfer.plan.runs import Runs
+from kvtransfer.plan.selection import Blocks, Selection, block_tables, check_tables
+
+__all__ = [
+    "Blocks",
+    "Copy",
+    "End",
+    "Move",
+    "Planner",
+    "Row",
+    "Runs",
+    "Selection",
+    "block_tables",
+    "check_tables",
+]

@@ -1,0 +1,178 @@
+"""From the source ranks' layouts and one destination rank's, derive what to copy.
+
+The destination's wants are cut into disjoint pieces, by plane, then by heads, then by the source
+rank that a token falls to. Each piece is given exactly one source, or the pair is refused. That
+is the proof that every wanted cell is written exactly once.
+"""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import NamedTuple
+
+from kvtransfer.errors import IncompatibleLayoutsError, ModelMismatchError
+from kvtransfer.layout import Group, KVLayout, Plane
+from kvtransfer.plan.encodings import needs_conversion
+from kvtransfer.plan.runs import Runs, cut, whole_pages
+from kvtransfer.plan.selection import Selection, likeness
+
+
+@dataclass(frozen=True, eq=False)
+class Move:
+    """Some runs of tokens, from a selection on one source rank to one on the destination."""
+
+    source: int
+    src: Selection
+    dst: Selection
+    converts: bool
+    runs: Runs
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes read from the source."""
+        return len(self.src) * self.runs.rows * self.src.row.nbytes
+
+    def chunks(self, limit: int) -> Iterator["Move"]:
+        """The same cells in parts of at most `limit` bytes on either side, or of one row."""
+        rows = max(limit // max(self.src.row.nbytes, self.dst.row.nbytes), 1)
+        if len(self.src) * self.runs.rows <= rows:
+            yield self
+            return
+        parts = self.runs.split(rows, self.dst.group)
+        step = max(rows // self.runs.rows, 1)
+        for first in range(0, len(self.src), step):
+            src, dst = self.src[first : first + step], self.dst[first : first + step]
+            for runs in parts:
+                yield Move(self.source, src, dst, self.converts, runs)
+
+
+class _Holder(NamedTuple):
+    source: int
+    position: int
+    plane: Plane
+    group: Group
+
+
+class _Route(NamedTuple):
+    """A move without its tokens."""
+
+    source: int
+    src: Selection
+    dst: Selection
+    converts: bool
+
+
+class Planner:
+    """Matches the geometries once. After that, a plan costs only its token arithmetic."""
+
+    def __init__(
+        self, sources: Sequence[KVLayout], destination: KVLayout, *, allow_lossy: bool = False
+    ) -> None:
+        holders: dict[tuple[int, str], list[_Holder]] = defaultdict(list)
+        for source, layout in enumerate(sources):
+            if layout.model != destination.model:
+                raise ModelMismatchError(
+                    f"the source holds KV of model {layout.model}, not {destination.model}"
+                )
+            for position, plane in enumerate(layout.planes):
+                group = layout.groups[plane.group]
+                holders[plane.key].append(_Holder(source, position, plane, group))
+
+        pairs: dict[tuple[int, range, bool, Hashable], list[tuple[int, int]]] = defaultdict(list)
+        for position, plane in enumerate(destination.planes):
+            for heads, holder in _cover(destination, plane, holders[plane.key]):
+                converts = needs_conversion(holder.plane, plane, allow_lossy)
+                alike = likeness(holder.plane), likeness(plane)
+                pairs[holder.source, heads, converts, alike].append((holder.position, position))
+
+        # Routes between the same kinds of group share their runs.
+        self._routes: dict[tuple[Group, Group, bool], list[_Route]] = defaultdict(list)
+        for (source, heads, converts, _), members in pairs.items():
+            src = Selection.of(sources[source], [theirs for theirs, _ in members], heads)
+            dst = Selection.of(destination, [ours for _, ours in members], heads)
+            kinds = replace(src.group, rank=0), dst.group, bool(dst.like.opaque)
+            self._routes[kinds].append(_Route(source, src, dst, converts))
+
+    def plan(self, start: int, stop: int, part: range | None = None) -> list[Move]:
+        """The moves for tokens [start, stop), or for the part of them that is ready."""
+        part = range(start, stop) if part is None else part
+        moves = []
+        for (src, dst, opaque), routes in self._routes.items():
+            tokens = dst.live(start, stop)
+            if not dst.state:
+                tokens = range(max(tokens.start, part.start), min(tokens.stop, part.stop))
+            elif part.stop < stop:
+                continue
+            by_rank = whole_pages(tokens, dst) if opaque else cut(tokens, src, dst)
+            for route in routes:
+                if runs := by_rank.get(route.src.group.rank):
+                    moves.append(Move(*route, runs))
+        return moves
+
+
+def _cover(
+    destination: KVLayout, plane: Plane, holders: list[_Holder]
+) -> Iterator[tuple[range, _Holder]]:
+    """One holder for each run of the plane's heads and each rank of the source's interleave."""
+    if not holders:
+        raise IncompatibleLayoutsError(
+            f"no source rank holds {plane}; the ticket must cover every pipeline stage"
+        )
+    group, theirs, wanted = destination.groups[plane.group], holders[0].group, plane.heads
+    for holder in holders:
+        _check_pair(holder, theirs, plane, group)
+    edges = {edge for h in holders for edge in (h.plane.heads.start, h.plane.heads.stop)}
+    inside = sorted(edge for edge in edges if wanted.start < edge < wanted.stop)
+    for first, last in pairwise([wanted.start, *inside, wanted.stop]):
+        heads = range(first, last)
+        for rank in _needed_ranks(theirs, group):
+            replicas = [h for h in holders if first in h.plane.heads and h.group.rank == rank]
+            if not replicas:
+                share = f" for DCP rank {rank}" if theirs.ranks > 1 else ""
+                raise IncompatibleLayoutsError(
+                    f"no source rank holds head {first} of {plane}{share}; "
+                    "the ticket must cover every rank"
+                )
+            # Share n replicas evenly among m readers, layer by layer; one to one where n == m.
+            turn = destination.replica * len(replicas) + plane.layer % len(replicas)
+            holder = replicas[turn // destination.replicas]
+            if plane.opaque and not heads == wanted == holder.plane.heads:
+                raise IncompatibleLayoutsError(
+                    f"{plane} is opaque, so heads {holder.plane.heads} cannot be cut to {wanted}; "
+                    "use the same tp on both sides"
+                )
+            yield heads, holder
+
+
+def _needed_ranks(src: Group, dst: Group) -> Sequence[int]:
+    same = (src.ranks, src.interleave) == (dst.ranks, dst.interleave)
+    return [dst.rank] if same else range(src.ranks)
+
+
+def _check_pair(holder: _Holder, first: Group, plane: Plane, dst: Group) -> None:
+    src = holder.group
+    if replace(src, rank=0) != replace(first, rank=0):
+        raise IncompatibleLayoutsError(
+            f"the source ranks disagree on how {plane} is paged: {first} and {src}"
+        )
+    if src.state != dst.state:
+        raise IncompatibleLayoutsError(f"{plane} is recurrent state on one side only")
+    if src.window is not None and (dst.window is None or dst.window > src.window):
+        raise IncompatibleLayoutsError(
+            f"the source keeps a window of {src.window} tokens of {plane}, "
+            f"but the destination needs {dst.window or 'all'}; declare the same window"
+        )
+    if not (holder.plane.opaque or plane.opaque):
+        return
+    for name, theirs, ours in [
+        ("page order", holder.plane.opaque or "plain", plane.opaque or "plain"),
+        ("block_size", src.block_size, dst.block_size),
+        ("dcp", src.ranks, dst.ranks),
+        ("interleave", src.interleave, dst.interleave),
+    ]:
+        if theirs != ours:
+            raise IncompatibleLayoutsError(
+                f"{plane} is opaque and moves only between equal geometries, but its {name} is "
+                f"{theirs} at the source and {ours} at the destination"
+            )

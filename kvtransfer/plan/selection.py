@@ -1,0 +1,146 @@
+"""The part of one cache that a copy touches, and the block tables that give it addresses."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from kvtransfer.errors import CorruptDataError, InvalidRequestError, LeaseLostError
+from kvtransfer.layout import Group, Ints, KVLayout, Plane
+from kvtransfer.plan.copy import End, Row
+from kvtransfer.plan.runs import Runs
+
+ABSENT = -1
+"""In a block table: these tokens have left the window, and no block holds them."""
+
+Blocks = Sequence[int] | Sequence[Sequence[int]]
+"""One block table, or one for each group of the layout."""
+
+
+def block_tables(
+    layout: KVLayout, pool: int, blocks: Blocks, tokens: range, query: int
+) -> tuple[Ints, ...]:
+    """Check tables for `tokens`. Entries before them, or before `query`'s window, become absent."""
+    stop = tokens.stop
+    nested = len(blocks) > 0 and np.ndim(blocks[0]) > 0
+    tables = blocks if nested else [blocks] * len(layout.groups)
+    if len(tables) != len(layout.groups):
+        raise InvalidRequestError(
+            f"the layout has {len(layout.groups)} groups, but {len(tables)} block tables were given"
+        )
+    checked = []
+    for group, given in zip(layout.groups, tables, strict=True):
+        table = np.asarray(given)
+        if table.ndim != 1 or (table.size and table.dtype.kind not in "iu"):
+            raise InvalidRequestError("a block table must be a flat list of integers")
+        if len(table) < group.blocks(stop):
+            raise InvalidRequestError(
+                f"{stop} tokens need {group.blocks(stop)} blocks of {group.block_size}, "
+                f"but the block table has {len(table)}"
+            )
+        table = table[: group.blocks(stop)].astype(np.int64)
+        first = group.rows(group.live(tokens.start, query).start)
+        dead = first // group.block_size if first < group.rows(stop) else len(table)
+        _check_ids(np.sort(table[dead:]), pool)
+        table[:dead] = ABSENT
+        checked.append(table)
+    return tuple(checked)
+
+
+def check_tables(layout: KVLayout, pool: int, tables: Sequence[Ints], tokens: int) -> None:
+    """Refuse a source's tables unless they are whole and stay inside its pool."""
+    lengths = [group.blocks(tokens) for group in layout.groups]
+    if [len(table) for table in tables] != lengths or any(
+        len(table) and not ABSENT <= table.min() <= table.max() < pool for table in tables
+    ):
+        raise CorruptDataError("the source sent block tables that do not fit its own pool")
+
+
+def _check_ids(ids: Ints, pool: int) -> None:
+    if len(ids) and not (ids[0] >= 0 and ids[-1] < pool):
+        raise InvalidRequestError(
+            f"block {ids[0] if ids[0] < 0 else ids[-1]} is outside the pool of {pool} blocks"
+        )
+    repeated = ids[1:] == ids[:-1]
+    if repeated.any():
+        raise InvalidRequestError(f"block {ids[1:][repeated][0]} is twice in one block table")
+
+
+def likeness(plane: Plane) -> Hashable:
+    """Planes that agree in this differ only in where they start, and so share one loop."""
+    return plane.group, plane.dtype, plane.heads, plane.channels, plane.strides, plane.opaque
+
+
+@dataclass(frozen=True, eq=False)
+class Selection:
+    """The same heads of several like planes."""
+
+    layout: KVLayout
+    planes: Ints
+    heads: range
+    like: Plane
+    tensors: Ints
+    offsets: Ints
+
+    @classmethod
+    def of(cls, layout: KVLayout, planes: Sequence[int], heads: range) -> "Selection":
+        """Checks its arguments, since a peer may have sent them."""
+        if not planes or not all(0 <= index < len(layout.planes) for index in planes):
+            raise InvalidRequestError(f"planes must be among the layout's {len(layout.planes)}")
+        chosen = [layout.planes[index] for index in planes]
+        like = chosen[0]
+        if any(likeness(plane) != likeness(like) for plane in chosen):
+            raise InvalidRequestError("the planes of one selection must be alike")
+        inside = like.heads.start <= heads.start < heads.stop <= like.heads.stop
+        if not inside or (like.opaque and heads != like.heads):
+            raise InvalidRequestError(f"{like} holds heads {like.heads}, and cannot give {heads}")
+        skip = (heads.start - like.heads.start) * like.strides.head
+        tensors = np.array([plane.tensor for plane in chosen])
+        offsets = np.array([plane.offset + skip for plane in chosen])
+        return cls(layout, np.array(planes), heads, like, tensors, offsets)
+
+    def __len__(self) -> int:
+        return len(self.planes)
+
+    def __getitem__(self, part: slice | Ints) -> "Selection":
+        return replace(
+            self, planes=self.planes[part], tensors=self.tensors[part], offsets=self.offsets[part]
+        )
+
+    @property
+    def group(self) -> Group:
+        return self.layout.groups[self.like.group]
+
+    @property
+    def row(self) -> Row:
+        if self.like.opaque:
+            return Row(1, self.group.block_size * self.like.row_bytes, 1)
+        return Row(len(self.heads), self.like.channels, self.like.itemsize)
+
+    def locate(self, runs: Runs, bases: Ints, tables: Sequence[Ints]) -> End:
+        """Addresses, given where each tensor starts and tables from `block_tables`."""
+        strides, size = self.like.strides, self.group.block_size
+        rows = self.group.row(runs.starts)
+        pages = rows // size
+        blocks = tables[self.like.group][pages]
+        if blocks.min() < 0:
+            raise LeaseLostError(
+                f"token {runs.starts[blocks.argmin()]} of {self.like} has left the source's window"
+            )
+        offsets = blocks * strides.block + (rows - pages * size) * strides.slot
+        inner = (0, 0, 1) if self.like.opaque else strides[1:]
+        return End(bases[self.tensors] + self.offsets, offsets, *inner)
+
+    def check(self, runs: Runs, tokens: int) -> None:
+        """Refuse a peer's runs unless each lies in one block, within the first `tokens` tokens."""
+        group, starts, counts = self.group, runs.starts, runs.counts
+        if not 0 < len(starts) == len(counts):
+            raise InvalidRequestError("a chunk needs runs, each with a start and a count")
+        rows = group.row(starts)
+        slots = rows % group.block_size
+        room = np.minimum(group.block_size - slots, group.rows(tokens) - rows)
+        if self.like.opaque:
+            room = np.minimum(room, slots == 0)
+        held = (starts >= 0) & (starts < tokens) & (group.owner(starts) == group.rank)
+        if not (held & (counts > 0) & (counts <= room)).all():
+            raise InvalidRequestError("a chunk reaches outside the filled blocks of its lease")

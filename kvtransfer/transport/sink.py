@@ -1,0 +1,64 @@
+"""Where a pull's bytes land. Nothing writes to the destination's blocks except through here."""
+
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from kvtransfer.cache import PagedCache
+from kvtransfer.kernels import Kernel
+from kvtransfer.kernels.convert import convert
+from kvtransfer.layout import Ints
+from kvtransfer.plan import Copy, End, Move, Runs, Selection
+
+CONVERT_BYTES = 4 << 20
+"""The most that one conversion should take in. Its float32 temporaries are a few times that."""
+
+_converting = threading.Lock()  # One at a time, so that the temporaries stay bounded.
+
+
+def pack(selection: Selection, runs: Runs, source: End, address: int) -> Copy:
+    """The copy that gathers `source` into a dense buffer."""
+    packed = End.packed(address, len(selection), runs.counts, selection.row)
+    return Copy(source, packed, runs.counts, selection.row)
+
+
+@dataclass(frozen=True)
+class Sink:
+    cache: PagedCache
+    kernel: Kernel
+    tables: Sequence[Ints]
+    writing: Callable[[], AbstractContextManager[None]]
+    """Held around every write. It refuses once the pull has ended, which waits for it."""
+    check: Callable[[], None]
+    """Raises once the pull has ended, and renews its leases when they are due."""
+
+    def copy(self, moves: Sequence[tuple[Move, End]]) -> None:
+        """Land moves whose source this device can address."""
+        self.check()
+        direct = [self._copy(move, source) for move, source in moves if not move.converts]
+        with self.writing():
+            self.kernel.run(direct)
+        for move, source in moves:
+            if move.converts:
+                with _converting, self.kernel.stream():
+                    packed = torch.empty(move.nbytes, dtype=torch.uint8, device=self.cache.device)
+                    self.kernel.run([pack(move.src, move.runs, source, packed.data_ptr())])
+                    converted = convert(packed, move.src, move.dst)
+                    self._scatter(move, converted)
+
+    def unpack(self, move: Move, address: int) -> None:
+        """Land a move whose source was packed into memory that this device can address."""
+        self.copy([(move, End.packed(address, len(move.src), move.runs.counts, move.src.row))])
+
+    def _scatter(self, move: Move, packed: Tensor) -> None:
+        source = End.packed(packed.data_ptr(), len(move.dst), move.runs.counts, move.dst.row)
+        with self.writing():
+            self.kernel.run([self._copy(move, source)])
+
+    def _copy(self, move: Move, source: End) -> Copy:
+        target = move.dst.locate(move.runs, self.cache.addresses, self.tables)
+        return Copy(source, target, move.runs.counts, move.dst.row)
