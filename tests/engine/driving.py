@@ -1,5 +1,6 @@
 """Drive an engine from a test."""
 
+import threading
 import time
 
 from kvtransfer.client import Sampling, Step
@@ -47,3 +48,28 @@ def eventually(condition):
     while not condition():
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.005)
+
+
+class Gate:
+    """Wraps a method so that each call waits for the test's leave."""
+
+    def __init__(self, owner, name):
+        self.arrivals = 0
+        self._leave = threading.Semaphore(0)
+        method = getattr(owner, name)
+
+        def gated(*args, **kwargs):
+            self.arrivals += 1
+            assert self._leave.acquire(timeout=PATIENCE)
+            return method(*args, **kwargs)
+
+        setattr(owner, name, gated)
+
+    def await_arrival(self, count=1):
+        eventually(lambda: self.arrivals >= count)
+
+    def let_pass(self, calls):
+        self._leave.release(calls)
+
+    def open(self):
+        self.let_pass(100_000)

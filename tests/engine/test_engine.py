@@ -6,7 +6,7 @@ from kvtransfer.client import Sampling
 from kvtransfer.errors import InvalidRequestError, KVTransferError
 from kvtransfer_services.engine.job import Computed
 from tests.checkpoints import FAMILIES, random_prompt, reference_tokens, write_checkpoint
-from tests.engine.driving import PATIENCE, collect, eventually, generate, greedy
+from tests.engine.driving import PATIENCE, Gate, collect, eventually, generate, greedy
 
 PROMPT = random_prompt(20)
 
@@ -30,7 +30,10 @@ def test_preemption_changes_no_token(temperature, llama, device, start):
     engine = start(llama, device=device, num_blocks=6)
     alone = [generate(engine, [prompt], sampling)[0] for prompt in prompts]
     assert engine.scheduler.preemptions == 0
-    assert generate(engine, prompts, sampling) == alone
+    gate = Gate(engine.runner, "step")
+    jobs = [engine.submit(prompt, sampling) for prompt in prompts]
+    gate.open()
+    assert [collect(job)[0] for job in jobs] == alone
     assert engine.scheduler.preemptions > 0
     assert engine.pool.in_use == 0
 
@@ -93,14 +96,16 @@ def test_a_request_that_fails_takes_no_other_with_it(llama, device, start):
     engine = start(llama, device=device)
     step, mixed = engine.runner.step, []
     engine.runner.step = lambda spans: mixed.append(len(spans)) or step(spans)
-    healthy = engine.submit(PROMPT, greedy(300))
+    gate = Gate(engine.runner, "step")
+    healthy = engine.submit(PROMPT, greedy(10))
     # Claiming KV that nobody wrote makes it read the pool's NaN.
     broken = engine.submit(PROMPT, greedy(5), paused=True)
     broken.resume(len(PROMPT) - 1)
+    gate.open()
     with pytest.raises(KVTransferError, match="not finite"):
         collect(broken)
     broken.close()
-    assert collect(healthy)[0][:30] == reference_tokens(llama, PROMPT, 30)
+    assert collect(healthy)[0] == reference_tokens(llama, PROMPT, 10)
     assert max(mixed) == 2
     eventually(lambda: engine.pool.in_use == 0)
 

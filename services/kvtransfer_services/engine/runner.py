@@ -4,12 +4,16 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from kvtransfer import PagedCache
 from kvtransfer_services.engine.attention import Batch
 from kvtransfer_services.engine.models.decoder import Decoder
 from kvtransfer_services.engine.request import Request, Span
 from kvtransfer_services.engine.sampling import sample
+
+# Not cuDNN: it builds a kernel for each new shape, and every step brings one.
+_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class Runner:
@@ -24,7 +28,8 @@ class Runner:
         """Write the spans' KV, and give the next token's logits to those that sample."""
         spans = sorted(spans, key=lambda span: (len(span), -span.stop))  # As Batch groups best.
         batch = Batch(spans, self._planes, self._block_size)
-        hidden = self._model(batch)
+        with sdpa_kernel(_BACKENDS):
+            hidden = self._model(batch)
         ends = zip(spans, batch.last_rows, strict=True)
         rows = {span.request: row for span, row in ends if span.samples}
         logits = self._model.logits(hidden[list(rows.values())])

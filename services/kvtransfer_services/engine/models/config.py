@@ -81,6 +81,8 @@ class ModelConfig:
             )
         except KeyError as missing:
             raise UnsupportedModelError(f"the model's config.json lacks {missing}") from None
+        except (AttributeError, TypeError, ZeroDivisionError) as error:
+            raise UnsupportedModelError(f"the model's config.json is malformed: {error}") from None
 
 
 def _require(what: str, value: object, supported: Collection[object]) -> None:
