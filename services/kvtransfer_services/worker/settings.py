@@ -1,9 +1,15 @@
 """What a user may ask of a worker. Importing this loads no torch."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from kvtransfer.errors import ConfigError
+from kvtransfer.rpc.channel import PEER_TIMEOUT
+from kvtransfer.rpc.server import THREADS
 from kvtransfer_services.engine.settings import EngineSettings
+
+# Each request holds a thread of the server, and the rest must stay free for lease calls.
+_MOST_REQUESTS = THREADS // 2
+_DAY = 86_400
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,8 +22,13 @@ class WorkerSettings(EngineSettings):
     data_port: int = 0
     transport: str = "auto"
     allow_lossy: bool = False
-    token: str | None = None
+    token: str | None = field(default=None, repr=False)
     insecure: bool = False
+    max_requests: int = 256
+    stall_timeout: float = 300.0
+    """Seconds that a request may wait for space, for its KV or for its next token."""
+    peer_timeout: float = PEER_TIMEOUT
+    lease_ttl: float = PEER_TIMEOUT
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -26,3 +37,11 @@ class WorkerSettings(EngineSettings):
         for flag, port in (("--port", self.port), ("--data-port", self.data_port)):
             if not 0 <= port < 1 << 16:
                 raise ConfigError(f"{flag} is {port}; it must be from 0 to 65535")
+        if not 1 <= self.max_requests <= _MOST_REQUESTS:
+            raise ConfigError(
+                f"--max-requests is {self.max_requests}; it must be from 1 to {_MOST_REQUESTS}"
+            )
+        for name in ("stall_timeout", "peer_timeout", "lease_ttl"):
+            if not 0 < (seconds := getattr(self, name)) <= _DAY:
+                flag = f"--{name.replace('_', '-')}"
+                raise ConfigError(f"{flag} is {seconds}; it must be above 0 and at most {_DAY}")

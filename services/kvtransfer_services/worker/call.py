@@ -1,0 +1,45 @@
+"""One call's waits on the engine. Each has a deadline, and ends when the caller leaves."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import grpc
+
+from kvtransfer.errors import KVTransferError, OverloadedError
+from kvtransfer_services.engine.job import Event, Job, Reserved
+
+
+@dataclass(frozen=True)
+class Call:
+    request_id: str
+    context: grpc.ServicerContext
+    timeout: float
+
+    def on_end(self, callback: Callable[[], None]) -> None:
+        """Run it once the call has ended, for whatever reason. It must not block."""
+        if not self.context.add_callback(callback):
+            callback()
+
+    def watch(self, job: Job) -> None:
+        """Have the end of the call interrupt any wait for this job."""
+        self.on_end(lambda: job.post(KVTransferError("the call was cancelled")))
+
+    def next_event(self, job: Job) -> Event:
+        if (event := job.wait(self.timeout)) is None:
+            raise OverloadedError(f"the request made no progress for {self.timeout:g} s; retry")
+        return event
+
+    def reserve(
+        self, job: Job, meanwhile: Callable[[], None] = lambda: None, every: float = float("inf")
+    ) -> tuple[int, ...]:
+        """Wait until the job holds its blocks, calling `meanwhile` every so many seconds."""
+        deadline = time.monotonic() + self.timeout
+        while (left := deadline - time.monotonic()) > 0:
+            if isinstance(event := job.wait(min(left, every)), Reserved):
+                return event.blocks
+            meanwhile()
+        raise OverloadedError(
+            f"the worker had no room for the request within {self.timeout:g} s; "
+            "retry, or raise its --num-blocks or --max-num-seqs"
+        )
