@@ -1,4 +1,5 @@
 import os
+from contextlib import ExitStack
 
 import pytest
 
@@ -6,9 +7,19 @@ os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 for name in [name for name in os.environ if name.startswith("KVTRANSFER_")]:
     del os.environ[name]
 
-pytest.register_assert_rewrite("tests")
-
 
 @pytest.fixture(scope="session", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param
+
+
+@pytest.fixture(params=["local", "zmq"])
+def transport(request):
+    return request.param
+
+
+@pytest.fixture
+def opened():
+    """Call it on a context manager, to have that closed after the test."""
+    with ExitStack() as stack:
+        yield stack.enter_context

@@ -13,9 +13,9 @@ from kvtransfer.rpc.v1 import worker_pb2 as pb
 _UINT32 = 1 << 32
 
 
-def _read(kind: Any, message: object) -> dict[str, Any]:
-    """Our values name their fields as the proto does."""
-    return {field.name: getattr(message, field.name) for field in fields(kind)}
+def _read(kind: Any, holder: object, **instead: object) -> dict[str, Any]:
+    """The fields of a value or of its message, which have the same names."""
+    return {field.name: getattr(holder, field.name) for field in fields(kind)} | instead
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,7 +79,7 @@ class Handoff:
 
     @classmethod
     def from_proto(cls, message: pb.Handoff) -> "Handoff":
-        return cls(**dict(_read(cls, message), transport=message.transport or None))
+        return cls(**_read(cls, message, transport=message.transport or None))
 
 
 @dataclass(frozen=True)
@@ -118,11 +118,10 @@ class WorkerInfo:
     """Peers for which `auto` passed over a transport, by that transport's name."""
 
     def to_proto(self) -> pb.WorkerInfo:
-        return pb.WorkerInfo(**dict(vars(self), layout=layout_to_proto(self.layout)))
+        return pb.WorkerInfo(**_read(self, self, layout=layout_to_proto(self.layout)))
 
     @classmethod
     def from_proto(cls, message: pb.WorkerInfo) -> "WorkerInfo":
-        values = _read(cls, message)
-        values["layout"] = layout_from_proto(message.layout)
+        values = _read(cls, message, layout=layout_from_proto(message.layout))
         values.update(pull_failures=dict(message.pull_failures), fallbacks=dict(message.fallbacks))
         return cls(**values)

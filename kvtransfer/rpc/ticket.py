@@ -85,8 +85,10 @@ class Ticket:
         return hmac.digest(trust.token.encode(), bytes(alone), "sha256")
 
     def to_proto(self) -> pb.Ticket:
-        sources = [pb.Source(**dict(vars(s), address=str(s.address))) for s in self.sources]
-        return pb.Ticket(model=self.model, prompt=self.prompt, tokens=self.tokens, sources=sources)
+        message = pb.Ticket(model=self.model, prompt=self.prompt, tokens=self.tokens)
+        for source in self.sources:
+            message.sources.add(**{**vars(source), "address": str(source.address)})
+        return message
 
     @classmethod
     def from_proto(cls, message: pb.Ticket) -> "Ticket":

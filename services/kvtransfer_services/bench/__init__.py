@@ -1,0 +1,1 @@
+"""Benchmarks. Each measures its limit in the same run, and verifies what it moved."""

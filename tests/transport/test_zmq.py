@@ -1,0 +1,93 @@
+"""What `zmq` does with damaged bytes, and with requests that reach past their lease."""
+
+import socket
+import threading
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from kvtransfer import Connector, KVLayout, PagedCache
+from kvtransfer.errors import CorruptDataError, TransferError
+from kvtransfer.plan import Runs
+from kvtransfer.rpc.trust import Address
+from kvtransfer.transport import zmq as transport
+from tests.cells import mla
+from tests.sources import holds, write
+
+LAYOUT = KVLayout.from_parts("m", mla())
+TABLES = [[3, 1, 2]]
+
+
+@pytest.fixture
+def source(opened):
+    cache = PagedCache.allocate(LAYOUT, 4)
+    write(cache, TABLES, range(40))
+    return opened(Connector(cache, listen="127.0.0.1:0"))
+
+
+@pytest.fixture
+def reader(opened):
+    return opened(Connector(PagedCache.allocate(LAYOUT, 4), transport="zmq"))
+
+
+@contextmanager
+def flipping_proxy(target, position):
+    """Relays one connection, and flips a bit at that position of what the target sends."""
+
+    def relay(src, dst, flip):
+        with suppress(OSError):
+            while data := bytearray(src.recv(1 << 16)):
+                if 0 <= flip < len(data):
+                    data[flip] ^= 1
+                flip -= len(data)
+                dst.sendall(data)
+
+    def serve():
+        with listener.accept()[0] as near, socket.create_connection(target) as far:
+            threading.Thread(target=relay, args=(far, near, position), daemon=True).start()
+            relay(near, far, -1)
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        threading.Thread(target=serve, daemon=True).start()
+        yield Address(*listener.getsockname())
+
+
+def test_a_flipped_bit_fails_the_pull_and_not_the_next(source, reader, opened, monkeypatch):
+    connect = transport._ZmqLink._connect
+
+    def through_proxy(link):
+        real = link._address
+        link._address = opened(flipping_proxy((real.host, real.port), position=50_000))
+        lane, link._address = connect(link), real
+        monkeypatch.undo()
+        return lane
+
+    monkeypatch.setattr(transport._ZmqLink, "_connect", through_proxy)
+    offer = source.offer(range(40), TABLES)
+    with pytest.raises(CorruptDataError, match="checksum"):
+        reader.pull(offer.ticket, range(40), TABLES).result()
+    assert offer.wait(10) == "released"
+    assert not any(tensor.any() for tensor in reader.cache.tensors)
+    reader.pull(source.offer(range(40), TABLES).ticket, range(40), TABLES).result()
+    assert holds(reader.cache, TABLES, range(40))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda chunk, claim: (chunk, replace(claim, pull=b"another")), "not claimed by this pull"),
+        (lambda chunk, claim: (chunk, replace(claim, lease=b"another")), "no such lease"),
+        (
+            lambda chunk, claim: (replace(chunk, runs=Runs(np.array([48]), np.array([1]))), claim),
+            "outside the filled blocks",
+        ),
+    ],
+)
+def test_a_request_reaches_only_its_own_lease(source, reader, monkeypatch, change, message):
+    request = transport._request
+    monkeypatch.setattr(transport, "_request", lambda n, *rest: request(n, *change(*rest)))
+    with pytest.raises(TransferError, match=message):
+        reader.pull(source.offer(range(40), TABLES).ticket, range(40), TABLES).result()
+    assert not any(tensor.any() for tensor in reader.cache.tensors)
