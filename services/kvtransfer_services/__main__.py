@@ -1,0 +1,3 @@
+from kvtransfer_services.cli import main
+
+main()

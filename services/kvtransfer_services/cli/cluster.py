@@ -1,0 +1,98 @@
+"""A router and its workers as processes on this machine."""
+
+import os
+import socket
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, fields, replace
+
+from kvtransfer.errors import ConfigError
+from kvtransfer.rpc.trust import Address
+from kvtransfer_services.cli.options import invocation, variable
+from kvtransfer_services.cli.process import Child, stop
+from kvtransfer_services.cli.router_client import RouterClient
+from kvtransfer_services.router.settings import RouterSettings
+from kvtransfer_services.worker.settings import WorkerSettings
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    router: RouterSettings
+    worker: WorkerSettings
+    """For every worker, but for its role and its port."""
+    prefill: int = 1
+    decode: int = 1
+
+    def __post_init__(self) -> None:
+        for role, count, least in (("prefill", self.prefill, 0), ("decode", self.decode, 1)):
+            if count < least:
+                raise ConfigError(f"--{role} is {count}; it must be {least} or more")
+
+    def workers(self, cores: int) -> dict[str, WorkerSettings]:
+        """By name. A request is in prefill or in decode, never both, so each role may use every
+        core, and only the workers of one role divide them.
+        """
+        workers = {}
+        for role, count in (("prefill", self.prefill), ("decode", self.decode)):
+            for number in range(1, count + 1):
+                threads = self.worker.threads or max(cores // count, 1)
+                name = role if count == 1 else f"{role} {number}"
+                workers[name] = replace(self.worker, role=role, threads=threads)
+        return workers
+
+
+@dataclass(frozen=True)
+class Member:
+    role: str
+    address: Address
+    child: Child
+
+
+@dataclass(frozen=True)
+class Cluster:
+    members: tuple[Member, ...]
+    client: RouterClient
+
+
+@contextmanager
+def launch(blueprint: Blueprint, on_line: Callable[[str, str], None]) -> Iterator[Cluster]:
+    """Start every process at once, without waiting for any. Leaving the block stops them."""
+    members: list[Member] = []
+
+    def start(name: str, role: str, settings: RouterSettings | WorkerSettings) -> Address:
+        address = Address(settings.host, settings.port or ports.enter_context(_free(settings.host)))
+        arguments, secrets = invocation(replace(settings, port=address.port))
+        child = Child(name, [role, *arguments], _environment() | secrets, on_line)
+        members.append(Member(role, address, child))
+        return address
+
+    with ExitStack() as ports:
+        try:
+            found: dict[str, list[str]] = {"prefill": [], "decode": []}
+            for name, worker in blueprint.workers(len(os.sched_getaffinity(0))).items():
+                found[worker.role].append(str(start(name, worker.role, worker)))
+            router = replace(blueprint.router, prefill=found["prefill"], decode=found["decode"])
+            client = RouterClient(start("router", "router", router), router.api_key)
+            yield Cluster(tuple(members), client)
+        finally:
+            stop([member.child for member in members])
+
+
+@contextmanager
+def _free(host: str) -> Iterator[int]:
+    """A free port, held so that no one else is given it while a child takes seconds to start.
+
+    The child can still listen there, because this socket allows reuse and never listens itself.
+    """
+    with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind((host, 0))
+        yield holder.getsockname()[1]
+
+
+def _environment() -> dict[str, str]:
+    """Our options' variables are already in the settings, and may mean another thing to a child."""
+    names = {field.name for kind in (RouterSettings, WorkerSettings) for field in fields(kind)}
+    spent = {variable(name) for name in names - {"token"}}
+    inherited = {name: value for name, value in os.environ.items() if name not in spent}
+    return {"HF_HUB_DISABLE_PROGRESS_BARS": "1"} | inherited

@@ -1,0 +1,124 @@
+"""The one settings mechanism.
+
+A setting is a field of a frozen dataclass, which gives its type, its default and its checks. Here
+it becomes the option `--field-name` and the variable `KVTRANSFER_FIELD_NAME`.
+"""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import MISSING, fields
+from inspect import Parameter, Signature
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
+
+import typer
+
+if TYPE_CHECKING:
+    from _typeshed import DataclassInstance
+
+_Command = TypeVar("_Command", bound=Callable[..., None])
+_Settings = TypeVar("_Settings", bound="DataclassInstance")
+
+# A command line is public, so the token has no option. Trust reads it from the environment.
+_NOT_OPTIONS = ("role", "token")
+_HELP = {
+    "model": "A Hugging Face name or a folder.",
+    "host": "The address to listen on. Beyond loopback, needs KVTRANSFER_TOKEN or --insecure.",
+    "port": "The port to listen on; 0 picks a free one.",
+    "advertise_host": "The host by which other workers reach this one, if it is not --host.",
+    "data_port": "The port of the zmq transport; 0 picks a free one.",
+    "insecure": "Go beyond loopback without a cluster token.",
+    "prefill": "A prefill worker's host:port. Repeat it for more.",
+    "decode": "A decode worker's host:port. Repeat it for more.",
+    "min_remote_tokens": "Decode prefills shorter prompts itself; 0 always disaggregates.",
+    "api_key": "The bearer token that clients must send.",
+    "device": "auto, cpu, cuda or cuda:N.",
+    "dtype": "auto, float32, bfloat16 or float16. auto is float32 on a CPU, else the model's.",
+    "block_size": "Tokens in a KV block.",
+    "num_blocks": "Blocks in the KV pool. By default, sized from the device's memory.",
+    "max_model_len": "The most tokens of a prompt and its answer. By default, the model's.",
+    "max_num_seqs": "The most sequences that run at once.",
+    "max_num_batched_tokens": "The most tokens computed in one step.",
+    "load_format": "auto, or dummy for random weights.",
+    "threads": "CPU threads of each worker.",
+    "transport": "auto, local or zmq. auto takes the fastest that works.",
+    "allow_lossy": "Accept KV whose conversion to this worker's dtype loses precision.",
+    "max_requests": "The most requests that a worker holds, running or waiting.",
+    "stall_timeout": "Seconds that a request may wait for space, its KV or its next token.",
+    "peer_timeout": "Seconds of silence after which a worker gives up another.",
+    "lease_ttl": "Seconds for which offered KV outlives the last renewal of its lease.",
+    "prefill_workers": "How many prefill workers to start.",
+    "decode_workers": "How many decode workers to start.",
+    "prompt": "What to ask. By default, a question about a page of text.",
+    "max_tokens": "The most tokens of the answer.",
+}
+
+
+def flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def variable(name: str) -> str:
+    return f"KVTRANSFER_{name.removeprefix('--').replace('-', '_').upper()}"
+
+
+def option(
+    name: str, kind: Any, default: object = MISSING, spelled: str | None = None
+) -> Parameter:
+    info = typer.Option(spelled or flag(name), help=_HELP[name])
+    if kind == Sequence[str]:
+        kind, default = list[str], []
+    default = Parameter.empty if default is MISSING else default
+    return Parameter(
+        name, Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[kind, info]
+    )
+
+
+def options_of(settings: "type[DataclassInstance]", omit: Collection[str] = ()) -> list[Parameter]:
+    return [
+        option(field.name, field.type, field.default)
+        for field in fields(settings)
+        if field.name not in (*_NOT_OPTIONS, *omit)
+    ]
+
+
+def takes(*options: Parameter) -> Callable[[_Command], _Command]:
+    """Give options to a command that takes `**values`. Of two with one name, the last counts."""
+    by_name = {option.name: option for option in options}
+
+    def declare(command: _Command) -> _Command:
+        vars(command)["__signature__"] = Signature(list(by_name.values()))
+        command.__annotations__ = {name: by_name[name].annotation for name in by_name}
+        return command
+
+    return declare
+
+
+def settings_from(kind: type[_Settings], values: Mapping[str, Any], **fixed: Any) -> _Settings:
+    given = {field.name: values[field.name] for field in fields(kind) if field.name in values}
+    return kind(**given | fixed)
+
+
+def read_environment(command: Any) -> None:
+    """Let every option of a command, and of those under it, also come from its variable."""
+    for parameter in command.params:
+        if parameter.param_type_name == "option":
+            parameter.envvar = variable(max(parameter.opts, key=len))
+            parameter.show_envvar = False
+    for subcommand in getattr(command, "commands", {}).values():
+        read_environment(subcommand)
+
+
+def invocation(settings: "DataclassInstance") -> tuple[list[str], dict[str, str]]:
+    """The arguments, and for secrets the variables, that give another process these settings."""
+    arguments, secrets = [], {}
+    for field in fields(settings):
+        value = getattr(settings, field.name)
+        if value is None or value == field.default or field.name == "role":
+            continue
+        if field.name in ("token", "api_key"):
+            secrets[variable(field.name)] = value
+        elif value is True:
+            arguments.append(flag(field.name))
+        else:
+            values = value if isinstance(value, list | tuple) else [value]
+            arguments += [f"{flag(field.name)}={each}" for each in values]
+    return arguments, secrets

@@ -1,0 +1,95 @@
+"""The commands that serve a model: the three daemons, and the two that start them together."""
+
+import logging
+import sys
+from typing import Any
+
+from kvtransfer_services.cli.options import option, options_of, settings_from, takes
+from kvtransfer_services.router.settings import RouterSettings
+from kvtransfer_services.worker.settings import WorkerSettings
+
+DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+_WORKER = options_of(WorkerSettings)
+# A local cluster's workers listen on loopback, on ports of its choosing.
+_LOCAL_WORKER = options_of(
+    WorkerSettings, omit=("host", "port", "advertise_host", "data_port", "insecure")
+)
+
+
+@takes(*_WORKER)
+def prefill(**values: Any) -> None:
+    """Run a worker that computes prompts and offers their KV."""
+    _work(settings_from(WorkerSettings, values, role="prefill"))
+
+
+@takes(*_WORKER)
+def decode(**values: Any) -> None:
+    """Run a worker that pulls a prompt's KV and generates from it."""
+    _work(settings_from(WorkerSettings, values, role="decode"))
+
+
+@takes(*options_of(RouterSettings))
+def router(**values: Any) -> None:
+    """Serve the OpenAI API in front of running workers."""
+    settings = settings_from(RouterSettings, values)
+    _log_to_stderr()
+    from kvtransfer_services.router.daemon import serve
+
+    serve(settings)
+
+
+@takes(
+    *options_of(RouterSettings, omit=("prefill", "decode")),
+    option("prefill_workers", int, 1, spelled="--prefill"),
+    option("decode_workers", int, 1, spelled="--decode"),
+    *_LOCAL_WORKER,
+)
+def up(prefill_workers: int, decode_workers: int, **values: Any) -> None:
+    """Start a router and its workers on this machine, and serve until Ctrl-C."""
+    from kvtransfer_services.cli.cluster import Blueprint
+    from kvtransfer_services.cli.up import keep_serving
+
+    front = settings_from(RouterSettings, values)
+    keep_serving(Blueprint(front, _local_worker(values), prefill_workers, decode_workers))
+
+
+@takes(
+    *_LOCAL_WORKER,
+    option("model", str, DEMO_MODEL),
+    option("prompt", str | None, None),
+    option("max_tokens", int, 96),
+)
+def demo(prompt: str | None, max_tokens: int, **values: Any) -> None:
+    """Stream one answer through a prefill and a decode worker, and show the KV that moved."""
+    from kvtransfer_services.cli.cluster import Blueprint
+    from kvtransfer_services.cli.demo import show
+
+    front = RouterSettings(model=values["model"], port=0, min_remote_tokens=0)
+    show(Blueprint(front, _local_worker(values)), prompt, max_tokens)
+
+
+def _local_worker(values: dict[str, Any]) -> WorkerSettings:
+    loopback = {"host": WorkerSettings.host, "port": 0, "insecure": False}
+    return settings_from(WorkerSettings, values, role="decode", **loopback)
+
+
+def _work(settings: WorkerSettings) -> None:
+    _log_to_stderr()
+    from kvtransfer.rpc.server import check_port
+    from kvtransfer.rpc.trust import Address, Trust
+
+    # Importing torch takes seconds, and a busy port need not wait for it.
+    check_port(Address(settings.host, settings.port), Trust.of(insecure=settings.insecure))
+    from kvtransfer_services.worker.daemon import serve
+
+    serve(settings)
+
+
+def _log_to_stderr() -> None:
+    """Our progress, and only the warnings of the libraries."""
+    logging.basicConfig(
+        stream=sys.stderr, format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S"
+    )
+    for package in ("kvtransfer", "kvtransfer_services"):
+        logging.getLogger(package).setLevel(logging.INFO)

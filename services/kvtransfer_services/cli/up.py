@@ -1,0 +1,133 @@
+"""Brings a local cluster up in view of the user, and watches over it."""
+
+import logging
+import re
+import signal
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+
+from rich.console import Console
+from rich.live import Live
+from rich.spinner import Spinner
+from rich.table import Table
+from rich.text import Text
+
+from kvtransfer.errors import ConfigError, PeerUnavailableError
+from kvtransfer.layout import Checkpoint
+from kvtransfer.rpc.server import check_port
+from kvtransfer.rpc.trust import Address, Trust
+from kvtransfer_services.cli.cluster import Blueprint, Cluster, launch
+from kvtransfer_services.router.settings import TOKENIZER_FILES
+
+_WEIGHT_FILES = "model*.safetensors"
+_LOG_LINE = re.compile(r"[\d:]+ (INFO|WARNING|ERROR|CRITICAL) (.*)")
+_TICK = 0.1
+
+
+def keep_serving(blueprint: Blueprint) -> None:
+    """Until a signal, or until no request can be served."""
+    console = Console(highlight=False)
+    with suppress(KeyboardInterrupt), running(blueprint, console, follow_logs=True) as cluster:
+        console.print(f"\nServing on [bold]{cluster.client.url}/v1[/]. Press Ctrl-C to stop.")
+        alive = list(cluster.members)
+        while True:
+            time.sleep(_TICK)
+            for member in alive[:]:
+                if failure := member.child.failure():
+                    alive.remove(member)
+                    if not {"router", "decode"} <= {other.role for other in alive}:
+                        raise failure
+                    console.print(Text(f"{failure}\nThe others keep serving.", "yellow"))
+
+
+@contextmanager
+def running(blueprint: Blueprint, console: Console, follow_logs: bool = False) -> Iterator[Cluster]:
+    """A cluster whose workers are all ready. In the block, SIGTERM acts as Ctrl-C."""
+    router = blueprint.router
+    check_port(Address(router.host, router.port), Trust.of(router.token, router.insecure))
+    console.print(Text.assemble("Starting ", (router.model, "bold")))
+    # Nothing needs cleaning up yet, and an exception would wait for the download's threads.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    _download(router.model, weights=blueprint.worker.load_format != "dummy")
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.default_int_handler)
+    progress = _Progress(console)
+    with launch(blueprint, progress.note) as cluster:
+        progress.wait_for(cluster)
+        progress.threshold = logging.NOTSET if follow_logs else logging.WARNING
+        try:
+            yield cluster
+        finally:
+            progress.threshold = logging.CRITICAL
+
+
+def _download(model: str, weights: bool) -> None:
+    """Once and with the hub's progress bars, rather than unseen in every child."""
+    from huggingface_hub.utils.tqdm import disable_progress_bars
+
+    checkpoint = Checkpoint.open(model)
+    if checkpoint.commit is None:
+        return
+    patterns = [*TOKENIZER_FILES, *([_WEIGHT_FILES] if weights else [])]
+    if weights and not any(checkpoint.folder.glob(_WEIGHT_FILES)):
+        from kvtransfer_services.engine.models.config import ModelConfig
+
+        ModelConfig.parse(checkpoint.config)  # Before gigabytes that the workers would refuse.
+        checkpoint.download(patterns)
+    else:
+        with disable_progress_bars():
+            checkpoint.download(patterns)
+
+
+class _Progress:
+    """What the children say: a row each on a terminal while they start, and otherwise lines."""
+
+    def __init__(self, console: Console) -> None:
+        self._console = console
+        self._doing: dict[str, str] = {}
+        self._spinner = Spinner("dots", style="cyan")
+        self.threshold = logging.WARNING if console.is_terminal else logging.INFO
+        """Lines of this level or above are printed."""
+
+    def note(self, name: str, line: str) -> None:
+        level = logging.NOTSET  # Such a line may be an error, which `Child.failure` reports once.
+        if logged := _LOG_LINE.fullmatch(line):
+            level, self._doing[name] = logging.getLevelNamesMapping()[logged[1]], logged[2]
+        if level >= self.threshold:
+            self._console.print(Text.assemble((f"{name:>9} | ", "dim"), line), soft_wrap=True)
+
+    def wait_for(self, cluster: Cluster) -> None:
+        states: dict[str, str] = {}
+        with Live(console=self._console, transient=True) as live:
+            while set(states.values()) != {"ready"}:
+                live.update(self._table(cluster, states))
+                time.sleep(_TICK)
+                for member in cluster.members:
+                    if failure := member.child.failure():
+                        raise failure
+                with suppress(PeerUnavailableError):
+                    states = _states(cluster)
+        self._console.print(self._table(cluster, states))
+
+    def _table(self, cluster: Cluster, states: Mapping[str, str]) -> Table:
+        table = Table.grid(padding=(0, 2))
+        for member in cluster.members:
+            name, address = member.child.name, str(member.address)
+            ready = states.get(address) == "ready" or (member.role == "router" and bool(states))
+            table.add_row(
+                Text("✓", "green") if ready else self._spinner,
+                Text(name, "bold"),
+                Text(address),
+                Text(f"pid {member.child.process.pid}", "dim"),
+                Text("ready" if ready else self._doing.get(name, "starting"), "dim"),
+            )
+        return table
+
+
+def _states(cluster: Cluster) -> dict[str, str]:
+    workers = cluster.client.workers()
+    for worker in workers:
+        if worker["state"] == "incompatible":
+            raise ConfigError(f"the {worker['role']} worker cannot serve: {worker['reason']}")
+    return {worker["address"]: worker["state"] for worker in workers}

@@ -1,0 +1,84 @@
+"""The one mapping from our errors to HTTP statuses and OpenAI's error objects."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import JSONResponse
+from starlette.exceptions import HTTPException
+
+from kvtransfer.errors import InvalidRequestError, OverloadedError, TransferError
+
+log = logging.getLogger(__name__)
+
+
+class FieldError(InvalidRequestError):
+    """A request that is wrong in one field."""
+
+    def __init__(self, field: str, message: str, code: str | None = None) -> None:
+        super().__init__(message)
+        self.field, self.code = field, code
+
+
+class UnknownModelError(InvalidRequestError):
+    pass
+
+
+class WrongApiKeyError(InvalidRequestError):
+    pass
+
+
+@dataclass(frozen=True)
+class Failure:
+    status: int
+    message: str
+    code: str | None = None
+    param: str | None = None
+    headers: Mapping[str, str] | None = None
+
+    @property
+    def body(self) -> dict[str, Any]:
+        kind = "invalid_request_error" if self.status < 500 else "server_error"
+        kind = "rate_limit_error" if self.status == 429 else kind
+        fields = {"message": self.message, "type": kind, "param": self.param, "code": self.code}
+        return {"error": fields}
+
+    def response(self) -> JSONResponse:
+        return JSONResponse(self.body, self.status, self.headers)
+
+
+def failure_of(error: Exception) -> Failure:
+    """A client reads what is wrong with its request. Other errors name workers: they are logged."""
+    match error:
+        case WrongApiKeyError():
+            challenge = {"WWW-Authenticate": "Bearer"}
+            return Failure(401, str(error), "invalid_api_key", headers=challenge)
+        case UnknownModelError():
+            return Failure(404, str(error), "model_not_found", "model")
+        case FieldError():
+            return Failure(400, str(error), error.code, error.field)
+        case InvalidRequestError():
+            return Failure(400, str(error))
+        case RequestValidationError():
+            return _malformed(error.errors()[0])
+        case HTTPException():
+            return Failure(error.status_code, error.detail, headers=error.headers)
+    log.warning("a request failed: %r", error)
+    match error:
+        case OverloadedError():
+            retry = {"Retry-After": "1"}
+            return Failure(429, "the workers are overloaded; try again", "overloaded", None, retry)
+        case TransferError():
+            return Failure(503, "no decode worker can serve the request; try again", "unavailable")
+    return Failure(500, "the request failed; the router's log says why", "internal")
+
+
+def _malformed(problem: Mapping[str, Any]) -> Failure:
+    field = ".".join(map(str, problem["loc"][1:]))
+    if not field or problem["type"] == "json_invalid":
+        return Failure(400, "the body must be a JSON object, with Content-Type: application/json")
+    if problem["type"] == "extra_forbidden":
+        return Failure(400, f"{field} is not supported; omit it", "unsupported_parameter", field)
+    return Failure(400, f"{field}: {problem['msg'].removeprefix('Value error, ')}", param=field)

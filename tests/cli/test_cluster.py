@@ -1,0 +1,18 @@
+from kvtransfer_services.cli.cluster import Blueprint
+from kvtransfer_services.router.settings import RouterSettings
+from kvtransfer_services.worker.settings import WorkerSettings
+
+
+def threads(cores, asked=None, **counts):
+    worker = WorkerSettings(role="decode", model="m", port=0, threads=asked)
+    workers = Blueprint(RouterSettings(model="m"), worker, **counts).workers(cores)
+    return {name: worker.threads for name, worker in workers.items()}
+
+
+def test_the_workers_of_a_role_divide_the_cores():
+    assert threads(8, prefill=1, decode=2) == {"prefill": 8, "decode 1": 4, "decode 2": 4}
+    assert threads(1, prefill=0, decode=2) == {"decode 1": 1, "decode 2": 1}
+
+
+def test_a_thread_count_that_was_asked_for_is_kept():
+    assert threads(8, asked=3) == {"prefill": 3, "decode": 3}

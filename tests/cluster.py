@@ -1,0 +1,161 @@
+"""Real daemons, started through the command line as a user starts them."""
+
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import uuid
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+import httpx
+
+from tests.waiting import wait_until
+
+START_SECONDS = 180
+_ROOT = Path(__file__).parent.parent
+
+
+class Program:
+    """One run of `kvtransfer`. Leaving its block kills it, if it still runs."""
+
+    def __init__(self, *arguments, env=None):
+        self._folder = tempfile.TemporaryDirectory()
+        self._log = Path(self._folder.name, "output")
+        self._mark = uuid.uuid4().hex
+        roots = [str(_ROOT), str(_ROOT / "services"), os.environ.get("PYTHONPATH")]
+        ours = {"PYTHONPATH": os.pathsep.join(filter(None, roots)), "TEST_RUN": self._mark}
+        with self._log.open("w") as log:
+            self.process = subprocess.Popen(
+                [sys.executable, "-m", "kvtransfer_services", *map(str, arguments)],
+                env=os.environ | ours | (env or {}),
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=subprocess.STDOUT,
+                process_group=0,
+            )
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.process.kill()
+        self.process.wait()
+        print(self.process.args, self.output, sep="\n")  # pytest shows it after a failure.
+        self._folder.cleanup()
+
+    @property
+    def output(self):
+        return self._log.read_text()
+
+    def check_running(self):
+        assert self.process.poll() is None, self.output
+
+    def wait_for(self, pattern):
+        """The pattern's first match in the output."""
+        return wait_until(
+            lambda: re.search(pattern, self.output) or self.check_running(), START_SECONDS
+        )
+
+    def finish(self):
+        return self.process.wait(START_SECONDS)
+
+    def press_ctrl_c(self):
+        os.killpg(self.process.pid, signal.SIGINT)
+
+    def family(self):
+        """The ids of its live processes, orphans included: all inherit a mark from it."""
+        found = []
+        for environ in Path("/proc").glob("[0-9]*/environ"):
+            with suppress(OSError):
+                if self._mark.encode() in environ.read_bytes():
+                    found.append(int(environ.parent.name))
+        return found
+
+    @contextmanager
+    def frozen(self):
+        self.process.send_signal(signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            self.process.send_signal(signal.SIGCONT)
+
+
+@contextmanager
+def reserved_port():
+    """A port that refuses connections, and that only a server which is told of it can take."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        yield holder.getsockname()[1]
+
+
+class Router:
+    """A running router, as its clients see it."""
+
+    def __init__(self, url):
+        self.url = url
+        self.http = httpx.Client(base_url=url, timeout=120, trust_env=False)
+
+    def complete(self, prompt, **fields):
+        """A greedy completion, with its token ids."""
+        body = {"prompt": prompt, "temperature": 0, "return_token_ids": True} | fields
+        response = self.http.post("/v1/completions", json=body)
+        assert response.status_code == 200, response.text
+        return response.json()
+
+    def workers(self, role=None):
+        workers = self.http.get("/cluster").json()["workers"]
+        return [worker for worker in workers if role in (None, worker["role"])]
+
+    def states(self):
+        with suppress(httpx.TransportError):
+            return [worker["state"] for worker in self.workers()]
+        return []
+
+    def total(self, role, counter):
+        return sum(worker[counter] for worker in self.workers(role))
+
+    def wait_until_idle(self):
+        """Until no worker that answers holds a block or a lease."""
+        wait_until(lambda: not any(w["blocks_in_use"] or w["leases"] for w in self.workers()))
+
+
+class Cluster(Router):
+    """A router and its workers. `prefill` and `decode` hold each worker's own options."""
+
+    def __init__(self, model, *, options=(), prefill=((),), decode=((),), router=()):
+        with ExitStack() as stack:
+            self._stack, self._model, listed = stack, model, []
+            self.programs = {"prefill": [], "decode": [], "router": []}
+            for role, workers in (("prefill", prefill), ("decode", decode)):
+                for own in workers:
+                    listed += [f"--{role}", self._start(role, *options, *own)]
+            super().__init__(f"http://{self._start('router', *listed, *router)}")
+            stack.enter_context(self.http)
+            self.wait_until_ready()
+            self._stack = stack.pop_all()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self._stack.close()
+
+    def _start(self, role, *options):
+        port = self._stack.enter_context(reserved_port())
+        program = Program(role, "--model", self._model, "--port", port, *options)
+        self.programs[role].append(self._stack.enter_context(program))
+        return f"127.0.0.1:{port}"
+
+    def wait_until_ready(self):
+        def ready():
+            for programs in self.programs.values():
+                for program in programs:
+                    program.check_running()
+            return set(self.states()) == {"ready"}
+
+        wait_until(ready, START_SECONDS)

@@ -1,0 +1,85 @@
+import http.client
+import json
+from contextlib import closing
+
+import pytest
+
+from kvtransfer import errors
+from kvtransfer_services.router import fleet
+from tests.waiting import wait_until
+
+
+def begin(router, **fields):
+    """A request in progress. Closing it disconnects."""
+    connection = http.client.HTTPConnection(router.url.removeprefix("http://"))
+    body = json.dumps({"prompt": "one two three"} | fields)
+    connection.request("POST", "/v1/completions", body, {"Content-Type": "application/json"})
+    return closing(connection)
+
+
+def test_decode_is_called_while_prefill_still_computes(router, prefill):
+    prefill.hang_after = 1
+    assert router.complete("one two")["kv_transfer"]["route"] == "disaggregated"
+
+
+def test_prefill_is_let_go_at_the_first_token(router, prefill, decode):
+    prefill.hang_after = decode.hang_after = 1
+    with begin(router):
+        wait_until(lambda: decode.calls and not prefill.calls and not prefill.leases)
+        assert decode.calls
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("moment", ["before the ticket", "before the first token", "later"])
+def test_a_disconnect_frees_both_workers(router, prefill, decode, stream, moment):
+    prefill.hang_after = 0 if moment == "before the ticket" else 1
+    decode.hang_after = 2 if moment == "later" else 0
+    busy = prefill if moment == "before the ticket" else decode
+    with begin(router, stream=stream, n=2):
+        wait_until(lambda: len(busy.calls) == 2)
+    wait_until(lambda: not (prefill.calls or prefill.leases or decode.calls))
+    assert len(decode.requests) == (0 if busy is prefill else 2)
+
+
+def test_short_prompts_stay_on_the_decode_worker(stage):
+    prefill = stage.worker("prefill")
+    router = stage.router(prefill, stage.worker("decode"), min_remote_tokens=3)
+    local = {"route": "local", "transport": None, "tokens": 0, "bytes": 0, "seconds": 0}
+    assert router.complete([50] * 2)["kv_transfer"] == local
+    assert not prefill.requests
+    assert router.complete([50] * 3)["kv_transfer"]["route"] == "disaggregated"
+
+
+@pytest.mark.parametrize("kind", [errors.OverloadedError, errors.InvalidRequestError])
+def test_decode_prefills_what_prefill_refuses(router, prefill, kind):
+    prefill.error = kind("no")
+    answer = router.complete("one two")
+    assert (answer["choices"][0]["text"], answer["kv_transfer"]["route"]) == ("one two", "local")
+
+
+def test_a_death_between_polls_is_held_against_the_right_worker(stage, monkeypatch):
+    monkeypatch.setattr(fleet, "POLL_INTERVAL", 3600)
+    prefill, doomed, spare = map(stage.worker, ["prefill", "decode", "decode"])
+    router = stage.router(prefill, doomed, spare)
+    doomed.server.stop()
+    refused = router.http.post("/v1/completions", json={"prompt": "a"})
+    assert refused.status_code == 503
+    assert "127.0.0.1" not in refused.text
+    assert router.complete("a")["kv_transfer"]["route"] == "disaggregated"
+    prefill.server.stop()
+    assert router.complete("a")["kv_transfer"]["route"] == "local"
+    assert router.states() == ["unreachable", "unreachable", "ready"]
+
+
+def test_idle_workers_take_turns_and_a_busy_one_is_passed_over(stage):
+    workers = [stage.worker(role) for role in ("prefill", "prefill", "decode", "decode")]
+    router = stage.router(*workers)
+    for _ in range(4):
+        router.complete("a")
+    assert [len(worker.requests) for worker in workers] == [2, 2, 2, 2]
+    workers[2].hang_after = 1
+    with begin(router):
+        wait_until(lambda: len(workers[2].requests) == 3)
+        for _ in range(3):
+            router.complete("a")
+        assert [len(worker.requests) for worker in workers[2:]] == [3, 5]
