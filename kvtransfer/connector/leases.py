@@ -19,6 +19,7 @@ from kvtransfer.errors import (
     TicketReplayedError,
 )
 from kvtransfer.layout import Ints
+from kvtransfer.plan import Watermark
 from kvtransfer.rpc.ticket import check_binding
 
 _REMEMBERED = 4096
@@ -43,7 +44,7 @@ class Lease:
     """No renewal reaches past this."""
     expires: float = float("inf")
     state: State = State.FILLING
-    filled: int = 0
+    filled: Watermark = Watermark()
     pull: bytes = b""
     readers: int = 0
     claimed: set[int] = field(default_factory=set)
@@ -64,11 +65,11 @@ class LeaseTable:
     def open(self, lease: Lease) -> None:
         self._live[lease.id] = lease
 
-    def advance(self, lease_id: bytes, filled: int, now: float) -> None:
+    def advance(self, lease_id: bytes, tokens: int, layers: int | None, now: float) -> None:
         """Raise the watermark. An unclaimed lease starts to age only once it is full."""
         if lease := self._current(lease_id, now):
-            lease.filled = max(lease.filled, filled)
-            if lease.filled == lease.tokens and lease.state is State.FILLING:
+            lease.filled = lease.filled.raised(tokens, layers)
+            if lease.filled.tokens == lease.tokens and lease.state is State.FILLING:
                 lease.state = State.LEASED
                 if not lease.pull:
                     lease.expires = now + self._ttl

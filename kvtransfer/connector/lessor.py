@@ -17,8 +17,13 @@ from kvtransfer.errors import InvalidRequestError, LeaseLostError
 from kvtransfer.kernels import Kernel
 from kvtransfer.keys import Prompt
 from kvtransfer.layout import Ints
-from kvtransfer.plan import Blocks, block_tables
-from kvtransfer.rpc.codec import ints_to_bytes, layout_to_proto
+from kvtransfer.plan import Blocks, Watermark, block_tables
+from kvtransfer.rpc.codec import (
+    ints_to_bytes,
+    layout_to_proto,
+    watermark_from_proto,
+    watermark_to_proto,
+)
 from kvtransfer.rpc.ticket import Source, Ticket
 from kvtransfer.rpc.trust import Address, Trust
 from kvtransfer.rpc.v1 import connector_pb2 as pb
@@ -75,18 +80,18 @@ class Lessor:
             ticket, ended, partial(self._advance, lease.id), partial(self._revoke, lease.id)
         )
 
-    def _advance(self, lease_id: bytes, filled: int) -> None:
-        if (fence := self._kernel.fence()) is None:
-            self._publish(lease_id, filled, None)
-        else:
-            self._publisher.submit(self._publish, lease_id, filled, fence)
+    def _advance(self, lease_id: bytes, tokens: int, layers: int | None) -> None:
+        def publish(fence: torch.cuda.Event | None = None) -> None:
+            if fence is not None:
+                fence.synchronize()
+            with self._leases() as table:
+                table.advance(lease_id, tokens, layers, time.monotonic())
+                self._changed.notify_all()
 
-    def _publish(self, lease_id: bytes, filled: int, fence: torch.cuda.Event | None) -> None:
-        if fence is not None:
-            fence.synchronize()
-        with self._leases() as table:
-            table.advance(lease_id, filled, time.monotonic())
-            self._changed.notify_all()
+        if (fence := self._kernel.fence()) is None:
+            publish()
+        else:
+            self._publisher.submit(publish, fence)
 
     def _revoke(self, lease_id: bytes) -> None:
         with self._leases() as table:
@@ -96,7 +101,7 @@ class Lessor:
         with self._leases() as table:
             table.expire(time.monotonic())
 
-    def authorize(self, lease_id: bytes, pull: bytes) -> tuple[Sequence[Ints], int]:
+    def authorize(self, lease_id: bytes, pull: bytes) -> tuple[Sequence[Ints], Watermark]:
         with self._leases() as table:
             lease = table.reading(lease_id, pull, time.monotonic())
             return lease.tables, lease.filled
@@ -121,7 +126,7 @@ class Lessor:
             claim = self._lease_id(reader), reader.pull, reader.index, request.readers, binding
             lease = table.claim(*claim, time.monotonic())
             tables = [ints_to_bytes(blocks) for blocks in lease.tables]
-            return pb.ClaimReply(tables=tables, watermark=pb.Watermark(tokens=lease.filled))
+            return pb.ClaimReply(tables=tables, watermark=watermark_to_proto(lease.filled))
 
     def Renew(self, request: pb.RenewRequest, context: object) -> pb.Watermark:
         lease_id, pull = self._lease_id(request.reader), request.reader.pull
@@ -130,8 +135,8 @@ class Lessor:
             while True:
                 now = time.monotonic()
                 lease = table.renew(lease_id, pull, now)
-                if lease.filled > request.seen.tokens or now >= until:
-                    return pb.Watermark(tokens=lease.filled)
+                if lease.filled != watermark_from_proto(request.seen) or now >= until:
+                    return watermark_to_proto(lease.filled)
                 self._changed.wait(until - now)
 
     def Confirm(self, request: pb.Reader, context: object) -> pb.Ack:

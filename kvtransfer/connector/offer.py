@@ -16,19 +16,24 @@ class Offer:
         self,
         ticket: Ticket,
         ended: Future[str],
-        advance: Callable[[int], None],
+        advance: Callable[[int, int | None], None],
         revoke: Callable[[], None],
     ) -> None:
         self.ticket = ticket
         self._ended, self._advance, self._revoke = ended, advance, revoke
 
-    def advance(self, tokens: int) -> None:
-        """Say that the first `tokens` tokens are written, or queued on the current CUDA stream."""
+    def advance(self, tokens: int, *, layers: int | None = None) -> None:
+        """Say that the first `tokens` tokens are written, or queued on the current CUDA stream.
+
+        With `layers`, so far only in the model's layers below that number. It does not block.
+        """
+        if layers is not None and not 0 <= layers < 1 << 31:
+            raise InvalidRequestError(f"layers is {layers}; it must be 0 or more")
         if not 0 <= tokens <= self.ticket.tokens:
             raise InvalidRequestError(
                 f"cannot fill {tokens} of {self.ticket.tokens} offered tokens"
             )
-        self._advance(tokens)
+        self._advance(tokens, layers)
 
     def revoke(self) -> None:
         """Take the blocks back. From this call's return, no pull of them can be confirmed."""

@@ -13,8 +13,8 @@ from kvtransfer.connector.pull import Outcome, Readers, Receipt
 from kvtransfer.kernels import Kernel
 from kvtransfer.keys import Prompt
 from kvtransfer.layout import Ints
-from kvtransfer.plan import Move, Planner, check_tables
-from kvtransfer.rpc.codec import ints_from_bytes
+from kvtransfer.plan import Move, Planner, Watermark, check_tables
+from kvtransfer.rpc.codec import ints_from_bytes, watermark_from_proto, watermark_to_proto
 from kvtransfer.rpc.ticket import Source, Ticket
 from kvtransfer.rpc.v1 import connector_pb2 as pb
 from kvtransfer.transport import Claim, Sink
@@ -63,10 +63,12 @@ class Order:
 class _Share:
     """This reader's share of one source rank's lease."""
 
+    rank: int
     peer: Peer
     reader: pb.Reader
     tables: Sequence[Ints] = ()
-    filled: int = 0
+    filled: Watermark = Watermark()
+    read: Watermark = Watermark()
     moves: list[Move] = field(default_factory=list)
 
 
@@ -76,8 +78,8 @@ class Reading:
     ) -> None:
         self._order, self._outcome, self._threads = order, outcome, threads
         self._shares = [
-            _Share(peer, reader_of(source, order.readers.pull, order.rank))
-            for peer, source in zip(peers, order.ticket.sources, strict=True)
+            _Share(rank, peers[rank], reader_of(source, order.readers.pull, order.rank))
+            for rank, source in enumerate(order.ticket.sources)
         ]
         self._interval = min(_RENEW_SECONDS, order.ticket.ttl / 4, peers[0].timeout / 4)
         self._renew_at = time.monotonic() + self._interval
@@ -88,21 +90,16 @@ class Reading:
         sink = Sink(cache, kernel, self._order.tables, self._outcome.writing, self._check)
         # Every rank is claimed and confirmed, even one that this reader needs nothing from.
         self._each(self._claim, shares)
-        done, moved = tokens.start, 0
-        while done < tokens.stop:
-            laggard = min(shares, key=lambda share: share.filled)
-            if laggard.filled <= done:
-                waiting = time.monotonic()
+        moved = 0
+        while behind := [share for share in shares if share.read.tokens < tokens.stop]:
+            moved += self._plan(planner, behind)
+            if ready := [share for share in behind if share.moves]:
+                self._each(lambda share: self._read(share, sink), ready)
+            elif slow := [share for share in behind if share.read.tokens < tokens.stop]:
+                waiting, seen = time.monotonic(), slow[0].filled
                 self._check()
-                self._renew(laggard, wait=self._interval)
+                self._renew(slow[0], seen, wait=self._interval)
                 began += time.monotonic() - waiting
-                continue
-            part = range(done, min(laggard.filled, tokens.stop))
-            for move in planner.plan(tokens.start, tokens.stop, part):
-                shares[move.source].moves.append(move)
-                moved += move.nbytes
-            self._each(lambda share: self._read(share, sink), [s for s in shares if s.moves])
-            done = part.stop
         self._outcome.check()
         self._each(lambda share: share.peer.call("Confirm", share.reader, pb.Ack), shares)
         transport = "+".join(sorted({share.peer.transport for share in shares}))
@@ -123,16 +120,32 @@ class Reading:
         reply = share.peer.call("Claim", request, pb.ClaimReply)
         share.tables = [ints_from_bytes(table) for table in reply.tables]
         check_tables(remote.layout, remote.blocks, share.tables, len(order.prompt))
-        share.filled = reply.watermark.tokens
+        share.filled, share.read = (
+            watermark_from_proto(reply.watermark),
+            Watermark(order.tokens.start),
+        )
+
+    def _plan(self, planner: Planner, shares: Sequence[_Share]) -> int:
+        """Give each share the moves for what its source has filled since, and count their bytes."""
+        tokens, plans = self._order.tokens, dict[tuple[range, range], list[Move]]()
+        for share in shares:
+            # Before `start` there is nothing to read, however little the source has filled.
+            filled = share.filled.raised(tokens.start)
+            for part in filled.since(share.read, tokens):
+                if part not in plans:
+                    plans[part] = planner.plan(tokens.start, tokens.stop, *part)
+                share.moves += [move for move in plans[part] if move.source == share.rank]
+            share.read = filled
+        return sum(move.nbytes for share in shares for move in share.moves)
 
     def _read(self, share: _Share, sink: Sink) -> None:
         moves, share.moves = share.moves, []
         share.peer.read(moves, Claim(share.reader.lease, share.reader.pull, share.tables), sink)
 
-    def _renew(self, share: _Share, wait: float = 0) -> None:
-        seen = pb.Watermark(tokens=share.filled)
-        request = pb.RenewRequest(reader=share.reader, seen=seen, wait=wait)
-        share.filled = share.peer.call("Renew", request, pb.Watermark).tokens
+    def _renew(self, share: _Share, seen: Watermark = Watermark(), wait: float = 0) -> None:
+        """The source waits up to `wait` seconds for its watermark to move on from `seen`."""
+        request = pb.RenewRequest(reader=share.reader, seen=watermark_to_proto(seen), wait=wait)
+        share.filled = watermark_from_proto(share.peer.call("Renew", request, pb.Watermark))
 
     def _check(self) -> None:
         self._outcome.check()

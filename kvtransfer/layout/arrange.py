@@ -63,7 +63,7 @@ def arrange(
     *,
     block_size: int = 16,
     order: str = "nhd",
-    sharding: Sharding = Sharding(),  # noqa: B008
+    sharding: Sharding = Sharding(),
     rank: int = 0,
     transpose_k: bool = False,
     align: int = 1,

@@ -4,6 +4,7 @@ from kvtransfer.plan.copy import Copy, End, Row
 from kvtransfer.plan.planner import Move, Planner
 from kvtransfer.plan.runs import Runs
 from kvtransfer.plan.selection import Blocks, Selection, block_tables, check_tables
+from kvtransfer.plan.watermark import Watermark
 
 __all__ = [
     "Blocks",
@@ -14,6 +15,7 @@ __all__ = [
     "Row",
     "Runs",
     "Selection",
+    "Watermark",
     "block_tables",
     "check_tables",
 ]

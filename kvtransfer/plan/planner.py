@@ -16,6 +16,7 @@ from kvtransfer.layout import Group, KVLayout, Plane
 from kvtransfer.plan.encodings import needs_conversion
 from kvtransfer.plan.runs import Runs, cut, whole_pages
 from kvtransfer.plan.selection import Selection, likeness
+from kvtransfer.plan.watermark import EVERY_LAYER
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,6 +63,12 @@ class _Route(NamedTuple):
     dst: Selection
     converts: bool
 
+    def within(self, layers: range) -> "_Route":
+        if layers == EVERY_LAYER:
+            return self
+        keep = ((self.src.layers >= layers.start) & (self.src.layers < layers.stop)).nonzero()[0]
+        return self._replace(src=self.src[keep], dst=self.dst[keep])
+
 
 class Planner:
     """Matches the geometries once. After that, a plan costs only its token arithmetic."""
@@ -94,8 +101,10 @@ class Planner:
             kinds = replace(src.group, rank=0), dst.group, bool(dst.like.opaque)
             self._routes[kinds].append(_Route(source, src, dst, converts))
 
-    def plan(self, start: int, stop: int, part: range | None = None) -> list[Move]:
-        """The moves for tokens [start, stop), or for the part of them that is ready."""
+    def plan(
+        self, start: int, stop: int, part: range | None = None, layers: range = EVERY_LAYER
+    ) -> list[Move]:
+        """The moves for tokens [start, stop), or for the part of them and the layers now ready."""
         part = range(start, stop) if part is None else part
         moves = []
         for (src, dst, opaque), routes in self._routes.items():
@@ -106,8 +115,9 @@ class Planner:
                 continue
             by_rank = whole_pages(tokens, dst) if opaque else cut(tokens, src, dst)
             for route in routes:
-                if runs := by_rank.get(route.src.group.rank):
-                    moves.append(Move(*route, runs))
+                runs = by_rank.get(route.src.group.rank)
+                if runs and (ready := route.within(layers)).src:
+                    moves.append(Move(*ready, runs))
         return moves
 
 

@@ -1,7 +1,7 @@
 """The part of one cache that a copy touches, and the block tables that give it addresses."""
 
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -81,6 +81,7 @@ class Selection:
     like: Plane
     tensors: Ints
     offsets: Ints
+    layers: Ints
 
     @classmethod
     def of(cls, layout: KVLayout, planes: Sequence[int], heads: range) -> "Selection":
@@ -97,15 +98,15 @@ class Selection:
         skip = (heads.start - like.heads.start) * like.strides.head
         tensors = np.array([plane.tensor for plane in chosen])
         offsets = np.array([plane.offset + skip for plane in chosen])
-        return cls(layout, np.array(planes), heads, like, tensors, offsets)
+        layers = np.array([plane.layer for plane in chosen])
+        return cls(layout, np.array(planes), heads, like, tensors, offsets, layers)
 
     def __len__(self) -> int:
         return len(self.planes)
 
     def __getitem__(self, part: slice | Ints) -> "Selection":
-        return replace(
-            self, planes=self.planes[part], tensors=self.tensors[part], offsets=self.offsets[part]
-        )
+        arrays = self.tensors[part], self.offsets[part], self.layers[part]
+        return Selection(self.layout, self.planes[part], self.heads, self.like, *arrays)
 
     @property
     def group(self) -> Group:

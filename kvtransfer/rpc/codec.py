@@ -5,7 +5,8 @@ import numpy as np
 from kvtransfer.errors import InvalidRequestError
 from kvtransfer.keys import Prompt
 from kvtransfer.layout import Group, Ints, KVLayout, Plane, Strides
-from kvtransfer.rpc.v1 import layout_pb2, worker_pb2
+from kvtransfer.plan import Watermark
+from kvtransfer.rpc.v1 import connector_pb2, layout_pb2, worker_pb2
 
 
 def layout_to_proto(layout: KVLayout) -> layout_pb2.Layout:
@@ -55,6 +56,14 @@ def prompt_to_proto(prompt: Prompt) -> worker_pb2.Prompt:
 
 def prompt_from_proto(message: worker_pb2.Prompt) -> Prompt:
     return Prompt(message.tokens, message.salt, message.adapter, message.media)
+
+
+def watermark_to_proto(mark: Watermark) -> connector_pb2.Watermark:
+    return connector_pb2.Watermark(tokens=mark.tokens, ahead=mark.ahead, layers=mark.layers)
+
+
+def watermark_from_proto(message: connector_pb2.Watermark) -> Watermark:
+    return Watermark(message.tokens, message.ahead, message.layers)
 
 
 def ints_to_bytes(values: Ints) -> bytes:

@@ -8,12 +8,12 @@ from typing import ClassVar
 from kvtransfer.cache import PagedCache
 from kvtransfer.kernels import Kernel
 from kvtransfer.layout import Ints, KVLayout
-from kvtransfer.plan import Move
+from kvtransfer.plan import Move, Watermark
 from kvtransfer.rpc.trust import Address
 from kvtransfer.transport.sink import Sink
 
-Authorize = Callable[[bytes, bytes], tuple[Sequence[Ints], int]]
-"""From a lease id and a pull id to the lease's block tables and its filled tokens, or an error."""
+Authorize = Callable[[bytes, bytes], tuple[Sequence[Ints], Watermark]]
+"""From a lease id and a pull id to the lease's block tables and its watermark, or an error."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -107,7 +107,7 @@ class ZmqSource:
         heads = range(request.head_start, request.head_stop)
         selection = Selection.of(self._cache.layout, planes, heads)
         runs = Runs(ints_from_bytes(request.starts), ints_from_bytes(request.counts))
-        selection.check(runs, filled)
+        selection.check(runs, filled.at(int(selection.layers.max())))
         size = len(selection) * runs.rows * selection.row.nbytes
         if size > MAX_CHUNK_BYTES:
             raise InvalidRequestError(f"a chunk of {size:,} bytes is over {MAX_CHUNK_BYTES:,}")

@@ -11,7 +11,7 @@ ID, PULL, BINDING = b"lease", b"pull", ("m", b"prompt")
 def table_with_lease(filled=10):
     table = LeaseTable("m", ttl=8)
     table.open(Lease(ID, b"prompt", tokens=10, tables=(), deadline=100))
-    table.advance(ID, filled, now=0)
+    table.advance(ID, filled, None, now=0)
     return table
 
 
@@ -67,7 +67,7 @@ def test_any_other_claim_is_a_replay(pull, reader, readers):
 def test_an_unclaimed_lease_ages_only_once_it_is_full():
     table = table_with_lease(filled=5)
     table.renew(ID, b"", 1)
-    table.advance(ID, 10, 50)
+    table.advance(ID, 10, None, 50)
     table.expire(57.9)
     assert len(table) == 1
     table.expire(58)
@@ -77,7 +77,7 @@ def test_an_unclaimed_lease_ages_only_once_it_is_full():
 def test_filling_does_not_keep_a_dead_readers_lease_alive():
     table = table_with_lease(filled=0)
     table.claim(ID, PULL, 0, 1, BINDING, 0)
-    table.advance(ID, 10, 7)
+    table.advance(ID, 10, None, 7)
     table.expire(8)
     assert len(table) == 0
 

@@ -6,12 +6,13 @@ from pathlib import Path
 
 import psutil
 import pytest
+import torch
 
 from kvtransfer import Connector, KVLayout, PagedCache, Readers, Ticket
 from kvtransfer.errors import LeaseLostError, PeerUnavailableError, TransportUnavailableError
 from kvtransfer.transport import Sink
 from tests.cells import Rank, Truth, gqa, mla, random_parts, random_ranks
-from tests.sources import SourceProcess, holds, shuffled_tables
+from tests.sources import SourceProcess, holds, shuffled_tables, write
 from tests.waiting import wait_until
 
 TOKENS = 1500
@@ -73,6 +74,30 @@ def test_a_pull_follows_the_watermark(source, reader, transport):
     source.call("advance", TOKENS)
     assert pull.result().bytes == TOKENS * 6 * 2 * 4 * 128 * 2
     assert holds(connector.cache, TABLES, range(TOKENS))
+
+
+def test_a_pull_follows_the_layers(opened, reader, device, transport):
+    cache, connector = PagedCache.allocate(DESTINATION, BLOCKS, device), reader(transport=transport)
+    write(cache, TABLES, range(100))
+    offer = opened(Connector(cache, listen="127.0.0.1:0")).offer(range(100), TABLES, filled=24)
+    pull = connector.pull(offer.ticket, range(100), TABLES, start=10)
+
+    def arrived():
+        pages = (connector.cache.view(layer, "v")[TABLES[0][:5]] for layer in range(6))
+        return [int(page.flatten(0, 1).view(torch.int16).any(-1).any(-1).sum()) for page in pages]
+
+    for tokens, layers, expected in [
+        (60, 2, [50, 50, 14, 14, 14, 14]),
+        (60, 5, [50, 50, 50, 50, 50, 14]),
+        (60, None, [50] * 6),
+        (100, 1, [90, 50, 50, 50, 50, 50]),
+    ]:
+        offer.advance(tokens, layers=layers)
+        wait_until(lambda expected=expected: arrived() == expected)
+    assert not pull.done()
+    offer.advance(100)
+    assert pull.result().bytes == 90 * 6 * 2 * 4 * 128 * 2
+    assert holds(connector.cache, TABLES, range(10, 100))
 
 
 def test_pulls_share_connections(source, reader, transport):

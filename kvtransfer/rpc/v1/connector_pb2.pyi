@@ -128,10 +128,14 @@ class RenewRequest(_message.Message):
     def __init__(self, reader: _Optional[_Union[Reader, _Mapping]] = ..., seen: _Optional[_Union[Watermark, _Mapping]] = ..., wait: _Optional[float] = ...) -> None: ...
 
 class Watermark(_message.Message):
-    __slots__ = ("tokens",)
+    __slots__ = ("tokens", "ahead", "layers")
     TOKENS_FIELD_NUMBER: _ClassVar[int]
+    AHEAD_FIELD_NUMBER: _ClassVar[int]
+    LAYERS_FIELD_NUMBER: _ClassVar[int]
     tokens: int
-    def __init__(self, tokens: _Optional[int] = ...) -> None: ...
+    ahead: int
+    layers: int
+    def __init__(self, tokens: _Optional[int] = ..., ahead: _Optional[int] = ..., layers: _Optional[int] = ...) -> None: ...
 
 class Ack(_message.Message):
     __slots__ = ()
