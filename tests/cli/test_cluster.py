@@ -9,8 +9,8 @@ def threads(cores, asked=None, **counts):
     return {name: worker.threads for name, worker in workers.items()}
 
 
-def test_the_workers_of_a_role_divide_the_cores():
-    assert threads(8, prefill=1, decode=2) == {"prefill": 8, "decode 1": 4, "decode 2": 4}
+def test_the_workers_divide_the_cores():
+    assert threads(13, prefill=1, decode=2) == {"prefill": 4, "decode 1": 4, "decode 2": 4}
     assert threads(1, prefill=0, decode=2) == {"decode 1": 1, "decode 2": 1}
 
 

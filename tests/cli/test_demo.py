@@ -15,8 +15,8 @@ def test_the_demo_answers_shows_what_moved_and_stops():
     def number(pattern):
         return float(re.search(pattern, output)[1].replace(",", ""))
 
-    assert "warm-up" in output
-    assert re.search(r"Answer\n.*Ada", output)
+    assert "Warming up" in output
+    assert re.search(r"Answer\n.*green", output)
     assert re.search(r"transport +local", output)
     tokens = number(r"tokens +([\d,]+) of")
     assert 256 < tokens == number(r"tokens .* of ([\d,]+);") - 1

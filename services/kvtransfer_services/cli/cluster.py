@@ -29,13 +29,11 @@ class Blueprint:
                 raise ConfigError(f"--{role} is {count}; it must be {least} or more")
 
     def workers(self, cores: int) -> dict[str, WorkerSettings]:
-        """By name. A request is in prefill or in decode, never both, so each role may use every
-        core, and only the workers of one role divide them.
-        """
+        """By name. They divide the cores, since a worker's idle OpenMP threads spin on theirs."""
+        threads = self.worker.threads or max(cores // (self.prefill + self.decode), 1)
         workers = {}
         for role, count in (("prefill", self.prefill), ("decode", self.decode)):
             for number in range(1, count + 1):
-                threads = self.worker.threads or max(cores // count, 1)
                 name = role if count == 1 else f"{role} {number}"
                 workers[name] = replace(self.worker, role=role, threads=threads)
         return workers

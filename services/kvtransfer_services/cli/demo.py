@@ -41,7 +41,7 @@ notebook every evening, Tom never had to repeat her work, and no ship waited out
 again. The captains were so pleased that they sent the two keepers a barrel of apples every \
 autumn.
 
-Question: Why did Ada give Tom her notebook?"""
+Question: What colour was Ada's notebook, and what did she write in it?"""
 
 
 def show(blueprint: Blueprint, prompt: str | None, max_tokens: int) -> None:
@@ -51,8 +51,7 @@ def show(blueprint: Blueprint, prompt: str | None, max_tokens: int) -> None:
     prompt = prompt or PROMPT
     with running(blueprint, console) as cluster:
         console.print(
-            "\nA small warm-up request goes first: a pair's first pull also connects and maps "
-            "the pool.",
+            "\nWarming up with a small request: the first pull also connects and maps the pool.",
             style="dim",
         )
         list(cluster.client.complete("/v1/completions", {"prompt": [0] * 32, "max_tokens": 2}))
@@ -73,7 +72,7 @@ def _abridged(prompt: str) -> str:
     words = prompt.split()
     if len(words) <= 48:
         return prompt
-    return " ".join([*words[:24], f"[... {len(words) - 32} more words ...]", *words[-8:]])
+    return " ".join([*words[:24], f"[... {len(words) - 37} more words ...]", *words[-13:]])
 
 
 def _stream(

@@ -1,5 +1,6 @@
 """Brings a local cluster up in view of the user, and watches over it."""
 
+import gc
 import logging
 import re
 import signal
@@ -75,6 +76,7 @@ def _download(model: str, weights: bool) -> None:
 
         ModelConfig.parse(checkpoint.config)  # Before gigabytes that the workers would refuse.
         checkpoint.download(patterns)
+        gc.collect()  # The hub leaves its bars open, and they would be drawn again in the answer.
     else:
         with disable_progress_bars():
             checkpoint.download(patterns)
