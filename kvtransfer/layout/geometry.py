@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 from typing import TYPE_CHECKING, NamedTuple, TypeVar, Unpack
 
 import numpy as np
@@ -206,6 +207,8 @@ class KVLayout:
             raise LayoutError("the planes must number their tensors from 0, without gaps")
         for plane in self.planes:
             self._check(plane)
+        for planes in self.tensors.values():
+            self._check_apart(planes)
 
     @staticmethod
     def from_model(
@@ -249,6 +252,15 @@ class KVLayout:
             )
         if plane.opaque and covered != block_size * plane.row_bytes:
             raise LayoutError(f"{plane} is opaque, so its page must have no gaps")
+
+    def _check_apart(self, planes: list[Plane]) -> None:
+        """Catches the usual slip, a forgotten offset. Interleaved planes make a proof costly."""
+        for first, second in pairwise(sorted(planes, key=lambda plane: plane.offset)):
+            dense = first.itemsize
+            for stride, size in first.axes(self.groups[first.group].block_size):
+                dense *= size if stride == dense else 1
+            if first.group == second.group and second.offset < first.offset + dense:
+                raise LayoutError(f"{first} and {second} overlap in tensor {first.tensor}")
 
     @cached_property
     def index(self) -> dict[tuple[int, str], int]:

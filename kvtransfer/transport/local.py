@@ -9,15 +9,12 @@ import numpy as np
 from kvtransfer.cache import PagedCache, memfd
 from kvtransfer.errors import TransportUnavailableError
 from kvtransfer.layout import Ints
-from kvtransfer.plan import End, Move
+from kvtransfer.plan import Move
 from kvtransfer.rpc.trust import Address
 from kvtransfer.rpc.v1 import transport_pb2 as pb
 from kvtransfer.transport import cuda_ipc
 from kvtransfer.transport.base import Authorize, Claim, Link, Remote, Transport
-from kvtransfer.transport.sink import CONVERT_BYTES, Sink
-
-_STEP_BYTES = 512 << 20
-"""A cancelled pull drains after at most this much copying."""
+from kvtransfer.transport.sink import Sink
 
 _served: dict[str, PagedCache] = {}
 """This process's own sources, by beacon. They need no mapping, and CUDA would refuse one."""
@@ -119,15 +116,7 @@ class _LocalLink(Link):
         self._source, self._addresses, self._mappings = source, addresses, mappings
 
     def read(self, moves: Sequence[Move], claim: Claim, sink: Sink) -> None:
-        step, size = list[tuple[Move, End]](), 0
-        for move in moves:
-            for chunk in move.chunks(CONVERT_BYTES if move.converts else _STEP_BYTES):
-                if size + chunk.nbytes > _STEP_BYTES:
-                    sink.copy(step)
-                    step, size = [], 0
-                step.append((chunk, chunk.src.locate(chunk.runs, self._addresses, claim.tables)))
-                size += chunk.nbytes
-        sink.copy(step)
+        sink.read(moves, self._addresses, claim.tables)
 
     def alive(self) -> bool:
         source = self._source

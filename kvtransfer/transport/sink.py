@@ -14,7 +14,9 @@ from kvtransfer.kernels.convert import convert
 from kvtransfer.layout import Ints
 from kvtransfer.plan import Copy, End, Move, Runs, Selection
 
-CONVERT_BYTES = 4 << 20
+_STEP_BYTES = 512 << 20
+"""A cancelled pull drains after at most this much copying."""
+_CONVERT_BYTES = 4 << 20
 """The most that one conversion should take in. Its float32 temporaries are a few times that."""
 
 _converting = threading.Lock()  # One at a time, so that the temporaries stay bounded.
@@ -36,14 +38,27 @@ class Sink:
     check: Callable[[], None]
     """Raises once the pull has ended, and renews its leases when they are due."""
 
+    def read(self, moves: Sequence[Move], addresses: Ints, tables: Sequence[Ints]) -> None:
+        """Land moves from a pool that this device can address."""
+        step, size = list[tuple[Move, End]](), 0
+        for move in moves:
+            for chunk in move.chunks(_CONVERT_BYTES if move.converts else _STEP_BYTES):
+                if size + chunk.nbytes > _STEP_BYTES:
+                    self.copy(step)
+                    step, size = [], 0
+                step.append((chunk, chunk.src.locate(chunk.runs, addresses, tables)))
+                size += chunk.nbytes
+        self.copy(step)
+
     def copy(self, moves: Sequence[tuple[Move, End]]) -> None:
-        """Land moves whose source this device can address."""
+        """Land moves, each from where its source lies."""
         self.check()
         direct = [self._copy(move, source) for move, source in moves if not move.converts]
         with self.writing():
             self.kernel.run(direct)
         for move, source in moves:
             if move.converts:
+                self.check()
                 with _converting, self.kernel.stream():
                     packed = torch.empty(move.nbytes, dtype=torch.uint8, device=self.cache.device)
                     self.kernel.run([pack(move.src, move.runs, source, packed.data_ptr())])

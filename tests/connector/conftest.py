@@ -2,7 +2,7 @@ import pytest
 
 from kvtransfer import Connector, KVLayout, PagedCache
 from tests.cells import gqa
-from tests.sources import write
+from tests.ranks import write
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ import torch
 
 from kvtransfer import Prompt, Readers, errors
 from kvtransfer.kernels.cpu import CpuKernel
-from tests.sources import holds, write
+from tests.ranks import holds, write
 from tests.waiting import wait_until
 
 TOKENS, TABLES = list(range(40)), [[3, 1, 2]]

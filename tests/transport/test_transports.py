@@ -12,7 +12,7 @@ from kvtransfer import Connector, KVLayout, PagedCache, Readers, Ticket
 from kvtransfer.errors import LeaseLostError, PeerUnavailableError, TransportUnavailableError
 from kvtransfer.transport import Sink
 from tests.cells import Rank, Truth, gqa, mla, random_parts, random_ranks
-from tests.sources import SourceProcess, holds, shuffled_tables, write
+from tests.ranks import RankProcess, holds, shuffled_tables, write
 from tests.waiting import wait_until
 
 TOKENS = 1500
@@ -24,7 +24,7 @@ BLOCKS, TABLES = shuffled_tables(DESTINATION, TOKENS, seed=0)
 
 @pytest.fixture(scope="module")
 def source(device):
-    with SourceProcess(SOURCE, TOKENS, device) as process:
+    with RankProcess(SOURCE, TOKENS, device) as process:
         yield process
 
 
@@ -129,7 +129,7 @@ def test_many_pulls_at_once(source, opened, device, transport):
 def test_a_lost_peer_is_a_typed_error(
     opened, reader, device, transport, monkeypatch, fault, moment
 ):
-    doomed = opened(SourceProcess(SOURCE, TOKENS, device))
+    doomed = opened(RankProcess(SOURCE, TOKENS, device))
     connector = reader(transport=transport, peer_timeout=1)
     ticket = doomed.offer(TOKENS, filled=16 if moment == "waiting" else None)
     if moment == "before":
@@ -141,7 +141,7 @@ def test_a_lost_peer_is_a_typed_error(
 
 
 def test_one_failure_does_not_condemn_a_peer(opened, reader, device, transport):
-    source = opened(SourceProcess(SOURCE, TOKENS, device, lease_ttl=2))
+    source = opened(RankProcess(SOURCE, TOKENS, device, lease_ttl=2))
     connector = reader(transport=transport, peer_timeout=1)
     connector.pull(source.offer(40), range(40), TABLES).result()
     ticket = source.offer(40)
@@ -155,11 +155,11 @@ def test_one_failure_does_not_condemn_a_peer(opened, reader, device, transport):
 
 
 def test_a_source_restarts_on_the_same_address(opened, reader, device, transport):
-    first = opened(SourceProcess(SOURCE, TOKENS, device))
+    first = opened(RankProcess(SOURCE, TOKENS, device))
     connector, address, stale = reader(transport=transport), first.call("address"), first.offer(40)
     connector.pull(first.offer(40), range(40), TABLES).result()
     first.kill()
-    second = opened(SourceProcess(SOURCE, TOKENS, device, listen=address))
+    second = opened(RankProcess(SOURCE, TOKENS, device, listen=address))
     fresh = second.offer(99)
     with pytest.raises(LeaseLostError, match="restarted"):
         reader(transport=transport).pull(stale, range(40), TABLES).result()
@@ -168,7 +168,7 @@ def test_a_source_restarts_on_the_same_address(opened, reader, device, transport
 
 
 def test_a_dead_peers_pool_is_unmapped(opened):
-    doomed, before = opened(SourceProcess(SOURCE, TOKENS)), mapped_pools()
+    doomed, before = opened(RankProcess(SOURCE, TOKENS)), mapped_pools()
     connector = opened(Connector(PagedCache.allocate(DESTINATION, BLOCKS)))
     assert connector.pull(doomed.offer(40), range(40), TABLES).result().transport == "local"
     [pool] = mapped_pools() - before
@@ -191,7 +191,7 @@ def test_auto_falls_back_once_and_a_named_transport_never(source, reader, monkey
 @pytest.mark.gpu
 @pytest.mark.parametrize(("theirs", "ours"), [("cpu", "cuda"), ("cuda", "cpu")])
 def test_between_host_memory_and_a_gpu(opened, theirs, ours):
-    source = opened(SourceProcess(SOURCE, TOKENS, theirs))
+    source = opened(RankProcess(SOURCE, TOKENS, theirs))
     connector = opened(Connector(PagedCache.allocate(DESTINATION, BLOCKS, ours)))
     assert connector.pull(source.offer(TOKENS), range(TOKENS), TABLES).result().transport == "zmq"
     assert holds(connector.cache, TABLES, range(TOKENS))
@@ -199,7 +199,7 @@ def test_between_host_memory_and_a_gpu(opened, theirs, ours):
 
 def test_staging_does_not_grow_with_the_prompt(opened, transport):
     layout, tokens = KVLayout.from_parts("m", mla(16), block_size=64), 32768  # 604 MB
-    source = opened(SourceProcess(layout, tokens))
+    source = opened(RankProcess(layout, tokens))
     blocks, tables = shuffled_tables(layout, tokens, seed=0)
     connector = opened(Connector(PagedCache.allocate(layout, blocks), transport=transport))
     ticket, processes = source.offer(tokens), [psutil.Process(), psutil.Process(source.process.pid)]

@@ -14,7 +14,7 @@ from kvtransfer.plan import Runs
 from kvtransfer.rpc.trust import Address
 from kvtransfer.transport import zmq as transport
 from tests.cells import mla
-from tests.sources import holds, write
+from tests.ranks import holds, write
 
 LAYOUT = KVLayout.from_parts("m", mla())
 TABLES = [[3, 1, 2]]

@@ -1,4 +1,4 @@
-"""Source ranks as real processes, which a test can fill, revoke, freeze and kill."""
+"""Ranks as real processes, which a test can have offer and pull, and can freeze and kill."""
 
 import hashlib
 import multiprocessing
@@ -15,7 +15,7 @@ from tests.waiting import wait_until
 
 # Children fork from a server that has done the slow imports, and has started no thread.
 _processes = multiprocessing.get_context("forkserver")
-_processes.set_forkserver_preload(["tests.sources", "kvtransfer.kernels.cpu"])
+_processes.set_forkserver_preload(["tests.ranks", "kvtransfer.kernels.cpu"])
 
 
 def shuffled_tables(layout, tokens, seed):
@@ -87,6 +87,26 @@ class _Served:
         self.current.advance(filled)
         self.filled = filled
 
+    def pull(self, ticket, tokens, readers, rank):
+        """Starts it. `receipt` waits for it."""
+        for tensor in self.cache.tensors:
+            tensor.zero_()
+        arguments = Ticket.from_bytes(ticket), range(tokens), self.tables
+        self.pulling = self.connector.pull(*arguments, readers=readers, rank=rank)
+
+    def receipt(self):
+        return self.pulling.result(120)
+
+    def is_done(self):
+        return self.pulling.done()
+
+    def holds(self, tokens):
+        return holds(self.cache, self.tables, range(tokens))
+
+    def offer_as_is(self, tokens):
+        self.current = self.connector.offer(range(tokens), self.tables)
+        return bytes(self.current.ticket)
+
     def ending(self):
         return self.current.wait(30)
 
@@ -98,7 +118,7 @@ def _serve(pipe, *arguments):
         pipe.send(getattr(served, name)(*arguments))
 
 
-class SourceProcess:
+class RankProcess:
     """Offers tokens `range(n)`, filled as `write` does."""
 
     def __init__(self, layout, tokens, device="cpu", **options):

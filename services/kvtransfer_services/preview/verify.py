@@ -1,0 +1,136 @@
+"""Run a plan on real tensors, and compare with a reference that knows nothing of plans.
+
+The reference makes one dense array of each plane for the whole model, and puts every token where
+the address formula says. Pools start out poisoned, so a stray write shows as well as a missed one.
+"""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kvtransfer import KVLayout, PagedCache, Plane
+from kvtransfer.errors import ConfigError
+from kvtransfer.kernels import Kernel, kernel_for
+from kvtransfer.layout import Ints
+from kvtransfer.plan import Planner
+from kvtransfer.plan.encodings import values
+from kvtransfer.transport import Sink
+
+_POISON = 0xA5
+Truth = dict[tuple[int, str], Tensor]
+"""By plane: [tokens, all heads, values], in numbers that every encoding holds exactly."""
+
+
+@dataclass(frozen=True)
+class _Rank:
+    cache: PagedCache
+    tables: list[Ints]
+
+    @classmethod
+    def poisoned(cls, layout: KVLayout, tables: list[Ints]) -> "_Rank":
+        blocks = 1 + max(len(table) for table in tables)
+        pages = [planes[0].strides.block for planes in layout.tensors.values()]
+        pools = [torch.full((blocks, page), _POISON, dtype=torch.uint8) for page in pages]
+        return cls(PagedCache(layout, pools), tables)
+
+    def write(self, truth: Truth, query: int) -> "_Rank":
+        for plane in self.cache.layout.planes:
+            group = self.cache.layout.groups[plane.group]
+            run, ranks, size = group.interleave, group.ranks, group.block_size
+            token = torch.arange(len(truth[plane.key]))
+            token = token[token // run % ranks == group.rank]
+            token = token[token > query - (group.window or query + 1)]
+            row = token // (run * ranks) * run + token % run
+            cells = truth[plane.key][token, plane.heads.start : plane.heads.stop]
+            pool = self.cache.tensors[plane.tensor].as_strided(
+                (self.cache.blocks, size, len(plane.heads), plane.channels, plane.itemsize),
+                (*plane.strides, 1),
+                plane.offset,
+            )
+            blocks = torch.from_numpy(self.tables[plane.group])[row // size]
+            pool[blocks, row % size] = _encode(cells, plane.dtype).unflatten(-1, pool.shape[-2:])
+        return self
+
+
+def _encode(cells: Tensor, dtype: str) -> Tensor:
+    if dtype != "fp8_ds_mla":
+        return cells.to(getattr(torch, dtype)).view(torch.uint8)
+    scales = _encode(torch.ones(*cells.shape[:-1], 4), "float32")
+    latent, rope = _encode(cells[..., :512], "float8_e4m3fn"), _encode(cells[..., 512:], "bfloat16")
+    return torch.cat([latent, scales, rope], -1)
+
+
+def _truth(planes: list[Plane], tokens: int) -> Truth:
+    truth: Truth = {}
+    for plane in sorted(planes, key=lambda plane: -plane.heads.stop):
+        if plane.key not in truth:
+            shape = tokens, plane.heads.stop, values(plane)
+            truth[plane.key] = torch.randint(0, 9, shape, dtype=torch.int16)
+            if any(other.dtype == "fp8_ds_mla" for other in planes if other.key == plane.key):
+                truth[plane.key][..., :512:128] = 448  # fp8's largest, so that each scale is 1.
+    return truth
+
+
+def _only(layouts: Sequence[KVLayout], layers: range) -> Iterator[KVLayout]:
+    for layout in layouts:
+        if planes := [plane for plane in layout.planes if plane.layer in layers]:
+            numbers = sorted({plane.tensor for plane in planes})
+            yield replace(
+                layout, planes=tuple(replace(p, tensor=numbers.index(p.tensor)) for p in planes)
+            )
+
+
+def _slices(layouts: Sequence[KVLayout]) -> list[range]:
+    """A layer at a time, to bound the memory, unless layers share a tensor."""
+    count = 1 + max(plane.layer for layout in layouts for plane in layout.planes)
+    tensors = [planes for layout in layouts for planes in layout.tensors.values()]
+    if any(planes[0].layer != planes[-1].layer for planes in tensors):
+        return [range(count)]
+    return [range(layer, layer + 1) for layer in range(count)]
+
+
+def verify(
+    sources: Sequence[KVLayout], destinations: Sequence[KVLayout], tokens: int, allow_lossy: bool
+) -> bool:
+    kernel = kernel_for(torch.device("cpu"))
+    return all(
+        _verify(kernel, [*_only(sources, part)], [*_only(destinations, part)], tokens, allow_lossy)
+        for part in _slices([*sources, *destinations])
+    )
+
+
+def _verify(
+    kernel: Kernel, sources: list[KVLayout], destinations: list[KVLayout], tokens: int, lossy: bool
+) -> bool:
+    def tables(layout: KVLayout) -> list[Ints]:
+        counts = [group.blocks(tokens) for group in layout.groups]
+        return [np.random.permutation(count + 1)[:count] for count in counts]
+
+    _check_memory([*sources, *[destinations[0]] * 4], tokens)
+    truth = _truth([plane for at in (*sources, *destinations) for plane in at.planes], tokens)
+    filled = [_Rank.poisoned(at, tables(at)).write(truth, tokens - 1) for at in sources]
+    for layout in destinations:
+        ours = _Rank.poisoned(layout, tables(layout))
+        sink = Sink(ours.cache, kernel, ours.tables, nullcontext, lambda: None)
+        for move in Planner(sources, layout, allow_lossy=lossy).plan(0, tokens):
+            sink.read([move], filled[move.source].cache.addresses, filled[move.source].tables)
+        expected = _Rank.poisoned(layout, ours.tables).write(truth, tokens)
+        pairs = zip(ours.cache.tensors, expected.cache.tensors, strict=True)
+        if not all(np.array_equal(got.numpy(), wanted.numpy()) for got, wanted in pairs):
+            return False
+    return True
+
+
+def _check_memory(layouts: Sequence[KVLayout], tokens: int) -> None:
+    needed = sum(at.bytes_per_block * max(g.blocks(tokens) for g in at.groups) for at in layouts)
+    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    if needed > memory / 2:
+        raise ConfigError(
+            f"--verify would take {needed / 2**30:.0f} GiB of this machine's "
+            f"{memory / 2**30:.0f}; use fewer --tokens"
+        )

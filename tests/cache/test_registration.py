@@ -1,0 +1,43 @@
+import pytest
+import torch
+
+from kvtransfer import KVLayout, PagedCache, Part
+from kvtransfer.errors import ConfigError, LayoutError
+from tests.cells import gqa, mla
+
+
+@pytest.mark.parametrize(("names", "declared"), [("k", "114,688"), ("kv", "229,376")])
+def test_an_mla_tensor_declared_as_16_heads_of_56(names, declared):
+    parts = [Part(0, name, 16, 56, "bfloat16") for name in names]
+    tensor = torch.zeros(9, 64, 576, dtype=torch.bfloat16)
+    with pytest.raises(LayoutError, match=f"{declared} bytes per block.* 73,728 bytes per block"):
+        PagedCache(KVLayout.from_parts("m", parts, block_size=64), [tensor])
+    assert PagedCache(KVLayout.from_parts("m", mla(1), block_size=64), [tensor]).blocks == 9
+
+
+@pytest.mark.parametrize(
+    ("tensor", "message"),
+    [
+        (torch.zeros(3, 2, 16, 8), "tokens 64 bytes apart.* 32 bytes apart"),
+        (torch.zeros(3, 2, 16, 8).transpose(1, 2), "tokens 64 bytes apart.* 32 bytes apart"),
+        (
+            torch.zeros(3, 16, 2, 16, dtype=torch.float16),
+            "float32, but its tensor is torch.float16",
+        ),
+        (torch.zeros(3, 2, 16, 2, 8)[:, 0], "1,024 bytes apart.* 2,048 bytes apart"),
+        (torch.zeros(3, 32, 2, 8), "1,024 bytes per block.* 2,048 bytes per block"),
+        (torch.zeros(3, 256)[:, :16, None].expand(3, 16, 16), "gaps"),
+        (torch.zeros(4, 16, 2, 8), "tensor 1 has 4 blocks"),
+        (torch.zeros(3, 16, 2, 8, device="meta"), "on meta"),
+        (torch.zeros(768), r"\[blocks, ...\]"),
+    ],
+)
+def test_tensors_that_contradict_their_layout(tensor, message):
+    with pytest.raises(LayoutError, match=message):
+        PagedCache(KVLayout.from_parts("m", gqa(1)), [torch.zeros(3, 16, 2, 8), tensor])
+
+
+@pytest.mark.parametrize(("blocks", "message"), [(0, "1 or more"), (1 << 40, "fewer blocks")])
+def test_a_pool_that_cannot_exist(device, blocks, message):
+    with pytest.raises(ConfigError, match=message):
+        PagedCache.allocate(KVLayout.from_parts("m", gqa()), blocks, device)
