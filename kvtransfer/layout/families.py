@@ -41,6 +41,10 @@ def _all_but_every_nth(config: Config, layer: int) -> bool:
     return (layer + 1) % _number(config, "sliding_window_pattern") != 0
 
 
+def _all_but_every_nth_and_the_last(config: Config, layer: int) -> bool:
+    return _all_but_every_nth(config, layer) and layer + 1 < config["num_hidden_layers"]
+
+
 def _upper_layers(config: Config, layer: int) -> bool:
     return bool(config.get("use_sliding_window")) and layer >= config.get("max_window_layers", 28)
 
@@ -136,6 +140,7 @@ _GEMMA3N = {
     "sliding_window": 512,
     "sliding_window_pattern": 5,
 }
+_GEMMA4 = {**_GEMMA3, "num_hidden_layers": 30, "sliding_window": 512, "global_head_dim": 512}
 _FAMILIES: dict[str, Callable[[Config, str], list[Part]]] = {
     **dict.fromkeys(["deepseek_v2", "deepseek_v3", "deepseek_v32", "kimi_k2", "mistral4"], _mla),
     "llama": _Gqa(_7B),
@@ -155,7 +160,7 @@ _FAMILIES: dict[str, Callable[[Config, str], list[Part]]] = {
     "gemma2": _Gqa(_GEMMA2, _all_but_every_nth),
     "gemma3_text": _Gqa(_GEMMA3, _all_but_every_nth),
     "gemma3n_text": _Gqa(_GEMMA3N, _all_but_every_nth),
-    "gemma4_text": _Gqa({"head_dim": 256, "global_head_dim": 512}),
+    "gemma4_text": _Gqa(_GEMMA4, _all_but_every_nth_and_the_last),
     "phi3": _Gqa(slides=_always),
     "phi3small": _Gqa(),  # Block-sparse attention skips reads, but caches every token.
 }

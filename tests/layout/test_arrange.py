@@ -61,7 +61,7 @@ def test_layers_by_stage(pp, sizes):
 
 def changed(**changes):
     layout = KVLayout.from_parts("m", gqa(1))
-    return replace(layout, planes=[replace(layout.planes[0], **changes), layout.planes[1]])
+    return replace(layout, planes=[layout.planes[0], replace(layout.planes[1], **changes)])
 
 
 @pytest.mark.parametrize(
@@ -77,9 +77,9 @@ def changed(**changes):
         (lambda: Group(16, state=True), "block_size 1"),
         (lambda: changed(offset=4), "ends at byte 1,028"),
         (lambda: changed(strides=(1024, 32, 32, 4)), "strides .* overlap"),
-        (lambda: changed(tensor=1), "layer 0's k and layer 0's v overlap"),
+        (lambda: changed(tensor=0), "layer 0's k and layer 0's v overlap"),
         (lambda: changed(tensor=5), "without gaps"),
-        (lambda: changed(part="v"), "its own layer and part"),
+        (lambda: changed(part="k"), "its own layer and part"),
         (lambda: changed(group=1), "group 1"),
     ],
 )

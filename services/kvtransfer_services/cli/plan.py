@@ -56,7 +56,7 @@ def plan(
         _show(reads)
         print(f"Compatible. {tokens:,} tokens make {report['bytes']:,} bytes at the destination.")
         print(
-            f"With {link_speed:g} Gbit/s for each rank, that takes {report['seconds'] * 1e3:,.2f} ms."
+            f"At {link_speed:g} Gbit/s for each rank, that takes {report['seconds'] * 1e3:,.2f} ms."
         )
     if verify:
         from kvtransfer_services.preview.verify import verify as run
