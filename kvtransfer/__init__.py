@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from kvtransfer.client import (
         AsyncWorkerClient,
         Handoff,
+        Logprobs,
         Sampling,
         Step,
         WorkerClient,
@@ -28,6 +29,7 @@ __all__ = [
     "Group",
     "Handoff",
     "KVLayout",
+    "Logprobs",
     "Offer",
     "PagedCache",
     "Part",

@@ -37,12 +37,8 @@ class Prompt:
 
     @cached_property
     def digest(self) -> bytes:
-        try:
-            packed = struct.Struct(f"<{len(self)}I").pack(*self.tokens)
-        except struct.error:
-            raise InvalidRequestError("token ids must be integers from 0 to 2**32 - 1") from None
         context = json.dumps([self.salt, self.adapter, self.media]).encode()
-        return hashlib.sha256(hashlib.sha256(context).digest() + packed).digest()
+        return hashlib.sha256(hashlib.sha256(context).digest() + _pack(self.tokens)).digest()
 
 
 def fingerprint(config: Mapping[str, object], revision: str) -> str:
@@ -50,3 +46,28 @@ def fingerprint(config: Mapping[str, object], revision: str) -> str:
     kept = {key: value for key, value in config.items() if key not in _INCIDENTAL}
     digest = hashlib.sha256(json.dumps(kept, sort_keys=True).encode()).hexdigest()
     return f"{config.get('model_type')}/{digest[:16]}@{revision}"
+
+
+def root_key(model: str, dtype: str, prompt: Prompt) -> bytes:
+    """Where a prompt's chain of keys starts: all but the tokens that its KV depends on."""
+    context = [model, dtype, prompt.salt, prompt.adapter, prompt.media]
+    return hashlib.sha256(json.dumps(context).encode()).digest()
+
+
+def block_keys(parent: bytes, tokens: Sequence[int], block_size: int) -> list[bytes]:
+    """A key for each whole block of the tokens that follow `parent`, a root or a block's key.
+
+    Each hashes the one before it, so equal keys mean equal prefixes, and not just equal blocks.
+    """
+    packed, width, keys = _pack(tokens), 4 * block_size, []
+    for stop in range(width, len(packed) + 1, width):
+        parent = hashlib.sha256(parent + packed[stop - width : stop]).digest()
+        keys.append(parent)
+    return keys
+
+
+def _pack(tokens: Sequence[int]) -> bytes:
+    try:
+        return struct.Struct(f"<{len(tokens)}I").pack(*tokens)
+    except struct.error:
+        raise InvalidRequestError("token ids must be integers from 0 to 2**32 - 1") from None

@@ -2,6 +2,14 @@
 
 from kvtransfer.client.aio import AsyncWorkerClient
 from kvtransfer.client.blocking import WorkerClient
-from kvtransfer.client.values import Handoff, Sampling, Step, WorkerInfo
+from kvtransfer.client.values import Handoff, Logprobs, Sampling, Step, WorkerInfo
 
-__all__ = ["AsyncWorkerClient", "Handoff", "Sampling", "Step", "WorkerClient", "WorkerInfo"]
+__all__ = [
+    "AsyncWorkerClient",
+    "Handoff",
+    "Logprobs",
+    "Sampling",
+    "Step",
+    "WorkerClient",
+    "WorkerInfo",
+]

@@ -9,7 +9,7 @@ import grpc
 
 from kvtransfer.client.blocking import REQUEST_TIMEOUT
 from kvtransfer.client.calls import Calls
-from kvtransfer.client.values import Sampling, Step, WorkerInfo
+from kvtransfer.client.values import Logprobs, Sampling, Step, WorkerInfo
 from kvtransfer.errors import KVTransferError
 from kvtransfer.keys import Prompt
 from kvtransfer.rpc.channel import PEER_TIMEOUT, dial_async
@@ -21,15 +21,19 @@ from kvtransfer.rpc.trust import Address
 class AsyncPrefill:
     """A prefill in progress. Its ticket can be used at once: a pull waits for the KV."""
 
-    def __init__(self, ticket: Ticket, events: Any, address: Address) -> None:
+    def __init__(self, ticket: Ticket, cached_tokens: int, events: Any, address: Address) -> None:
         self.ticket = ticket
+        self.cached_tokens = cached_tokens
+        """How many of the prompt's tokens were in the worker's prefix cache."""
+        self._scores: list[Logprobs] = []
         self._events, self._address = events, address
 
-    async def wait(self) -> None:
-        """Return once the whole prompt is computed."""
+    async def wait(self) -> tuple[Logprobs, ...]:
+        """Return once the prompt is computed: if asked for, its logprobs from token 1 on."""
         with typed_errors(self._address):
-            while await self._events.read() is not grpc.aio.EOF:
-                pass
+            while (event := await self._events.read()) is not grpc.aio.EOF:
+                self._scores += map(Logprobs.from_proto, event.done.prompt_logprobs)
+        return tuple(self._scores)
 
 
 class AsyncWorkerClient:
@@ -52,16 +56,18 @@ class AsyncWorkerClient:
         self,
         prompt: Prompt | Sequence[int],
         *,
+        prompt_logprobs: int | None = None,
         request_id: str = "",
         timeout: float = REQUEST_TIMEOUT,
     ) -> AsyncIterator[AsyncPrefill]:
         """Have the prompt computed. Leaving the block gives back a ticket that nobody pulled."""
-        events = self._calls.prefill(prompt, request_id, timeout)
+        events = self._calls.prefill(prompt, prompt_logprobs, request_id, timeout)
         ticket = None
         try:
             with typed_errors(self._address):
-                ticket = self._calls.ticket_in(await events.read())
-            yield AsyncPrefill(ticket, events, self._address)
+                first = await events.read()
+                ticket = self._calls.ticket_in(first)
+            yield AsyncPrefill(ticket, first.cached_tokens, events, self._address)
         finally:
             events.cancel()
             if ticket is not None:
@@ -81,11 +87,16 @@ class AsyncWorkerClient:
         sampling: Sampling,
         ticket: Ticket | None = None,
         *,
+        prompt_logprobs: int | None = None,
         request_id: str = "",
         timeout: float = REQUEST_TIMEOUT,
     ) -> AsyncGenerator[Step, None]:
-        """Generate from the ticket's KV, or without one from scratch. Closing it cancels."""
-        steps = self._calls.decode(prompt, sampling, ticket, request_id, timeout)
+        """Generate from the ticket's KV, or without one from scratch. Closing it cancels.
+
+        KV holds no logits, so with `prompt_logprobs` this worker computes the prompt itself. To
+        keep the transfer, ask `prefill` for them instead.
+        """
+        steps = self._calls.decode(prompt, sampling, ticket, prompt_logprobs, request_id, timeout)
         try:
             with typed_errors(self._address):
                 async for step in steps:

@@ -5,7 +5,7 @@ from contextlib import contextmanager, suppress
 from typing import Any, Self
 
 from kvtransfer.client.calls import Calls
-from kvtransfer.client.values import Sampling, Step, WorkerInfo
+from kvtransfer.client.values import Logprobs, Sampling, Step, WorkerInfo
 from kvtransfer.errors import KVTransferError
 from kvtransfer.keys import Prompt
 from kvtransfer.rpc.channel import PEER_TIMEOUT, dial
@@ -19,15 +19,19 @@ REQUEST_TIMEOUT = 3600.0
 class Prefill:
     """A prefill in progress. Its ticket can be used at once: a pull waits for the KV."""
 
-    def __init__(self, ticket: Ticket, events: Any, address: Address) -> None:
+    def __init__(self, ticket: Ticket, cached_tokens: int, events: Any, address: Address) -> None:
         self.ticket = ticket
+        self.cached_tokens = cached_tokens
+        """How many of the prompt's tokens were in the worker's prefix cache."""
+        self._scores: list[Logprobs] = []
         self._events, self._address = events, address
 
-    def wait(self) -> None:
-        """Return once the whole prompt is computed."""
+    def wait(self) -> tuple[Logprobs, ...]:
+        """Return once the prompt is computed: if asked for, its logprobs from token 1 on."""
         with typed_errors(self._address):
-            for _ in self._events:
-                pass
+            for event in self._events:
+                self._scores += map(Logprobs.from_proto, event.done.prompt_logprobs)
+        return tuple(self._scores)
 
 
 class WorkerClient:
@@ -49,16 +53,18 @@ class WorkerClient:
         self,
         prompt: Prompt | Sequence[int],
         *,
+        prompt_logprobs: int | None = None,
         request_id: str = "",
         timeout: float = REQUEST_TIMEOUT,
     ) -> Iterator[Prefill]:
         """Have the prompt computed. Leaving the block gives back a ticket that nobody pulled."""
-        events = self._calls.prefill(prompt, request_id, timeout)
+        events = self._calls.prefill(prompt, prompt_logprobs, request_id, timeout)
         ticket = None
         try:
             with typed_errors(self._address):
-                ticket = self._calls.ticket_in(next(events, None))
-            yield Prefill(ticket, events, self._address)
+                first: Any = next(events, None)
+                ticket = self._calls.ticket_in(first)
+            yield Prefill(ticket, first.cached_tokens, events, self._address)
         finally:
             events.cancel()
             if ticket is not None:
@@ -72,11 +78,16 @@ class WorkerClient:
         sampling: Sampling,
         ticket: Ticket | None = None,
         *,
+        prompt_logprobs: int | None = None,
         request_id: str = "",
         timeout: float = REQUEST_TIMEOUT,
     ) -> Generator[Step, None, None]:
-        """Generate from the ticket's KV, or without one from scratch. Closing it cancels."""
-        steps = self._calls.decode(prompt, sampling, ticket, request_id, timeout)
+        """Generate from the ticket's KV, or without one from scratch. Closing it cancels.
+
+        KV holds no logits, so with `prompt_logprobs` this worker computes the prompt itself. To
+        keep the transfer, ask `prefill` for them instead.
+        """
+        steps = self._calls.decode(prompt, sampling, ticket, prompt_logprobs, request_id, timeout)
         try:
             with typed_errors(self._address):
                 for step in steps:

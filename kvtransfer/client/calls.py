@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from kvtransfer.client.values import Sampling
+from kvtransfer.client.values import Sampling, check_logprobs
 from kvtransfer.errors import InvalidTicketError, PeerUnavailableError
 from kvtransfer.keys import Prompt
 from kvtransfer.rpc.codec import prompt_to_proto
@@ -25,9 +25,18 @@ class Calls:
         request = connector_pb2.DescribeRequest()
         return self._worker.Describe(request, timeout=self._timeout, metadata=self._metadata)
 
-    def prefill(self, prompt: Prompt | Sequence[int], request_id: str, timeout: float) -> Any:
+    def prefill(
+        self,
+        prompt: Prompt | Sequence[int],
+        prompt_logprobs: int | None,
+        request_id: str,
+        timeout: float,
+    ) -> Any:
+        check_logprobs("prompt_logprobs", prompt_logprobs)
         request = worker_pb2.PrefillRequest(
-            request_id=request_id, prompt=prompt_to_proto(Prompt.of(prompt))
+            request_id=request_id,
+            prompt=prompt_to_proto(Prompt.of(prompt)),
+            prompt_logprobs=prompt_logprobs,
         )
         return self._worker.Prefill(request, timeout=timeout, metadata=self._metadata)
 
@@ -36,14 +45,17 @@ class Calls:
         prompt: Prompt | Sequence[int],
         sampling: Sampling,
         ticket: Ticket | None,
+        prompt_logprobs: int | None,
         request_id: str,
         timeout: float,
     ) -> Any:
+        check_logprobs("prompt_logprobs", prompt_logprobs)
         request = worker_pb2.DecodeRequest(
             request_id=request_id,
             prompt=prompt_to_proto(Prompt.of(prompt)),
             sampling=sampling.to_proto(),
             ticket=ticket.to_proto() if ticket else None,
+            prompt_logprobs=prompt_logprobs,
         )
         return self._worker.Decode(request, timeout=timeout, metadata=self._metadata)
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 from kvtransfer.errors import InvalidRequestError
@@ -10,12 +10,19 @@ from kvtransfer.layout import KVLayout
 from kvtransfer.rpc.codec import layout_from_proto, layout_to_proto
 from kvtransfer.rpc.v1 import worker_pb2 as pb
 
+MAX_LOGPROBS = 20
+"""The most alternatives that a token's logprobs may list."""
 _UINT32 = 1 << 32
+
+
+def check_logprobs(name: str, count: int | None) -> None:
+    if not 0 <= (count or 0) <= MAX_LOGPROBS:
+        raise InvalidRequestError(f"{name} is {count}; it must be from 0 to {MAX_LOGPROBS}")
 
 
 def _read(kind: Any, holder: object, **instead: object) -> dict[str, Any]:
     """The fields of a value or of its message, which have the same names."""
-    return {field.name: getattr(holder, field.name) for field in fields(kind)} | instead
+    return {each.name: getattr(holder, each.name) for each in fields(kind)} | instead
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,9 +40,20 @@ class Sampling:
     """Which of a prompt's samples this is. Randomness is keyed by (seed, sample, position)."""
     ignore_eos: bool = False
     stop_token_ids: Sequence[int] = ()
+    presence_penalty: float = 0.0
+    """Taken from the logit of each token that was generated before."""
+    frequency_penalty: float = 0.0
+    """The same, for each time that it was."""
+    repetition_penalty: float = 1.0
+    """Shrinks the logits of the tokens in the prompt or the answer."""
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    logprobs: int | None = None
+    """Score the generated tokens, each with this many alternatives."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "stop_token_ids", tuple(self.stop_token_ids))
+        object.__setattr__(self, "logit_bias", dict(self.logit_bias))
+        check_logprobs("logprobs", self.logprobs)
         most = _UINT32 - 1 if self.max_tokens is None else self.max_tokens
         rules = {
             "max_tokens": (1 <= most < _UINT32, "from 1 to 2**32 - 1"),
@@ -46,6 +64,13 @@ class Sampling:
             "seed": (-(1 << 63) <= (self.seed or 0) < 1 << 63, "a signed 64-bit integer"),
             "sample": (0 <= self.sample < _UINT32, "from 0 to 2**32 - 1"),
             "stop_token_ids": (all(0 <= t < _UINT32 for t in self.stop_token_ids), "token ids"),
+            "presence_penalty": (-2 <= self.presence_penalty <= 2, "from -2 to 2"),
+            "frequency_penalty": (-2 <= self.frequency_penalty <= 2, "from -2 to 2"),
+            "repetition_penalty": (0.01 <= self.repetition_penalty <= 100, "from 0.01 to 100"),
+            "logit_bias": (
+                all(0 <= t < _UINT32 and abs(bias) <= 100 for t, bias in self.logit_bias.items()),
+                "token ids, each with a bias from -100 to 100",
+            ),
         }
         for name, (holds, rule) in rules.items():
             if not holds:
@@ -57,10 +82,34 @@ class Sampling:
     @classmethod
     def from_proto(cls, message: pb.Sampling) -> "Sampling":
         values = _read(cls, message)
-        for name in ("max_tokens", "top_p", "seed"):
+        for name in ("max_tokens", "top_p", "seed", "repetition_penalty", "logprobs"):
             if not message.HasField(name):
                 del values[name]
         return cls(**values)
+
+
+@dataclass(frozen=True)
+class Logprobs:
+    """How likely the model finds a token, before any bias, penalty or temperature."""
+
+    logprob: float
+    rank: int
+    """1 is the likeliest."""
+    top: Mapping[int, float]
+    """The likeliest tokens in its place, best first."""
+
+    def to_proto(self) -> pb.Logprobs:
+        return pb.Logprobs(
+            logprob=self.logprob,
+            rank=self.rank,
+            top_tokens=self.top.keys(),
+            top_logprobs=self.top.values(),
+        )
+
+    @classmethod
+    def from_proto(cls, message: pb.Logprobs) -> "Logprobs":
+        top = dict(zip(message.top_tokens, message.top_logprobs, strict=True))
+        return cls(message.logprob, message.rank, top)
 
 
 @dataclass(frozen=True)
@@ -90,15 +139,33 @@ class Step:
     finish_reason: str | None = None
     """After "stop", the last token is the one that stopped it. The other reason is "length"."""
     handoff: Handoff | None = None
+    logprobs: tuple[Logprobs, ...] = ()
+    """If asked for: one for each token."""
+    prompt_logprobs: tuple[Logprobs, ...] = ()
+    """In the first step, if asked for: from the prompt's second token on."""
+    cached_tokens: int = 0
+    """In the first step: how many of the prompt's tokens were in this worker's prefix cache."""
 
     def to_proto(self) -> pb.Step:
-        handoff = self.handoff.to_proto() if self.handoff else None
-        return pb.Step(tokens=self.tokens, finish_reason=self.finish_reason, handoff=handoff)
+        return pb.Step(
+            tokens=self.tokens,
+            finish_reason=self.finish_reason,
+            handoff=self.handoff.to_proto() if self.handoff else None,
+            logprobs=[each.to_proto() for each in self.logprobs],
+            prompt_logprobs=[each.to_proto() for each in self.prompt_logprobs],
+            cached_tokens=self.cached_tokens,
+        )
 
     @classmethod
     def from_proto(cls, message: pb.Step) -> "Step":
-        handoff = Handoff.from_proto(message.handoff) if message.HasField("handoff") else None
-        return cls(tuple(message.tokens), message.finish_reason or None, handoff)
+        return cls(
+            tuple(message.tokens),
+            message.finish_reason or None,
+            Handoff.from_proto(message.handoff) if message.HasField("handoff") else None,
+            tuple(map(Logprobs.from_proto, message.logprobs)),
+            tuple(map(Logprobs.from_proto, message.prompt_logprobs)),
+            message.cached_tokens,
+        )
 
 
 @dataclass(frozen=True, kw_only=True)

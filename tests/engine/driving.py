@@ -8,12 +8,13 @@ from kvtransfer_services.engine.engine import Engine
 from kvtransfer_services.engine.settings import EngineSettings
 
 PATIENCE = 60
+# Models this small gain nothing from a second thread, and on a busy machine they lose much.
+DEFAULTS = {"device": "cpu", "dtype": "float32", "threads": 1}
 
 
 def start_engine(model, **settings):
     """Every slot of its pool starts as NaN, so reading one that was never written shows."""
-    defaults = {"device": "cpu", "dtype": "float32", "num_blocks": 64}
-    engine = Engine(EngineSettings(model=model, **defaults | settings))
+    engine = Engine(EngineSettings(model=model, **DEFAULTS | {"num_blocks": 64} | settings))
     poison(engine.cache)
     return engine
 

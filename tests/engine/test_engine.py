@@ -70,6 +70,7 @@ def test_stopping(start, llama, tmp_path):
         ([], Sampling(), "0 tokens"),
         ([1, 258], Sampling(), "token id 258.*vocabulary has 258"),
         ([1], Sampling(stop_token_ids=[999]), "stop_token_ids has token id 999"),
+        ([1], Sampling(logit_bias={258: 1}), "logit_bias has token id 258"),
         ([1] * 65, None, "65 tokens.*64.*--num-blocks"),
         ([1] * 64, Sampling(), "64 tokens.*up to 1,.*64"),
         ([1] * 60, Sampling(max_tokens=5), "60 tokens.*up to 5,.*64"),
@@ -97,16 +98,18 @@ def test_a_request_that_fails_takes_no_other_with_it(llama, device, start):
     step, mixed = engine.runner.step, []
     engine.runner.step = lambda spans: mixed.append(len(spans)) or step(spans)
     gate = Gate(engine.runner, "step")
-    healthy = engine.submit(PROMPT, greedy(10))
     # Claiming KV that nobody wrote makes it read the pool's NaN.
-    broken = engine.submit(PROMPT, greedy(5), paused=True)
-    broken.resume(len(PROMPT) - 1)
+    broken = engine.submit(PROMPT[::-1], greedy(5), paused=True)
+    broken.wait(PATIENCE)
+    healthy = engine.submit(PROMPT, greedy(10))
+    broken.resume(len(PROMPT) - 1, None)
     gate.open()
     with pytest.raises(KVTransferError, match="not finite"):
         collect(broken)
     broken.close()
     assert collect(healthy)[0] == reference_tokens(llama, PROMPT, 10)
     assert max(mixed) == 2
+    assert generate(engine, [PROMPT[::-1]], greedy(3)) == [reference_tokens(llama, PROMPT[::-1], 3)]
     eventually(lambda: engine.pool.in_use == 0)
 
 

@@ -65,6 +65,12 @@ VARIANTS = {
 }
 
 
+def logits_of(engine, spans):
+    with torch.inference_mode():
+        logits = engine.runner.model.logits(engine.runner.forward(spans))
+    return logits.cpu().split([len(span) for span in spans])
+
+
 def assert_logits_match(engine, model, lengths=(150, 33, 16, 2, 1)):
     """Feed prompts together in random spans, through scattered blocks, checking every span."""
     draw = random.Random(0)
@@ -80,11 +86,11 @@ def assert_logits_match(engine, model, lengths=(150, 33, 16, 2, 1)):
             done = len(request.tokens)
             request.tokens = prompt[: done + draw.choice([1, 1, 1, 2, 7, 40])]
             spans.append(Span(request, done, len(request.tokens)))
-        logits = engine.runner.logits(spans)
-        for span in spans:
+        for span, actual in zip(spans, logits_of(engine, spans), strict=True):
             prompt, expected = todo[span.request]
-            actual = logits[span.request].cpu()
-            torch.testing.assert_close(actual, expected[span.stop - 1], atol=2e-4, rtol=1e-4)
+            torch.testing.assert_close(
+                actual, expected[span.start : span.stop], atol=2e-4, rtol=1e-4
+            )
             if span.stop == len(prompt):
                 del todo[span.request]
 
@@ -122,7 +128,7 @@ def test_half_precision_stays_near_float32(family, dtype, device, start, tmp_pat
     request, errors = Request([], greedy(1), blocks=[5, 1, 3]), []
     for stop in (20, 30, *range(31, 41)):
         span, request.tokens = Span(request, len(request.tokens), stop), prompt[:stop]
-        logits = engine.runner.logits([span])[request].cpu()
+        logits = logits_of(engine, [span])[0][-1]
         errors.append((logits - expected[stop - 1]).norm() / expected[stop - 1].norm())
     # The median, since rounding may tip a token over to another expert.
     assert torch.stack(errors).median() < 0.1

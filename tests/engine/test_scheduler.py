@@ -1,4 +1,4 @@
-"""The real scheduler over a simulated pool, whose slots remember whose token they hold."""
+"""The real scheduler over a simulated pool, whose slots remember the prefix behind their KV."""
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -16,7 +16,7 @@ def slots(request, start, stop):
 
 
 def write(memory, request, start, stop):
-    memory |= {slot: (request, at) for at, slot in slots(request, start, stop).items()}
+    memory |= {slot: request.tokens[: at + 1] for at, slot in slots(request, start, stop).items()}
 
 
 @st.composite
@@ -24,7 +24,10 @@ def requests(draw):
     length = draw(st.integers(1, BLOCK * BLOCKS - 1))
     kind = draw(st.sampled_from(["offered", "local", "pulled"]))
     sampling = Sampling(max_tokens=draw(st.integers(1, BLOCK * BLOCKS - length)))
-    return Request([0] * length, None if kind == "offered" else sampling, kind == "pulled")
+    # Few distinct prompts, so that many share a prefix.
+    fork = draw(st.integers(0, length))
+    tokens = [0] * fork + [draw(st.integers(0, 1))] * (length - fork)
+    return Request(tokens, None if kind == "offered" else sampling, kind == "pulled")
 
 
 @settings(max_examples=300, derandomize=True, deadline=None)
@@ -45,13 +48,15 @@ def test_every_request_ends_and_reads_only_its_own_kv(arrivals, seats, budget, d
         assert len(spans) <= seats
         assert all(request.blocks == blocks for request, blocks in lent.items())
         held = [block for request in live for block in request.blocks]
-        assert len(held) == len(set(held)) == pool.in_use
+        assert len(set(held)) == pool.in_use
         for span in spans:
             request = span.request
             assert not request.paused
+            assert all(held.count(block) == 1 for block in request.blocks[span.start // BLOCK :])
             write(memory, request, span.start, span.stop)
-            assert all(memory[s] == (request, at) for at, s in slots(request, 0, span.stop).items())
-            request.computed = span.stop
+            read = slots(request, 0, span.stop)
+            assert all(memory[slot] == request.tokens[: at + 1] for at, slot in read.items())
+            scheduler.advance(span)
             if span.samples:
                 request.tokens.append(0)
                 if request.generated == request.sampling.max_tokens:
@@ -66,7 +71,7 @@ def test_every_request_ends_and_reads_only_its_own_kv(arrivals, seats, budget, d
             del lent[request]
             if request.paused:
                 request.paused, request.computed = False, request.prompt_len - 1
-                write(memory, request, 0, request.computed)
+                write(memory, request, request.cached, request.computed)
             else:
                 scheduler.remove(request)
                 live.remove(request)
@@ -77,10 +82,11 @@ def test_every_request_ends_and_reads_only_its_own_kv(arrivals, seats, budget, d
 
 def test_decode_tokens_go_before_the_chunks_of_an_older_prompt():
     scheduler = Scheduler(BlockPool(BLOCKS, BLOCK), 4, 6)
-    long, decoding = Request([0] * 20, Sampling()), Request([0] * 5, Sampling(), computed=4)
+    long, decoding = Request([0] * 20, Sampling()), Request([0] * 5, Sampling())
     scheduler.add(long)
     scheduler.add(decoding)
     scheduler.admit()
+    decoding.computed = 4
     spans = [(span.request, span.start, span.stop) for span in scheduler.schedule()]
     assert spans == [(decoding, 4, 5), (long, 0, 5)]
 

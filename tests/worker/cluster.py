@@ -11,7 +11,7 @@ from kvtransfer.rpc.trust import Address
 from kvtransfer.rpc.v1 import worker_pb2, worker_pb2_grpc
 from kvtransfer_services.worker.settings import WorkerSettings
 from kvtransfer_services.worker.worker import Worker
-from tests.engine.driving import PATIENCE, eventually, greedy, poison
+from tests.engine.driving import DEFAULTS, PATIENCE, eventually, greedy, poison
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Node:
     """
 
     def __init__(self, role, **settings):
-        defaults = {"device": "cpu", "dtype": "float32", "num_blocks": 20, "lease_ttl": 600}
+        defaults = DEFAULTS | {"num_blocks": 20, "lease_ttl": 600}
         self.worker = Worker(WorkerSettings(role=role, port=0, **defaults | settings))
         self.engine, self.connector = self.worker.engine, self.worker.connector
         poison(self.engine.cache)

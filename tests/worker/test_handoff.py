@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from kvtransfer import Ticket
+from kvtransfer import Prompt, Ticket
 from tests.checkpoints import FAMILIES, random_prompt, reference_tokens, write_checkpoint
 from tests.engine.driving import Gate, eventually, greedy
 from tests.worker.cluster import read_answer
@@ -51,8 +51,8 @@ def test_corrupting_one_received_block_changes_the_tokens(family, start, tmp_pat
 
     expected = reference_tokens(model, PROMPT, 8)
     assert decode.decode(PROMPT, prefill.prefill(PROMPT)).tokens == expected
-    decode.connector.pull = pull_and_corrupt
-    answer = decode.decode(PROMPT, prefill.prefill(PROMPT))
+    decode.connector.pull, uncached = pull_and_corrupt, Prompt(PROMPT, "salt")
+    answer = decode.decode(uncached, prefill.prefill(uncached))
     assert answer.handoff.route == "disaggregated"
     assert answer.tokens != expected
 
@@ -64,11 +64,13 @@ def test_the_ticket_comes_before_any_kv_and_the_pull_follows_the_watermarks(star
     steps = decode.start_decode(PROMPT, next(events).ticket)
     eventually(lambda: decode.info.blocks_in_use == 4)
     assert (prefill.info.blocks_in_use, prefill.info.prompt_tokens_computed) == (4, 0)
-    for watermark in (20, 40, 50):
-        assert decode.info.tokens_pulled == 0
+    for watermark in (20, 40):
         gate.let_pass(1)
         assert next(events).watermark.tokens == watermark
-    assert [event.WhichOneof("event") for event in events] == ["done"]
+        assert decode.info.tokens_pulled == 0
+    gate.let_pass(1)
+    # The reader may have its last layer, and end the lease, before the last step is reported.
+    assert [event.WhichOneof("event") for event in events] in (["watermark", "done"], ["done"])
     assert read_answer(steps).tokens == reference_tokens(llama, PROMPT, 8)
     assert decode.info.tokens_pulled == 49
 
@@ -78,6 +80,7 @@ def test_a_reader_may_finish_before_prefill_computes_the_last_token(start, llama
     gate = Gate(prefill.engine.runner, "step")
     gate.let_pass(1)
     events = prefill.start_prefill(PROMPT)
+    gate.await_arrival(2)
     answer = decode.decode(PROMPT, Ticket.from_proto(next(events).ticket))
     assert (answer.tokens, answer.handoff.tokens) == (reference_tokens(llama, PROMPT, 8), 49)
     assert [event.WhichOneof("event") for event in events] == ["watermark", "done"]
@@ -89,7 +92,7 @@ def test_a_seeded_request_gives_the_same_tokens_by_either_route(start):
     sampling = replace(greedy(12), temperature=1.0, top_p=0.9, seed=7)
     with prefill.client.prefill(PROMPT) as offered:
         remote = list(decode.client.decode(PROMPT, sampling, offered.ticket))
-    local = list(decode.client.decode(PROMPT, sampling))
+    local = list(decode.client.decode(Prompt(PROMPT, "uncached"), sampling))
     assert [step.tokens for step in remote] == [step.tokens for step in local]
     assert (remote[0].handoff.route, local[0].handoff.route) == ("disaggregated", "local")
     assert decode.info.prompt_tokens_computed == 1 + len(PROMPT)

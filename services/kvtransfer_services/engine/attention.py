@@ -6,7 +6,6 @@ That is why those features cannot disagree.
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
 
 import torch
 from torch import Tensor
@@ -45,8 +44,8 @@ class Batch:
         self._planes, self._block_size = planes, block_size
         plane = next(iter(planes.values()))
         self._device, self._dtype = plane.device, plane.dtype
-        ends = list(accumulate(map(len, spans)))
-        self.last_rows = [end - 1 for end in ends]
+        self._offered = [span for span in spans if span.request.on_layer]
+        self._announced = min(span.request.layers_announced for span in spans)
         self.tokens = self._tensor([token for span in spans for token in span.tokens])
         self.positions = self._tensor([at for span in spans for at in span.positions])
         self.segments: list[Segment] = []
@@ -60,7 +59,15 @@ class Batch:
 
     def write(self, layer: int, part: str, values: Tensor) -> Tensor:
         """Store [rows, heads, channels] in the rows' slots, and return the whole plane."""
-        return self._planes[layer, part].index_copy_(0, self._written, values)
+        plane = self._planes[layer, part]
+        return plane if layer < self._announced else plane.index_copy_(0, self._written, values)
+
+    def announce(self, layer: int) -> None:
+        """All of this layer's KV is written."""
+        for span in self._offered:
+            if span.request.on_layer and span.request.layers_announced <= layer:
+                span.request.layers_announced = layer + 1
+                span.request.on_layer(span.stop, layer + 1)
 
     def _tensor(self, values: Sequence[object]) -> Tensor:
         return torch.tensor(values, device=self._device)

@@ -5,8 +5,10 @@ steps. So a block is never freed, or handed to a pull, while a step may still wr
 """
 
 import logging
+import secrets
 import threading
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from queue import SimpleQueue
 
@@ -14,15 +16,17 @@ import torch
 
 from kvtransfer import PagedCache
 from kvtransfer.client import Sampling, Step
+from kvtransfer.client.values import check_logprobs
 from kvtransfer.errors import ConfigError, KVTransferError
+from kvtransfer.keys import Prompt, root_key
 from kvtransfer_services.engine import weights
 from kvtransfer_services.engine.blocks import BlockPool
 from kvtransfer_services.engine.job import Computed, Job, Reserved
 from kvtransfer_services.engine.limits import Limits
 from kvtransfer_services.engine.models.decoder import Decoder
-from kvtransfer_services.engine.request import Request, Span
+from kvtransfer_services.engine.request import OnLayer, Request, Span
 from kvtransfer_services.engine.resolve import Resolved, resolve
-from kvtransfer_services.engine.runner import Runner
+from kvtransfer_services.engine.runner import Output, Runner
 from kvtransfer_services.engine.sampling import finish_reason
 from kvtransfer_services.engine.scheduler import Scheduler
 from kvtransfer_services.engine.settings import EngineSettings
@@ -40,6 +44,7 @@ class Engine:
             torch.set_num_threads(settings.threads)
         self.limits = _limits(settings, resolved)
         model, self.cache = _load(settings, resolved)
+        self.layers = resolved.model.layers
         self.runner = Runner(model, self.cache)
         self.pool = BlockPool(resolved.num_blocks, settings.block_size)
         self.scheduler = Scheduler(
@@ -57,20 +62,28 @@ class Engine:
             raise
 
     def submit(
-        self, tokens: Sequence[int], sampling: Sampling | None, *, paused: bool = False
+        self,
+        prompt: Prompt | Sequence[int],
+        sampling: Sampling | None,
+        *,
+        prompt_logprobs: int | None = None,
+        paused: bool = False,
     ) -> Job:
         """Queue a request, or refuse it at once. The caller must close the job.
 
         Without `sampling` it computes the prompt's KV, which then stays until the job is closed.
         If `paused`, it reserves blocks and waits to be resumed.
         """
+        prompt, layout = Prompt.of(prompt), self.cache.layout
+        check_logprobs("prompt_logprobs", prompt_logprobs)
         if sampling is None:
-            self.limits.check_prompt(tokens)
+            self.limits.check_prompt(prompt.tokens)
         else:
-            sampling = self.limits.complete(tokens, sampling)
-        request = Request(list(tokens), sampling, paused)
+            sampling = self.limits.complete(prompt.tokens, sampling)
+        root = root_key(layout.model, layout.planes[0].dtype, prompt)
+        request = Request(list(prompt.tokens), sampling, paused, prompt_logprobs, root)
         job = Job(
-            resume=lambda computed: self._orders.put(partial(self._resume, request, computed)),
+            resume=lambda *how: self._orders.put(partial(self._resume, request, *how)),
             close=lambda: self._orders.put(partial(self._remove, request)),
         )
         self._orders.put(partial(self._add, request, job))
@@ -84,7 +97,7 @@ class Engine:
         """Pay for thread pools and lazily loaded kernels before the first request does."""
         count = min(2, self.limits.max_model_len // 2)
         sampling = Sampling(max_tokens=count, temperature=1, top_p=0.5, ignore_eos=True)
-        job = self.submit([0] * count, sampling)
+        job = self.submit(Prompt([0] * count, salt=secrets.token_hex()), sampling)
         for _ in range(1 + count):
             job.wait(_WARM_UP_TIMEOUT)
         job.close()
@@ -103,7 +116,7 @@ class Engine:
                 order()
                 idle = False
             for request in self.scheduler.admit():
-                self._jobs[request].post(Reserved(tuple(request.blocks)))
+                self._jobs[request].post(Reserved(tuple(request.blocks), request.cached))
             if spans := self.scheduler.schedule():
                 self._step(spans)
 
@@ -111,8 +124,9 @@ class Engine:
         self._jobs[request] = job
         self.scheduler.add(request)
 
-    def _resume(self, request: Request, computed: int) -> None:
-        request.computed, request.paused = computed, False
+    def _resume(self, request: Request, added: int, on_layer: OnLayer | None) -> None:
+        request.computed += added
+        request.paused, request.on_layer = False, on_layer
 
     def _remove(self, request: Request) -> None:
         self._jobs.pop(request, None)
@@ -120,7 +134,7 @@ class Engine:
 
     def _step(self, spans: list[Span]) -> None:
         try:
-            tokens = self.runner.step(spans)
+            outputs = self.runner.step(spans)
         except Exception as error:
             if len(spans) == 1:
                 log.exception("a request failed")
@@ -128,25 +142,30 @@ class Engine:
                 return
         else:
             for span in spans:
-                self._advance(span, tokens.get(span.request))
+                self._advance(span, outputs[span.request])
             return
         # Run alone, the request at fault fails alone.
         for span in spans:
             self._step([span])
 
-    def _advance(self, span: Span, token: int | None) -> None:
+    def _advance(self, span: Span, output: Output) -> None:
         request, job = span.request, self._jobs[span.request]
-        request.computed = span.stop
+        self.scheduler.advance(span)
         self.prompt_tokens_computed += max(min(span.stop, request.prompt_len) - span.start, 0)
+        request.scores += output.scores
         if request.sampling is None:
             if not request.pending:
                 self.scheduler.retire(request)
-            job.post(Computed(request.computed))
-        elif token is not None:
-            request.tokens.append(token)
+            job.post(Computed(request.computed, () if request.pending else tuple(request.scores)))
+        elif output.token is not None:
+            request.tokens.append(output.token)
             if reason := finish_reason(request, request.sampling):
                 self._remove(request)
-            job.post(Step((token,), reason))
+            step = Step((output.token,), reason, logprobs=output.logprobs)
+            if request.generated == 1:
+                scores = tuple(request.scores)
+                step = replace(step, prompt_logprobs=scores, cached_tokens=request.cached)
+            job.post(step)
 
     def _fail(self, request: Request, error: Exception) -> None:
         self.scheduler.retire(request)

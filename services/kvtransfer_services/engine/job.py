@@ -4,8 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from queue import Empty, SimpleQueue
 
-from kvtransfer.client import Step
+from kvtransfer.client import Logprobs, Step
 from kvtransfer.errors import KVTransferError
+from kvtransfer_services.engine.request import OnLayer
 
 
 @dataclass(frozen=True)
@@ -13,6 +14,8 @@ class Reserved:
     """The job holds blocks for its whole prompt. It comes first, and again after a preemption."""
 
     blocks: tuple[int, ...]
+    cached: int
+    """How many tokens they hold already. Those blocks are shared, and must not be written."""
 
 
 @dataclass(frozen=True)
@@ -20,6 +23,8 @@ class Computed:
     """From a job that generates nothing: this many tokens have their KV in its blocks."""
 
     tokens: int
+    prompt_logprobs: tuple[Logprobs, ...] = ()
+    """With the last token, if asked for."""
 
 
 Event = Reserved | Computed | Step
@@ -27,8 +32,8 @@ Event = Reserved | Computed | Step
 
 @dataclass(frozen=True)
 class Job:
-    resume: Callable[[int], None]
-    """Start a paused job, given how many tokens' KV its blocks now hold."""
+    resume: Callable[[int, OnLayer | None], None]
+    """Start a paused job, given how many tokens were added to the cached ones, and who listens."""
     close: Callable[[], None]
     """End the job and free its blocks. Call it only when no transfer can touch them."""
     _events: SimpleQueue[Event | KVTransferError] = field(default_factory=SimpleQueue)

@@ -33,6 +33,7 @@ class Limits:
         max_tokens = sampling.max_tokens or max(room, sampling.min_tokens, 1)
         self.check_prompt(tokens, max_tokens)
         self._check_ids("stop_token_ids", sampling.stop_token_ids)
+        self._check_ids("logit_bias", list(sampling.logit_bias))
         eos = () if sampling.ignore_eos else self.eos_tokens
         stops = {
             *sampling.stop_token_ids,

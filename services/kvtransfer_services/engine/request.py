@@ -1,8 +1,13 @@
 """A request as the scheduler sees it. Pure."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from kvtransfer.client import Sampling
+from kvtransfer.client import Logprobs, Sampling
+from kvtransfer.keys import block_keys
+
+OnLayer = Callable[[int, int], None]
+"""Hears that so many tokens have their KV in so many layers, or queued on the current stream."""
 
 
 @dataclass(eq=False)
@@ -12,11 +17,24 @@ class Request:
     sampling: Sampling | None = None
     """None computes the prompt's KV and generates nothing."""
     paused: bool = False
-    """Its blocks are being filled from elsewhere, so it is neither run nor preempted."""
+    """A transfer of its blocks is being set up or run, so it is neither run nor preempted."""
+    prompt_logprobs: int | None = None
+    """Score the prompt's tokens, each with this many alternatives."""
+    root_key: bytes = b""
     blocks: list[int] = field(default_factory=list)
     computed: int = 0
     """How many of the tokens have their KV in the blocks."""
+    cached: int = 0
+    """How many came from the prefix cache when it was last admitted."""
+    published: int = 0
+    """How many of its blocks the prefix cache has been told of."""
+    scores: list[Logprobs] = field(default_factory=list)
+    """For the prompt's tokens from the second on."""
+    on_layer: OnLayer | None = None
+    layers_announced: int = 0
+    """Of the span in progress. A peer may be reading these, so they are never written again."""
     prompt_len: int = field(init=False)
+    _keys: list[bytes] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         self.prompt_len = len(self.tokens)
@@ -28,6 +46,22 @@ class Request:
     @property
     def generated(self) -> int:
         return len(self.tokens) - self.prompt_len
+
+    @property
+    def unscored(self) -> range:
+        """The positions whose logits must still score the prompt's next token."""
+        return range(len(self.scores), 0 if self.prompt_logprobs is None else self.prompt_len - 1)
+
+    @property
+    def reusable(self) -> int:
+        """How many tokens may come from the cache, which holds KV but no logits."""
+        return self.unscored.start if self.unscored else len(self.tokens) - 1
+
+    def keys(self, block_size: int) -> list[bytes]:
+        """The key of each whole block of its tokens."""
+        parent = self._keys[-1] if self._keys else self.root_key
+        self._keys += block_keys(parent, self.tokens[len(self._keys) * block_size :], block_size)
+        return self._keys
 
 
 @dataclass(frozen=True)
@@ -56,3 +90,9 @@ class Span:
     def samples(self) -> bool:
         """Whether a new token follows from it."""
         return self.request.sampling is not None and self.stop == len(self.request.tokens)
+
+    @property
+    def scored(self) -> range:
+        """Its positions whose logits score the prompt's next token."""
+        unscored = self.request.unscored
+        return range(max(self.start, unscored.start), min(self.stop, unscored.stop))

@@ -1,49 +1,89 @@
-"""Runs one step on the device: spans in, KV written, tokens out."""
+"""Runs one step on the device: spans in, KV written, tokens and logprobs out."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate
 
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from kvtransfer import PagedCache
+from kvtransfer.client import Logprobs
 from kvtransfer_services.engine.attention import Batch
 from kvtransfer_services.engine.models.decoder import Decoder
 from kvtransfer_services.engine.request import Request, Span
-from kvtransfer_services.engine.sampling import sample
+from kvtransfer_services.engine.sampling import sample, score
 
 # Not cuDNN: it builds a kernel for each new shape, and every step brings one.
 _BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+# A row of logits is as wide as the vocabulary, so a prompt is scored this many tokens at a time.
+_SCORED_ROWS = 256
+
+
+@dataclass
+class Output:
+    """What a span gave, besides its KV."""
+
+    scores: list[Logprobs] = field(default_factory=list)
+    token: int | None = None
+    logprobs: tuple[Logprobs, ...] = ()
 
 
 class Runner:
     def __init__(self, model: Decoder, cache: PagedCache) -> None:
-        self._model = model
+        self.model = model
         views = {plane.key: cache.view(*plane.key) for plane in cache.layout.planes}
         self._planes = {key: view.view(-1, *view.shape[2:]) for key, view in views.items()}
         self._block_size = cache.layout.groups[0].block_size
 
     @torch.inference_mode()
-    def logits(self, spans: Sequence[Span]) -> dict[Request, Tensor]:
-        """Write the spans' KV, and give the next token's logits to those that sample."""
-        spans = sorted(spans, key=lambda span: (len(span), -span.stop))  # As Batch groups best.
-        batch = Batch(spans, self._planes, self._block_size)
+    def forward(self, spans: Sequence[Span]) -> Tensor:
+        """Write the spans' KV, and give their hidden states, end to end."""
         with sdpa_kernel(_BACKENDS):
-            hidden = self._model(batch)
-        ends = zip(spans, batch.last_rows, strict=True)
-        rows = {span.request: row for span, row in ends if span.samples}
-        logits = self._model.logits(hidden[list(rows.values())])
-        # On a GPU this also waits for the step, so the KV has landed by the time we return.
-        if not (hidden.isfinite().all() and logits.isfinite().all()):
-            raise ArithmeticError("the model's output is not finite")
-        return dict(zip(rows, logits, strict=True))
+            return self.model.forward(Batch(spans, self._planes, self._block_size))
 
     @torch.inference_mode()
-    def step(self, spans: Sequence[Span]) -> dict[Request, int]:
-        """The new tokens. It changes no request, so a step that failed can be run again."""
-        tokens = {
-            request: sample(logits, request, request.sampling)
-            for request, logits in self.logits(spans).items()
-            if request.sampling
-        }
-        return {request: int(token) for request, token in tokens.items()}
+    def step(self, spans: Sequence[Span]) -> dict[Request, Output]:
+        """It advances no request, so a step that failed can be run again."""
+        spans = sorted(spans, key=lambda span: (len(span), -span.stop))  # As Batch groups best.
+        hidden = self.forward(spans)
+        ends = list(zip(spans, accumulate(map(len, spans)), strict=True))
+        rows = {span.request: end - 1 for span, end in ends if span.samples}
+        logits = self._logits(hidden if len(rows) == len(hidden) else hidden[list(rows.values())])
+        # On a GPU this also waits for the step, so the KV has landed by the time we return.
+        _check_finite(hidden)
+        outputs = {span.request: Output(self._score(span, hidden, end)) for span, end in ends}
+        if rows:
+            _choose(logits, list(rows), outputs)
+        return outputs
+
+    def _logits(self, hidden: Tensor) -> Tensor:
+        return _check_finite(self.model.logits(hidden))
+
+    def _score(self, span: Span, hidden: Tensor, end: int) -> list[Logprobs]:
+        """The span's rows of `hidden` are those just before `end`."""
+        request, scores = span.request, []
+        for first in span.scored[::_SCORED_ROWS]:
+            tokens = request.tokens[first + 1 : min(first + _SCORED_ROWS, span.scored.stop) + 1]
+            logits = self._logits(hidden[end - span.stop + first :][: len(tokens)])
+            scores += score(logits, tokens, [request.prompt_logprobs or 0] * len(tokens))
+        return scores
+
+
+def _choose(logits: Tensor, requests: Sequence[Request], outputs: dict[Request, Output]) -> None:
+    tokens, asked = sample(logits, requests), {}
+    for row, request in enumerate(requests):
+        outputs[request].token = tokens[row]
+        if request.sampling and request.sampling.logprobs is not None:
+            asked[row] = request.sampling.logprobs
+    if asked:
+        scores = score(logits[list(asked)], [tokens[row] for row in asked], list(asked.values()))
+        for row, logprobs in zip(asked, scores, strict=True):
+            outputs[requests[row]].logprobs = (logprobs,)
+
+
+def _check_finite(values: Tensor) -> Tensor:
+    if not values.isfinite().all():
+        raise ArithmeticError("the model's output is not finite")
+    return values

@@ -1,4 +1,4 @@
-"""From logits to a token, and from a token to the end of a request.
+"""From logits to tokens and their logprobs, and from a token to the end of a request.
 
 There is no generator state. The noise is a function of (seed, sample, position, token id), so a
 request draws the same tokens in any batch, on any worker, and after any preemption.
@@ -6,29 +6,45 @@ request draws the same tokens in any batch, on any worker, and after any preempt
 
 import hashlib
 import struct
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from kvtransfer.client import Sampling
+from kvtransfer.client import Logprobs, Sampling
 from kvtransfer_services.engine.request import Request
 
 # Below this, dividing by the temperature overflows, and the draw would be greedy anyway.
 _GREEDY = 1e-5
 
 
-def sample(logits: Tensor, request: Request, sampling: Sampling) -> Tensor:
-    """The request's next token, from its [vocab_size] logits."""
-    if request.generated < sampling.min_tokens and sampling.stop_token_ids:
-        banned = torch.tensor(sampling.stop_token_ids, device=logits.device)
-        logits = logits.index_fill(0, banned, -torch.inf)
-    if sampling.temperature < _GREEDY:
-        return logits.argmax()
-    logits = _truncate(logits / sampling.temperature, sampling.top_k, sampling.top_p)
-    # The largest logit after Gumbel noise is an exact draw from the softmax. Unlike a walk along
-    # the cumulative sum, rounding can change it only at a near-tie.
-    key = struct.pack("<qII", sampling.seed, sampling.sample, len(request.tokens))
-    return (logits - _uniform(key, logits).log().neg().log()).argmax()
+def sample(logits: Tensor, requests: Sequence[Request]) -> list[int]:
+    """Each request's next token, from [requests, vocab_size] logits."""
+    samplings = [request.sampling or Sampling() for request in requests]
+    logits = logits.clone()
+    for row, (request, sampling) in enumerate(zip(requests, samplings, strict=True)):
+        _adjust(logits, row, request, sampling)
+    if rows := [row for row, sampling in enumerate(samplings) if sampling.temperature >= _GREEDY]:
+        drawn = [samplings[row] for row in rows]
+        scaled = logits[rows] / logits.new_tensor([[sampling.temperature] for sampling in drawn])
+        keys = [_key(samplings[row], len(requests[row].tokens)) for row in rows]
+        # The largest logit after Gumbel noise is an exact draw from the softmax. Unlike a walk
+        # along the cumulative sum, rounding can change it only at a near-tie.
+        logits[rows] = _truncate(scaled, drawn) - _uniform(keys, scaled).log().neg().log()
+    return logits.argmax(dim=-1).tolist()
+
+
+def score(logits: Tensor, tokens: Sequence[int], counts: Sequence[int]) -> list[Logprobs]:
+    """How likely the model itself finds each row's token, beside its `counts` likeliest."""
+    logprobs = logits.log_softmax(dim=-1)
+    chosen = logprobs.gather(1, torch.tensor(tokens, device=logits.device)[:, None])
+    ranks = (logprobs > chosen).sum(dim=-1) + 1
+    best, ids = logprobs.topk(min(max(counts), logprobs.shape[1]))
+    rows = zip(chosen[:, 0].tolist(), ranks.tolist(), ids.tolist(), best.tolist(), strict=True)
+    return [
+        Logprobs(logprob, rank, dict(zip(top[:count], values, strict=False)))
+        for (logprob, rank, top, values), count in zip(rows, counts, strict=True)
+    ]
 
 
 def finish_reason(request: Request, sampling: Sampling) -> str | None:
@@ -37,20 +53,50 @@ def finish_reason(request: Request, sampling: Sampling) -> str | None:
     return "length" if request.generated == sampling.max_tokens else None
 
 
-def _truncate(logits: Tensor, top_k: int, top_p: float) -> Tensor:
-    if not top_k and top_p == 1:
+def _adjust(logits: Tensor, row: int, request: Request, sampling: Sampling) -> None:
+    def ids(tokens: Sequence[int]) -> Tensor:
+        return torch.tensor(tokens, device=logits.device)
+
+    if bias := sampling.logit_bias:
+        logits[row, ids(list(bias))] += logits.new_tensor(list(bias.values()))
+    if (penalty := sampling.repetition_penalty) != 1:
+        seen = ids(list(set(request.tokens)))
+        before = logits[row, seen]
+        logits[row, seen] = torch.where(before > 0, before / penalty, before * penalty)
+    if request.generated and (sampling.frequency_penalty or sampling.presence_penalty):
+        said, times = ids(request.tokens[request.prompt_len :]).unique(return_counts=True)
+        logits[row, said] -= times * sampling.frequency_penalty + sampling.presence_penalty
+    if request.generated < sampling.min_tokens and sampling.stop_token_ids:
+        logits[row, ids(sampling.stop_token_ids)] = -torch.inf
+
+
+def _truncate(logits: Tensor, samplings: Sequence[Sampling]) -> Tensor:
+    """Keep the top_k likeliest tokens, and of those the fewest that hold top_p of the mass."""
+    rows = [row for row, sampling in enumerate(samplings) if sampling.top_k or sampling.top_p < 1]
+    if not rows:
         return logits
-    best, tokens = logits.topk(min(top_k or len(logits), len(logits)))
-    if top_p < 1:
-        reached = best.softmax(dim=0).cumsum(dim=0) >= top_p
-        best[1:].masked_fill_(reached[:-1], -torch.inf)
-    return torch.full_like(logits, -torch.inf).scatter_(0, tokens, best)
+    vocab_size = logits.shape[1]
+    top_k = [min(samplings[row].top_k or vocab_size, vocab_size) for row in rows]
+    # A sum may round up to 1 early, and a top_p of 1 must still drop nothing.
+    top_p = [samplings[row].top_p if samplings[row].top_p < 1 else torch.inf for row in rows]
+    best, tokens = logits[rows].topk(max(top_k))
+    ranks = torch.arange(max(top_k), device=logits.device)
+    best.masked_fill_(ranks >= ranks.new_tensor(top_k)[:, None], -torch.inf)
+    reached = best.softmax(dim=-1).cumsum(dim=-1) >= best.new_tensor(top_p)[:, None]
+    best[:, 1:].masked_fill_(reached[:, :-1], -torch.inf)
+    logits[rows] = logits.new_full((len(rows), vocab_size), -torch.inf).scatter_(1, tokens, best)
+    return logits
 
 
-def _uniform(key: bytes, like: Tensor) -> Tensor:
-    """A number in (0, 1) per token id, from SplitMix64. torch's generators differ by device."""
-    start = int.from_bytes(hashlib.sha256(key).digest()[:8], "little", signed=True)
-    bits = torch.arange(len(like), device=like.device) * (0x9E3779B97F4A7C15 - 2**64) + start
+def _key(sampling: Sampling, position: int) -> int:
+    digest = hashlib.sha256(struct.pack("<qII", sampling.seed, sampling.sample, position)).digest()
+    return int.from_bytes(digest[:8], "little", signed=True)
+
+
+def _uniform(keys: Sequence[int], like: Tensor) -> Tensor:
+    """A number in (0, 1) per key and token, from SplitMix64: torch's generators vary by device."""
+    steps = torch.arange(like.shape[1], device=like.device) * (0x9E3779B97F4A7C15 - 2**64)
+    bits = steps + steps.new_tensor(keys)[:, None]
     for shift, odd in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
         bits = (bits ^ _top(bits, 64 - shift)) * (odd - 2**64)
     return (_top(bits, 23) + 0.5) / 2**23

@@ -32,14 +32,18 @@ class Scheduler:
         self._pool.release(request.blocks)
 
     def admit(self) -> list[Request]:
-        """Give waiting requests blocks for all their tokens, in order of arrival."""
+        """Give waiting requests blocks for all their tokens, cached or new, in order of arrival."""
         admitted = []
         while self._waiting and len(self._active) < self._seats:
             request = self._waiting[0]
             # Without room for the others to grow, a newcomer would be preempted straight away.
             spare = sum(other.sampling is not None for other in self._active)
-            if not self._pool.extend(request.blocks, len(request.tokens), spare):
+            size = self._pool.block_size
+            hits = self._pool.lookup(request.keys(size)[: request.reusable // size])
+            if not self._pool.extend(request.blocks, len(request.tokens), spare, hits):
                 break
+            request.computed = request.cached = len(hits) * size
+            request.published = len(hits)
             self._active.append(self._waiting.popleft())
             admitted.append(request)
         return admitted
@@ -55,6 +59,16 @@ class Scheduler:
                 budget -= count
         return spans
 
+    def advance(self, span: Span) -> None:
+        """A span was computed. Its success also vouches for any KV that was pulled before it."""
+        request, size = span.request, self._pool.block_size
+        request.computed, request.layers_announced = span.stop, 0
+        if (full := span.stop // size) > request.published:
+            keys = request.keys(size)
+            for index in range(request.published, full):
+                self._pool.publish(keys[index], request.blocks[index])
+            request.published = full
+
     def _grow(self, request: Request) -> bool:
         """Make room for the request's newest token, at the cost of younger requests if need be."""
         while not self._pool.extend(request.blocks, len(request.tokens)):
@@ -68,6 +82,5 @@ class Scheduler:
 
     def _preempt(self, request: Request) -> None:
         self.remove(request)
-        request.computed = 0
         self._waiting.appendleft(request)
         self.preemptions += 1

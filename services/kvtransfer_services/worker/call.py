@@ -32,12 +32,12 @@ class Call:
 
     def reserve(
         self, job: Job, meanwhile: Callable[[], None] = lambda: None, every: float = float("inf")
-    ) -> tuple[int, ...]:
+    ) -> Reserved:
         """Wait until the job holds its blocks, calling `meanwhile` every so many seconds."""
         deadline = time.monotonic() + self.timeout
         while (left := deadline - time.monotonic()) > 0:
             if isinstance(event := job.wait(min(left, every)), Reserved):
-                return event.blocks
+                return event
             meanwhile()
         raise OverloadedError(
             f"the worker had no room for the request within {self.timeout:g} s; "

@@ -1,4 +1,4 @@
-"""The decode role: reserve blocks, pull the prompt's KV or else compute it, and sample."""
+"""The decode role: reserve blocks, pull the KV that it lacks or else compute it, and sample."""
 
 import logging
 from collections.abc import Generator, Iterator
@@ -29,9 +29,11 @@ class Decoding:
         self._pull: Pull | None = None
 
     def run(
-        self, sampling: Sampling, ticket: connector_pb2.Ticket | None
+        self, sampling: Sampling, ticket: connector_pb2.Ticket | None, prompt_logprobs: int | None
     ) -> Generator[Step, None, None]:
-        job = self._engine.submit(self._prompt.tokens, sampling, paused=ticket is not None)
+        job = self._engine.submit(
+            self._prompt, sampling, prompt_logprobs=prompt_logprobs, paused=ticket is not None
+        )
         try:
             self._call.watch(job)
             handoff = Handoff("local") if ticket is None else self._hand_off(job, ticket)
@@ -55,23 +57,28 @@ class Decoding:
             log.warning(
                 "recomputing request %r (%s): %s", self._call.request_id, error.reason, error
             )
-            job.resume(0)
+            job.resume(0, None)
             return Handoff("recomputed")
         self._counters.count_pull(receipt.tokens)
-        job.resume(receipt.tokens)
+        job.resume(receipt.tokens, None)
         return Handoff("disaggregated", **vars(receipt))
 
     def _fetch(self, job: Job, ticket: Ticket) -> Receipt:
         every = max(ticket.ttl / 3, _SHORTEST_RENEWAL)
         try:
-            blocks = self._call.reserve(job, lambda: self._connector.renew(ticket), every)
+            held = self._call.reserve(job, lambda: self._connector.renew(ticket), every)
         except TransferError:
             self._connector.release(ticket)
             raise
         # The last token is computed here, because sampling needs its logits and not just its KV.
         stop = len(self._prompt) - 1
         self._pull = self._connector.pull(
-            ticket, self._prompt, blocks, stop=stop, timeout=self._call.timeout
+            ticket,
+            self._prompt,
+            held.blocks,
+            start=held.cached,
+            stop=stop,
+            timeout=self._call.timeout,
         )
         self._call.on_end(self._pull.cancel)
         return self._pull.result(self._call.timeout)

@@ -1,6 +1,7 @@
 """The prefill role: reserve blocks, offer them at once, and fill them behind a watermark."""
 
 from collections.abc import Iterator
+from functools import partial
 
 from kvtransfer import Connector, Offer, Prompt
 from kvtransfer.errors import LeaseLostError
@@ -12,42 +13,53 @@ from kvtransfer_services.worker.call import Call
 
 
 def prefill(
-    engine: Engine, connector: Connector, call: Call, prompt: Prompt
+    engine: Engine, connector: Connector, call: Call, prompt: Prompt, prompt_logprobs: int | None
 ) -> Iterator[PrefillEvent]:
-    job = engine.submit(prompt.tokens, None)
+    job = engine.submit(prompt, None, prompt_logprobs=prompt_logprobs, paused=True)
     try:
         call.watch(job)
-        offer = connector.offer(prompt, call.reserve(job), filled=0)
+        reserved = call.reserve(job)
+        offer = connector.offer(prompt, reserved.blocks, filled=reserved.cached)
     except BaseException:
         job.close()
         raise
-
-    # From here on the blocks belong to the lease, which outlives the call. Only its end frees them.
-    def lease_ended(offer: Offer) -> None:
-        job.close()
-        job.post(LeaseLostError(f"the lease was {offer.wait()} before the prompt was computed"))
-
-    offer.add_done_callback(lease_ended)
     try:
-        yield PrefillEvent(ticket=offer.ticket.to_proto())
+        # A prompt that is being scored must be finished, whatever becomes of its lease.
+        if prompt_logprobs is None:
+            offer.add_done_callback(partial(_interrupt, job))
+        job.resume(0, partial(_advance, offer, engine.layers))
+        yield PrefillEvent(ticket=offer.ticket.to_proto(), cached_tokens=reserved.cached)
         yield from _fill(call, job, offer)
     except BaseException:
         offer.revoke()
         raise
-    yield PrefillEvent(done=PrefillEvent.Done())
+    finally:
+        # The blocks belong to the lease, which outlives the call. Only its end frees them.
+        offer.add_done_callback(lambda _: job.close())
+
+
+def _interrupt(job: Job, offer: Offer) -> None:
+    job.close()
+    job.post(LeaseLostError(f"the lease was {offer.wait()} before the prompt was computed"))
+
+
+def _advance(offer: Offer, depth: int, tokens: int, layers: int) -> None:
+    """Each layer may leave while the next is computed, so only the last one's transfer shows."""
+    offer.advance(tokens, layers=layers if layers < depth else None)
 
 
 def _fill(call: Call, job: Job, offer: Offer) -> Iterator[PrefillEvent]:
-    filled = 0
-    while filled < offer.ticket.tokens:
+    event = Computed(0)
+    while event.tokens < offer.ticket.tokens:
         try:
-            event = call.next_event(job)
+            heard = call.next_event(job)
         except LeaseLostError:
             # A reader needs all but the last token, so it may be satisfied before we are done.
             if offer.wait() == "released":
-                return
+                break
             raise
-        assert isinstance(event, Computed)
-        filled = event.tokens
-        offer.advance(filled)  # The engine reports a step only once the device has finished it.
-        yield PrefillEvent(watermark=Watermark(tokens=filled))
+        assert isinstance(heard, Computed)
+        event = heard
+        yield PrefillEvent(watermark=Watermark(tokens=event.tokens))
+    scores = [logprobs.to_proto() for logprobs in event.prompt_logprobs]
+    yield PrefillEvent(done=PrefillEvent.Done(prompt_logprobs=scores))

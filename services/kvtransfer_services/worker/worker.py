@@ -17,6 +17,7 @@ from kvtransfer.errors import (
 from kvtransfer.rpc.codec import prompt_from_proto
 from kvtransfer.rpc.server import Service, check_port
 from kvtransfer.rpc.trust import Address, Trust
+from kvtransfer.rpc.v1 import connector_pb2
 from kvtransfer.rpc.v1 import worker_pb2 as pb
 from kvtransfer.transport import TRANSPORTS
 from kvtransfer_services.engine.engine import Engine
@@ -92,24 +93,32 @@ class Worker:
         self, request: pb.PrefillRequest, context: grpc.ServicerContext
     ) -> Iterator[pb.PrefillEvent]:
         with self._admit("prefill", request.request_id, context) as call:
-            yield from prefill(self.engine, self.connector, call, _prompt(request.prompt))
+            prompt, scored = _prompt(request.prompt), _prompt_logprobs(request)
+            yield from prefill(self.engine, self.connector, call, prompt, scored)
 
     def Decode(self, request: pb.DecodeRequest, context: grpc.ServicerContext) -> Iterator[pb.Step]:
         ticket = request.ticket if request.HasField("ticket") else None
+        if (scored := _prompt_logprobs(request)) is not None and ticket is not None:
+            self._give_back(ticket)  # Its KV would not give us the prompt's logits.
+            ticket = None
         started = False
         try:
             with self._admit("decode", request.request_id, context) as call:
                 prompt, sampling = _prompt(request.prompt), Sampling.from_proto(request.sampling)
                 decoding = Decoding(self.engine, self.connector, self._counters, call, prompt)
-                with closing(decoding.run(sampling, ticket)) as steps:
+                with closing(decoding.run(sampling, ticket, scored)) as steps:
                     for step in steps:
                         started = True
                         yield step.to_proto()
         finally:
             # Refused or cancelled, perhaps before its pull: the source need not wait for expiry.
             if ticket is not None and not started:
-                with suppress(InvalidTicketError):
-                    self.connector.release(Ticket.from_proto(ticket))
+                self._give_back(ticket)
+
+    def _give_back(self, ticket: connector_pb2.Ticket) -> None:
+        self._await_connector()
+        with suppress(InvalidTicketError):
+            self.connector.release(Ticket.from_proto(ticket))
 
     def _await_connector(self) -> None:
         """The connector starts to serve an instant before its constructor hands it to us."""
@@ -145,6 +154,10 @@ def _check(settings: WorkerSettings) -> Address:
     for port in (settings.port, settings.data_port):
         check_port(Address(host, port), trust)
     return Address(host, settings.port)
+
+
+def _prompt_logprobs(request: pb.PrefillRequest | pb.DecodeRequest) -> int | None:
+    return request.prompt_logprobs if request.HasField("prompt_logprobs") else None
 
 
 def _prompt(message: pb.Prompt) -> Prompt:

@@ -24,6 +24,7 @@ class GroupedQueryAttention(nn.Module):
         queries = rotate(self.q_proj(x).view(by_head))
         keys = batch.write(self.layer, "k", rotate(self.k_proj(x).view(by_head)))
         values = batch.write(self.layer, "v", self.v_proj(x).view(by_head))
+        batch.announce(self.layer)
         mixed = queries.new_empty(queries.shape)
         for segment in batch.segments:
             mixed[segment.rows] = attend(

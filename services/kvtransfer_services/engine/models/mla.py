@@ -45,6 +45,7 @@ class LatentAttention(nn.Module):
         latent, rope_key = self._split(self.kv_a_proj_with_mqa(x)[:, None])
         entries = torch.cat([self.kv_a_layernorm(latent), rotate(rope_key)], dim=-1)
         plane = batch.write(self.layer, "latent", entries)
+        batch.announce(self.layer)
         mixed = x.new_empty(len(x), self.heads, shape.value_dim)
         for segment in batch.segments:
             form = self._absorbed if segment.single else self._expanded
