@@ -4,6 +4,7 @@ import json
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from uuid import uuid4
 
 import pytest
 
@@ -29,8 +30,10 @@ class Served:
     cluster: Cluster
 
     def check_answer(self, prompt):
-        """Returns how the KV moved, once the tokens have proved to be transformers'."""
-        answer = self.cluster.complete(prompt, max_tokens=NEW_TOKENS, ignore_eos=True)
+        """Returns how uncached KV moved, once the tokens have proved to be transformers'."""
+        answer = self.cluster.complete(
+            prompt, max_tokens=NEW_TOKENS, ignore_eos=True, cache_salt=uuid4().hex
+        )
         assert answer["choices"][0]["token_ids"] == reference_tokens(self.model, prompt, NEW_TOKENS)
         return answer["kv_transfer"]
 
