@@ -37,8 +37,19 @@ class Prompt:
 
     @cached_property
     def digest(self) -> bytes:
-        context = json.dumps([self.salt, self.adapter, self.media]).encode()
-        return hashlib.sha256(hashlib.sha256(context).digest() + _pack(self.tokens)).digest()
+        return _digest(self.tokens, self.salt, self.adapter, self.media)
+
+
+def digest_of(prompt: Prompt | Sequence[int]) -> bytes:
+    """Plain tokens are hashed as they are, since copying them would take as long again."""
+    if isinstance(prompt, Prompt):
+        return prompt.digest
+    return _digest(prompt.tolist() if hasattr(prompt, "tolist") else prompt, "", "", ())
+
+
+def _digest(tokens: Sequence[int], *context: object) -> bytes:
+    prefix = hashlib.sha256(json.dumps(context).encode()).digest()
+    return hashlib.sha256(prefix + _pack(tokens)).digest()
 
 
 def fingerprint(config: Mapping[str, object], revision: str) -> str:

@@ -13,7 +13,7 @@ def device(request):
     return request.param
 
 
-@pytest.fixture(params=["local", "zmq"])
+@pytest.fixture(params=["local", "ucx", "zmq"])
 def transport(request):
     return request.param
 

@@ -4,7 +4,7 @@ import logging
 import socket
 import threading
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from typing import Self
 
 from kvtransfer.cache import PagedCache
@@ -13,9 +13,10 @@ from kvtransfer.connector.offer import Offer
 from kvtransfer.connector.pull import Pull, Readers
 from kvtransfer.connector.puller import Puller
 from kvtransfer.connector.reading import Order
+from kvtransfer.connector.routes import Routes, check_transport, resolve_ucx_devices
 from kvtransfer.errors import ConfigError, InvalidRequestError
 from kvtransfer.kernels import kernel_for
-from kvtransfer.keys import Prompt
+from kvtransfer.keys import Prompt, digest_of
 from kvtransfer.plan import Blocks, block_tables
 from kvtransfer.rpc import shortcut
 from kvtransfer.rpc.channel import PEER_TIMEOUT
@@ -23,7 +24,9 @@ from kvtransfer.rpc.server import Server, Service
 from kvtransfer.rpc.ticket import Ticket
 from kvtransfer.rpc.trust import Address, Trust
 from kvtransfer.rpc.v1 import connector_pb2 as pb
-from kvtransfer.transport import TRANSPORTS, Transport
+from kvtransfer.transport import Site
+from kvtransfer.transport.chunk_client import ChunkClient
+from kvtransfer.transport.chunk_server import ChunkServer
 
 _SWEEP_SECONDS = 0.2
 _TIMEOUT = 600.0
@@ -37,8 +40,9 @@ class Connector:
     Args:
         listen: `host:port` for the control plane. Only a source needs it. Port 0 picks a free one.
         advertise_host: The host that tickets name, if not that of `listen`.
-        data_port: The port of the `zmq` transport. 0 picks a free one.
+        data_port: The port for packed chunks. 0 picks a free one.
         transport: What pulls use. "auto" takes the fastest that works; a name never falls back.
+        ucx_devices: Such as "mlx5_0:1,mlx5_1:1". Beyond loopback, the default is UCX's own.
         allow_lossy: Accept KV whose conversion to this cache's dtype loses precision.
         token: The cluster token. Defaults to KVTRANSFER_TOKEN.
         insecure: Listen on, and dial, addresses beyond loopback without a token.
@@ -56,6 +60,7 @@ class Connector:
         advertise_host: str | None = None,
         data_port: int = 0,
         transport: str = "auto",
+        ucx_devices: str | None = None,
         allow_lossy: bool = False,
         token: str | None = None,
         insecure: bool = False,
@@ -64,57 +69,39 @@ class Connector:
         lease_ttl: float = PEER_TIMEOUT,
         services: Sequence[Service] = (),
     ) -> None:
-        if transport != "auto" and transport not in TRANSPORTS:
-            raise ConfigError(
-                f"transport {transport!r} is unknown; choose from auto, {', '.join(TRANSPORTS)}"
-            )
+        check_transport(transport)
         if not (0 < peer_timeout < 1e6 and 0 < lease_ttl < 1e6):
             raise ConfigError("peer_timeout and lease_ttl must be between 0 and a million seconds")
-        self.cache = cache
-        self._trust, self._peer_timeout = Trust.of(token, insecure), peer_timeout
+        trust, bind = Trust.of(token, insecure), None if listen is None else Address.parse(listen)
+        devices = resolve_ucx_devices(ucx_devices, bind, trust)
+        self.cache, self._closed = cache, threading.Event()
         self._address: Address | None = None
-        self._closed = threading.Event()
         with ExitStack() as opened:
-            kernel = kernel_for(cache.device, threads)
-            opened.callback(kernel.close)
-            transports = [kind(cache, kernel, peer_timeout) for kind in TRANSPORTS.values()]
-            for each in transports:
-                opened.callback(each.close)
-            usable = [each for each in transports if transport in ("auto", each.name)]
-            self._lessor = Lessor(cache, kernel, self._trust, lease_ttl)
-            self._puller = Puller(cache, kernel, usable, self._trust, peer_timeout, allow_lossy)
+            kernel = opened.enter_context(closing(kernel_for(cache.device, threads)))
+            client = opened.enter_context(closing(ChunkClient(peer_timeout)))
+            self._routes = Routes(Site(cache, kernel, client, peer_timeout, devices), transport)
+            self._lessor = Lessor(cache, kernel, self._routes, trust, lease_ttl)
+            self._puller = Puller(cache, kernel, self._routes, trust, peer_timeout, allow_lossy)
             opened.callback(self._puller.close)
-            if listen is not None:
-                bind = Address.parse(listen)
-                port = self._serve(bind, data_port, transports, services, opened)
-                self._address = _advertised(bind, advertise_host, port)
+            if bind is None:
+                self._routes.start(None)
+            else:
+                leases = Service(pb.DESCRIPTOR.services_by_name["Connector"], self._lessor)
+                server = Server(bind, trust, [leases, *services])
+                opened.callback(server.stop)
+                data = Address(bind.host, data_port)
+                chunks = ChunkServer(cache, data, self._lessor.authorize, peer_timeout)
+                self._routes.start(opened.enter_context(closing(chunks)))
+                if shortcut.SUPPORTED:
+                    nearby = opened.enter_context(closing(shortcut.ShortcutServer(leases)))
+                    self._lessor.description.shortcut.CopyFrom(nearby.endpoint)
+                self._address = _advertised(bind, advertise_host, server.port)
+                server.start()
             opened.callback(self._lessor.close)
             sweeper = threading.Thread(target=self._sweep, name="kvtransfer-sweep", daemon=True)
             sweeper.start()
             opened.callback(sweeper.join)
             self._opened = opened.pop_all()
-
-    def _serve(
-        self,
-        bind: Address,
-        data_port: int,
-        transports: Sequence[Transport],
-        services: Sequence[Service],
-        opened: ExitStack,
-    ) -> int:
-        service = Service(pb.DESCRIPTOR.services_by_name["Connector"], self._lessor)
-        server = Server(bind, self._trust, [service, *services])
-        opened.callback(server.stop)
-        described = self._lessor.description
-        for transport in transports:
-            data = Address(bind.host, data_port)
-            described.endpoints[transport.name] = transport.serve(data, self._lessor.authorize)
-        if shortcut.SUPPORTED:
-            nearby = shortcut.ShortcutServer(service)
-            opened.callback(nearby.close)
-            described.shortcut.CopyFrom(nearby.endpoint)
-        server.start()
-        return server.port
 
     def _sweep(self) -> None:
         while not self._closed.wait(_SWEEP_SECONDS):
@@ -134,7 +121,7 @@ class Connector:
     @property
     def fallbacks(self) -> Mapping[str, int]:
         """For how many peers "auto" passed over each transport."""
-        return dict(self._puller.fallbacks)
+        return dict(self._routes.fallbacks)
 
     def offer(
         self,
@@ -151,7 +138,6 @@ class Connector:
         """
         if self._address is None or self._closed.is_set():
             raise ConfigError("only an open connector with a `listen` address can offer")
-        prompt = Prompt.of(prompt)
         filled = len(prompt) if filled is None else filled
         if not 0 <= filled <= len(prompt):
             raise InvalidRequestError(f"cannot fill {filled} of {len(prompt)} offered tokens")
@@ -177,7 +163,7 @@ class Connector:
         call this with the same `readers` and their own `rank`. Bad arguments raise here and leave
         the ticket alone; otherwise the pull spends it, whatever comes of it.
         """
-        prompt, readers, layout = Prompt.of(prompt), readers or Readers.new(1), self.cache.layout
+        readers, layout = readers or Readers.new(1), self.cache.layout
         stop = len(prompt) if stop is None else stop
         if not isinstance(ticket, Ticket):
             raise InvalidRequestError("pull takes a Ticket; read one with Ticket.from_bytes")
@@ -193,8 +179,10 @@ class Connector:
                 f"{stop}; offer exactly the tokens that will be pulled"
             )
         tables = block_tables(layout, self.cache.blocks, blocks, range(start, stop), stop)
-        order = Order(ticket, prompt, range(start, stop), tables, readers, rank)
-        return Pull(self._puller.start(order, timeout), self._peer_timeout)
+        order = Order(
+            ticket, digest_of(prompt), len(prompt), range(start, stop), tables, readers, rank
+        )
+        return Pull(self._puller.start(order, timeout))
 
     def renew(self, ticket: Ticket) -> None:
         """Keep a ticket alive until its pull starts. Call it every `ticket.ttl / 3` seconds."""

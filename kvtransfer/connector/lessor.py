@@ -13,9 +13,10 @@ import torch
 from kvtransfer.cache import PagedCache
 from kvtransfer.connector.leases import Lease, LeaseTable
 from kvtransfer.connector.offer import Offer
+from kvtransfer.connector.routes import Routes
 from kvtransfer.errors import InvalidRequestError, LeaseLostError
 from kvtransfer.kernels import Kernel
-from kvtransfer.keys import Prompt
+from kvtransfer.keys import Prompt, digest_of
 from kvtransfer.layout import Ints
 from kvtransfer.plan import Blocks, Watermark, block_tables
 from kvtransfer.rpc.codec import (
@@ -32,8 +33,11 @@ _LONGEST_WAIT = 2.0
 
 
 class Lessor:
-    def __init__(self, cache: PagedCache, kernel: Kernel, trust: Trust, ttl: float) -> None:
+    def __init__(
+        self, cache: PagedCache, kernel: Kernel, routes: Routes, trust: Trust, ttl: float
+    ) -> None:
         self._cache, self._kernel, self._trust, self._ttl = cache, kernel, trust, ttl
+        self._routes = routes
         self.description = pb.Description(
             incarnation=secrets.token_bytes(16),
             layout=layout_to_proto(cache.layout),
@@ -63,19 +67,21 @@ class Lessor:
             for lease in ended:
                 self._endings.pop(lease.id).set_result(lease.state.value)
 
-    def offer(self, address: Address, prompt: Prompt, blocks: Blocks, timeout: float) -> Offer:
-        layout, tokens = self._cache.layout, len(prompt)
+    def offer(
+        self, address: Address, prompt: Prompt | Sequence[int], blocks: Blocks, timeout: float
+    ) -> Offer:
+        layout, tokens, digest = self._cache.layout, len(prompt), digest_of(prompt)
         if not tokens:
             raise InvalidRequestError("an offer needs one or more tokens")
         # A reader may compute the last token itself, so keep all that this token attends to.
         tables = block_tables(layout, self._cache.blocks, blocks, range(tokens), tokens - 1)
         deadline = time.monotonic() + timeout
-        lease = Lease(secrets.token_bytes(16), prompt.digest, tokens, tables, deadline)
+        lease = Lease(secrets.token_bytes(16), digest, tokens, tables, deadline)
         ended = self._endings[lease.id] = Future()
         with self._leases() as table:
             table.open(lease)
         source = Source(address, self.description.incarnation, lease.id, self._ttl)
-        ticket = Ticket(layout.model, prompt.digest, tokens, (source,)).signed(self._trust)
+        ticket = Ticket(layout.model, digest, tokens, (source,)).signed(self._trust)
         return Offer(
             ticket, ended, partial(self._advance, lease.id), partial(self._revoke, lease.id)
         )
@@ -119,6 +125,9 @@ class Lessor:
 
     def Describe(self, request: pb.DescribeRequest, context: object) -> pb.Description:
         return self.description
+
+    def Connect(self, request: pb.ConnectRequest, context: object) -> pb.Endpoint:
+        return pb.Endpoint(message=self._routes.endpoint(request.transport, request.named))
 
     def Claim(self, request: pb.ClaimRequest, context: object) -> pb.ClaimReply:
         reader, binding = request.reader, (request.model, request.prompt)

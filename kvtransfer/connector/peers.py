@@ -3,14 +3,14 @@
 import logging
 import threading
 import time
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import TypeVar
 
 from google.protobuf.message import Message
 
-from kvtransfer.errors import LeaseLostError, PeerUnavailableError, TransportUnavailableError
+from kvtransfer.connector.routes import Routes
+from kvtransfer.errors import LeaseLostError, PeerUnavailableError
 from kvtransfer.plan import Move
 from kvtransfer.rpc import shortcut
 from kvtransfer.rpc.channel import dial
@@ -20,7 +20,7 @@ from kvtransfer.rpc.ticket import Source
 from kvtransfer.rpc.trust import Address, Trust
 from kvtransfer.rpc.v1 import connector_pb2 as pb
 from kvtransfer.rpc.v1.connector_pb2_grpc import ConnectorStub
-from kvtransfer.transport import Claim, Link, Remote, Sink, Transport
+from kvtransfer.transport import Claim, Link, Remote, Sink
 
 _IDLE_SECONDS = 600
 _Reply = TypeVar("_Reply", bound=Message)
@@ -62,7 +62,7 @@ class Peer:
             self.lost = True
             raise
 
-    def connect(self, transports: Sequence[Transport], fallbacks: Counter[str]) -> None:
+    def connect(self, routes: Routes) -> None:
         """Learn the geometry, and take the first transport that works."""
         # The call is outside the lock, so that pulls from a silent peer all give up together.
         described = self.call("Describe", pb.DescribeRequest(), pb.Description)
@@ -73,30 +73,14 @@ class Peer:
             if not self.connected:
                 layout = layout_from_proto(described.layout)
                 self.remote = Remote(self.address, layout, described.blocks)
-                self._link = self._choose(described, transports, fallbacks)
+                self.transport, self._link = routes.connect(self.remote, self._endpoint)
                 self._open.callback(self._link.close)
                 self._take_shortcut(described)
                 self.connected = True
 
-    def _choose(
-        self, described: pb.Description, transports: Sequence[Transport], fallbacks: Counter[str]
-    ) -> Link:
-        refusals = {}
-        for transport in transports:
-            name = transport.name
-            try:
-                if name not in described.endpoints:
-                    raise TransportUnavailableError("it does not serve that transport")
-                link = transport.connect(self.remote, described.endpoints[name])
-            except TransportUnavailableError as error:
-                refusals[name] = f"cannot read {self.address} over {name}: {error}"
-                continue
-            for refusal in refusals.values():
-                log.warning("%s; using %s", refusal, name)
-            fallbacks.update(refusals.keys())
-            self.transport = name
-            return link
-        raise TransportUnavailableError("; ".join(refusals.values()))
+    def _endpoint(self, transport: str, named: bool) -> bytes:
+        request = pb.ConnectRequest(transport=transport, named=named)
+        return self.call("Connect", request, pb.Endpoint).message
 
     def _take_shortcut(self, described: pb.Description) -> None:
         if self.transport == "local" and described.HasField("shortcut"):
@@ -107,7 +91,11 @@ class Peer:
                 log.debug("lease calls to %s stay on gRPC: %s", self.address, error)
 
     def read(self, moves: Sequence[Move], claim: Claim, sink: Sink) -> None:
-        self._link.read(moves, claim, sink)
+        try:
+            self._link.read(moves, claim, sink)
+        except PeerUnavailableError:
+            self.lost = True
+            raise
 
     @property
     def gone(self) -> bool:

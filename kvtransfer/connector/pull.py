@@ -14,7 +14,7 @@ import secrets
 import threading
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,6 +26,9 @@ from kvtransfer.errors import (
     QuarantinedError,
     TransferError,
 )
+
+DRAIN_SECONDS = 1.0
+"""A write takes far less. One that has not ended after this long is quarantined."""
 
 log = logging.getLogger(__name__)
 
@@ -62,18 +65,20 @@ class Readers:
 class Outcome:
     def __init__(self) -> None:
         self.announced: Future[Receipt | KVTransferError] = Future()
-        self._decided: Receipt | KVTransferError | None = None
+        self.decided: Future[None] = Future()
+        self.verdict: Receipt | KVTransferError | None = None
         self._writers = 0
         self._lock = threading.Lock()
 
     def decide(self, outcome: Receipt | KVTransferError) -> None:
         """The first decision stands."""
         with self._lock:
-            if self._decided is not None:
+            if self.verdict is not None:
                 return
-            self._decided, drained = outcome, not self._writers
+            self.verdict, drained = outcome, not self._writers
         if drained:
             self.announced.set_result(outcome)
+        self.decided.set_result(None)
 
     def fail(self, error: BaseException) -> None:
         if not isinstance(error, KVTransferError):
@@ -81,7 +86,7 @@ class Outcome:
         self.decide(error if isinstance(error, TransferError) else TransferError(str(error)))
 
     def check(self) -> None:
-        if self._decided is not None:
+        if self.verdict is not None:
             raise PullCancelledError("the pull has ended")
 
     @contextmanager
@@ -94,7 +99,7 @@ class Outcome:
         finally:
             with self._lock:
                 self._writers -= 1
-                outcome = None if self._writers else self._decided
+                outcome = None if self._writers else self.verdict
             if outcome is not None:
                 self.announced.set_result(outcome)
 
@@ -102,8 +107,8 @@ class Outcome:
 class Pull:
     """Until it is done, its blocks may be written: neither read them nor reuse them."""
 
-    def __init__(self, outcome: Outcome, drain_timeout: float) -> None:
-        self._outcome, self._drain_timeout = outcome, drain_timeout
+    def __init__(self, outcome: Outcome) -> None:
+        self._outcome = outcome
 
     def result(self, timeout: float | None = None) -> Receipt:
         """The receipt, or a TransferError; either way nothing writes to the blocks any more.
@@ -112,24 +117,22 @@ class Pull:
         error is QuarantinedError, and the blocks are safe only once the pull is done.
         """
         try:
-            self._outcome.announced.result(timeout)
+            self._outcome.decided.result(timeout)
         except TimeoutError:
             self._outcome.decide(DeadlineExceededError(f"the pull took more than {timeout:g} s"))
         except BaseException:
             self.cancel()
             self._drain()
             raise
-        outcome = self._drain()
-        if isinstance(outcome, KVTransferError):
-            raise outcome
-        return outcome
+        return _unwrap(self._drain())
 
-    def _drain(self) -> Receipt | KVTransferError:
+    def _drain(self, seconds: float = DRAIN_SECONDS) -> Receipt | KVTransferError:
         try:
-            return self._outcome.announced.result(self._drain_timeout)
+            return self._outcome.announced.result(seconds)
         except TimeoutError:
             raise QuarantinedError(
-                "a write to the pull's blocks has not ended; reuse them only once it is done"
+                f"{self._outcome.verdict}, and a write to its blocks has not ended; "
+                "reuse them only once the pull is done"
             ) from None
 
     def cancel(self) -> None:
@@ -147,16 +150,26 @@ class Pull:
         return self._wait().__await__()
 
     async def _wait(self) -> Receipt:
-        announced = asyncio.wrap_future(self._outcome.announced)
         try:
-            await asyncio.shield(announced)
+            await asyncio.shield(asyncio.wrap_future(self._outcome.decided))
         except asyncio.CancelledError:
             self.cancel()
-            await self._drain_async(announced)
+            await self._drain_async()
             raise
-        return self.result()
+        return _unwrap(await self._drain_async())
 
-    async def _drain_async(self, announced: "asyncio.Future[Any]") -> None:
-        with suppress(asyncio.CancelledError):  # Cancelled again: block, rather than leave early.
-            await asyncio.wait([announced], timeout=self._drain_timeout)
-        self._drain()
+    async def _drain_async(self) -> Receipt | KVTransferError:
+        try:
+            await asyncio.wait(
+                [asyncio.wrap_future(self._outcome.announced)], timeout=DRAIN_SECONDS
+            )
+        except asyncio.CancelledError:
+            self._drain()  # Block, rather than leave while the blocks may still change.
+            raise
+        return self._drain(0)
+
+
+def _unwrap(outcome: Receipt | KVTransferError) -> Receipt:
+    if isinstance(outcome, KVTransferError):
+        raise outcome
+    return outcome

@@ -2,9 +2,7 @@
 
 import threading
 import time
-from collections import Counter
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 from functools import lru_cache
 
@@ -12,8 +10,9 @@ import torch
 
 from kvtransfer.cache import PagedCache
 from kvtransfer.connector.peers import Peer, Peers
-from kvtransfer.connector.pull import Outcome, Receipt
+from kvtransfer.connector.pull import DRAIN_SECONDS, Outcome, Receipt
 from kvtransfer.connector.reading import Order, Reading, each, reader_of
+from kvtransfer.connector.routes import Routes
 from kvtransfer.errors import (
     DeadlineExceededError,
     KVTransferError,
@@ -25,7 +24,7 @@ from kvtransfer.plan import Planner
 from kvtransfer.rpc.ticket import Source, Ticket
 from kvtransfer.rpc.trust import Trust
 from kvtransfer.rpc.v1 import connector_pb2 as pb
-from kvtransfer.transport import Remote, Transport
+from kvtransfer.transport import Remote
 
 _PULLS = 1024
 """Pulls at once; more wait their turn. Threads are started as needed."""
@@ -36,14 +35,13 @@ class Puller:
         self,
         cache: PagedCache,
         kernel: Kernel,
-        transports: Sequence[Transport],
+        routes: Routes,
         trust: Trust,
         peer_timeout: float,
         allow_lossy: bool,
     ) -> None:
-        self._cache, self._kernel, self._transports = cache, kernel, transports
+        self._cache, self._kernel, self._routes = cache, kernel, routes
         self._trust, self._allow_lossy = trust, allow_lossy
-        self.fallbacks = Counter[str]()
         self._peers = Peers(trust, peer_timeout)
         self._planner = lru_cache(maxsize=256)(self._new_planner)
         self._pulls = ThreadPoolExecutor(_PULLS, "kvtransfer-pull")
@@ -75,7 +73,7 @@ class Puller:
         self, order: Order, outcome: Outcome, fence: torch.cuda.Event | None, began: float
     ) -> Receipt:
         order.ticket.check_trusted(self._trust)
-        order.ticket.check_matches(self._cache.layout.model, order.prompt.digest)
+        order.ticket.check_matches(self._cache.layout.model, order.prompt)
         with self._peers.use(order.ticket.sources) as peers:
             strangers = [peer for peer in peers if not peer.connected]
             each(self._calls, self._connect, strangers, outcome.fail)
@@ -86,7 +84,7 @@ class Puller:
             return reading.run(planner, self._cache, self._kernel, began)
 
     def _connect(self, peer: Peer) -> None:
-        peer.connect(self._transports, self.fallbacks)
+        peer.connect(self._routes)
 
     def _new_planner(self, *remotes: Remote) -> Planner:
         layouts = [remote.layout for remote in remotes]
@@ -130,6 +128,8 @@ class Puller:
             self._closed = True
         for outcome in self._deadlines.copy():
             outcome.decide(PullCancelledError("the connector was closed"))
+        wait([outcome.announced for outcome in self._deadlines.copy()], DRAIN_SECONDS)
+        self._routes.close()  # Ends the writes that did not drain.
         self._pulls.shutdown()
         self._calls.shutdown()
         self._peers.sweep(everyone=True)

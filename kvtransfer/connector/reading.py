@@ -11,7 +11,6 @@ from kvtransfer.cache import PagedCache
 from kvtransfer.connector.peers import Peer
 from kvtransfer.connector.pull import Outcome, Readers, Receipt
 from kvtransfer.kernels import Kernel
-from kvtransfer.keys import Prompt
 from kvtransfer.layout import Ints
 from kvtransfer.plan import Move, Planner, Watermark, check_tables
 from kvtransfer.rpc.codec import ints_from_bytes, watermark_from_proto, watermark_to_proto
@@ -19,7 +18,7 @@ from kvtransfer.rpc.ticket import Source, Ticket
 from kvtransfer.rpc.v1 import connector_pb2 as pb
 from kvtransfer.transport import Claim, Sink
 
-_RENEW_SECONDS = 1.0
+_RENEW_SECONDS = 0.5
 """Renewals also test that a peer lives, so they come at least this often."""
 
 _Item = TypeVar("_Item")
@@ -52,7 +51,9 @@ class Order:
     """What one destination rank was asked to pull."""
 
     ticket: Ticket
-    prompt: Prompt
+    prompt: bytes
+    """The digest of the prompt that the reader believes it pulls."""
+    length: int
     tokens: range
     tables: Sequence[Ints]
     readers: Readers
@@ -87,7 +88,14 @@ class Reading:
 
     def run(self, planner: Planner, cache: PagedCache, kernel: Kernel, began: float) -> Receipt:
         tokens, shares = self._order.tokens, self._shares
-        sink = Sink(cache, kernel, self._order.tables, self._outcome.writing, self._check)
+        sink = Sink(
+            cache,
+            kernel,
+            self._order.tables,
+            self._outcome.writing,
+            self._check,
+            self._outcome.fail,
+        )
         # Every rank is claimed and confirmed, even one that this reader needs nothing from.
         self._each(self._claim, shares)
         moved = 0
@@ -114,12 +122,12 @@ class Reading:
             reader=share.reader,
             readers=order.readers.count,
             model=order.ticket.model,
-            prompt=order.prompt.digest,
+            prompt=order.prompt,
         )
         self._outcome.check()
         reply = share.peer.call("Claim", request, pb.ClaimReply)
         share.tables = [ints_from_bytes(table) for table in reply.tables]
-        check_tables(remote.layout, remote.blocks, share.tables, len(order.prompt))
+        check_tables(remote.layout, remote.blocks, share.tables, order.length)
         share.filled, share.read = (
             watermark_from_proto(reply.watermark),
             Watermark(order.tokens.start),

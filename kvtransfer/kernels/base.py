@@ -13,6 +13,8 @@ class Kernel(ABC):
     """Compiled when it is built. Safe to share among threads. It trusts every address."""
 
     device: torch.device
+    threads: int = 1
+    """How many of the host's threads a copy may keep busy."""
 
     @abstractmethod
     def run(self, copies: Sequence[Copy]) -> None:

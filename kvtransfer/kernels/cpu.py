@@ -123,7 +123,7 @@ def _work(
 class CpuKernel(Kernel):
     def __init__(self, threads: int) -> None:
         self.device = torch.device("cpu")
-        self._threads = threads
+        self.threads = threads
         self._helpers = ThreadPoolExecutor(max(threads - 1, 1), "kvtransfer-copy")
         scratch, one = np.zeros(2, np.uint8), np.ones(1, np.int64)
         src, dst = (End.packed(scratch.ctypes.data + i, 1, one, Row(1, 1, 1)) for i in (0, 1))
@@ -146,10 +146,14 @@ class CpuKernel(Kernel):
             not dst.staging,
             max(_ITEM_BYTES // run_bytes, 1),
         )
-        wanted = min(self._threads - 1, size // _PARALLEL_BYTES)
+        wanted = min(self.threads - 1, size // _PARALLEL_BYTES)
         helpers = [self._helpers.submit(_work, *arguments) for _ in range(wanted)]
-        if not _work(*arguments):
-            wait([helper for helper in helpers if not helper.cancel()])
+        finished = False
+        try:
+            finished = _work(*arguments)
+        finally:
+            if not finished:
+                wait([helper for helper in helpers if not helper.cancel()])
 
     def fence(self) -> None:
         return None

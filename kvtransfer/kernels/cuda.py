@@ -15,8 +15,9 @@ import triton
 import triton.language as tl
 
 from kvtransfer.kernels.base import Kernel
+from kvtransfer.kernels.driver import driver_of
 from kvtransfer.layout import Ints
-from kvtransfer.plan import Copy, End, Row
+from kvtransfer.plan import Copy
 
 _TILE = 512
 """Vectors per program."""
@@ -96,35 +97,34 @@ class CudaKernel(Kernel):
         self.device = device
         # A high priority lets a copy in between the blocks of the engine's long kernels.
         self._stream = torch.cuda.Stream(device, priority=-1)
-        self._lock = threading.Lock()
-        self._pinned = torch.empty(_TABLE, dtype=torch.int64, pin_memory=True)
-        self._host = self._pinned.numpy()
+        self._host = torch.empty(_TABLE, dtype=torch.int64, pin_memory=True).numpy()
         with self.stream():
-            self._table = torch.empty(_TABLE, dtype=torch.int64, device=device)
-            scratch = torch.zeros(32, dtype=torch.uint8, device=device)
-        one = np.ones(1, np.int64)
-        for size in _VECTORS:
-            row = Row(1, size, 1)
-            src, dst = (End.packed(scratch.data_ptr() + at, 1, one, row) for at in (0, 16))
-            self.run([Copy(src, dst, one, row)])
+            self._table = torch.zeros(_TABLE, dtype=torch.int64, device=device)
+            # A table of zeros copies nothing. Later launches skip Triton's slow look-up.
+            self._compiled = {
+                size: _copy[1, 1](self._table, *_VECTORS[size], size, _TILE) for size in _VECTORS
+            }
+        self._stream.synchronize()
+        self._driver, self._lock = driver_of(device.index), threading.Lock()
+        self._raw = self._stream.cuda_stream, self._host.ctypes.data, self._table.data_ptr()
 
     def run(self, copies: Sequence[Copy]) -> None:
         launches = [launch for copy in copies for launch in _tables(copy)]
-        with self._lock, self.stream():
-            used = 0
+        (stream, host, table), used = self._raw, 0
+        with self._lock, self._driver as driver:
             try:
                 for pieces, vector, grid in launches:
                     size = sum(map(len, pieces))
                     if used + size > _TABLE:
-                        self._stream.synchronize()
+                        driver.synchronize(stream)
                         used = 0
-                    span = slice(used, used + size)
-                    np.concatenate(pieces, out=self._host[span])
-                    table = self._table[span].copy_(self._pinned[span], non_blocking=True)
-                    _copy[grid](table, *_VECTORS[vector], vector, _TILE)
-                    used += size + size % 2  # Triton compiles anew for another alignment.
+                    np.concatenate(pieces, out=self._host[used : used + size])
+                    driver.copy(table + 8 * used, host + 8 * used, 8 * size, stream)
+                    launch = self._compiled[vector][*grid, 1]
+                    launch(table + 8 * used, *_VECTORS[vector], vector, _TILE, stream=stream)
+                    used += size + size % 2  # The kernel was compiled for an aligned table.
             finally:
-                self._stream.synchronize()
+                driver.synchronize(stream)
 
     def fence(self) -> torch.cuda.Event | None:
         stream = torch.cuda.current_stream(self.device)

@@ -70,6 +70,22 @@ class Copy:
     def nbytes(self) -> int:
         return len(self.src.planes) * int(self.counts.sum()) * self.row.nbytes
 
+    def fragments(self) -> tuple[Ints, Ints, Ints]:
+        """Sources, destinations and sizes, with neighbours joined. Each run must be one span."""
+        outer, inner, width, fused = self.loops()
+        assert fused or self.counts.max() == 1
+        places = []
+        for end, side in ((self.src, 1), (self.dst, 2)):
+            within = np.add.outer(*(np.arange(axis.size) * axis[side] for axis in (outer, inner)))
+            places.append(np.add.outer(np.add.outer(end.planes, end.runs), within.ravel()).ravel())
+        (src, dst), per_run = places, outer.size * inner.size
+        sizes = np.tile(np.repeat(self.counts * width, per_run), len(self.src.planes))
+        apart = (src[:-1] + sizes[:-1] != src[1:]) | (dst[:-1] + sizes[:-1] != dst[1:])
+        # Planes may lie in separate allocations, which one descriptor cannot span.
+        apart[len(self.counts) * per_run - 1 :: len(self.counts) * per_run] = True
+        firsts = np.flatnonzero(np.concatenate([[True], apart]))
+        return src[firsts], dst[firsts], np.add.reduceat(sizes, firsts)
+
     def loops(self) -> Loops:
         """Merge the axes that are contiguous on both sides."""
         src, dst, width = self.src, self.dst, self.row.itemsize

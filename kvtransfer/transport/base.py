@@ -1,19 +1,30 @@
 """The contract of a transport. Transports move bytes, and know no model."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
 from kvtransfer.cache import PagedCache
 from kvtransfer.kernels import Kernel
-from kvtransfer.layout import Ints, KVLayout
-from kvtransfer.plan import Move, Watermark
+from kvtransfer.layout import KVLayout
+from kvtransfer.plan import Move
 from kvtransfer.rpc.trust import Address
+from kvtransfer.transport.chunk_client import ChunkClient
+from kvtransfer.transport.chunk_server import ChunkServer
+from kvtransfer.transport.chunk_wire import Claim
 from kvtransfer.transport.sink import Sink
 
-Authorize = Callable[[bytes, bytes], tuple[Sequence[Ints], Watermark]]
-"""From a lease id and a pull id to the lease's block tables and its watermark, or an error."""
+
+@dataclass(frozen=True)
+class Site:
+    """What the transports of one connector share."""
+
+    cache: PagedCache
+    kernel: Kernel
+    chunks: ChunkClient
+    peer_timeout: float
+    ucx_devices: str
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,17 +36,11 @@ class Remote:
     blocks: int
 
 
-@dataclass(frozen=True)
-class Claim:
-    """What lets one pull read one source rank. The tables are checked against its pool."""
-
-    lease: bytes
-    pull: bytes
-    tables: Sequence[Ints]
-
-
 class Link(ABC):
     """A lasting connection to one source rank. Several pulls may read through it at once."""
+
+    notice = ""
+    """Why it works less well than it should, if so."""
 
     @abstractmethod
     def read(self, moves: Sequence[Move], claim: Claim, sink: Sink) -> None:
@@ -51,20 +56,26 @@ class Link(ABC):
 
 
 class Transport(ABC):
-    """One way in and out of one cache."""
+    """One way in and out of one cache.
+
+    Whatever cannot work raises TransportUnavailableError, with the reason and the remedy. `named`
+    means that the user asked for this transport, so it is used even where another is faster.
+    """
 
     name: ClassVar[str]
 
-    def __init__(self, cache: PagedCache, kernel: Kernel, peer_timeout: float) -> None:
-        self.cache, self.kernel, self.peer_timeout = cache, kernel, peer_timeout
+    def __init__(self, site: Site) -> None:
+        self.site = site
+
+    def prepare(self, named: bool) -> None:  # noqa: B027
+        """Do any slow set-up, once. It comes before `serve` and `connect`."""
 
     @abstractmethod
-    def serve(self, listen: Address, authorize: Authorize) -> bytes:
-        """Become a source, and return the endpoint that readers pass to `connect`."""
+    def serve(self, chunks: ChunkServer) -> bytes:
+        """Become a source, once, and return the endpoint that readers pass to `connect`."""
 
     @abstractmethod
-    def connect(self, remote: Remote, endpoint: bytes) -> Link:
-        """Raises TransportUnavailableError, with the reason, if this pair cannot use it."""
+    def connect(self, remote: Remote, endpoint: bytes, named: bool) -> Link: ...
 
-    @abstractmethod
-    def close(self) -> None: ...
+    def close(self) -> None:  # noqa: B027
+        """Also destroys any endpoint with a write in flight, so that its pull can end."""

@@ -1,20 +1,28 @@
-"""Between processes on one host: the reader maps the source's pool and copies each byte once."""
+"""Between processes on one host: the reader maps the source's pool and copies each byte once.
 
-from collections.abc import Sequence
+Host memory that we did not allocate cannot be mapped, so the operating system reads it for us.
+"""
+
+import os
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from os import getpid
+from functools import partial
 
 import numpy as np
 
 from kvtransfer.cache import PagedCache, memfd
 from kvtransfer.errors import TransportUnavailableError
+from kvtransfer.kernels.driver import Driver, DriverError, driver_of
 from kvtransfer.layout import Ints
 from kvtransfer.plan import Move
-from kvtransfer.rpc.trust import Address
 from kvtransfer.rpc.v1 import transport_pb2 as pb
-from kvtransfer.transport import cuda_ipc
-from kvtransfer.transport.base import Authorize, Claim, Link, Remote, Transport
+from kvtransfer.transport.base import Link, Remote, Transport
+from kvtransfer.transport.chunk_server import ChunkServer
+from kvtransfer.transport.chunk_wire import Claim
+from kvtransfer.transport.foreign import ForeignMemory
 from kvtransfer.transport.sink import Sink
+
+_Read = Callable[[Sequence[Move], Ints, Sequence[Ints], Sink], None]
 
 _served: dict[str, PagedCache] = {}
 """This process's own sources, by beacon. They need no mapping, and CUDA would refuse one."""
@@ -24,77 +32,91 @@ class LocalTransport(Transport):
     name = "local"
     _beacon: memfd.SharedFile | None = None
 
-    def serve(self, listen: Address, authorize: Authorize) -> bytes:
-        endpoint = pb.LocalEndpoint(pid=getpid())
-        if memfd.SUPPORTED:
-            self._beacon = memfd.SharedFile(0)
-            _served[self._beacon.name] = self.cache
-            endpoint.beacon.CopyFrom(pb.SharedFile(fd=self._beacon.fd, name=self._beacon.name))
+    def serve(self, chunks: ChunkServer) -> bytes:
+        if not memfd.SUPPORTED:
+            raise TransportUnavailableError("it needs Linux")
+        endpoint = pb.LocalEndpoint(pid=os.getpid())
         try:
-            self._export(endpoint)
-        except TransportUnavailableError as error:
-            endpoint.unavailable = str(error)
+            _export(self.site.cache, endpoint)
+        except DriverError as error:
+            raise TransportUnavailableError(
+                f"its GPU memory cannot be exported ({error}); allocate the pool without "
+                "expandable_segments or cudaMallocAsync in PYTORCH_CUDA_ALLOC_CONF"
+            ) from error
+        self._beacon = memfd.SharedFile(0)
+        _served[self._beacon.name] = self.site.cache
+        endpoint.beacon.CopyFrom(pb.SharedFile(fd=self._beacon.fd, name=self._beacon.name))
         return endpoint.SerializeToString()
 
-    def _export(self, endpoint: pb.LocalEndpoint) -> None:
-        cache, starts = self.cache, list[int]()
-        for tensor in cache.tensors:
-            if cache.file is not None:
-                start = tensor.untyped_storage().data_ptr()
-            elif cache.device.type == "cuda":
-                start, _ = cuda_ipc.allocation(cache.device.index, tensor.data_ptr())
-            else:
-                raise TransportUnavailableError("its host memory is not from PagedCache.allocate")
-            if start not in starts:
-                starts.append(start)
-            endpoint.tensors.add(segment=starts.index(start), offset=tensor.data_ptr() - start)
-        for start in starts:
-            if cache.file is not None:
-                endpoint.segments.add(file=pb.SharedFile(fd=cache.file.fd, name=cache.file.name))
-            else:
-                endpoint.segments.add(cuda_ipc=cuda_ipc.export(cache.device.index, start))
-
-    def connect(self, remote: Remote, endpoint: bytes) -> Link:
+    def connect(self, remote: Remote, endpoint: bytes, named: bool) -> Link:
         source = pb.LocalEndpoint.FromString(endpoint)
-        if not memfd.is_held(source.pid, source.beacon.fd, source.beacon.name):
+        alive = partial(memfd.is_held, source.pid, source.beacon.fd, source.beacon.name)
+        if not alive():
             raise TransportUnavailableError(
-                "it is on another host, in another PID namespace, or run by another user"
+                "it is on another host, in another PID namespace, or run by another user; "
+                "containers on one host need to share their PID and IPC namespaces"
             )
+        own = _served.get(source.beacon.name)
+        if own is not None and (own.device, own.layout) == (self.site.cache.device, remote.layout):
+            held = ExitStack()
+            held.callback([own].clear)  # Keeps its memory until the link closes.
+            return _LocalLink(own.addresses, _read_mapped, alive, held)
         with ExitStack() as mappings:
-            own = _served.get(source.beacon.name)
-            if own is not None and own.device == self.cache.device:
-                mappings.callback([own].clear)  # Keeps its memory until the link closes.
-                segments = [
-                    (int(a), own.layout.extent(i, own.blocks)) for i, a in enumerate(own.addresses)
-                ]
-                places = [pb.Placement(segment=i) for i in range(len(segments))]
-            elif source.unavailable:
-                raise TransportUnavailableError(source.unavailable)
-            else:
-                segments = [self._map(source.pid, segment, mappings) for segment in source.segments]
-                places = list(source.tensors)
-            return _LocalLink(source, _addresses(remote, segments, places), mappings.pop_all())
+            segments = [self._map(source.pid, segment, mappings) for segment in source.segments]
+            addresses, read = _addresses(remote, segments, source.tensors), _read_mapped
+            if any(segment.HasField("private") for segment in source.segments):
+                memory = ForeignMemory(source.pid, int(addresses[0]), self.site.kernel.threads)
+                mappings.callback(memory.close)
+                read = memory.read
+            return _LocalLink(addresses, read, alive, mappings.pop_all())
 
     def _map(self, pid: int, segment: pb.Segment, mappings: ExitStack) -> tuple[int, int]:
-        """The segment's address here, and its size."""
-        device = self.cache.device
+        """The segment's address, as our reads must name it, and its size."""
+        device = self.site.cache.device
         if segment.HasField("cuda_ipc") != (device.type == "cuda"):
             raise TransportUnavailableError("one cache is in host memory and the other on a GPU")
-        if device.type == "cuda":
-            address = cuda_ipc.attach(device.index, segment.cuda_ipc)
-            mappings.callback(cuda_ipc.detach, device.index, address)
-            return cuda_ipc.allocation(device.index, address)
+        if segment.HasField("private"):
+            return segment.private.address, segment.private.size
         try:
-            memory = memfd.map_remote(pid, segment.file.fd, segment.file.name)
+            if device.type == "cuda":
+                with driver_of(device.index) as driver:
+                    address = driver.attach(segment.cuda_ipc)
+                    mappings.callback(_detach, driver, address)
+                    return driver.allocation(address)
+            memory = mappings.enter_context(
+                memfd.map_remote(pid, segment.file.fd, segment.file.name)
+            )
         except (OSError, ValueError) as error:
             raise TransportUnavailableError(f"its pool cannot be mapped: {error}") from error
-        mappings.enter_context(memory)
         return np.frombuffer(memory, np.uint8).ctypes.data, len(memory)
 
     def close(self) -> None:
         if self._beacon is not None:
-            del _served[self._beacon.name]
+            _served.pop(self._beacon.name, None)
             self._beacon.close()
+
+
+def _export(cache: PagedCache, endpoint: pb.LocalEndpoint) -> None:
+    numbers: dict[int, int] = {}
+    for tensor in cache.tensors:
+        start, size = tensor.untyped_storage().data_ptr(), tensor.untyped_storage().nbytes()
+        if cache.device.type == "cuda":
+            with driver_of(cache.device.index) as driver:
+                start, _ = driver.allocation(tensor.data_ptr())
+                segment = pb.Segment(cuda_ipc=driver.export(start))
+        elif cache.file is not None:
+            segment = pb.Segment(file=pb.SharedFile(fd=cache.file.fd, name=cache.file.name))
+        else:
+            segment = pb.Segment(private=pb.Region(address=start, size=size))
+        if start not in numbers:
+            numbers[start] = len(numbers)
+            endpoint.segments.append(segment)
+        endpoint.tensors.add(segment=numbers[start], offset=tensor.data_ptr() - start)
+
+
+def _detach(driver: Driver, address: int) -> None:
+    with driver:
+        driver.detach(address)
 
 
 def _addresses(
@@ -108,19 +130,26 @@ def _addresses(
     )
     if not fits:
         raise TransportUnavailableError("its pool is smaller than its layout says")
-    return np.array([segments[place.segment][0] + place.offset for place in places])
+    return np.array([segments[place.segment][0] + place.offset for place in places], np.int64)
+
+
+def _read_mapped(
+    moves: Sequence[Move], addresses: Ints, tables: Sequence[Ints], sink: Sink
+) -> None:
+    sink.read(moves, addresses, tables)
 
 
 class _LocalLink(Link):
-    def __init__(self, source: pb.LocalEndpoint, addresses: Ints, mappings: ExitStack) -> None:
-        self._source, self._addresses, self._mappings = source, addresses, mappings
+    def __init__(
+        self, addresses: Ints, read: _Read, alive: Callable[[], bool], mappings: ExitStack
+    ) -> None:
+        self._addresses, self._read, self._alive, self._mappings = addresses, read, alive, mappings
 
     def read(self, moves: Sequence[Move], claim: Claim, sink: Sink) -> None:
-        sink.read(moves, self._addresses, claim.tables)
+        self._read(moves, self._addresses, claim.tables, sink)
 
     def alive(self) -> bool:
-        source = self._source
-        return memfd.is_held(source.pid, source.beacon.fd, source.beacon.name)
+        return self._alive()
 
     def close(self) -> None:
         self._mappings.close()

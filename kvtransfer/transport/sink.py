@@ -37,6 +37,8 @@ class Sink:
     """Held around every write. It refuses once the pull has ended, which waits for it."""
     check: Callable[[], None]
     """Raises once the pull has ended, and renews its leases when they are due."""
+    fail: Callable[[BaseException], None]
+    """Ends the pull, for a transport that cannot raise because a write is still in flight."""
 
     def read(self, moves: Sequence[Move], addresses: Ints, tables: Sequence[Ints]) -> None:
         """Land moves from a pool that this device can address."""
@@ -53,7 +55,7 @@ class Sink:
     def copy(self, moves: Sequence[tuple[Move, End]]) -> None:
         """Land moves, each from where its source lies."""
         self.check()
-        direct = [self._copy(move, source) for move, source in moves if not move.converts]
+        direct = [self.toward(move, source) for move, source in moves if not move.converts]
         with self.writing():
             self.kernel.run(direct)
         for move, source in moves:
@@ -72,8 +74,9 @@ class Sink:
     def _scatter(self, move: Move, packed: Tensor) -> None:
         source = End.packed(packed.data_ptr(), len(move.dst), move.runs.counts, move.dst.row)
         with self.writing():
-            self.kernel.run([self._copy(move, source)])
+            self.kernel.run([self.toward(move, source)])
 
-    def _copy(self, move: Move, source: End) -> Copy:
+    def toward(self, move: Move, source: End) -> Copy:
+        """The copy from there into the pull's blocks. Run it only inside `writing`."""
         target = move.dst.locate(move.runs, self.cache.addresses, self.tables)
         return Copy(source, target, move.runs.counts, move.dst.row)

@@ -184,7 +184,7 @@ def test_auto_falls_back_once_and_a_named_transport_never(source, reader, monkey
     connector = reader()
     for _ in range(2):
         assert connector.pull(source.offer(40), range(40), TABLES).result().transport == "zmq"
-    assert connector.fallbacks == {"local": 1}
+    assert connector.fallbacks == {"local": 1, "ucx": 1}
     assert caplog.text.count("another host") == 1
 
 

@@ -12,7 +12,7 @@ from kvtransfer import Connector, KVLayout, PagedCache
 from kvtransfer.errors import CorruptDataError, TransferError
 from kvtransfer.plan import Runs
 from kvtransfer.rpc.trust import Address
-from kvtransfer.transport import zmq as transport
+from kvtransfer.transport.chunk_client import ChunkLink
 from tests.cells import mla
 from tests.ranks import holds, write
 
@@ -55,7 +55,7 @@ def flipping_proxy(target, position):
 
 
 def test_a_flipped_bit_fails_the_pull_and_not_the_next(source, reader, opened, monkeypatch):
-    connect = transport._ZmqLink._connect
+    connect = ChunkLink._connect
 
     def through_proxy(link):
         real = link._address
@@ -64,7 +64,7 @@ def test_a_flipped_bit_fails_the_pull_and_not_the_next(source, reader, opened, m
         monkeypatch.undo()
         return lane
 
-    monkeypatch.setattr(transport._ZmqLink, "_connect", through_proxy)
+    monkeypatch.setattr(ChunkLink, "_connect", through_proxy)
     offer = source.offer(range(40), TABLES)
     with pytest.raises(CorruptDataError, match="checksum"):
         reader.pull(offer.ticket, range(40), TABLES).result()
@@ -86,8 +86,10 @@ def test_a_flipped_bit_fails_the_pull_and_not_the_next(source, reader, opened, m
     ],
 )
 def test_a_request_reaches_only_its_own_lease(source, reader, monkeypatch, change, message):
-    request = transport._request
-    monkeypatch.setattr(transport, "_request", lambda n, *rest: request(n, *change(*rest)))
+    request = ChunkLink._request
+    monkeypatch.setattr(
+        ChunkLink, "_request", lambda *given: request(*given[:2], *change(*given[2:]))
+    )
     with pytest.raises(TransferError, match=message):
         reader.pull(source.offer(range(40), TABLES).ticket, range(40), TABLES).result()
     assert not any(tensor.any() for tensor in reader.cache.tensors)

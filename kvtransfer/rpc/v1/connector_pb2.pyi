@@ -37,25 +37,30 @@ class DescribeRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class Description(_message.Message):
-    __slots__ = ("incarnation", "layout", "blocks", "endpoints", "shortcut")
-    class EndpointsEntry(_message.Message):
-        __slots__ = ("key", "value")
-        KEY_FIELD_NUMBER: _ClassVar[int]
-        VALUE_FIELD_NUMBER: _ClassVar[int]
-        key: str
-        value: bytes
-        def __init__(self, key: _Optional[str] = ..., value: _Optional[bytes] = ...) -> None: ...
+    __slots__ = ("incarnation", "layout", "blocks", "shortcut")
     INCARNATION_FIELD_NUMBER: _ClassVar[int]
     LAYOUT_FIELD_NUMBER: _ClassVar[int]
     BLOCKS_FIELD_NUMBER: _ClassVar[int]
-    ENDPOINTS_FIELD_NUMBER: _ClassVar[int]
     SHORTCUT_FIELD_NUMBER: _ClassVar[int]
     incarnation: bytes
     layout: _layout_pb2.Layout
     blocks: int
-    endpoints: _containers.ScalarMap[str, bytes]
     shortcut: Shortcut
-    def __init__(self, incarnation: _Optional[bytes] = ..., layout: _Optional[_Union[_layout_pb2.Layout, _Mapping]] = ..., blocks: _Optional[int] = ..., endpoints: _Optional[_Mapping[str, bytes]] = ..., shortcut: _Optional[_Union[Shortcut, _Mapping]] = ...) -> None: ...
+    def __init__(self, incarnation: _Optional[bytes] = ..., layout: _Optional[_Union[_layout_pb2.Layout, _Mapping]] = ..., blocks: _Optional[int] = ..., shortcut: _Optional[_Union[Shortcut, _Mapping]] = ...) -> None: ...
+
+class ConnectRequest(_message.Message):
+    __slots__ = ("transport", "named")
+    TRANSPORT_FIELD_NUMBER: _ClassVar[int]
+    NAMED_FIELD_NUMBER: _ClassVar[int]
+    transport: str
+    named: bool
+    def __init__(self, transport: _Optional[str] = ..., named: bool = ...) -> None: ...
+
+class Endpoint(_message.Message):
+    __slots__ = ("message",)
+    MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    message: bytes
+    def __init__(self, message: _Optional[bytes] = ...) -> None: ...
 
 class Shortcut(_message.Message):
     __slots__ = ("name", "key")

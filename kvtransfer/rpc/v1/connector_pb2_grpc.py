@@ -41,6 +41,11 @@ class ConnectorStub(object):
                 request_serializer=kvtransfer_dot_rpc_dot_v1_dot_connector__pb2.DescribeRequest.SerializeToString,
                 response_deserializer=kvtransfer_dot_rpc_dot_v1_dot_connector__pb2.Description.FromString,
                 _registered_method=True)
+        self.Connect = channel.unary_unary(
+                '/kvtransfer.v1.Connector/Connect',
+                request_serializer=kvtransfer_dot_rpc_dot_v1_dot_connector__pb2.ConnectRequest.SerializeToString,
+                response_deserializer=kvtransfer_dot_rpc_dot_v1_dot_connector__pb2.Endpoint.FromString,
+                _registered_method=True)
         self.Claim = channel.unary_unary(
                 '/kvtransfer.v1.Connector/Claim',
                 request_serializer=kvtransfer_dot_rpc_dot_v1_dot_connector__pb2.ClaimRequest.SerializeToString,
@@ -69,7 +74,14 @@ class ConnectorServicer(object):
     """
 
     def Describe(self, request, context):
-        """The layout and how to reach its memory. Constant for an incarnation.
+        """Constant for an incarnation.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Connect(self, request, context):
+        """How to reach the pool over one transport. Fails with the reason if that is not possible.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -112,6 +124,11 @@ def add_ConnectorServicer_to_server(servicer, server):
                     servicer.Describe,
                     request_deserializer=kvtransfer_dot_rpc_dot_v1_dot_connector__pb2.DescribeRequest.FromString,
                     response_serializer=kvtransfer_dot_rpc_dot_v1_dot_connector__pb2.Description.SerializeToString,
+            ),
+            'Connect': grpc.unary_unary_rpc_method_handler(
+                    servicer.Connect,
+                    request_deserializer=kvtransfer_dot_rpc_dot_v1_dot_connector__pb2.ConnectRequest.FromString,
+                    response_serializer=kvtransfer_dot_rpc_dot_v1_dot_connector__pb2.Endpoint.SerializeToString,
             ),
             'Claim': grpc.unary_unary_rpc_method_handler(
                     servicer.Claim,
@@ -163,6 +180,33 @@ class Connector(object):
             '/kvtransfer.v1.Connector/Describe',
             kvtransfer_dot_rpc_dot_v1_dot_connector__pb2.DescribeRequest.SerializeToString,
             kvtransfer_dot_rpc_dot_v1_dot_connector__pb2.Description.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Connect(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvtransfer.v1.Connector/Connect',
+            kvtransfer_dot_rpc_dot_v1_dot_connector__pb2.ConnectRequest.SerializeToString,
+            kvtransfer_dot_rpc_dot_v1_dot_connector__pb2.Endpoint.FromString,
             options,
             channel_credentials,
             insecure,

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!kvtransfer/rpc/v1/transport.proto\x12\rkvtransfer.v1\"\xb1\x01\n\rLocalEndpoint\x12\x0b\n\x03pid\x18\x01 \x01(\r\x12)\n\x06\x62\x65\x61\x63on\x18\x02 \x01(\x0b\x32\x19.kvtransfer.v1.SharedFile\x12(\n\x08segments\x18\x03 \x03(\x0b\x32\x16.kvtransfer.v1.Segment\x12)\n\x07tensors\x18\x04 \x03(\x0b\x32\x18.kvtransfer.v1.Placement\x12\x13\n\x0bunavailable\x18\x05 \x01(\t\"&\n\nSharedFile\x12\n\n\x02\x66\x64\x18\x01 \x01(\r\x12\x0c\n\x04name\x18\x02 \x01(\t\"R\n\x07Segment\x12)\n\x04\x66ile\x18\x01 \x01(\x0b\x32\x19.kvtransfer.v1.SharedFileH\x00\x12\x12\n\x08\x63uda_ipc\x18\x02 \x01(\x0cH\x00\x42\x08\n\x06handle\",\n\tPlacement\x12\x0f\n\x07segment\x18\x01 \x01(\r\x12\x0e\n\x06offset\x18\x02 \x01(\x04\"\x1b\n\x0bZmqEndpoint\x12\x0c\n\x04port\x18\x01 \x01(\r\"\x8e\x01\n\x0c\x43hunkRequest\x12\n\n\x02id\x18\x01 \x01(\x04\x12\r\n\x05lease\x18\x02 \x01(\x0c\x12\x0c\n\x04pull\x18\x03 \x01(\x0c\x12\x0e\n\x06planes\x18\x04 \x01(\x0c\x12\x12\n\nhead_start\x18\x05 \x01(\r\x12\x11\n\thead_stop\x18\x06 \x01(\r\x12\x0e\n\x06starts\x18\x07 \x01(\x0c\x12\x0e\n\x06\x63ounts\x18\x08 \x01(\x0c\"K\n\nChunkReply\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x10\n\x08\x63hecksum\x18\x02 \x01(\x06\x12\x0e\n\x06reason\x18\x03 \x01(\t\x12\x0f\n\x07message\x18\x04 \x01(\tb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!kvtransfer/rpc/v1/transport.proto\x12\rkvtransfer.v1\"\x9c\x01\n\rLocalEndpoint\x12\x0b\n\x03pid\x18\x01 \x01(\r\x12)\n\x06\x62\x65\x61\x63on\x18\x02 \x01(\x0b\x32\x19.kvtransfer.v1.SharedFile\x12(\n\x08segments\x18\x03 \x03(\x0b\x32\x16.kvtransfer.v1.Segment\x12)\n\x07tensors\x18\x04 \x03(\x0b\x32\x18.kvtransfer.v1.Placement\"&\n\nSharedFile\x12\n\n\x02\x66\x64\x18\x01 \x01(\r\x12\x0c\n\x04name\x18\x02 \x01(\t\"|\n\x07Segment\x12)\n\x04\x66ile\x18\x01 \x01(\x0b\x32\x19.kvtransfer.v1.SharedFileH\x00\x12\x12\n\x08\x63uda_ipc\x18\x02 \x01(\x0cH\x00\x12(\n\x07private\x18\x03 \x01(\x0b\x32\x15.kvtransfer.v1.RegionH\x00\x42\x08\n\x06handle\"\'\n\x06Region\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\x04\x12\x0c\n\x04size\x18\x02 \x01(\x04\",\n\tPlacement\x12\x0f\n\x07segment\x18\x01 \x01(\r\x12\x0e\n\x06offset\x18\x02 \x01(\x04\"\x1b\n\x0bZmqEndpoint\x12\x0c\n\x04port\x18\x01 \x01(\r\"]\n\x0bUcxEndpoint\x12\x10\n\x08metadata\x18\x01 \x01(\x0c\x12\x0e\n\x06\x64\x65vice\x18\x02 \x01(\x11\x12\x0f\n\x07tensors\x18\x03 \x03(\x04\x12\r\n\x05slots\x18\x04 \x01(\x04\x12\x0c\n\x04port\x18\x05 \x01(\r\"\xb1\x01\n\x0c\x43hunkRequest\x12\n\n\x02id\x18\x01 \x01(\x04\x12\r\n\x05lease\x18\x02 \x01(\x0c\x12\x0c\n\x04pull\x18\x03 \x01(\x0c\x12\x0e\n\x06planes\x18\x04 \x01(\x0c\x12\x12\n\nhead_start\x18\x05 \x01(\r\x12\x11\n\thead_stop\x18\x06 \x01(\r\x12\x0e\n\x06starts\x18\x07 \x01(\x0c\x12\x0e\n\x06\x63ounts\x18\x08 \x01(\x0c\x12\x11\n\ttransport\x18\t \x01(\t\x12\x0e\n\x06landed\x18\n \x01(\x04\"K\n\nChunkReply\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x10\n\x08\x63hecksum\x18\x02 \x01(\x06\x12\x0e\n\x06reason\x18\x03 \x01(\t\x12\x0f\n\x07message\x18\x04 \x01(\tb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -32,17 +32,21 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'kvtransfer.rpc.v1.transport
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_LOCALENDPOINT']._serialized_start=53
-  _globals['_LOCALENDPOINT']._serialized_end=230
-  _globals['_SHAREDFILE']._serialized_start=232
-  _globals['_SHAREDFILE']._serialized_end=270
-  _globals['_SEGMENT']._serialized_start=272
-  _globals['_SEGMENT']._serialized_end=354
-  _globals['_PLACEMENT']._serialized_start=356
-  _globals['_PLACEMENT']._serialized_end=400
-  _globals['_ZMQENDPOINT']._serialized_start=402
-  _globals['_ZMQENDPOINT']._serialized_end=429
-  _globals['_CHUNKREQUEST']._serialized_start=432
-  _globals['_CHUNKREQUEST']._serialized_end=574
-  _globals['_CHUNKREPLY']._serialized_start=576
-  _globals['_CHUNKREPLY']._serialized_end=651
+  _globals['_LOCALENDPOINT']._serialized_end=209
+  _globals['_SHAREDFILE']._serialized_start=211
+  _globals['_SHAREDFILE']._serialized_end=249
+  _globals['_SEGMENT']._serialized_start=251
+  _globals['_SEGMENT']._serialized_end=375
+  _globals['_REGION']._serialized_start=377
+  _globals['_REGION']._serialized_end=416
+  _globals['_PLACEMENT']._serialized_start=418
+  _globals['_PLACEMENT']._serialized_end=462
+  _globals['_ZMQENDPOINT']._serialized_start=464
+  _globals['_ZMQENDPOINT']._serialized_end=491
+  _globals['_UCXENDPOINT']._serialized_start=493
+  _globals['_UCXENDPOINT']._serialized_end=586
+  _globals['_CHUNKREQUEST']._serialized_start=589
+  _globals['_CHUNKREQUEST']._serialized_end=766
+  _globals['_CHUNKREPLY']._serialized_start=768
+  _globals['_CHUNKREPLY']._serialized_end=843
 # @@protoc_insertion_point(module_scope)

@@ -6,18 +6,16 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class LocalEndpoint(_message.Message):
-    __slots__ = ("pid", "beacon", "segments", "tensors", "unavailable")
+    __slots__ = ("pid", "beacon", "segments", "tensors")
     PID_FIELD_NUMBER: _ClassVar[int]
     BEACON_FIELD_NUMBER: _ClassVar[int]
     SEGMENTS_FIELD_NUMBER: _ClassVar[int]
     TENSORS_FIELD_NUMBER: _ClassVar[int]
-    UNAVAILABLE_FIELD_NUMBER: _ClassVar[int]
     pid: int
     beacon: SharedFile
     segments: _containers.RepeatedCompositeFieldContainer[Segment]
     tensors: _containers.RepeatedCompositeFieldContainer[Placement]
-    unavailable: str
-    def __init__(self, pid: _Optional[int] = ..., beacon: _Optional[_Union[SharedFile, _Mapping]] = ..., segments: _Optional[_Iterable[_Union[Segment, _Mapping]]] = ..., tensors: _Optional[_Iterable[_Union[Placement, _Mapping]]] = ..., unavailable: _Optional[str] = ...) -> None: ...
+    def __init__(self, pid: _Optional[int] = ..., beacon: _Optional[_Union[SharedFile, _Mapping]] = ..., segments: _Optional[_Iterable[_Union[Segment, _Mapping]]] = ..., tensors: _Optional[_Iterable[_Union[Placement, _Mapping]]] = ...) -> None: ...
 
 class SharedFile(_message.Message):
     __slots__ = ("fd", "name")
@@ -28,12 +26,22 @@ class SharedFile(_message.Message):
     def __init__(self, fd: _Optional[int] = ..., name: _Optional[str] = ...) -> None: ...
 
 class Segment(_message.Message):
-    __slots__ = ("file", "cuda_ipc")
+    __slots__ = ("file", "cuda_ipc", "private")
     FILE_FIELD_NUMBER: _ClassVar[int]
     CUDA_IPC_FIELD_NUMBER: _ClassVar[int]
+    PRIVATE_FIELD_NUMBER: _ClassVar[int]
     file: SharedFile
     cuda_ipc: bytes
-    def __init__(self, file: _Optional[_Union[SharedFile, _Mapping]] = ..., cuda_ipc: _Optional[bytes] = ...) -> None: ...
+    private: Region
+    def __init__(self, file: _Optional[_Union[SharedFile, _Mapping]] = ..., cuda_ipc: _Optional[bytes] = ..., private: _Optional[_Union[Region, _Mapping]] = ...) -> None: ...
+
+class Region(_message.Message):
+    __slots__ = ("address", "size")
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    address: int
+    size: int
+    def __init__(self, address: _Optional[int] = ..., size: _Optional[int] = ...) -> None: ...
 
 class Placement(_message.Message):
     __slots__ = ("segment", "offset")
@@ -49,8 +57,22 @@ class ZmqEndpoint(_message.Message):
     port: int
     def __init__(self, port: _Optional[int] = ...) -> None: ...
 
+class UcxEndpoint(_message.Message):
+    __slots__ = ("metadata", "device", "tensors", "slots", "port")
+    METADATA_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_FIELD_NUMBER: _ClassVar[int]
+    TENSORS_FIELD_NUMBER: _ClassVar[int]
+    SLOTS_FIELD_NUMBER: _ClassVar[int]
+    PORT_FIELD_NUMBER: _ClassVar[int]
+    metadata: bytes
+    device: int
+    tensors: _containers.RepeatedScalarFieldContainer[int]
+    slots: int
+    port: int
+    def __init__(self, metadata: _Optional[bytes] = ..., device: _Optional[int] = ..., tensors: _Optional[_Iterable[int]] = ..., slots: _Optional[int] = ..., port: _Optional[int] = ...) -> None: ...
+
 class ChunkRequest(_message.Message):
-    __slots__ = ("id", "lease", "pull", "planes", "head_start", "head_stop", "starts", "counts")
+    __slots__ = ("id", "lease", "pull", "planes", "head_start", "head_stop", "starts", "counts", "transport", "landed")
     ID_FIELD_NUMBER: _ClassVar[int]
     LEASE_FIELD_NUMBER: _ClassVar[int]
     PULL_FIELD_NUMBER: _ClassVar[int]
@@ -59,6 +81,8 @@ class ChunkRequest(_message.Message):
     HEAD_STOP_FIELD_NUMBER: _ClassVar[int]
     STARTS_FIELD_NUMBER: _ClassVar[int]
     COUNTS_FIELD_NUMBER: _ClassVar[int]
+    TRANSPORT_FIELD_NUMBER: _ClassVar[int]
+    LANDED_FIELD_NUMBER: _ClassVar[int]
     id: int
     lease: bytes
     pull: bytes
@@ -67,7 +91,9 @@ class ChunkRequest(_message.Message):
     head_stop: int
     starts: bytes
     counts: bytes
-    def __init__(self, id: _Optional[int] = ..., lease: _Optional[bytes] = ..., pull: _Optional[bytes] = ..., planes: _Optional[bytes] = ..., head_start: _Optional[int] = ..., head_stop: _Optional[int] = ..., starts: _Optional[bytes] = ..., counts: _Optional[bytes] = ...) -> None: ...
+    transport: str
+    landed: int
+    def __init__(self, id: _Optional[int] = ..., lease: _Optional[bytes] = ..., pull: _Optional[bytes] = ..., planes: _Optional[bytes] = ..., head_start: _Optional[int] = ..., head_stop: _Optional[int] = ..., starts: _Optional[bytes] = ..., counts: _Optional[bytes] = ..., transport: _Optional[str] = ..., landed: _Optional[int] = ...) -> None: ...
 
 class ChunkReply(_message.Message):
     __slots__ = ("id", "checksum", "reason", "message")

@@ -116,7 +116,7 @@ def _verify(
     filled = [_Rank.poisoned(at, tables(at)).write(truth, tokens - 1) for at in sources]
     for layout in destinations:
         ours = _Rank.poisoned(layout, tables(layout))
-        sink = Sink(ours.cache, kernel, ours.tables, nullcontext, lambda: None)
+        sink = Sink(ours.cache, kernel, ours.tables, nullcontext, lambda: None, lambda _: None)
         for move in Planner(sources, layout, allow_lossy=lossy).plan(0, tokens):
             sink.read([move], filled[move.source].cache.addresses, filled[move.source].tables)
         expected = _Rank.poisoned(layout, ours.tables).write(truth, tokens)

@@ -21,6 +21,7 @@ class WorkerSettings(EngineSettings):
     advertise_host: str | None = None
     data_port: int = 0
     transport: str = "auto"
+    ucx_devices: str | None = None
     allow_lossy: bool = False
     token: str | None = field(default=None, repr=False)
     insecure: bool = False

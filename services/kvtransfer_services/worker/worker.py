@@ -8,8 +8,8 @@ from typing import Self
 import grpc
 
 from kvtransfer import Connector, Prompt, Sampling, Ticket, WorkerInfo
+from kvtransfer.connector.routes import check_transport, resolve_ucx_devices
 from kvtransfer.errors import (
-    ConfigError,
     InvalidRequestError,
     InvalidTicketError,
     OverloadedError,
@@ -19,7 +19,6 @@ from kvtransfer.rpc.server import Service, check_port
 from kvtransfer.rpc.trust import Address, Trust
 from kvtransfer.rpc.v1 import connector_pb2
 from kvtransfer.rpc.v1 import worker_pb2 as pb
-from kvtransfer.transport import TRANSPORTS
 from kvtransfer_services.engine.engine import Engine
 from kvtransfer_services.worker.call import Call
 from kvtransfer_services.worker.counters import Counters
@@ -45,6 +44,7 @@ class Worker:
                 advertise_host=settings.advertise_host,
                 data_port=settings.data_port,
                 transport=settings.transport,
+                ucx_devices=settings.ucx_devices,
                 allow_lossy=settings.allow_lossy,
                 token=settings.token,
                 insecure=settings.insecure,
@@ -146,13 +146,11 @@ class Worker:
 
 def _check(settings: WorkerSettings) -> Address:
     """Refuse now what the connector would refuse only after the weights had loaded."""
-    if settings.transport not in ("auto", *TRANSPORTS):
-        raise ConfigError(
-            f"--transport is {settings.transport}; choose from auto, {', '.join(TRANSPORTS)}"
-        )
+    check_transport(settings.transport)
     host, trust = settings.host.strip("[]"), Trust.of(settings.token, settings.insecure)
     for port in (settings.port, settings.data_port):
         check_port(Address(host, port), trust)
+    resolve_ucx_devices(settings.ucx_devices, None, trust)
     return Address(host, settings.port)
 
 

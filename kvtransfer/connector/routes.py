@@ -1,0 +1,86 @@
+"""One connector's transports: which it serves to readers, and which it takes to a source."""
+
+import logging
+import os
+import threading
+from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
+
+from kvtransfer.errors import ConfigError, TransportUnavailableError
+from kvtransfer.rpc.trust import Address, Trust
+from kvtransfer.transport import TRANSPORTS, Link, Remote, Site
+from kvtransfer.transport.chunk_server import ChunkServer
+
+log = logging.getLogger(__name__)
+
+
+def check_transport(name: str) -> None:
+    if name != "auto" and name not in TRANSPORTS:
+        raise ConfigError(
+            f"transport {name!r} is unknown; choose from auto, {', '.join(TRANSPORTS)}"
+        )
+
+
+def resolve_ucx_devices(given: str | None, listen: Address | None, trust: Trust) -> str:
+    """UCX listens on every device that it is given, so the loopback rule holds for it too."""
+    trusting = trust.token is not None or trust.insecure
+    if given and given != "lo" and not trusting:
+        raise ConfigError(
+            f"refusing to open UCX devices {given} without a cluster token; "
+            "set KVTRANSFER_TOKEN, or pass --insecure on a network that you trust"
+        )
+    exposed = trusting and not (listen and listen.is_loopback)
+    return given or (os.environ.get("UCX_NET_DEVICES") or "all" if exposed else "lo")
+
+
+class Routes:
+    def __init__(self, site: Site, choice: str) -> None:
+        self.fallbacks = Counter[str]()
+        self._choice = choice
+        self._transports = {name: kind(site) for name, kind in TRANSPORTS.items()}
+        self._chunks: ChunkServer | None = None
+        self._endpoints: dict[str, bytes] = {}
+        self._lock = threading.Lock()
+
+    def start(self, chunks: ChunkServer | None) -> None:
+        """Set up now whatever will probably be used, so that no request pays for it."""
+        self._chunks = chunks
+        for name, transport in self._transports.items():
+            try:
+                transport.prepare(named=name == self._choice)
+            except TransportUnavailableError as error:
+                if name == self._choice:
+                    raise ConfigError(f"transport {name} cannot be used: {error}") from None
+            if chunks is not None:
+                with suppress(TransportUnavailableError):
+                    self.endpoint(name, named=name == self._choice)
+
+    def endpoint(self, name: str, named: bool) -> bytes:
+        if name not in self._transports or self._chunks is None:
+            raise TransportUnavailableError("it does not serve that transport")
+        self._transports[name].prepare(named)
+        with self._lock:
+            if name not in self._endpoints:
+                self._endpoints[name] = self._transports[name].serve(self._chunks)
+            return self._endpoints[name]
+
+    def connect(self, remote: Remote, endpoint: Callable[[str, bool], bytes]) -> tuple[str, Link]:
+        """The first transport that works. `endpoint` asks the source."""
+        named, refusals = self._choice != "auto", {}
+        for name in [self._choice] if named else self._transports:
+            try:
+                self._transports[name].prepare(named)
+                link = self._transports[name].connect(remote, endpoint(name, named), named)
+            except TransportUnavailableError as error:
+                refusals[name] = f"cannot read {remote.address} over {name}: {error}"
+                continue
+            for refusal in refusals.values():
+                log.warning("%s; using %s", refusal, name)
+            self.fallbacks.update(refusals.keys())
+            return name, link
+        raise TransportUnavailableError("; ".join(refusals.values()))
+
+    def close(self) -> None:
+        for transport in self._transports.values():
+            transport.close()

@@ -1,0 +1,76 @@
+"""The few CUDA driver calls that we make without torch.
+
+torch shares memory through reference counts in files, which outlive a killed process. And its
+dispatcher takes longer to queue a small upload than a GPU takes to copy a whole prompt's KV.
+"""
+
+import ctypes
+from ctypes import byref, c_size_t, c_uint64, c_void_p
+from functools import cache
+
+_LAZY_PEER_ACCESS = 1
+
+
+class DriverError(OSError):
+    pass
+
+
+class _Handle(ctypes.Structure):
+    _fields_ = [("opaque", ctypes.c_ubyte * 64)]
+
+
+class Driver:
+    """One device. Make every call inside `with driver:`, which gives the thread torch's context."""
+
+    def __init__(self, index: int) -> None:
+        self._library = ctypes.CDLL("libcuda.so.1")
+        device, self._context = ctypes.c_int(), c_void_p()
+        self._call("cuDeviceGet", byref(device), index)
+        self._call("cuDevicePrimaryCtxRetain", byref(self._context), device)
+
+    def __enter__(self) -> "Driver":
+        self._call("cuCtxPushCurrent_v2", self._context)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._library.cuCtxPopCurrent_v2(byref(c_void_p()))
+
+    def _call(self, name: str, *arguments: object) -> None:
+        if status := getattr(self._library, name)(*arguments):
+            text = ctypes.c_char_p()
+            self._library.cuGetErrorString(status, byref(text))
+            raise DriverError(f"{name} failed: {(text.value or b'?').decode()}")
+
+    def copy(self, dst: int, src: int, size: int, stream: int) -> None:
+        """Queue a contiguous copy. Either side may be pinned host memory."""
+        self._call("cuMemcpyAsync", c_uint64(dst), c_uint64(src), c_size_t(size), c_void_p(stream))
+
+    def synchronize(self, stream: int) -> None:
+        self._call("cuStreamSynchronize", c_void_p(stream))
+
+    def allocation(self, address: int) -> tuple[int, int]:
+        """The start and the size of the allocation that holds an address."""
+        start, size = c_uint64(), c_size_t()
+        self._call("cuMemGetAddressRange_v2", byref(start), byref(size), c_uint64(address))
+        return start.value, size.value
+
+    def export(self, start: int) -> bytes:
+        handle = _Handle()
+        self._call("cuIpcGetMemHandle", byref(handle), c_uint64(start))
+        return bytes(handle)
+
+    def attach(self, handle: bytes) -> int:
+        """Map an allocation that another process exported, and return its address here."""
+        if len(handle) != ctypes.sizeof(_Handle):
+            raise DriverError(f"a CUDA IPC handle cannot be {len(handle)} bytes long")
+        address, parsed = c_uint64(), _Handle.from_buffer_copy(handle)
+        self._call("cuIpcOpenMemHandle_v2", byref(address), parsed, _LAZY_PEER_ACCESS)
+        return address.value
+
+    def detach(self, address: int) -> None:
+        self._library.cuIpcCloseMemHandle(c_uint64(address))
+
+
+@cache
+def driver_of(index: int) -> Driver:
+    return Driver(index)

@@ -1,0 +1,157 @@
+"""The reader's end of a data port.
+
+It keeps a few requests ahead, so that the source's packing, the network and our unpacking overlap
+in a bounded amount of memory.
+"""
+
+import time
+from collections import deque
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import zmq
+from google.protobuf.message import DecodeError
+
+from kvtransfer.errors import CorruptDataError, OverloadedError, PeerUnavailableError, from_reason
+from kvtransfer.plan import Move
+from kvtransfer.rpc.codec import ints_to_bytes
+from kvtransfer.rpc.trust import Address
+from kvtransfer.rpc.v1 import transport_pb2 as pb
+from kvtransfer.transport.chunk_wire import Claim, checksum, open_socket
+from kvtransfer.transport.credit import POLL_SECONDS, Credit
+
+# Chunks asked for and not yet landed. The middle bound keeps a silent peer from taking them all.
+_PER_READ, _PER_SOURCE, _IN_ALL = 4, 8, 32
+_IDLE_LANES = 16
+
+Land = Callable[[Move, memoryview], None]
+
+
+class ChunkClient:
+    def __init__(self, peer_timeout: float) -> None:
+        self.context: zmq.Context[Any] = zmq.Context()
+        self.peer_timeout, self.credit = peer_timeout, Credit(_IN_ALL)
+
+    def close(self) -> None:
+        self.context.destroy()
+
+
+@dataclass
+class _Lane:
+    """A connection, which one read uses at a time."""
+
+    socket: "zmq.Socket[bytes]"
+    sent: int = 0
+    landed: int = 0
+
+
+class ChunkLink:
+    """The connections to one source's data port."""
+
+    def __init__(self, client: ChunkClient, address: Address, transport: str) -> None:
+        self._client, self._address, self._transport = client, address, transport
+        self._credit = Credit(_PER_SOURCE)
+        self._idle: list[_Lane] = []
+
+    def fetch(
+        self, chunks: Iterable[Move], claim: Claim, check: Callable[[], None], land: Land
+    ) -> None:
+        """Ask for every chunk, and call `land` with each reply's payload."""
+        lane = None
+        with suppress(IndexError):
+            lane = self._idle.pop()
+        lane = lane or self._connect()
+        try:
+            self._exchange(lane, deque(chunks), claim, check, land)
+        except BaseException:
+            lane.socket.close()  # Replies are still on their way, and must reach no other read.
+            raise
+        farewell = pb.ChunkRequest(transport=self._transport, landed=lane.landed)
+        lane.socket.send(farewell.SerializeToString())
+        if len(self._idle) < _IDLE_LANES:
+            self._idle.append(lane)
+        else:
+            lane.socket.close(linger=100)
+
+    def _connect(self) -> _Lane:
+        socket = open_socket(self._client.context, zmq.DEALER, self._address.host)
+        socket.connect(f"tcp://{self._address}")
+        return _Lane(socket)
+
+    def _exchange(
+        self, lane: _Lane, wanted: deque[Move], claim: Claim, check: Callable[[], None], land: Land
+    ) -> None:
+        asked = deque[tuple[Move, bytes]]()
+        try:
+            while wanted or asked:
+                # Waiting for credit while holding some could deadlock.
+                while wanted and len(asked) < _PER_READ and self._take(None if asked else check):
+                    lane.sent += 1
+                    asked.append((wanted[0], self._request(lane, wanted.popleft(), claim)))
+                    lane.socket.send(asked[-1][1])
+                chunk, request = asked[0]
+                try:
+                    land(chunk, self._receive(lane, request, check))
+                except OverloadedError:  # The source's buffers are all taken.
+                    wanted.appendleft(chunk)
+                    time.sleep(0.001)
+                    check()
+                lane.landed += 1
+                asked.popleft()
+                self._give()
+        finally:
+            for _ in asked:
+                self._give()
+
+    def _take(self, check: Callable[[], None] | None) -> bool:
+        if not self._credit.take(check):
+            return False
+        taken = False
+        try:
+            taken = self._client.credit.take(check)
+        finally:
+            if not taken:
+                self._credit.give()
+        return taken
+
+    def _give(self) -> None:
+        self._client.credit.give()
+        self._credit.give()
+
+    def _request(self, lane: _Lane, chunk: Move, claim: Claim) -> bytes:
+        return pb.ChunkRequest(
+            id=lane.sent,
+            landed=lane.landed,
+            transport=self._transport,
+            lease=claim.lease,
+            pull=claim.pull,
+            planes=ints_to_bytes(chunk.src.planes),
+            head_start=chunk.src.heads.start,
+            head_stop=chunk.src.heads.stop,
+            starts=ints_to_bytes(chunk.runs.starts),
+            counts=ints_to_bytes(chunk.runs.counts),
+        ).SerializeToString()
+
+    def _receive(self, lane: _Lane, request: bytes, check: Callable[[], None]) -> memoryview:
+        deadline = time.monotonic() + self._client.peer_timeout
+        while not lane.socket.poll(int(POLL_SECONDS * 1000)):
+            check()
+            if time.monotonic() > deadline:
+                raise PeerUnavailableError(f"the data port {self._address} did not answer in time")
+        frames = lane.socket.recv_multipart(copy=False)
+        try:
+            reply = pb.ChunkReply.FromString(frames[0].bytes)
+        except DecodeError:
+            reply = pb.ChunkReply()
+        if reply.reason:
+            raise from_reason(reply.reason, reply.message)
+        payload = frames[-1].buffer
+        if (reply.id, reply.checksum) != (lane.landed + 1, checksum(request, payload)):
+            raise CorruptDataError(f"a chunk from {self._address} failed its checksum")
+        return payload
+
+    def close(self) -> None:
+        while self._idle:
+            self._idle.pop().socket.close()

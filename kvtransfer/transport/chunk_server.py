@@ -1,0 +1,128 @@
+"""The source's data port: check each request for a chunk, and have a transport deliver it.
+
+It keeps nothing between requests and takes its readers in turn, so none waits for another's
+whole transfer.
+"""
+
+import logging
+import socket
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import zmq
+from google.protobuf.message import DecodeError
+
+from kvtransfer.cache import PagedCache
+from kvtransfer.errors import ConfigError, CorruptDataError, InvalidRequestError, KVTransferError
+from kvtransfer.layout import Ints
+from kvtransfer.plan import Copy, End, Runs, Selection, Watermark
+from kvtransfer.rpc.codec import ints_from_bytes
+from kvtransfer.rpc.trust import Address
+from kvtransfer.rpc.v1 import transport_pb2 as pb
+from kvtransfer.transport.chunk_wire import MAX_CHUNK_BYTES, checksum, open_socket
+from kvtransfer.transport.sink import pack
+
+Authorize = Callable[[bytes, bytes], tuple[Sequence[Ints], Watermark]]
+"""From a lease id and a pull id to the lease's block tables and its watermark, or an error."""
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """A checked request."""
+
+    connection: bytes
+    request: pb.ChunkRequest
+    selection: Selection
+    runs: Runs
+    source: End
+
+    @property
+    def nbytes(self) -> int:
+        return len(self.selection) * self.runs.rows * self.selection.row.nbytes
+
+    def into(self, address: int) -> Copy:
+        return pack(self.selection, self.runs, self.source, address)
+
+
+class Courier(Protocol):
+    """A transport's end of the data port. It is called on the port's one thread."""
+
+    def deliver(self, chunk: Chunk) -> "bytes | zmq.Frame":
+        """Pack it, and return the reply's payload. Raise OverloadedError if there is no room."""
+
+    def acknowledge(self, connection: bytes, landed: int) -> None:
+        """That connection has finished with all its requests up to that id."""
+
+
+class ChunkServer:
+    def __init__(
+        self, cache: PagedCache, listen: Address, authorize: Authorize, peer_timeout: float
+    ) -> None:
+        self._cache, self.authorize = cache, authorize
+        self.couriers: dict[str, Courier] = {}
+        self._context: zmq.Context[Any] = zmq.Context()
+        self._socket = open_socket(self._context, zmq.ROUTER, listen.host)
+        self._socket.rcvhwm = 8
+        # Heartbeats drop a frozen reader, and so free the buffers that wait for it.
+        self._socket.heartbeat_ivl = max(int(peer_timeout * 250), 1)
+        self._socket.heartbeat_timeout = max(int(peer_timeout * 750), 1)
+        try:
+            host = listen.host if ":" in listen.host else socket.gethostbyname(listen.host)
+            self._socket.bind(f"tcp://{Address(host, listen.port)}")
+        except (OSError, zmq.ZMQError) as error:
+            self._context.destroy()
+            raise ConfigError(
+                f"cannot listen on {listen} for data: {error.strerror}; choose another data port"
+            ) from error
+        self.port = int(self._socket.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
+        self._thread = threading.Thread(target=self._serve, name="kvtransfer-data", daemon=True)
+        self._thread.start()
+
+    def _serve(self) -> None:
+        with suppress(zmq.ContextTerminated), self._socket:
+            while True:
+                frames = self._socket.recv_multipart()
+                self._answer(frames[0], frames[-1])
+
+    def _answer(self, connection: bytes, data: bytes) -> None:
+        reply, request = pb.ChunkReply(), pb.ChunkRequest()
+        try:
+            request.ParseFromString(data)
+            reply.id, courier = request.id, self.couriers.get(request.transport)
+            if courier is None:
+                raise InvalidRequestError(f"transport {request.transport!r} is not served here")
+            courier.acknowledge(connection, request.landed)
+            if not request.id:
+                return
+            payload: Any = courier.deliver(self._check(connection, request))
+            reply.checksum = checksum(data, payload)
+        except Exception as error:  # Whatever one request does, the others are still served.
+            if isinstance(error, DecodeError):
+                error = CorruptDataError("a request for a chunk was damaged on its way")
+            elif not isinstance(error, KVTransferError):
+                log.exception("could not pack a chunk")
+            reply.reason, reply.message = getattr(error, "reason", "transfer"), str(error)
+            payload = b""
+        self._socket.send_multipart([connection, reply.SerializeToString(), payload])
+
+    def _check(self, connection: bytes, request: pb.ChunkRequest) -> Chunk:
+        tables, filled = self.authorize(request.lease, request.pull)
+        planes = ints_from_bytes(request.planes).tolist()
+        heads = range(request.head_start, request.head_stop)
+        selection = Selection.of(self._cache.layout, planes, heads)
+        runs = Runs(ints_from_bytes(request.starts), ints_from_bytes(request.counts))
+        selection.check(runs, filled.at(int(selection.layers.max())))
+        source = selection.locate(runs, self._cache.addresses, tables)
+        chunk = Chunk(connection, request, selection, runs, source)
+        if chunk.nbytes > MAX_CHUNK_BYTES:
+            raise InvalidRequestError(f"a chunk of {chunk.nbytes:,} bytes is too large")
+        return chunk
+
+    def close(self) -> None:
+        self._context.term()
+        self._thread.join()

@@ -1,0 +1,51 @@
+"""A semaphore that serves its waiters in order, so that a large transfer starves no small one."""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+POLL_SECONDS = 0.05
+"""How often a read that waits looks whether its pull has ended."""
+
+
+class Credit:
+    def __init__(self, count: int) -> None:
+        self._free, self._waiting = count, deque[threading.Event]()
+        self._lock = threading.Lock()
+
+    def take(self, check: Callable[[], None] | None) -> bool:
+        """Without `check`, only if one is free now. With it, wait until it raises."""
+        with self._lock:
+            if self._free:
+                self._free -= 1
+                return True
+            if check is None:
+                return False
+            self._waiting.append(granted := threading.Event())
+        try:
+            while not granted.wait(POLL_SECONDS):
+                check()
+        except BaseException:
+            with self._lock:
+                if not granted.is_set():
+                    self._waiting.remove(granted)
+                    raise
+            self.give()
+            raise
+        return True
+
+    @contextmanager
+    def held(self, check: Callable[[], None]) -> Iterator[None]:
+        self.take(check)
+        try:
+            yield
+        finally:
+            self.give()
+
+    def give(self) -> None:
+        with self._lock:
+            if self._waiting:
+                self._waiting.popleft().set()
+            else:
+                self._free += 1

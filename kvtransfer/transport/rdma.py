@@ -1,0 +1,29 @@
+"""Ask Linux whether there is RDMA here, and whether some bytes really went over TCP instead."""
+
+import os
+import socket
+import struct
+from contextlib import suppress
+from pathlib import Path
+
+_DEVICES = Path("/sys/class/infiniband")
+_BYTES_RECEIVED = struct.Struct("128xQ")
+"""tcpi_bytes_received in struct tcp_info."""
+
+
+def active_ports() -> list[str]:
+    """As UCX names them, such as "mlx5_0:1"."""
+    states = sorted(_DEVICES.glob("*/ports/*/state"))
+    return [f"{at.parts[-4]}:{at.parts[-2]}" for at in states if ": ACTIVE" in at.read_text()]
+
+
+def tcp_received() -> dict[int, int]:
+    """The bytes that each of this process's TCP sockets has received, by its inode."""
+    received = {}
+    for name in os.listdir("/proc/self/fd"):
+        with suppress(OSError, struct.error):
+            if os.readlink(f"/proc/self/fd/{name}").startswith("socket:"):
+                with socket.fromfd(int(name), socket.AF_INET, socket.SOCK_STREAM) as copy:
+                    info = copy.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 136)
+                    received[os.fstat(copy.fileno()).st_ino] = _BYTES_RECEIVED.unpack(info)[0]
+    return received

@@ -1,0 +1,212 @@
+"""Between hosts with RDMA: one-sided reads, which cost the source nothing.
+
+Each descriptor has a price, so only large fragments are read where they lie. The source packs
+small ones into a staging slot, which is read whole and scattered.
+"""
+
+import logging
+import threading
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+
+from kvtransfer.cache import PagedCache
+from kvtransfer.errors import (
+    CorruptDataError,
+    PeerUnavailableError,
+    TransportUnavailableError,
+)
+from kvtransfer.layout import Ints
+from kvtransfer.plan import Copy, Move
+from kvtransfer.rpc.trust import Address
+from kvtransfer.rpc.v1 import transport_pb2 as pb
+from kvtransfer.transport import rdma
+from kvtransfer.transport.base import Link, Remote, Site, Transport
+from kvtransfer.transport.chunk_client import ChunkLink
+from kvtransfer.transport.chunk_server import ChunkServer
+from kvtransfer.transport.chunk_wire import Claim
+from kvtransfer.transport.credit import Credit
+from kvtransfer.transport.nixl import HOST, Agent, Spans
+from kvtransfer.transport.sink import Sink
+from kvtransfer.transport.ucx_staging import SLOT_BYTES, SLOTS, Stager
+
+DIRECT_BYTES = 32 << 10
+"""Fragments of this size or more are read directly. docs/performance.md has the measurement."""
+_STEP_BYTES = 64 << 20
+"""Posted at once, and so the most that a cancelled pull has to drain."""
+_LANDINGS = 8
+_PROBE_BYTES = 256 << 10
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class _Registered:
+    """The agent, and the staging that it registered along with the pool."""
+
+    agent: Agent
+    device: int
+    staging: torch.Tensor
+    """The slots that readers read, the buffers that our packed reads land in, and the probe's."""
+    landings: list[int]
+    credit: Credit
+
+
+class UcxTransport(Transport):
+    name = "ucx"
+
+    def __init__(self, site: Site) -> None:
+        super().__init__(site)
+        self._started: _Registered | None = None
+        self._starting = threading.Lock()
+
+    def prepare(self, named: bool) -> None:
+        devices = self.site.ucx_devices
+        if not named and not rdma.active_ports():
+            raise TransportUnavailableError(
+                "there is no active RDMA device, and zmq is faster than UCX on TCP"
+            )
+        if not named and not _expects_rdma(devices):
+            raise TransportUnavailableError(
+                f"UCX is limited to {devices}; for RDMA, listen beyond loopback with a token, "
+                f"and let --ucx-devices include one of {', '.join(rdma.active_ports())}"
+            )
+        with self._starting:
+            self._started = self._started or _register(self.site.cache, devices)
+
+    def serve(self, chunks: ChunkServer) -> bytes:
+        assert self._started
+        slots = self._started.staging.data_ptr()
+        chunks.couriers[self.name] = Stager(self.site.kernel, slots, chunks.authorize)
+        return pb.UcxEndpoint(
+            metadata=self._started.agent.metadata,
+            device=self._started.device,
+            tensors=self.site.cache.addresses.tolist(),
+            slots=slots,
+            port=chunks.port,
+        ).SerializeToString()
+
+    def connect(self, remote: Remote, endpoint: bytes, named: bool) -> Link:
+        assert self._started
+        source, before = pb.UcxEndpoint.FromString(endpoint), rdma.tcp_received()
+        if len(source.tensors) != len(remote.layout.tensors):
+            raise TransportUnavailableError("its endpoint does not match its layout")
+        chunks = ChunkLink(self.site.chunks, Address(remote.address.host, source.port), self.name)
+        link = None
+        try:
+            link = _UcxLink(self._started, source, chunks, self.site.peer_timeout)
+            link.probe()
+        except PeerUnavailableError as error:
+            if link is not None:
+                link.close()
+            raise TransportUnavailableError(f"{error}; check --ucx-devices on both sides") from None
+        # UCX falls back to TCP without a word, so look where the probe's bytes came in.
+        fresh = [count for inode, count in rdma.tcp_received().items() if inode not in before]
+        if sum(fresh) >= _PROBE_BYTES:
+            link.notice = (
+                "UCX chose TCP, not RDMA; check that both hosts have an active RDMA device on one "
+                "fabric, that --ucx-devices names it, and that NIXL's libibverbs has its provider"
+            )
+            if not named:
+                link.close()
+                raise TransportUnavailableError(link.notice)
+            log.warning("reading %s: %s", remote.address, link.notice)
+        return link
+
+    def close(self) -> None:
+        if self._started is not None:
+            self._started.agent.close()
+
+
+def _expects_rdma(devices: str) -> bool:
+    listed = devices.split(",")
+    return devices == "all" or devices[0] == "^" or any(at in listed for at in rdma.active_ports())
+
+
+def _register(cache: PagedCache, devices: str) -> _Registered:
+    size = (SLOTS + _LANDINGS) * SLOT_BYTES + _PROBE_BYTES
+    staging = torch.zeros(size, dtype=torch.uint8, device=cache.device)
+    storages = [tensor.untyped_storage() for tensor in (*cache.tensors, staging)]
+    starts, sizes = np.array(sorted({(each.data_ptr(), each.nbytes()) for each in storages})).T
+    device = cache.device.index if cache.device.type == "cuda" else HOST
+    if device != HOST:
+        torch.cuda.synchronize(device)  # Or the zeros could land after a first chunk.
+    landings = [staging.data_ptr() + (SLOTS + i) * SLOT_BYTES for i in range(_LANDINGS)]
+    agent = Agent(devices, Spans(device, starts, sizes))
+    return _Registered(agent, device, staging, landings, Credit(_LANDINGS))
+
+
+class _UcxLink(Link):
+    def __init__(
+        self, ours: _Registered, source: pb.UcxEndpoint, chunks: ChunkLink, timeout: float
+    ) -> None:
+        self._ours, self._source, self._chunks, self._timeout = ours, source, chunks, timeout
+        self._addresses = np.array(source.tensors, np.int64)
+        self._peer = ours.agent.add_peer(source.metadata)
+        self._landings = Credit(_LANDINGS // 2)  # A frozen peer must not hold them all.
+
+    def probe(self) -> None:
+        """It may give up on a read in flight, since nothing ever uses what that writes to."""
+        scratch = self._ours.staging.data_ptr() + len(self._ours.staging) - _PROBE_BYTES
+        self._read(*np.array([[self._source.slots], [scratch], [_PROBE_BYTES]]), sink=None)
+
+    def read(self, moves: Sequence[Move], claim: Claim, sink: Sink) -> None:
+        packed: list[Move] = []
+        for chunk in (chunk for move in moves for chunk in move.chunks(_STEP_BYTES)):
+            copy = sink.toward(chunk, chunk.src.locate(chunk.runs, self._addresses, claim.tables))
+            if chunk.converts or not _is_direct(copy):
+                packed += chunk.chunks(SLOT_BYTES)
+                continue
+            sink.check()
+            with sink.writing():
+                self._read(*copy.fragments(), sink=sink)
+        if packed:
+            self._chunks.fetch(packed, claim, sink.check, partial(self._land, sink))
+
+    def _land(self, sink: Sink, chunk: Move, payload: memoryview) -> None:
+        slot = int.from_bytes(payload, "little")
+        if slot >= SLOTS or chunk.nbytes > SLOT_BYTES:
+            raise CorruptDataError(f"the source has no staging slot {slot} for that chunk")
+        with self._landings.held(sink.check), self._ours.credit.held(sink.check):
+            landing, start = self._ours.landings.pop(), self._source.slots + slot * SLOT_BYTES
+            try:
+                self._read(*np.array([[start], [landing], [chunk.nbytes]]), sink=sink)
+                sink.unpack(chunk, landing)
+            finally:
+                self._ours.landings.append(landing)
+
+    def _read(self, src: Ints, dst: Ints, sizes: Ints, *, sink: Sink | None) -> None:
+        """A pull that fails meanwhile is told at once, but the read is still waited for."""
+        deadline, failed = time.monotonic() + self._timeout, False
+
+        def waiting() -> None:
+            nonlocal failed
+            try:
+                if time.monotonic() > deadline:
+                    raise PeerUnavailableError("a UCX read did not end in time")
+                if sink is not None and not failed:
+                    sink.check()
+            except Exception as error:
+                if sink is None:
+                    raise
+                failed = True
+                sink.fail(error)
+
+        theirs, ours = Spans(self._source.device, src, sizes), Spans(self._ours.device, dst, sizes)
+        self._ours.agent.read(self._peer, theirs, ours, waiting)
+
+    def close(self) -> None:
+        self._chunks.close()
+        self._ours.agent.remove_peer(self._peer)
+
+
+def _is_direct(copy: Copy) -> bool:
+    loops, runs = copy.loops(), len(copy.counts)
+    rows = int(copy.counts.sum())
+    if not loops.fused and rows > runs:  # It would take a descriptor for each token.
+        return False
+    return loops.width * rows >= DIRECT_BYTES * runs or copy.row.nbytes > SLOT_BYTES
