@@ -17,9 +17,7 @@ log = logging.getLogger(__name__)
 
 def check_transport(name: str) -> None:
     if name != "auto" and name not in TRANSPORTS:
-        raise ConfigError(
-            f"transport {name!r} is unknown; choose from auto, {', '.join(TRANSPORTS)}"
-        )
+        raise ConfigError(f"--transport is {name}; choose from auto, {', '.join(TRANSPORTS)}")
 
 
 def resolve_ucx_devices(given: str | None, listen: Address | None, trust: Trust) -> str:
