@@ -1,12 +1,16 @@
 """Small random checkpoints that transformers writes and runs: the reference for the engine."""
 
 import copy
+import json
 import random
-from functools import cache
+from functools import cache, partial
+from pathlib import Path
 
 import tokenizers
 import torch
 import transformers
+
+from tests import phi3_small
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Ids 0 to 255 are bytes, in the tokenizer's own order.
@@ -37,6 +41,16 @@ _DEEPSEEK = {
 }
 FAMILIES = {
     "llama": {"num_key_value_heads": 2},
+    "mistral": {"num_key_value_heads": 2, "sliding_window": 11},
+    # Only its last two layers have the window.
+    "qwen2": {
+        "num_key_value_heads": 2,
+        "use_sliding_window": True,
+        "sliding_window": 20,
+        "max_window_layers": 1,
+    },
+    "qwen3": {"num_key_value_heads": 1, "head_dim": 32},
+    "phi3small": phi3_small.CONFIG,
     "deepseek_v2": {
         **_DEEPSEEK,
         "q_lora_rank": None,
@@ -50,6 +64,21 @@ FAMILIES = {
         "topk_group": 2,
         "rope_parameters": {**_YARN, "mscale": 1.0, "mscale_all_dim": 1.0},
     },
+    "kimi_k2": {
+        **_DEEPSEEK,
+        "q_lora_rank": 24,
+        "n_group": 1,
+        "topk_group": 1,
+        "routed_scaling_factor": 2.827,
+        "rope_parameters": {
+            **_YARN,
+            "rope_theta": 50_000.0,
+            "beta_fast": 1.0,
+            "beta_slow": 1.0,
+            "mscale": 1.0,
+            "mscale_all_dim": 1.0,
+        },
+    },
 }
 _CHAT_TEMPLATE = (
     "{% for message in messages %}"
@@ -62,19 +91,33 @@ _CHAT_TEMPLATE = (
 def write_checkpoint(family, folder, *, seed=0, max_shard_size="1GB", **overrides):
     """Write a model of one of FAMILIES with its tokenizer, and return the folder's path."""
     fields = copy.deepcopy(_COMMON | FAMILIES[family] | overrides)
-    config = transformers.AutoConfig.for_model(family, **fields)
-    model = transformers.AutoModelForCausalLM.from_config(config)
-    generator = torch.Generator().manual_seed(seed)
-    for name, weight in model.state_dict().items():
+    randomise = partial(_randomise, generator=torch.Generator().manual_seed(seed))
+    if family == "phi3small":
+        phi3_small.write(fields, folder, randomise)
+    else:
+        model = transformers.AutoModelForCausalLM.from_config(_config(family, fields))
+        randomise(model.state_dict())
+        model.save_pretrained(folder, max_shard_size=max_shard_size)
+        path = Path(folder, "config.json")
+        path.write_text(json.dumps(json.loads(path.read_text()) | {"model_type": family}))
+    _byte_tokenizer().save_pretrained(folder)
+    return str(folder)
+
+
+def _config(family, fields):
+    """Kimi-K2 is DeepSeek-V3's architecture under another name, which transformers lacks."""
+    return transformers.AutoConfig.for_model(family.replace("kimi_k2", "deepseek_v3"), **fields)
+
+
+def _randomise(tensors, generator):
+    for name, weight in tensors.items():
         weight.normal_(generator=generator)
         if weight.ndim == 1:
-            weight.mul_(0.1).add_("norm" in name)
+            weight.mul_(0.1).add_(name.endswith("norm.weight"))
         else:
             # With the usual 0.02, attention is flat and wrong KV would change no token.
             weight.mul_(weight.shape[-1] ** -0.5)
-    model.save_pretrained(folder, max_shard_size=max_shard_size)
-    _byte_tokenizer().save_pretrained(folder)
-    return str(folder)
+    return tensors
 
 
 def _byte_tokenizer():
@@ -96,18 +139,22 @@ def random_prompt(length, seed=0):
 
 @cache
 def _reference(model):
-    return transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+    fields, _ = transformers.PreTrainedConfig.get_config_dict(model)
+    if (family := fields.pop("model_type")) == "phi3small":
+        return phi3_small.Reference(model)
+    config, load = _config(family, fields), transformers.AutoModelForCausalLM.from_pretrained
+    return load(model, config=config, dtype=torch.float32)
 
 
 @torch.inference_mode()
 def reference_logits(model, tokens):
-    """transformers' float32 logits after each of the tokens."""
+    """transformers' float32 logits after each of the tokens, or for Phi-3-small our reference's."""
     return _reference(str(model))(torch.tensor([tokens])).logits[0]
 
 
 @torch.inference_mode()
 def reference_tokens(model, prompt, count):
-    """transformers' next `count` greedy tokens in float32. They go on past EOS."""
+    """The reference's next `count` greedy tokens in float32. They go on past EOS."""
     tokens, fed, past = [], list(prompt), None
     for _ in range(count):
         output = _reference(str(model))(torch.tensor([fed]), past_key_values=past, use_cache=True)

@@ -1,17 +1,18 @@
 from dataclasses import replace
 
 import pytest
+import torch
 
-from kvtransfer.client import Sampling
+from kvtransfer.client import Sampling, Step
 from kvtransfer.errors import InvalidRequestError, KVTransferError
 from kvtransfer_services.engine.job import Computed
-from tests.checkpoints import FAMILIES, random_prompt, reference_tokens, write_checkpoint
+from tests.checkpoints import random_prompt, reference_logits, reference_tokens, write_checkpoint
 from tests.engine.driving import PATIENCE, Gate, collect, eventually, generate, greedy
 
 PROMPT = random_prompt(20)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ["llama", "deepseek_v2", "deepseek_v3"])
 def test_batched_and_chunked_tokens_equal_transformers(family, device, start, tmp_path):
     model = write_checkpoint(family, tmp_path)
     prompts = [random_prompt(length) for length in (1, 15, 16, 17, 100, 33)]
@@ -36,6 +37,54 @@ def test_preemption_changes_no_token(temperature, llama, device, start):
     assert [collect(job)[0] for job in jobs] == alone
     assert engine.scheduler.preemptions > 0
     assert engine.pool.in_use == 0
+
+
+def test_a_request_that_is_preempted_while_it_is_scored_scores_each_token_once(llama, start):
+    engine, prompt = start(llama, num_blocks=8, max_num_batched_tokens=3), random_prompt(90)
+    gate = Gate(engine.scheduler, "admit")
+    older = engine.submit([1] * 15, greedy(40))
+    scored = engine.submit(prompt, greedy(1), prompt_logprobs=0)
+    gate.open()
+    while not isinstance(step := scored.wait(PATIENCE), Step):
+        assert step is not None
+    expected = reference_logits(llama, prompt).log_softmax(dim=-1)[range(89), prompt[1:]]
+    assert [each.logprob for each in step.prompt_logprobs] == pytest.approx(expected, abs=1e-4)
+    assert (engine.scheduler.preemptions, len(collect(older)[0])) == (1, 40)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("family", "dtype"), [("qwen2", "float32"), ("deepseek_v3", "bfloat16")])
+def test_decode_steps_replay_graphs_that_compute_what_eager_steps_do(
+    family, dtype, start, tmp_path
+):
+    engine = start(write_checkpoint(family, tmp_path), device="cuda", dtype=dtype, max_num_seqs=8)
+    prompts, graphs = [random_prompt(length) for length in (1, 40, 100)], engine.runner.graphs
+    forward, errors = graphs.forward, []
+
+    def compared(spans):
+        replayed = forward(spans).float()
+        eager = engine.runner.model.forward(engine.runner._batch_of(spans)).float()
+        errors.extend(((replayed - eager).norm(dim=1) / eager.norm(dim=1)).tolist())
+        return replayed.to(getattr(torch, dtype))
+
+    graphs.forward = compared
+    generate(engine, prompts, greedy(20))
+    assert len(errors) >= 3 * 17
+    assert max(errors) < (1e-5 if dtype == "float32" else 0.03)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["deepseek_v2", "phi3small"])
+def test_activation_memory_does_not_grow_with_the_prompt(family, start, tmp_path):
+    model = write_checkpoint(family, tmp_path, max_position_embeddings=1 << 16)
+    engine, peaks = start(model, device="cuda", num_blocks=2100, max_num_seqs=1), []
+    for length in (8192, 8192, 32_768):
+        torch.cuda.reset_peak_memory_stats()
+        resting = torch.cuda.memory_allocated()
+        generate(engine, [random_prompt(length, seed=len(peaks))], greedy(2))
+        peaks.append(torch.cuda.max_memory_allocated() - resting)
+    # Only the tokens' addresses grow.
+    assert peaks[2] - peaks[1] < 32 * 32_768
 
 
 def test_a_seeded_request_can_be_resumed_from_its_tokens(llama, start):

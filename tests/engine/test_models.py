@@ -7,8 +7,11 @@ from pathlib import Path
 import pytest
 import torch
 
+from kvtransfer_services.engine.attention import pieces
 from kvtransfer_services.engine.request import Request, Span
+from tests import phi3_small
 from tests.checkpoints import (
+    EOS,
     FAMILIES,
     SMOLLM2,
     random_prompt,
@@ -35,6 +38,22 @@ VARIANTS = {
         "llama",
         {"rope_parameters": {**YARN, "beta_fast": 8, "truncate": False, "attention_factor": 1.5}},
     ),
+    "mistral": ("mistral", {}),
+    "mistral-no-window": ("mistral", {"sliding_window": None}),
+    "qwen2": ("qwen2", {}),
+    "qwen3": ("qwen3", {}),
+    "phi3-small-128k": ("phi3small", {}),
+    "phi3-small-8k": (
+        "phi3small",
+        {
+            "rope_scaling": None,
+            "rope_position_scale": 0.5,
+            "mup_use_scaling": False,
+            "blocksparse_vert_stride": 8,
+        },
+    ),
+    "phi3-small-like-heads": ("phi3small", {"blocksparse_homo_head_pattern": True}),
+    "kimi-k2": ("kimi_k2", {}),
     "v2-lite": ("deepseek_v2", {}),
     "v2": (
         "deepseek_v2",
@@ -96,13 +115,14 @@ def assert_logits_match(engine, model, lengths=(150, 33, 16, 2, 1)):
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_logits_equal_transformers(variant, device, start, tmp_path):
+def test_logits_equal_transformers(variant, device, start, tmp_path, monkeypatch):
+    monkeypatch.setattr(pieces, "PIECE_TOKENS", 29)
     family, overrides = VARIANTS[variant]
     model = write_checkpoint(family, tmp_path, **overrides)
     assert_logits_match(start(model, device=device, block_size=5), model)
 
 
-@pytest.mark.parametrize("variant", ["llama3", "v2", "v3"])
+@pytest.mark.parametrize("variant", ["llama3", "qwen2", "v2", "v3"])
 def test_reads_configs_as_their_makers_spell_them(variant, start, tmp_path):
     family, overrides = VARIANTS[variant]
     saved = write_checkpoint(family, tmp_path / "saved", **overrides)
@@ -112,7 +132,7 @@ def test_reads_configs_as_their_makers_spell_them(variant, start, tmp_path):
     rope = config.pop("rope_parameters")
     config |= {"rope_theta": rope.pop("rope_theta"), "torch_dtype": config.pop("dtype")}
     config["rope_scaling"] = {"type": rope.pop("rope_type"), **rope}
-    for added_by_transformers in ("head_dim", "rope_interleave", "mlp_bias"):
+    for added_by_transformers in ("head_dim", "rope_interleave", "mlp_bias", "layer_types"):
         config.pop(added_by_transformers, None)
     if variant == "v3":
         config |= {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq": 1}
@@ -129,9 +149,19 @@ def test_half_precision_stays_near_float32(family, dtype, device, start, tmp_pat
     for stop in (20, 30, *range(31, 41)):
         span, request.tokens = Span(request, len(request.tokens), stop), prompt[:stop]
         logits = logits_of(engine, [span])[0][-1]
-        errors.append((logits - expected[stop - 1]).norm() / expected[stop - 1].norm())
+        errors.append((logits - expected[stop - 1])[:EOS].norm() / expected[stop - 1, :EOS].norm())
     # The median, since rounding may tip a token over to another expert.
     assert torch.stack(errors).median() < 0.1
+
+
+def test_long_rope_follows_max_model_len_and_its_kv_is_kept_apart(start, tmp_path):
+    model, prompt = write_checkpoint("phi3small", tmp_path), random_prompt(30)
+    engines = {"short": start(model, max_model_len=256), "long": start(model, max_model_len=257)}
+    for length, engine in engines.items():
+        [logits] = logits_of(engine, [Span(Request(prompt, greedy(1), blocks=[1, 0]), 0, 30)])
+        expected = phi3_small.Reference(model, length).logits(prompt)
+        torch.testing.assert_close(logits, expected, atol=2e-4, rtol=1e-4)
+    assert engines["short"].cache.layout.model != engines["long"].cache.layout.model
 
 
 def test_mla_caches_only_the_latent_and_the_rope_key(start, tmp_path):

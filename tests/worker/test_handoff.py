@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from kvtransfer import Prompt, Ticket
-from tests.checkpoints import FAMILIES, random_prompt, reference_tokens, write_checkpoint
+from tests.checkpoints import random_prompt, reference_tokens, write_checkpoint
 from tests.engine.driving import Gate, eventually, greedy
 from tests.worker.cluster import read_answer
 
@@ -13,7 +13,7 @@ PROMPT = random_prompt(50)
 
 
 @pytest.mark.parametrize("transport", ["local", "zmq"])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ["llama", "deepseek_v2", "deepseek_v3"])
 def test_tokens_equal_transformers_and_nothing_is_computed_twice(
     family, transport, device, start, tmp_path
 ):
@@ -36,7 +36,7 @@ def test_tokens_equal_transformers_and_nothing_is_computed_twice(
     assert (info.tokens_pulled, info.pull_failures) == (sum(lengths) - len(lengths), {})
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ["llama", "deepseek_v2", "deepseek_v3"])
 def test_corrupting_one_received_block_changes_the_tokens(family, start, tmp_path):
     model = write_checkpoint(family, tmp_path)
     prefill, decode = start("prefill", model=model), start("decode", model=model)
@@ -96,3 +96,23 @@ def test_a_seeded_request_gives_the_same_tokens_by_either_route(start):
     assert [step.tokens for step in remote] == [step.tokens for step in local]
     assert (remote[0].handoff.route, local[0].handoff.route) == ("disaggregated", "local")
     assert decode.info.prompt_tokens_computed == 1 + len(PROMPT)
+
+
+def test_decode_scores_a_prompt_itself_and_gives_the_ticket_back(start):
+    prefill, decode = start("prefill"), start("decode")
+    with prefill.client.prefill(PROMPT, prompt_logprobs=0) as offered:
+        expected = [each.logprob for each in offered.wait()]
+        [step] = decode.client.decode(PROMPT, greedy(1), offered.ticket, prompt_logprobs=0)
+        prefill.await_idle()
+    assert step.handoff.route == "local"
+    assert [each.logprob for each in step.prompt_logprobs] == pytest.approx(expected, abs=1e-5)
+
+
+def test_a_prompt_is_scored_to_its_end_after_its_lease_has_ended(start):
+    prefill = start("prefill", max_num_batched_tokens=16)
+    gate = Gate(prefill.engine.runner, "step")
+    with prefill.client.prefill(PROMPT, prompt_logprobs=0) as offered:
+        prefill.connector.release(offered.ticket)
+        eventually(lambda: prefill.info.leases == 0)
+        gate.open()
+        assert len(offered.wait()) == len(PROMPT) - 1

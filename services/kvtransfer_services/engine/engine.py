@@ -8,6 +8,7 @@ import logging
 import secrets
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
 from queue import SimpleQueue
@@ -43,9 +44,8 @@ class Engine:
         if settings.threads:
             torch.set_num_threads(settings.threads)
         self.limits = _limits(settings, resolved)
-        model, self.cache = _load(settings, resolved)
+        self.runner, self.cache = _load(settings, resolved)
         self.layers = resolved.model.layers
-        self.runner = Runner(model, self.cache)
         self.pool = BlockPool(resolved.num_blocks, settings.block_size)
         self.scheduler = Scheduler(
             self.pool, settings.max_num_seqs, settings.max_num_batched_tokens
@@ -53,7 +53,7 @@ class Engine:
         self.prompt_tokens_computed = 0
         self._jobs: dict[Request, Job] = {}
         self._orders: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
-        self._thread = threading.Thread(target=self._loop, name="kvtransfer-engine", daemon=True)
+        self._thread = threading.Thread(target=self._run, name="kvtransfer-engine", daemon=True)
         self._thread.start()
         try:
             self._warm_up()
@@ -104,6 +104,10 @@ class Engine:
         self.prompt_tokens_computed = 0
 
     # All that follows runs on the engine's thread.
+
+    def _run(self) -> None:
+        with _on(self.cache.device):
+            self._loop()
 
     def _loop(self) -> None:
         spans: list[Span] = []
@@ -172,6 +176,11 @@ class Engine:
         self._jobs[request].post(KVTransferError(f"the engine failed on this request: {error}"))
 
 
+def _on(device: torch.device) -> AbstractContextManager[object]:
+    """Triton and CUDA graphs launch on the thread's current device, wherever the tensors are."""
+    return torch.cuda.device(device if device.type == "cuda" else -1)
+
+
 def _limits(settings: EngineSettings, resolved: Resolved) -> Limits:
     if resolved.max_model_len == resolved.model.max_positions:
         remedy = "use a model with a longer context"
@@ -183,14 +192,17 @@ def _limits(settings: EngineSettings, resolved: Resolved) -> Limits:
     return Limits(resolved.model.vocab_size, resolved.max_model_len, eos, remedy)
 
 
-def _load(settings: EngineSettings, resolved: Resolved) -> tuple[Decoder, PagedCache]:
+def _load(settings: EngineSettings, resolved: Resolved) -> tuple[Runner, PagedCache]:
     model, device, blocks = Decoder(resolved.model), resolved.device, resolved.num_blocks
     try:
         if settings.load_format == "dummy":
             weights.load_dummy(model, resolved.dtype, device)
         else:
             weights.load(model, resolved.checkpoint, resolved.dtype, device)
+        model.tune()
         cache = PagedCache.allocate(resolved.layout, blocks=blocks, device=device)
+        with _on(device):
+            runner = Runner(model, cache, settings.max_num_seqs, resolved.max_model_len)
     except torch.OutOfMemoryError as error:
         raise ConfigError(
             f"{device} ran out of memory; lower --num-blocks, or choose another --device"
@@ -204,4 +216,4 @@ def _load(settings: EngineSettings, resolved: Resolved) -> tuple[Decoder, PagedC
         resolved.layout.planes[0].dtype,
         resolved.max_model_len,
     )
-    return model, cache
+    return runner, cache

@@ -3,13 +3,14 @@
 What the user left open gets a default. What the user set is kept, or refused by its flag's name.
 """
 
-import os
 from dataclasses import dataclass, replace
 
 import torch
 
 from kvtransfer.errors import ConfigError, LayoutError
 from kvtransfer.layout import Checkpoint, KVLayout, dtype_name
+from kvtransfer.layout.families import parts_of
+from kvtransfer_services.engine.memory import free_bytes
 from kvtransfer_services.engine.models.config import ModelConfig
 from kvtransfer_services.engine.models.decoder import Decoder
 from kvtransfer_services.engine.settings import EngineSettings
@@ -35,13 +36,11 @@ class Resolved:
 
 
 def resolve(settings: EngineSettings) -> Resolved:
-    device = _device(settings.device)
+    device = resolve_device(settings.device)
     checkpoint = Checkpoint.open(settings.model)
-    model = ModelConfig.parse(checkpoint.config)
+    model = ModelConfig.parse(checkpoint.config, settings.max_model_len)
     dtype = _dtype(settings.dtype, device, checkpoint)
-    layout = KVLayout.from_model(checkpoint, block_size=settings.block_size, dtype=dtype)
-    if settings.load_format == "dummy":
-        layout = replace(layout, model=f"{layout.model}+dummy-{device.type}")
+    layout = _layout(settings, checkpoint, model, dtype, device)
     wanted_len = settings.max_model_len or model.max_positions
     if wanted_len > model.max_positions:
         raise ConfigError(
@@ -65,7 +64,25 @@ def resolve(settings: EngineSettings) -> Resolved:
     return Resolved(checkpoint, model, device, _DTYPES[dtype], layout, blocks, max_model_len)
 
 
-def _device(name: str) -> torch.device:
+def _layout(
+    settings: EngineSettings,
+    checkpoint: Checkpoint,
+    model: ModelConfig,
+    dtype: str,
+    device: torch.device,
+) -> KVLayout:
+    # A setting that changes the KV must change the fingerprint, or it would pass for another's.
+    name = checkpoint.fingerprint
+    if settings.load_format == "dummy":
+        name += f"+dummy-{device.type}"
+    if model.rope != ModelConfig.parse(checkpoint.config).rope:
+        name += "+short-rope"
+    # A cached prefix may end anywhere, so a layer with a window still keeps every token.
+    parts = [replace(part, window=None) for part in parts_of(checkpoint.config, dtype)]
+    return KVLayout.from_parts(name, parts, block_size=settings.block_size)
+
+
+def resolve_device(name: str) -> torch.device:
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
     if name == "cpu":
@@ -92,19 +109,17 @@ def _dtype(name: str, device: torch.device, checkpoint: Checkpoint) -> str:
 def _num_blocks(
     settings: EngineSettings, max_len: int, block_bytes: int, weights: int, device: torch.device
 ) -> int:
-    if device.type == "cuda":
-        memory, _ = torch.cuda.mem_get_info(device)
-        budget = (memory - weights) // _POOL_SHARE
-    else:
-        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        budget = min((memory - weights) // _POOL_SHARE, _CPU_POOL_BYTES)
+    memory = free_bytes(device)
+    budget = (memory - weights) // _POOL_SHARE
+    if device.type == "cpu":
+        budget = min(budget, _CPU_POOL_BYTES)
     per_request = -(-max_len // settings.block_size)
     useful = min(budget // block_bytes, per_request * settings.max_num_seqs)
     blocks = settings.num_blocks or max(useful, per_request if settings.max_model_len else 1)
     if weights + blocks * block_bytes > memory:
         raise ConfigError(
             f"the weights take {weights / _GIB:.1f} GiB and the pool "
-            f"{blocks * block_bytes / _GIB:.1f} GiB, but {device} has {memory / _GIB:.1f} GiB; "
-            "lower --num-blocks or --max-model-len, or choose a smaller --dtype or --model"
+            f"{blocks * block_bytes / _GIB:.1f} GiB, but {device} has {memory / _GIB:.1f} GiB "
+            "free; lower --num-blocks or --max-model-len, or choose a smaller --dtype or --model"
         )
     return blocks

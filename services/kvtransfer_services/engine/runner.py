@@ -2,21 +2,20 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import accumulate
 
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from kvtransfer import PagedCache
 from kvtransfer.client import Logprobs
 from kvtransfer_services.engine.attention import Batch
+from kvtransfer_services.engine.graphs import Graphs, can_capture
 from kvtransfer_services.engine.models.decoder import Decoder
 from kvtransfer_services.engine.request import Request, Span
 from kvtransfer_services.engine.sampling import sample, score
 
-# Not cuDNN: it builds a kernel for each new shape, and every step brings one.
-_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 # A row of logits is as wide as the vocabulary, so a prompt is scored this many tokens at a time.
 _SCORED_ROWS = 256
 
@@ -31,17 +30,23 @@ class Output:
 
 
 class Runner:
-    def __init__(self, model: Decoder, cache: PagedCache) -> None:
+    @torch.inference_mode()
+    def __init__(self, model: Decoder, cache: PagedCache, seats: int, max_model_len: int) -> None:
         self.model = model
         views = {plane.key: cache.view(*plane.key) for plane in cache.layout.planes}
-        self._planes = {key: view.view(-1, *view.shape[2:]) for key, view in views.items()}
-        self._block_size = cache.layout.groups[0].block_size
+        planes = {key: view.view(-1, *view.shape[2:]) for key, view in views.items()}
+        [group] = cache.layout.groups
+        self._batch_of = partial(Batch, planes=planes, block_size=group.block_size)
+        self.graphs = None
+        if can_capture(model):
+            self.graphs = Graphs(model, self._batch_of, seats, group.blocks(max_model_len))
 
     @torch.inference_mode()
     def forward(self, spans: Sequence[Span]) -> Tensor:
         """Write the spans' KV, and give their hidden states, end to end."""
-        with sdpa_kernel(_BACKENDS):
-            return self.model.forward(Batch(spans, self._planes, self._block_size))
+        if self.graphs and self.graphs.covers(spans):
+            return self.graphs.forward(spans)
+        return self.model.forward(self._batch_of(spans))
 
     @torch.inference_mode()
     def step(self, spans: Sequence[Span]) -> dict[Request, Output]:
@@ -50,12 +55,12 @@ class Runner:
         hidden = self.forward(spans)
         ends = list(zip(spans, accumulate(map(len, spans)), strict=True))
         rows = {span.request: end - 1 for span, end in ends if span.samples}
-        logits = self._logits(hidden if len(rows) == len(hidden) else hidden[list(rows.values())])
         # On a GPU this also waits for the step, so the KV has landed by the time we return.
         _check_finite(hidden)
         outputs = {span.request: Output(self._score(span, hidden, end)) for span, end in ends}
         if rows:
-            _choose(logits, list(rows), outputs)
+            sampled = hidden if len(rows) == len(hidden) else hidden[list(rows.values())]
+            _choose(self._logits(sampled), list(rows), outputs)
         return outputs
 
     def _logits(self, hidden: Tensor) -> Tensor:

@@ -67,7 +67,13 @@ def _readers(path: Path) -> dict[str, Callable[[], Tensor]]:
     except (OSError, SafetensorError) as error:
         raise ConfigError(f"cannot read {path}: {error}") from error
     names = file.keys()
-    return {name.removeprefix("model."): partial(file.get_tensor, name) for name in names}
+    return {_own_name(name): partial(file.get_tensor, name) for name in names}
+
+
+def _own_name(name: str) -> str:
+    """Phi-3-small has other names for two tensors that every model has."""
+    name = name.removeprefix("model.").replace(".self_attn.dense.", ".self_attn.o_proj.")
+    return name.replace("final_layernorm.", "norm.")
 
 
 def _download(checkpoint: Checkpoint) -> list[Path]:

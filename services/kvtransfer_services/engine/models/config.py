@@ -5,15 +5,27 @@ from dataclasses import dataclass
 from typing import Any
 
 from kvtransfer.errors import UnsupportedModelError
+from kvtransfer.layout.families import parts_of
+from kvtransfer_services.engine.attention import Pattern
+from kvtransfer_services.engine.models import phi3_small
+from kvtransfer_services.engine.models.phi3_small import Phi3Small
 from kvtransfer_services.engine.models.rope import SCALINGS, Rope
 
 Config = Mapping[str, Any]
+
+_GROUPED = ("llama", "mistral", "qwen2", "qwen3", "phi3small")
+_LATENT = ("deepseek_v2", "deepseek_v3", "kimi_k2")
 
 
 @dataclass(frozen=True)
 class GroupedQuery:
     kv_heads: int
     head_dim: int
+    scale: float
+    qkv_bias: bool
+    normed_heads: bool
+    patterns: tuple[Pattern, ...]
+    """For each layer."""
 
 
 @dataclass(frozen=True)
@@ -55,15 +67,19 @@ class ModelConfig:
     attention: GroupedQuery | Latent
     rope: Rope
     mixture: Mixture | None
+    phi3_small: Phi3Small | None
 
     @classmethod
-    def parse(cls, config: Config) -> "ModelConfig":
-        _require("architecture", config.get("model_type"), ("llama", "deepseek_v2", "deepseek_v3"))
-        _require("activation", config.get("hidden_act", "silu"), ("silu",))
-        if quantisation := config.get("quantization_config"):
-            _require("quantisation", quantisation.get("quant_method"), ("unquantised weights",))
+    def parse(cls, config: Config, max_model_len: int | None = None) -> "ModelConfig":
+        _require("architecture", config.get("model_type"), (*_GROUPED, *_LATENT))
+        is_phi = config["model_type"] == "phi3small"
+        activation = "gegelu" if is_phi else "silu"
+        _require("activation", config.get("hidden_act", activation), (activation,))
         try:
-            attention = _attention(config)
+            if quantisation := config.get("quantization_config"):
+                _require("quantisation", quantisation.get("quant_method"), ("unquantised weights",))
+            config = phi3_small.respell(config) if is_phi else config
+            attention = _latent(config) if config["model_type"] in _LATENT else _grouped(config)
             return cls(
                 vocab_size=config["vocab_size"],
                 hidden_size=config["hidden_size"],
@@ -76,8 +92,9 @@ class ModelConfig:
                 attention_bias=config.get("attention_bias", False),
                 mlp_bias=config.get("mlp_bias", False),
                 attention=attention,
-                rope=_rope(config, attention),
+                rope=_rope(config, attention, max_model_len),
                 mixture=_mixture(config) if config.get("n_routed_experts") else None,
+                phi3_small=Phi3Small.parse(config) if is_phi else None,
             )
         except KeyError as missing:
             raise UnsupportedModelError(f"the model's config.json lacks {missing}") from None
@@ -93,13 +110,25 @@ def _require(what: str, value: object, supported: Collection[object]) -> None:
         )
 
 
-def _attention(config: Config) -> GroupedQuery | Latent:
-    if config["model_type"] == "llama":
-        heads = config["num_attention_heads"]
-        return GroupedQuery(
-            kv_heads=config.get("num_key_value_heads") or heads,
-            head_dim=config.get("head_dim") or config["hidden_size"] // heads,
-        )
+def _grouped(config: Config) -> GroupedQuery:
+    # The library reads heads and windows for the layout, and so the two cannot disagree.
+    keys = [part for part in parts_of(config, "float32") if part.name == "k"]
+    family, dim = config["model_type"], keys[0].channels
+    is_phi = family == "phi3small"
+    return GroupedQuery(
+        kv_heads=keys[0].heads,
+        head_dim=dim,
+        scale=phi3_small.attention_scale(config, dim) if is_phi else dim**-0.5,
+        qkv_bias=family == "qwen2" or config.get("attention_bias", False),
+        normed_heads=family == "qwen3",
+        patterns=tuple(
+            Pattern(key.window, phi3_small.sparsity(config, key.layer) if is_phi else None)
+            for key in keys
+        ),
+    )
+
+
+def _latent(config: Config) -> Latent:
     return Latent(
         query_rank=config["q_lora_rank"],
         rank=config["kv_lora_rank"],
@@ -109,16 +138,17 @@ def _attention(config: Config) -> GroupedQuery | Latent:
     )
 
 
-def _rope(config: Config, attention: GroupedQuery | Latent) -> Rope:
+def _rope(config: Config, attention: GroupedQuery | Latent, max_model_len: int | None) -> Rope:
     # transformers 5 gathers under rope_parameters what older configs spread over the top level.
     given = config.get("rope_scaling") or config.get("rope_parameters") or {}
     fields = {key: value for key, value in {**config, **given}.items() if value is not None}
     kind = given.get("rope_type") or given.get("type") or "default"
-    _require("RoPE type", kind, SCALINGS)
+    long = ("su", "longrope") if config["model_type"] == "phi3small" else ()
+    _require("RoPE type", kind, (*SCALINGS, *long))
     _require("partial_rotary_factor", fields.get("partial_rotary_factor", 1), (1,))
     positions = fields.get("max_position_embeddings", 2048)
     trained = fields.get("original_max_position_embeddings", positions)
-    return Rope(
+    rope = Rope(
         kind=kind,
         dim=attention.rope_dim if isinstance(attention, Latent) else attention.head_dim,
         interleaved=isinstance(attention, Latent) and fields.get("rope_interleave", True),
@@ -128,15 +158,16 @@ def _rope(config: Config, attention: GroupedQuery | Latent) -> Rope:
         slow_turns=fields["low_freq_factor"] if kind == "llama3" else fields.get("beta_slow", 1),
         fast_turns=fields["high_freq_factor"] if kind == "llama3" else fields.get("beta_fast", 32),
         truncate=fields.get("truncate", True),
-        attention_factor=fields.get("attention_factor"),
+        attention_factor=fields.get("attention_factor") if kind == "yarn" else None,
         mscale=fields.get("mscale", 0),
         mscale_all_dim=fields.get("mscale_all_dim", 0),
     )
+    return phi3_small.stretch(rope, fields, max_model_len or positions) if kind in long else rope
 
 
 def _mixture(config: Config) -> Mixture:
     # The makers' configs spell out the routing; those that transformers saves imply it.
-    v3 = config["model_type"] == "deepseek_v3"
+    v3 = config["model_type"] != "deepseek_v2"
     scoring = config.get("scoring_func", "sigmoid" if v3 else "softmax")
     method = config.get("topk_method", "noaux_tc" if v3 else "greedy")
     _require("scoring_func", scoring, ("softmax", "sigmoid"))

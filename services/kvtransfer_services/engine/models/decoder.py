@@ -1,4 +1,4 @@
-"""The decoder that all the models share. They differ only in their attention and their MLPs."""
+"""The decoder that all the models share. They differ in their attention, MLPs and norms."""
 
 from torch import Tensor, nn
 
@@ -6,30 +6,45 @@ from kvtransfer_services.engine.attention import Batch
 from kvtransfer_services.engine.models.config import Latent, ModelConfig
 from kvtransfer_services.engine.models.experts import MixtureOfExperts
 from kvtransfer_services.engine.models.gqa import GroupedQueryAttention
-from kvtransfer_services.engine.models.layers import MLP, Linear, RMSNorm
+from kvtransfer_services.engine.models.layers import MLP, GegeluMLP, LayerNorm, Linear, RMSNorm
 from kvtransfer_services.engine.models.mla import LatentAttention
 from kvtransfer_services.engine.models.rope import Rotation
+
+_NEVER = -1e30
+
+
+def _norm(config: ModelConfig) -> nn.Module:
+    return (LayerNorm if config.phi3_small else RMSNorm)(config.hidden_size, config.norm_eps)
+
+
+def _mlp(config: ModelConfig, index: int) -> nn.Module:
+    if config.mixture and index >= config.mixture.first_layer:
+        return MixtureOfExperts(config, config.mixture)
+    if config.phi3_small:
+        return GegeluMLP(config.hidden_size, config.mlp_width, config.phi3_small.gegelu_limit)
+    return MLP(config.hidden_size, config.mlp_width, config.mlp_bias)
 
 
 class Layer(nn.Module):
     def __init__(self, config: ModelConfig, index: int) -> None:
         super().__init__()
-        self.input_layernorm = RMSNorm(config.hidden_size, config.norm_eps)
+        self.index, self.is_last = index, index == config.layers - 1
+        self.input_layernorm = _norm(config)
         self.self_attn = (
             LatentAttention(config, config.attention, index)
             if isinstance(config.attention, Latent)
             else GroupedQueryAttention(config, config.attention, index)
         )
-        self.post_attention_layernorm = RMSNorm(config.hidden_size, config.norm_eps)
-        self.mlp = (
-            MixtureOfExperts(config, config.mixture)
-            if config.mixture and index >= config.mixture.first_layer
-            else MLP(config.hidden_size, config.mlp_width, config.mlp_bias)
-        )
+        self.post_attention_layernorm = _norm(config)
+        self.mlp = _mlp(config, index)
 
     def forward(self, x: Tensor, batch: Batch, rotate: Rotation) -> Tensor:
-        x = x + self.self_attn.forward(self.input_layernorm(x), batch, rotate)
-        return x + self.mlp.forward(self.post_attention_layernorm(x))
+        queries = self.self_attn.write(self.input_layernorm(x), batch, rotate)
+        batch.announce(self.index)
+        if self.is_last and not batch.wants_logits:
+            return x  # No KV depends on the rest.
+        x = x + self.self_attn.attend(queries, batch)
+        return x.add_(self.mlp(self.post_attention_layernorm(x)))
 
 
 class Decoder(nn.Module):
@@ -37,19 +52,30 @@ class Decoder(nn.Module):
         super().__init__()
         self.config = config
         # Shaped as the output projection, which it also is when the embeddings are tied.
-        self.embed_tokens = Linear(config.hidden_size, config.vocab_size)
+        self.embed_tokens = Linear(config.hidden_size, config.vocab_size, plain=True)
         self.layers = nn.ModuleList(Layer(config, index) for index in range(config.layers))
-        self.norm = RMSNorm(config.hidden_size, config.norm_eps)
+        self.norm = _norm(config)
         tied = config.tied_embeddings
         self.lm_head = None if tied else Linear(config.hidden_size, config.vocab_size)
+
+    def tune(self) -> None:
+        for module in self.modules():
+            if isinstance(module, Linear):
+                module.tune()
 
     def forward(self, batch: Batch) -> Tensor:
         """Write the batch's KV, and return its hidden states, [tokens, hidden_size]."""
         x = self.embed_tokens.weight[batch.tokens]
+        if phi := self.config.phi3_small:
+            x *= phi.embedding_scale
         rotate = Rotation(self.config.rope, batch.positions, x.dtype)
         for layer in self.layers:
             x = layer(x, batch, rotate)
         return x
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return (self.lm_head or self.embed_tokens).forward(self.norm(hidden)).float()
+        logits = (self.lm_head or self.embed_tokens).forward(self.norm(hidden)).float()
+        if phi := self.config.phi3_small:
+            logits *= phi.logit_scale
+            logits[:, list(phi.unused_tokens)] = _NEVER
+        return logits

@@ -46,18 +46,15 @@ class Experts(nn.Module):
         self.down_proj = declare(mixture.experts, size, mixture.width)
 
     def forward(self, x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
-        # Sorted by expert, the visits give each expert one matmul over all its tokens.
+        # Sorted by expert, the visits make one grouped matmul, with no trip to the host.
         experts, order = chosen.flatten().sort()
-        visitors = x[order // chosen.shape[1]].split(experts.bincount().tolist())
-        outputs = []
-        for expert, tokens in enumerate(visitors):
-            if len(tokens):
-                gate, up = functional.linear(tokens, self.gate_up_proj[expert]).chunk(2, dim=-1)
-                outputs.append(
-                    functional.linear(functional.silu(gate) * up, self.down_proj[expert])
-                )
-        by_token = torch.cat(outputs)[order.argsort()].view(*chosen.shape, -1)
-        return (by_token * shares[..., None]).sum(dim=1).to(x.dtype)
+        every = torch.arange(len(self.down_proj), device=x.device)
+        ends = torch.searchsorted(experts, every, right=True, out_int32=True)
+        visits = x[order // chosen.shape[1]]
+        gate, up = functional.grouped_mm(visits, self.gate_up_proj.mT, offs=ends).chunk(2, dim=-1)
+        outputs = functional.grouped_mm(functional.silu(gate) * up, self.down_proj.mT, offs=ends)
+        by_token = visits.index_copy_(0, order, outputs).view(*chosen.shape, -1)
+        return (shares.to(x.dtype)[:, None] @ by_token)[:, 0]
 
     def unstacked(self) -> dict[str, Tensor]:
         """Views of the stacked tensors, under the names that the makers' checkpoints use."""

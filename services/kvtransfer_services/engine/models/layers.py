@@ -11,13 +11,27 @@ def declare(*shape: int) -> nn.Parameter:
 
 
 class Linear(nn.Module):
-    def __init__(self, inputs: int, outputs: int, bias: bool = False) -> None:
+    def __init__(self, inputs: int, outputs: int, bias: bool = False, plain: bool = False) -> None:
+        """A `plain` weight is also read by others, so it keeps its order in memory."""
         super().__init__()
         self.weight = declare(outputs, inputs)
         self.bias = declare(outputs) if bias else None
+        self._plain, self._onednn = plain, False
+
+    def tune(self) -> None:
+        """Once it is loaded. For a few rows on a CPU, oneDNN is up to twice as fast as BLAS."""
+        suits = self.weight.is_cpu and self.weight.dtype == torch.float32
+        self._onednn = suits and torch.backends.cpu.get_cpu_capability().startswith("AVX")
+        self._onednn &= torch.backends.mkldnn.is_available()
+        if self._onednn and not self._plain:
+            packed = torch.ops.mkldnn._reorder_linear_weight(self.weight, None)
+            self.weight = nn.Parameter(packed, requires_grad=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        return functional.linear(x, self.weight, self.bias)
+        if not self._onednn:
+            return functional.linear(x, self.weight, self.bias)
+        y: Tensor = torch.ops.mkldnn._linear_pointwise(x, self.weight, self.bias, "none", [], "")
+        return y
 
 
 class RMSNorm(nn.Module):
@@ -30,6 +44,16 @@ class RMSNorm(nn.Module):
         return functional.rms_norm(x, self.weight.shape, self.weight, self.eps)
 
 
+class LayerNorm(nn.Module):
+    def __init__(self, size: int, eps: float) -> None:
+        super().__init__()
+        self.weight, self.bias = declare(size), declare(size)
+        self.eps = eps
+
+    def forward(self, x: Tensor) -> Tensor:
+        return functional.layer_norm(x, self.weight.shape, self.weight, self.bias, self.eps)
+
+
 class MLP(nn.Module):
     def __init__(self, size: int, width: int, bias: bool) -> None:
         super().__init__()
@@ -38,4 +62,21 @@ class MLP(nn.Module):
         self.down_proj = Linear(width, size, bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.down_proj.forward(functional.silu(self.gate_proj(x)) * self.up_proj(x))
+        return self.down_proj.forward(
+            functional.silu(self.gate_proj(x), inplace=True).mul_(self.up_proj(x))
+        )
+
+
+class GegeluMLP(nn.Module):
+    """Phi-3-small's. Its gates and the values that they gate alternate in one projection."""
+
+    def __init__(self, size: int, width: int, limit: float) -> None:
+        super().__init__()
+        self.up_proj = Linear(size, 2 * width, bias=True)
+        self.down_proj = Linear(width, size, bias=True)
+        self.limit = limit
+
+    def forward(self, x: Tensor) -> Tensor:
+        gate, up = self.up_proj(x).clamp_(max=self.limit).unflatten(1, (-1, 2)).unbind(2)
+        gelu = gate * (1.702 * gate).sigmoid()
+        return self.down_proj.forward(gelu * (up.clamp(min=-self.limit) + 1))

@@ -7,6 +7,7 @@ they differ only in which pairs they spare, so as to keep nearby tokens distinct
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -29,19 +30,23 @@ class Rope:
     attention_factor: float | None
     mscale: float
     mscale_all_dim: float
+    stretches: tuple[float, ...] = ()
+    """LongRoPE's own factor for each pair."""
 
     def frequencies(self) -> Tensor:
         """Radians per position, for each pair."""
         plain = 1 / self.theta ** (torch.arange(0, self.dim, 2, dtype=torch.float32) / self.dim)
+        if self.stretches:
+            return plain / torch.tensor(self.stretches)
         return torch.lerp(plain, plain / self.factor, SCALINGS[self.kind](self, plain))
 
     @property
     def magnitude(self) -> float:
         """What the rotated channels are multiplied by."""
-        if self.kind != "yarn":
-            return 1.0
         if self.attention_factor is not None:
             return self.attention_factor
+        if self.kind != "yarn":
+            return 1.0
         if self.mscale and self.mscale_all_dim:
             return self.sharpening(self.mscale) / self.sharpening(self.mscale_all_dim)
         return self.sharpening(1.0)
@@ -76,17 +81,23 @@ SCALINGS: dict[str, Callable[[Rope, Tensor], Tensor]] = {
 }
 
 
+@cache
+def _frequencies(rope: Rope, device: torch.device) -> Tensor:
+    """For each channel. A pair's first is negated, which gives its sine the rotation's sign."""
+    pairs = rope.frequencies()
+    return torch.stack([-pairs, pairs], dim=1 if rope.interleaved else 0).flatten().to(device)
+
+
 class Rotation:
     """The angles of one batch's tokens, computed once for all layers."""
 
     def __init__(self, rope: Rope, positions: Tensor, dtype: torch.dtype) -> None:
-        angles = positions[:, None, None] * rope.frequencies().to(positions.device)
+        angles = positions[:, None, None] * _frequencies(rope, positions.device)
         self._cos = (angles.cos() * rope.magnitude).to(dtype)
         self._sin = (angles.sin() * rope.magnitude).to(dtype)
-        self._interleaved = rope.interleaved
+        self._pairs, self._axis = ((-1, 2), -1) if rope.interleaved else ((2, -1), -2)
 
     def __call__(self, x: Tensor) -> Tensor:
         """Rotate [tokens, heads, dim]. The channels keep their order."""
-        a, b = (x[..., 0::2], x[..., 1::2]) if self._interleaved else x.chunk(2, dim=-1)
-        turned = (a * self._cos - b * self._sin, b * self._cos + a * self._sin)
-        return torch.stack(turned, dim=-1 if self._interleaved else -2).flatten(-2)
+        partners = x.unflatten(-1, self._pairs).flip(self._axis).flatten(-2)
+        return (x * self._cos).addcmul_(partners, self._sin)

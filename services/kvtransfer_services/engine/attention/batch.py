@@ -1,0 +1,109 @@
+"""The spans of one step as tensors: their tokens, their positions and their places in the pool."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kvtransfer_services.engine.request import Span
+
+# Bounds the context, padding included, of a segment of decode tokens on a CPU.
+_SEGMENT_TOKENS = 1 << 16
+
+Planes = Mapping[tuple[int, str], Tensor]
+"""The pool by (layer, part), each as [slots, heads, channels]."""
+
+
+@dataclass(frozen=True)
+class Segment:
+    """Rows of a batch that attend in one call: one chunk, or a token each of many requests."""
+
+    rows: slice
+    positions: Tensor
+    """[requests, queries]."""
+    tables: Tensor
+    """[requests, blocks]."""
+    block_size: int
+    start: int
+    stop: int
+    """The positions lie in [start, stop). The host knows that without asking the device."""
+
+    @property
+    def single(self) -> bool:
+        """Each request has one query."""
+        return self.positions.shape[1] == 1
+
+    @cached_property
+    def slots(self) -> Tensor:
+        """[requests, stop]: where each request's tokens lie in the pool."""
+        # Padding repeats the request's own last token. Masking alone would not do: any other slot
+        # may hold NaN, and a weight of zero does not cancel that.
+        context = torch.arange(self.stop, device=self.tables.device)
+        tokens = torch.minimum(context, self.positions[:, -1:])
+        blocks = self.tables.gather(1, tokens // self.block_size)
+        return blocks * self.block_size + tokens % self.block_size
+
+
+class Batch:
+    """The spans of one step, laid end to end in rows."""
+
+    def __init__(self, spans: Sequence[Span], planes: Planes, block_size: int) -> None:
+        self._planes, self._block_size = planes, block_size
+        self._device = next(iter(planes.values())).device
+        self._offered = [span for span in spans if span.request.on_layer]
+        self._announced = min(span.request.layers_announced for span in spans)
+        self.wants_logits = any(span.samples or span.scored for span in spans)
+        self.inputs = self._tensor(np.concatenate([self._inputs(span) for span in spans], axis=1))
+        self.tokens, self.positions, self._slots = self.inputs
+        self.segments, row = [], 0
+        for members in _segments(spans, padded=self._device.type == "cpu"):
+            rows = slice(row, row := row + sum(map(len, members)))
+            self.segments.append(self._segment(members, rows))
+
+    def plane(self, layer: int, part: str) -> Tensor:
+        return self._planes[layer, part]
+
+    def write(self, layer: int, part: str, values: Tensor) -> None:
+        """Store [rows, heads, channels] in the rows' slots."""
+        if layer >= self._announced:
+            self._planes[layer, part].index_copy_(0, self._slots, values)
+
+    def announce(self, layer: int) -> None:
+        """All of this layer's KV is written."""
+        for span in self._offered:
+            if span.request.on_layer and span.request.layers_announced <= layer:
+                span.request.layers_announced = layer + 1
+                span.request.on_layer(span.stop, layer + 1)
+
+    def _tensor(self, array: np.ndarray) -> Tensor:
+        return torch.from_numpy(array).to(self._device)
+
+    def _inputs(self, span: Span) -> np.ndarray:
+        size, table = self._block_size, span.request.blocks
+        slots = [table[at // size] * size + at % size for at in span.positions]
+        return np.array([span.tokens, span.positions, slots], dtype=np.int64)
+
+    def _segment(self, spans: list[Span], rows: slice) -> Segment:
+        tables = np.zeros((len(spans), max(len(span.request.blocks) for span in spans)), np.int64)
+        for table, span in zip(tables, spans, strict=True):
+            table[: len(span.request.blocks)] = span.request.blocks
+        start, stop = min(span.start for span in spans), max(span.stop for span in spans)
+        positions = self.positions[rows].view(len(spans), -1)
+        return Segment(rows, positions, self._tensor(tables), self._block_size, start, stop)
+
+
+def _segments(spans: Sequence[Span], padded: bool) -> Iterator[list[Span]]:
+    """Group neighbouring single tokens. Longest first, they waste under half on any padding."""
+    members = [spans[0]]
+    for span in spans[1:]:
+        longest = members[0].stop
+        alike = longest // 2 - 64 <= span.stop <= longest
+        fits = alike and longest * (len(members) + 1) <= _SEGMENT_TOKENS
+        if not len(span) == len(members[0]) == 1 or (padded and not fits):
+            yield members
+            members = []
+        members.append(span)
+    yield members

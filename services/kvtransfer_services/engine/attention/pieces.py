@@ -1,0 +1,86 @@
+"""Attention over a context of any length, in a workspace of one size.
+
+The context is read from its pages a piece at a time. Each piece gives an output and the log of its
+softmax's denominator, and those two are enough to merge it exactly with the pieces before it.
+"""
+
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+
+from kvtransfer_services.engine.attention.batch import Segment
+from kvtransfer_services.engine.attention.pattern import Pattern
+from kvtransfer_services.engine.attention.sdpa import sdpa
+
+PIECE_TOKENS = 2048
+
+Read = Callable[[Tensor], tuple[Tensor, Tensor]]
+"""From slots to their keys and values, each [slots, heads, channels]."""
+
+
+def attend(
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor | int,
+    segment: Segment,
+    pattern: Pattern,
+    scale: float,
+) -> Tensor:
+    """Attend [rows, heads, channels] to planes of the pool, as they lie.
+
+    If `values` is a number, the values are that many of the keys' first channels.
+    """
+    if segment.single and queries.is_cuda:
+        from kvtransfer_services.engine.attention.paged import attend_paged  # Needs Triton.
+
+        return attend_paged(queries, keys, values, segment, pattern, scale)
+
+    def read(slots: Tensor) -> tuple[Tensor, Tensor]:
+        gathered = keys.index_select(0, slots)
+        return gathered, gathered if isinstance(values, int) else values.index_select(0, slots)
+
+    mixed = attend_in_pieces(queries, read, segment, pattern, scale)
+    return mixed[..., :values] if isinstance(values, int) else mixed
+
+
+def attend_in_pieces(
+    queries: Tensor, read: Read, segment: Segment, pattern: Pattern, scale: float
+) -> Tensor:
+    parts = (
+        _attend_piece(queries, read, segment, pattern, scale, piece)
+        for piece in _pieces(segment, pattern)
+    )
+    mixed, log_sum = next(parts)
+    for part, part_log_sum in parts:
+        mixed = mixed.float().lerp_(part.float(), (part_log_sum - log_sum).sigmoid()[..., None])
+        log_sum = torch.logaddexp(log_sum, part_log_sum)
+    mixed = mixed.to(queries.dtype)
+    return mixed.flatten(1, 2) if segment.single else mixed[0].transpose(0, 1)
+
+
+def _pieces(segment: Segment, pattern: Pattern) -> Iterator[range]:
+    """A chunk's own tokens are a piece to themselves. Under full attention, none needs a mask."""
+    stop = segment.stop if segment.single else segment.start
+    for start in range(pattern.first(segment.start), stop, PIECE_TOKENS):
+        yield range(start, min(start + PIECE_TOKENS, stop))
+    if not segment.single:
+        yield range(segment.start, segment.stop)
+
+
+def _attend_piece(
+    queries: Tensor, read: Read, segment: Segment, pattern: Pattern, scale: float, piece: range
+) -> tuple[Tensor, Tensor]:
+    slots = segment.slots[:, piece.start : piece.stop]
+    keys, values = (x.unflatten(0, slots.shape).transpose(1, 2) for x in read(slots.flatten()))
+    ahead, seen = piece.stop > segment.start + 1, None
+    if piece.start < pattern.first_dense(segment.stop - 1) or (ahead and segment.single):
+        positions = torch.arange(piece.start, piece.stop, device=slots.device)
+        seen = pattern.sees(segment.positions, positions, heads=queries.shape[1])
+    if not segment.single:
+        return sdpa(queries.transpose(0, 1)[None], keys, values, seen, ahead, scale)
+    # The heads that share a KV head pose as its queries, so that it is read only once.
+    grouped = (*keys.shape[:2], -1)
+    if seen is not None and seen.shape[1] > 1:
+        seen = seen.view(*grouped, len(piece))
+    return sdpa(queries.view(*grouped, queries.shape[2]), keys, values, seen, False, scale)
