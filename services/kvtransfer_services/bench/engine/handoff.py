@@ -1,0 +1,103 @@
+"""What a request waits for of its transfer: from prefill's last KV write to decode's receipt.
+
+Prefill is a process of its own, and prints when each prompt's last layer was written. The
+monotonic clock is the same in every process of a host.
+"""
+
+import json
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from statistics import median
+from typing import Any
+
+import torch
+
+from kvtransfer import Offer, Pull, Sampling, WorkerClient
+from kvtransfer.errors import PeerUnavailableError, TransferError
+from kvtransfer_services.bench.engine.subject import Figures, hardware, new_prompt, prepared
+from kvtransfer_services.engine.settings import EngineSettings
+from kvtransfer_services.worker.settings import WorkerSettings
+from kvtransfer_services.worker.worker import Worker
+
+_WARM_UPS = 2
+
+
+def handoff(settings: EngineSettings, tokens: int, repeats: int) -> Figures:
+    runs, confirmed = [], list[float]()
+    with (
+        prepared(settings, tokens) as settings,
+        _prefill_process(settings) as read_line,
+        Worker(WorkerSettings(role="decode", port=0, **asdict(settings))) as worker,
+        WorkerClient(read_line()) as prefill,
+        WorkerClient(worker.address) as decode,
+    ):
+        _time_pulls(worker, confirmed)
+        for _ in range(_WARM_UPS + repeats):
+            prompt, began = new_prompt(worker.engine, tokens), time.monotonic()
+            with prefill.prefill(prompt) as offered:
+                [step] = decode.decode(prompt, Sampling(max_tokens=1), offered.ticket)
+                first_token = time.monotonic() - began
+            if not (moved := step.handoff) or moved.route != "disaggregated":
+                raise TransferError("the pull failed, so there is no hand-off to time")
+            runs.append((confirmed[-1] - float(read_line()), first_token))
+    exposed, first_token = map(median, zip(*runs[_WARM_UPS:], strict=True))
+    return {
+        "hardware": hardware(worker.engine.cache.device),
+        "tokens": tokens,
+        "bytes": moved.bytes if moved else 0,
+        "handoff_ms": exposed * 1e3,
+        "first_token_ms": first_token * 1e3,
+        "share": exposed / first_token,
+    }
+
+
+def _time_pulls(worker: Worker, times: list[float]) -> None:
+    start = worker.connector.pull
+
+    def pull(*arguments: Any, **options: Any) -> Pull:
+        started = start(*arguments, **options)
+        started.add_done_callback(lambda _: times.append(time.monotonic()))
+        return started
+
+    vars(worker.connector)["pull"] = pull
+
+
+@contextmanager
+def _prefill_process(settings: EngineSettings) -> Iterator[Callable[[], str]]:
+    command = [sys.executable, "-m", __name__, json.dumps(asdict(settings))]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+
+        def read_line() -> str:
+            if not (line := process.stdout and process.stdout.readline()):
+                raise PeerUnavailableError("the benchmark's prefill process has ended")
+            return line.decode().strip()
+
+        try:
+            yield read_line
+        finally:
+            process.kill()
+
+
+def _serve(settings: str) -> None:
+    with Worker(WorkerSettings(role="prefill", port=0, **json.loads(settings))) as worker:
+        advance, device = Offer.advance, worker.engine.cache.device
+
+        def timed(offer: Offer, tokens: int, *, layers: int | None = None) -> None:
+            # The watermark can be published only after this, so the hand-off is never understated.
+            if layers is None and tokens == offer.ticket.tokens:
+                if device.type == "cuda":
+                    torch.cuda.current_stream(device).synchronize()
+                print(time.monotonic(), flush=True)
+            advance(offer, tokens, layers=layers)
+
+        Offer.advance = timed  # type: ignore[method-assign, assignment]
+        print(worker.address, flush=True)
+        sys.stdin.read()
+
+
+if __name__ == "__main__":
+    _serve(sys.argv[1])

@@ -1,0 +1,54 @@
+"""`kvtransfer bench engine`."""
+
+import json
+from typing import Annotated, Literal
+
+import typer
+
+from kvtransfer.errors import ConfigError
+from kvtransfer_services.cli.serving import DEMO_MODEL
+from kvtransfer_services.engine.settings import EngineSettings
+
+Work = Literal["prefill", "decode", "attention", "handoff", "memory"]
+_TOKENS = {"prefill": 1000, "decode": 129, "attention": 4096, "handoff": 8192, "memory": 32_768}
+
+
+def engine(
+    work: Annotated[Work, typer.Argument(help="prefill, decode, attention, handoff or memory.")],
+    model: Annotated[
+        str, typer.Option(help="A name, a folder, or v2-lite: that shape with random weights.")
+    ] = DEMO_MODEL,
+    device: Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")] = "auto",
+    tokens: Annotated[int | None, typer.Option(min=1, help="In each prompt.")] = None,
+    batch: Annotated[int, typer.Option(min=1, help="Requests at once.")] = 8,
+    peer_batch: Annotated[
+        int | None, typer.Option(min=1, help="transformers' batch, if it is not --batch.")
+    ] = None,
+    compile_peer: Annotated[
+        bool, typer.Option("--compile-peer", help="Also time transformers with a static cache.")
+    ] = False,
+    threads: Annotated[int | None, typer.Option(min=1, help="CPU threads.")] = None,
+    repeats: Annotated[int, typer.Option(min=1, help="Timed runs.")] = 5,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Time the embedded engine against transformers, or against a limit."""
+    from kvtransfer_services.bench.engine import cuda, handoff, throughput
+    from kvtransfer_services.engine.resolve import resolve_device
+
+    settings = EngineSettings(model=model, device=device, threads=threads, max_num_seqs=batch)
+    tokens, where = tokens or _TOKENS[work], resolve_device(device)
+    if work in ("attention", "memory") and where.type != "cuda":
+        raise ConfigError(f"--device is {where}, but the {work} benchmark needs a CUDA device")
+    batches = (batch, peer_batch or batch)
+    figures = {
+        "prefill": lambda: throughput.prefill(settings, tokens, repeats),
+        "decode": lambda: throughput.decode(settings, tokens, repeats, batches, compile_peer),
+        "attention": lambda: cuda.attention(where, settings.block_size, tokens, batch),
+        "handoff": lambda: handoff.handoff(settings, tokens, repeats),
+        "memory": lambda: cuda.memory(settings, tokens),
+    }[work]()
+    if as_json:
+        print(json.dumps(figures))
+        return
+    for name, value in figures.items():
+        print(f"{name:42}", f"{value:,.3f}" if isinstance(value, float) else value)
