@@ -145,6 +145,8 @@ class Step:
     """In the first step, if asked for: from the prompt's second token on."""
     cached_tokens: int = 0
     """In the first step: how many of the prompt's tokens were in this worker's prefix cache."""
+    sample: int = 0
+    """Which of the prompt's samples the tokens belong to."""
 
     def to_proto(self) -> pb.Step:
         return pb.Step(

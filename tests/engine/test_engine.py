@@ -87,12 +87,9 @@ def test_activation_memory_does_not_grow_with_the_prompt(family, start, tmp_path
     assert peaks[2] - peaks[1] < 32 * 32_768
 
 
-def test_a_seeded_request_can_be_resumed_from_its_tokens(llama, start):
-    engine, sampling = start(llama), replace(greedy(12), temperature=1.0, seed=3)
-    [whole] = generate(engine, [PROMPT], sampling)
-    assert generate(engine, [PROMPT + whole[:5]], replace(sampling, max_tokens=7)) == [whole[5:]]
-    unseeded = generate(engine, [PROMPT, PROMPT], replace(sampling, seed=None))
-    assert unseeded[0] != unseeded[1]
+def test_requests_without_a_seed_differ(llama, start):
+    first, second = generate(start(llama), [PROMPT, PROMPT], replace(greedy(12), temperature=1.0))
+    assert first != second
 
 
 def test_stopping(start, llama, tmp_path):

@@ -5,7 +5,7 @@ import pytest
 from kvtransfer.keys import Prompt, block_keys, root_key
 from kvtransfer_services.engine.blocks import BlockPool
 from tests.checkpoints import random_prompt, reference_tokens
-from tests.engine.driving import Gate, collect, generate, greedy
+from tests.engine.driving import PATIENCE, Gate, collect, eventually, generate, greedy
 
 ROOT = root_key("llama/abc@main", "bfloat16", Prompt([], "salt", "adapter", ["image"]))
 
@@ -79,3 +79,20 @@ def test_requests_that_share_a_prefix_fit_together_where_they_would_not_apart(ll
     gate.open()
     assert [collect(job)[0] for job in jobs] == [reference_tokens(llama, p, 8) for p in prompts]
     assert (max(widths), engine.prompt_tokens_computed) == (3, 96 + 3)
+
+
+def test_a_hold_keeps_a_cached_prefix_and_computes_nothing(llama, start):
+    engine, prompt = start(llama, num_blocks=5, max_num_seqs=1), random_prompt(20)
+    [answer] = generate(engine, [prompt], greedy(20))
+    seated = engine.submit([1], greedy(1), paused=True)
+    turn = [*prompt, *answer, *random_prompt(100)]
+    job, missed = engine.hold(turn), engine.hold(Prompt(turn, "another"))
+    held, nothing = job.wait(PATIENCE), missed.wait(PATIENCE)
+    assert (len(held.blocks), held.cached, nothing.blocks, nothing.cached) == (2, 32, (), 0)
+    seated.close()
+    before = engine.cache.view(0, "k")[list(held.blocks)]
+    generate(engine, [random_prompt(40, seed) for seed in range(3)], greedy(2))
+    assert engine.cache.view(0, "k")[list(held.blocks)].equal(before)
+    assert (engine.prompt_tokens_computed, engine.pool.in_use) == (20 + 3 * 40, 2)
+    job.close()
+    eventually(lambda: engine.pool.in_use == 0)

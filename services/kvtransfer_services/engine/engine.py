@@ -23,12 +23,11 @@ from kvtransfer.keys import Prompt, root_key
 from kvtransfer_services.engine import weights
 from kvtransfer_services.engine.blocks import BlockPool
 from kvtransfer_services.engine.job import Computed, Job, Reserved
-from kvtransfer_services.engine.limits import Limits
+from kvtransfer_services.engine.limits import Limits, finish_reason, samples
 from kvtransfer_services.engine.models.decoder import Decoder
 from kvtransfer_services.engine.request import OnLayer, Request, Span
 from kvtransfer_services.engine.resolve import Resolved, resolve
 from kvtransfer_services.engine.runner import Output, Runner
-from kvtransfer_services.engine.sampling import finish_reason
 from kvtransfer_services.engine.scheduler import Scheduler
 from kvtransfer_services.engine.settings import EngineSettings
 
@@ -66,32 +65,61 @@ class Engine:
         prompt: Prompt | Sequence[int],
         sampling: Sampling | None,
         *,
+        n: int = 1,
+        generated: Sequence[int] = (),
         prompt_logprobs: int | None = None,
         paused: bool = False,
     ) -> Job:
         """Queue a request, or refuse it at once. The caller must close the job.
 
+        Its `n` samples share the prompt's KV, and carry on from what was `generated` elsewhere.
         Without `sampling` it computes the prompt's KV, which then stays until the job is closed.
         If `paused`, it reserves blocks and waits to be resumed.
         """
-        prompt, layout = Prompt.of(prompt), self.cache.layout
+        prompt = Prompt.of(prompt)
         check_logprobs("prompt_logprobs", prompt_logprobs)
+        samplings: Sequence[Sampling | None] = [None]
         if sampling is None:
-            self.limits.check_prompt(prompt.tokens)
+            self.limits.check_prompt([*prompt.tokens, *generated])
         else:
             sampling = self.limits.complete(prompt.tokens, sampling)
-        root = root_key(layout.model, layout.planes[0].dtype, prompt)
-        request = Request(list(prompt.tokens), sampling, paused, prompt_logprobs, root)
-        job = Job(
-            resume=lambda *how: self._orders.put(partial(self._resume, request, *how)),
-            close=lambda: self._orders.put(partial(self._remove, request)),
+            self.limits.check_resumable(generated, sampling)
+            samplings = samples(sampling, n)
+        root = self._root_key(prompt)
+        first, *siblings = (
+            Request(
+                [*prompt.tokens, *generated], each, False, prompt_logprobs, root, len(generated)
+            )
+            for each in samplings
         )
-        self._orders.put(partial(self._add, request, job))
-        return job
+        first.paused, first.siblings = paused, siblings
+        return self._open(self._add, [first, *siblings])
+
+    def hold(self, prompt: Prompt | Sequence[int]) -> Job:
+        """Keep what is cached of a prompt until the job is closed. Its one event says how much."""
+        prompt = Prompt.of(prompt)
+        request = Request(list(prompt.tokens), root_key=self._root_key(prompt))
+        return self._open(self._hold, [request])
 
     def close(self) -> None:
         self._orders.put(None)
         self._thread.join(_CLOSE_TIMEOUT)
+
+    def _root_key(self, prompt: Prompt) -> bytes:
+        return root_key(self.cache.layout.model, self.cache.layout.planes[0].dtype, prompt)
+
+    def _open(self, begin: Callable[[Request, Job], None], requests: list[Request]) -> Job:
+        def drop(sample: int) -> None:
+            named = [each for each in requests if each.sampling and each.sampling.sample == sample]
+            self._orders.put(partial(self._remove, named))
+
+        job = Job(
+            resume=lambda *how: self._orders.put(partial(self._resume, requests[0], *how)),
+            close=lambda: self._orders.put(partial(self._remove, requests)),
+            drop=drop,
+        )
+        self._orders.put(partial(begin, requests[0], job))
+        return job
 
     def _warm_up(self) -> None:
         """Pay for thread pools and lazily loaded kernels before the first request does."""
@@ -120,7 +148,7 @@ class Engine:
                 order()
                 idle = False
             for request in self.scheduler.admit():
-                self._jobs[request].post(Reserved(tuple(request.blocks), request.cached))
+                self._jobs[request].post(Reserved(tuple(request.blocks), request.computed))
             if spans := self.scheduler.schedule():
                 self._step(spans)
 
@@ -128,13 +156,18 @@ class Engine:
         self._jobs[request] = job
         self.scheduler.add(request)
 
+    def _hold(self, request: Request, job: Job) -> None:
+        self.scheduler.hold(request)
+        job.post(Reserved(tuple(request.blocks), request.computed))
+
     def _resume(self, request: Request, added: int, on_layer: OnLayer | None) -> None:
         request.computed += added
         request.paused, request.on_layer = False, on_layer
 
-    def _remove(self, request: Request) -> None:
-        self._jobs.pop(request, None)
-        self.scheduler.remove(request)
+    def _remove(self, requests: list[Request]) -> None:
+        for request in requests:
+            self._jobs.pop(request, None)
+            self.scheduler.remove(request)
 
     def _step(self, spans: list[Span]) -> None:
         try:
@@ -146,34 +179,53 @@ class Engine:
                 return
         else:
             for span in spans:
-                self._advance(span, outputs[span.request])
+                self._advance(span, outputs)
             return
         # Run alone, the request at fault fails alone.
         for span in spans:
             self._step([span])
 
-    def _advance(self, span: Span, output: Output) -> None:
+    def _advance(self, span: Span, outputs: dict[Request, Output]) -> None:
         request, job = span.request, self._jobs[span.request]
         self.scheduler.advance(span)
         self.prompt_tokens_computed += max(min(span.stop, request.prompt_len) - span.start, 0)
-        request.scores += output.scores
+        request.scores += outputs[request].scores
         if request.sampling is None:
             if not request.pending:
                 self.scheduler.retire(request)
             job.post(Computed(request.computed, () if request.pending else tuple(request.scores)))
-        elif output.token is not None:
-            request.tokens.append(output.token)
-            if reason := finish_reason(request, request.sampling):
-                self._remove(request)
-            step = Step((output.token,), reason, logprobs=output.logprobs)
-            if request.generated == 1:
-                scores = tuple(request.scores)
-                step = replace(step, prompt_logprobs=scores, cached_tokens=request.cached)
-            job.post(step)
+        elif span.samples:
+            steps = [_append(request, outputs[request])]
+            while request.siblings:
+                sibling = request.siblings.pop(0)
+                sibling.scores, sibling.cached = request.scores, request.cached
+                steps.append(_append(sibling, outputs[sibling]))
+                if not steps[-1].finish_reason:
+                    self._fork(request, sibling)
+            if steps[0].finish_reason:
+                self._remove([request])
+            for step in steps:
+                job.post(step)
+
+    def _fork(self, parent: Request, sibling: Request) -> None:
+        self._jobs[sibling] = self._jobs[parent]
+        if partial_block := self.scheduler.fork(parent, sibling):
+            self.runner.copy_block(*partial_block)
 
     def _fail(self, request: Request, error: Exception) -> None:
         self.scheduler.retire(request)
         self._jobs[request].post(KVTransferError(f"the engine failed on this request: {error}"))
+
+
+def _append(request: Request, output: Output) -> Step:
+    """Give a request its new token."""
+    assert request.sampling is not None and output.token is not None
+    request.tokens.append(output.token)
+    reason = finish_reason(request.tokens[request.prompt_len :], request.sampling)
+    step = Step((output.token,), reason, logprobs=output.logprobs, sample=request.sampling.sample)
+    if request.generated > request.resumed + 1:
+        return step
+    return replace(step, prompt_logprobs=tuple(request.scores), cached_tokens=request.cached)
 
 
 def _on(device: torch.device) -> AbstractContextManager[object]:

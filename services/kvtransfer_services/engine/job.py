@@ -11,7 +11,7 @@ from kvtransfer_services.engine.request import OnLayer
 
 @dataclass(frozen=True)
 class Reserved:
-    """The job holds blocks for its whole prompt. It comes first, and again after a preemption."""
+    """The job holds its blocks. It comes first, and again after a preemption."""
 
     blocks: tuple[int, ...]
     cached: int
@@ -36,6 +36,8 @@ class Job:
     """Start a paused job, given how many tokens were added to the cached ones, and who listens."""
     close: Callable[[], None]
     """End the job and free its blocks. Call it only when no transfer can touch them."""
+    drop: Callable[[int], None]
+    """End one of its samples, after that one's first step. The others go on."""
     _events: SimpleQueue[Event | KVTransferError] = field(default_factory=SimpleQueue)
 
     def post(self, event: Event | KVTransferError) -> None:

@@ -7,6 +7,20 @@ from dataclasses import dataclass, replace
 from kvtransfer.client import Sampling
 from kvtransfer.errors import InvalidRequestError
 
+MAX_SAMPLES = 128
+
+
+def finish_reason(generated: Sequence[int], sampling: Sampling) -> str | None:
+    if generated and generated[-1] in sampling.stop_token_ids:
+        return "stop"
+    return "length" if sampling.max_tokens and len(generated) >= sampling.max_tokens else None
+
+
+def samples(sampling: Sampling, n: int) -> list[Sampling]:
+    if not 1 <= n <= MAX_SAMPLES:
+        raise InvalidRequestError(f"n is {n}; it must be from 1 to {MAX_SAMPLES}")
+    return [replace(sampling, sample=sampling.sample + index) for index in range(n)]
+
 
 @dataclass(frozen=True)
 class Limits:
@@ -41,6 +55,14 @@ class Limits:
         }
         seed = secrets.randbits(63) if sampling.seed is None else sampling.seed
         return replace(sampling, max_tokens=max_tokens, seed=seed, stop_token_ids=tuple(stops))
+
+    def check_resumable(self, generated: Sequence[int], sampling: Sampling) -> None:
+        self._check_ids("the answer so far", generated)
+        if reason := finish_reason(generated, sampling):
+            raise InvalidRequestError(
+                f"the answer so far has {len(generated)} tokens and has already ended ({reason}); "
+                "there is nothing to resume"
+            )
 
     def _check_ids(self, where: str, tokens: Sequence[int]) -> None:
         for token in tokens:

@@ -21,11 +21,15 @@ class Request:
     prompt_logprobs: int | None = None
     """Score the prompt's tokens, each with this many alternatives."""
     root_key: bytes = b""
+    resumed: int = 0
+    """How many of the tokens it arrived with were generated elsewhere."""
+    siblings: list["Request"] = field(default_factory=list)
+    """Other samples of its prompt. Until its first token they hold nothing, and ride along."""
     blocks: list[int] = field(default_factory=list)
     computed: int = 0
     """How many of the tokens have their KV in the blocks."""
-    cached: int = 0
-    """How many came from the prefix cache when it was last admitted."""
+    cached: int = field(init=False)
+    """How many of the prompt's came from the prefix cache, at every admission."""
     published: int = 0
     """How many of its blocks the prefix cache has been told of."""
     scores: list[Logprobs] = field(default_factory=list)
@@ -37,7 +41,7 @@ class Request:
     _keys: list[bytes] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        self.prompt_len = len(self.tokens)
+        self.cached = self.prompt_len = len(self.tokens) - self.resumed
 
     @property
     def pending(self) -> int:

@@ -35,6 +35,7 @@ class Runner:
         self.model = model
         views = {plane.key: cache.view(*plane.key) for plane in cache.layout.planes}
         planes = {key: view.view(-1, *view.shape[2:]) for key, view in views.items()}
+        self._views = list(views.values())
         [group] = cache.layout.groups
         self._batch_of = partial(Batch, planes=planes, block_size=group.block_size)
         self.graphs = None
@@ -54,14 +55,25 @@ class Runner:
         spans = sorted(spans, key=lambda span: (len(span), -span.stop))  # As Batch groups best.
         hidden = self.forward(spans)
         ends = list(zip(spans, accumulate(map(len, spans)), strict=True))
-        rows = {span.request: end - 1 for span, end in ends if span.samples}
+        rows = {
+            request: end - 1
+            for span, end in ends
+            if span.samples
+            for request in (span.request, *span.request.siblings)
+        }
         # On a GPU this also waits for the step, so the KV has landed by the time we return.
         _check_finite(hidden)
         outputs = {span.request: Output(self._score(span, hidden, end)) for span, end in ends}
         if rows:
-            sampled = hidden if len(rows) == len(hidden) else hidden[list(rows.values())]
+            picked = list(rows.values())
+            sampled = hidden if picked == list(range(len(hidden))) else hidden[picked]
             _choose(self._logits(sampled), list(rows), outputs)
         return outputs
+
+    @torch.inference_mode()
+    def copy_block(self, source: int, target: int) -> None:
+        for view in self._views:
+            view[target] = view[source]
 
     def _logits(self, hidden: Tensor) -> Tensor:
         return _check_finite(self.model.logits(hidden))
@@ -79,7 +91,7 @@ class Runner:
 def _choose(logits: Tensor, requests: Sequence[Request], outputs: dict[Request, Output]) -> None:
     tokens, asked = sample(logits, requests), {}
     for row, request in enumerate(requests):
-        outputs[request].token = tokens[row]
+        outputs.setdefault(request, Output()).token = tokens[row]
         if request.sampling and request.sampling.logprobs is not None:
             asked[row] = request.sampling.logprobs
     if asked:

@@ -1,4 +1,4 @@
-"""From logits to tokens and their logprobs, and from a token to the end of a request.
+"""From logits to tokens and their logprobs.
 
 There is no generator state. The noise is a function of (seed, sample, position, token id), so a
 request draws the same tokens in any batch, on any worker, and after any preemption.
@@ -45,12 +45,6 @@ def score(logits: Tensor, tokens: Sequence[int], counts: Sequence[int]) -> list[
         Logprobs(logprob, rank, dict(zip(top[:count], values, strict=False)))
         for (logprob, rank, top, values), count in zip(rows, counts, strict=True)
     ]
-
-
-def finish_reason(request: Request, sampling: Sampling) -> str | None:
-    if request.tokens[-1] in sampling.stop_token_ids:
-        return "stop"
-    return "length" if request.generated == sampling.max_tokens else None
 
 
 def _adjust(logits: Tensor, row: int, request: Request, sampling: Sampling) -> None:

@@ -33,20 +33,33 @@ class Scheduler:
 
     def admit(self) -> list[Request]:
         """Give waiting requests blocks for all their tokens, cached or new, in order of arrival."""
-        admitted = []
-        while self._waiting and len(self._active) < self._seats:
+        admitted, size = [], self._pool.block_size
+        while self._waiting:
             request = self._waiting[0]
-            # Without room for the others to grow, a newcomer would be preempted straight away.
-            spare = sum(other.sampling is not None for other in self._active)
-            size = self._pool.block_size
             hits = self._pool.lookup(request.keys(size)[: request.reusable // size])
-            if not self._pool.extend(request.blocks, len(request.tokens), spare, hits):
+            if not self._seat(request, hits):
                 break
-            request.computed = request.cached = len(hits) * size
-            request.published = len(hits)
-            self._active.append(self._waiting.popleft())
-            admitted.append(request)
+            request.cached = min(request.cached, request.computed)
+            admitted.append(self._waiting.popleft())
         return admitted
+
+    def fork(self, parent: Request, sibling: Request) -> tuple[int, int] | None:
+        """Start a sibling on its parent's full blocks. Gives a partial block to copy, and where to.
+
+        With no room it waits as if preempted, and will find those blocks in the prefix cache.
+        """
+        full, partial = divmod(parent.computed, self._pool.block_size)
+        if not self._seat(sibling, parent.blocks[:full]):
+            self._waiting.appendleft(sibling)
+            return None
+        sibling.computed = parent.computed
+        return (parent.blocks[full], sibling.blocks[full]) if partial else None
+
+    def hold(self, request: Request) -> None:
+        """Give a request what is cached of its tokens, and no more. It is never run."""
+        hits = self._pool.lookup(request.keys(self._pool.block_size))
+        request.computed = len(hits) * self._pool.block_size
+        self._pool.extend(request.blocks, request.computed, shared=hits)
 
     def schedule(self) -> list[Span]:
         """The next step. Decode tokens come first, so that a long prompt stalls no stream."""
@@ -68,6 +81,16 @@ class Scheduler:
             for index in range(request.published, full):
                 self._pool.publish(keys[index], request.blocks[index])
             request.published = full
+
+    def _seat(self, request: Request, shared: list[int]) -> bool:
+        # Without room for the others to grow, a newcomer would be preempted straight away.
+        spare = sum(other.sampling is not None for other in self._active)
+        vacant = len(self._active) < self._seats
+        if not (vacant and self._pool.extend(request.blocks, len(request.tokens), spare, shared)):
+            return False
+        request.computed, request.published = len(shared) * self._pool.block_size, len(shared)
+        self._active.append(request)
+        return True
 
     def _grow(self, request: Request) -> bool:
         """Make room for the request's newest token, at the cost of younger requests if need be."""
