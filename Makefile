@@ -7,7 +7,7 @@ protoc = $(BIN)/python -m grpc_tools.protoc -Iproto \
 
 export HF_HUB_DISABLE_TELEMETRY = 1
 
-.PHONY: demo setup check test test-gpu proto
+.PHONY: demo setup check test test-gpu test-network test-rdma proto
 
 demo: setup
 	$(BIN)/kvtransfer demo
@@ -31,7 +31,15 @@ check: setup
 		{ echo "The generated stubs are stale; run make proto."; exit 1; }
 
 test: setup
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+
+test-network: setup
+	@PATH="$$PATH:/usr/sbin:/sbin"; unshare --net --map-root-user ip link set lo up || \
+		{ echo "make test-network needs Linux, iproute2, and root or user namespaces"; exit 1; }; \
+		unshare --net --map-root-user $(BIN)/python -m pytest -m network tests/network
+
+test-rdma: setup
+	$(BIN)/python -m tests.rdma.guest tests/transport -k ucx
 
 test-gpu: setup
 	@$(BIN)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available() and \

@@ -22,7 +22,7 @@ _ROOT = Path(__file__).parent.parent
 class Program:
     """One run of `kvtransfer`. Leaving its block kills it, if it still runs."""
 
-    def __init__(self, *arguments, env=None):
+    def __init__(self, *arguments, env=None, prefix=()):
         self._folder = tempfile.TemporaryDirectory()
         self._log = Path(self._folder.name, "output")
         self._mark = uuid.uuid4().hex
@@ -30,7 +30,7 @@ class Program:
         ours = {"PYTHONPATH": os.pathsep.join(filter(None, roots)), "TEST_RUN": self._mark}
         with self._log.open("w") as log:
             self.process = subprocess.Popen(
-                [sys.executable, "-m", "kvtransfer_services", *map(str, arguments)],
+                [*prefix, sys.executable, "-m", "kvtransfer_services", *map(str, arguments)],
                 env=os.environ | ours | (env or {}),
                 stdin=subprocess.DEVNULL,
                 stdout=log,

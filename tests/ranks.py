@@ -18,6 +18,15 @@ _processes = multiprocessing.get_context("forkserver")
 _processes.set_forkserver_preload(["tests.ranks", "kvtransfer.kernels.cpu"])
 
 
+RDMA_PORT = os.environ.get("TEST_RDMA_PORT")
+"""Set in the guest of `make test-rdma`, whose only network is its own."""
+
+
+def connect(cache, **options):
+    fabric = {"ucx_devices": RDMA_PORT, "insecure": True} if RDMA_PORT else {}
+    return Connector(cache, **fabric | options)
+
+
 def shuffled_tables(layout, tokens, seed):
     """Returns the size of a pool with a few blocks to spare, and tables drawn from it."""
     blocks = max(group.blocks(tokens) for group in layout.groups) + 3
@@ -62,12 +71,21 @@ def holds(cache, tables, tokens, salt=0):
     return True
 
 
+def private_pool(layout, blocks, device):
+    """As an engine would allocate it: a tensor at a time, and not to be shared."""
+    if device == "cuda":
+        torch.cuda.memory._set_allocator_settings("expandable_segments:True")
+    pages = [planes[0].strides.block for planes in layout.tensors.values()]
+    tensors = [torch.zeros(blocks, page, dtype=torch.uint8, device=device) for page in pages]
+    return PagedCache(layout, tensors)
+
+
 class _Served:
     def __init__(self, layout, tokens, device, options):
         torch.set_num_threads(1)
         blocks, self.tables = shuffled_tables(layout, tokens, os.getpid())
-        self.cache = PagedCache.allocate(layout, blocks, device)
-        self.connector = Connector(self.cache, **{"listen": "127.0.0.1:0", **options})
+        self.cache = options.pop("allocate", PagedCache.allocate)(layout, blocks, device)
+        self.connector = connect(self.cache, **{"listen": "127.0.0.1:0", **options})
         self.filled = 0
 
     def address(self):

@@ -33,7 +33,7 @@ class Peer:
 
     remote: Remote
     transport: str
-    _link: Link
+    link: Link
 
     def __init__(self, source: Source, trust: Trust, timeout: float) -> None:
         self.address, self.incarnation = source.address, source.incarnation
@@ -73,8 +73,8 @@ class Peer:
             if not self.connected:
                 layout = layout_from_proto(described.layout)
                 self.remote = Remote(self.address, layout, described.blocks)
-                self.transport, self._link = routes.connect(self.remote, self._endpoint)
-                self._open.callback(self._link.close)
+                self.transport, self.link = routes.connect(self.remote, self._endpoint)
+                self._open.callback(self.link.close)
                 self._take_shortcut(described)
                 self.connected = True
 
@@ -92,14 +92,14 @@ class Peer:
 
     def read(self, moves: Sequence[Move], claim: Claim, sink: Sink) -> None:
         try:
-            self._link.read(moves, claim, sink)
+            self.link.read(moves, claim, sink)
         except PeerUnavailableError:
             self.lost = True
             raise
 
     @property
     def gone(self) -> bool:
-        return self.lost or (self.connected and not self._link.alive())
+        return self.lost or (self.connected and not self.link.alive())
 
     def close(self) -> None:
         self._open.close()

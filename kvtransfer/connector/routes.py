@@ -2,6 +2,7 @@
 
 import logging
 import os
+import socket
 import threading
 from collections import Counter
 from collections.abc import Callable
@@ -9,7 +10,7 @@ from contextlib import suppress
 
 from kvtransfer.errors import ConfigError, TransportUnavailableError
 from kvtransfer.rpc.trust import Address, Trust
-from kvtransfer.transport import TRANSPORTS, Link, Remote, Site
+from kvtransfer.transport import TRANSPORTS, Link, Remote, Site, rdma
 from kvtransfer.transport.chunk_server import ChunkServer
 
 log = logging.getLogger(__name__)
@@ -28,6 +29,10 @@ def resolve_ucx_devices(given: str | None, listen: Address | None, trust: Trust)
             f"refusing to open UCX devices {given} without a cluster token; "
             "set KVTRANSFER_TOKEN, or pass --insecure on a network that you trust"
         )
+    known = [*rdma.ports(), *(name for _, name in socket.if_nameindex())]
+    for name in given.lstrip("^").split(",") if given and given != "all" else ():
+        if name not in known:  # UCX would only warn, and go on without it.
+            raise ConfigError(f"--ucx-devices names {name}; this host has {', '.join(known)}")
     exposed = trusting and not (listen and listen.is_loopback)
     return given or (os.environ.get("UCX_NET_DEVICES") or "all" if exposed else "lo")
 
@@ -57,9 +62,9 @@ class Routes:
     def endpoint(self, name: str, named: bool) -> bytes:
         if name not in self._transports or self._chunks is None:
             raise TransportUnavailableError("it does not serve that transport")
-        self._transports[name].prepare(named)
         with self._lock:
             if name not in self._endpoints:
+                self._transports[name].prepare(named)
                 self._endpoints[name] = self._transports[name].serve(self._chunks)
             return self._endpoints[name]
 

@@ -18,6 +18,8 @@ from kvtransfer.plan.runs import Runs, cut, whole_pages
 from kvtransfer.plan.selection import Selection, likeness
 from kvtransfer.plan.watermark import EVERY_LAYER
 
+_PLANES_PER_CHUNK = 8
+
 
 @dataclass(frozen=True, eq=False)
 class Move:
@@ -40,8 +42,10 @@ class Move:
         if len(self.src) * self.runs.rows <= rows:
             yield self
             return
-        parts = self.runs.split(rows, self.dst.group)
-        step = max(rows // self.runs.rows, 1)
+        # Several planes to a chunk fill it evenly, and share one short list of runs.
+        share = max(rows // min(len(self.src), _PLANES_PER_CHUNK), 1)
+        parts = self.runs.split(share, self.dst.group)
+        step = rows // parts[0].rows
         for first in range(0, len(self.src), step):
             src, dst = self.src[first : first + step], self.dst[first : first + step]
             for runs in parts:

@@ -88,6 +88,8 @@ class Selection:
         """Checks its arguments, since a peer may have sent them."""
         if not planes or not all(0 <= index < len(layout.planes) for index in planes):
             raise InvalidRequestError(f"planes must be among the layout's {len(layout.planes)}")
+        if len(set(planes)) < len(planes):
+            raise InvalidRequestError("a selection names a plane twice")
         chosen = [layout.planes[index] for index in planes]
         like = chosen[0]
         if any(likeness(plane) != likeness(like) for plane in chosen):

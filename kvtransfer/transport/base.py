@@ -46,6 +46,9 @@ class Link(ABC):
     def read(self, moves: Sequence[Move], claim: Claim, sink: Sink) -> None:
         """Land every byte through the sink, or raise. Call `sink.check` often while waiting."""
 
+    def ping(self) -> None:  # noqa: B027
+        """Raise unless every port that a read would use answers."""
+
     def alive(self) -> bool:
         """False once the source is known to be gone. It must not block."""
         return True

@@ -14,7 +14,13 @@ from typing import Any
 import zmq
 from google.protobuf.message import DecodeError
 
-from kvtransfer.errors import CorruptDataError, OverloadedError, PeerUnavailableError, from_reason
+from kvtransfer.errors import (
+    CorruptDataError,
+    LeaseLostError,
+    OverloadedError,
+    PeerUnavailableError,
+    from_reason,
+)
 from kvtransfer.plan import Move
 from kvtransfer.rpc.codec import ints_to_bytes
 from kvtransfer.rpc.trust import Address
@@ -51,7 +57,7 @@ class ChunkLink:
     """The connections to one source's data port."""
 
     def __init__(self, client: ChunkClient, address: Address, transport: str) -> None:
-        self._client, self._address, self._transport = client, address, transport
+        self._client, self.address, self._transport = client, address, transport
         self._credit = Credit(_PER_SOURCE)
         self._idle: list[_Lane] = []
 
@@ -75,9 +81,17 @@ class ChunkLink:
         else:
             lane.socket.close(linger=100)
 
+    def ping(self) -> None:
+        """Ask for a chunk of no lease. The refusal is an answer."""
+        lane = self._connect()
+        with lane.socket, suppress(LeaseLostError):
+            request = pb.ChunkRequest(id=1, transport=self._transport).SerializeToString()
+            lane.socket.send(request)
+            self._receive(lane, request, lambda: None)
+
     def _connect(self) -> _Lane:
-        socket = open_socket(self._client.context, zmq.DEALER, self._address.host)
-        socket.connect(f"tcp://{self._address}")
+        socket = open_socket(self._client.context, zmq.DEALER, self.address.host)
+        socket.connect(f"tcp://{self.address}")
         return _Lane(socket)
 
     def _exchange(
@@ -139,7 +153,10 @@ class ChunkLink:
         while not lane.socket.poll(int(POLL_SECONDS * 1000)):
             check()
             if time.monotonic() > deadline:
-                raise PeerUnavailableError(f"the data port {self._address} did not answer in time")
+                raise PeerUnavailableError(
+                    f"the data port {self.address} did not answer in time; if a firewall is in "
+                    "the way, give the source a fixed --data-port and open it"
+                )
         frames = lane.socket.recv_multipart(copy=False)
         try:
             reply = pb.ChunkReply.FromString(frames[0].bytes)
@@ -149,7 +166,7 @@ class ChunkLink:
             raise from_reason(reply.reason, reply.message)
         payload = frames[-1].buffer
         if (reply.id, reply.checksum) != (lane.landed + 1, checksum(request, payload)):
-            raise CorruptDataError(f"a chunk from {self._address} failed its checksum")
+            raise CorruptDataError(f"a chunk from {self.address} failed its checksum")
         return payload
 
     def close(self) -> None:

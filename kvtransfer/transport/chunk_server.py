@@ -10,6 +10,7 @@ import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, Protocol
 
 import zmq
@@ -64,6 +65,11 @@ class ChunkServer:
         self, cache: PagedCache, listen: Address, authorize: Authorize, peer_timeout: float
     ) -> None:
         self._cache, self.authorize = cache, authorize
+        self._select = lru_cache(maxsize=256)(
+            lambda planes, heads: Selection.of(
+                cache.layout, ints_from_bytes(planes).tolist(), heads
+            )
+        )
         self.couriers: dict[str, Courier] = {}
         self._context: zmq.Context[Any] = zmq.Context()
         self._socket = open_socket(self._context, zmq.ROUTER, listen.host)
@@ -112,9 +118,7 @@ class ChunkServer:
 
     def _check(self, connection: bytes, request: pb.ChunkRequest) -> Chunk:
         tables, filled = self.authorize(request.lease, request.pull)
-        planes = ints_from_bytes(request.planes).tolist()
-        heads = range(request.head_start, request.head_stop)
-        selection = Selection.of(self._cache.layout, planes, heads)
+        selection = self._select(request.planes, range(request.head_start, request.head_stop))
         runs = Runs(ints_from_bytes(request.starts), ints_from_bytes(request.counts))
         selection.check(runs, filled.at(int(selection.layers.max())))
         source = selection.locate(runs, self._cache.addresses, tables)

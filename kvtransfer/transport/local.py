@@ -86,6 +86,11 @@ class LocalTransport(Transport):
             memory = mappings.enter_context(
                 memfd.map_remote(pid, segment.file.fd, segment.file.name)
             )
+        except DriverError as error:
+            raise TransportUnavailableError(
+                f"its GPU memory cannot be mapped ({error}); both processes need one IPC "
+                "namespace, and GPUs that see each other"
+            ) from error
         except (OSError, ValueError) as error:
             raise TransportUnavailableError(f"its pool cannot be mapped: {error}") from error
         return np.frombuffer(memory, np.uint8).ctypes.data, len(memory)

@@ -23,13 +23,14 @@ import torch
 from kvtransfer.errors import PeerUnavailableError, TransportUnavailableError
 from kvtransfer.layout import Ints
 
-UCX_SETTINGS = {
+_UCX_SETTINGS = {
     # Without it, a GPU that lacks NVLink is silently read through TCP.
     "UCX_CUDA_IPC_ENABLE_GET_ZCOPY": "on",
     # Lets shared memory serve endpoints that must report a failed peer.
     "UCX_MM_ERROR_HANDLING": "y",
     "UCX_TCP_TX_SEG_SIZE": "256k",
     "UCX_TCP_RX_SEG_SIZE": "256k",
+    "UCX_LOG_FILE": "stderr",
     "UCX_WARN_UNUSED_ENV_VARS": "n",
 }
 """Defaults. A variable that the user has set wins."""
@@ -43,6 +44,8 @@ _starting = threading.Lock()
 
 
 def bindings() -> Any:
+    for name, value in _UCX_SETTINGS.items():
+        os.environ.setdefault(name, value)
     # Its CUDA 12 and CUDA 13 builds must never both be loaded.
     names = ["nixl_cu12", "nixl_cu13"][:: 1 if str(torch.version.cuda).startswith("12") else -1]
     with suppress(OSError):  # Loaded after NIXL's own copy, the system's crashes at exit.
@@ -57,8 +60,6 @@ def bindings() -> Any:
 def _environment(devices: str) -> Iterator[None]:
     """UCX reads its settings from the environment when a backend is made."""
     with _starting:
-        for name, value in UCX_SETTINGS.items():
-            os.environ.setdefault(name, value)
         before, os.environ["UCX_NET_DEVICES"] = os.environ.get("UCX_NET_DEVICES"), devices
         try:
             yield

@@ -11,10 +11,14 @@ _BYTES_RECEIVED = struct.Struct("128xQ")
 """tcpi_bytes_received in struct tcp_info."""
 
 
-def active_ports() -> list[str]:
-    """As UCX names them, such as "mlx5_0:1"."""
+def ports() -> dict[str, str]:
+    """Each port's state, by the name that UCX gives it, such as "mlx5_0:1"."""
     states = sorted(_DEVICES.glob("*/ports/*/state"))
-    return [f"{at.parts[-4]}:{at.parts[-2]}" for at in states if ": ACTIVE" in at.read_text()]
+    return {f"{at.parts[-4]}:{at.parts[-2]}": at.read_text().split()[-1] for at in states}
+
+
+def active_ports() -> list[str]:
+    return [name for name, state in ports().items() if state == "ACTIVE"]
 
 
 def tcp_received() -> dict[int, int]:

@@ -34,9 +34,11 @@ from kvtransfer.transport.nixl import HOST, Agent, Spans
 from kvtransfer.transport.sink import Sink
 from kvtransfer.transport.ucx_staging import SLOT_BYTES, SLOTS, Stager
 
-DIRECT_BYTES = 32 << 10
+DIRECT_BYTES = 16 << 10
 """Fragments of this size or more are read directly. docs/performance.md has the measurement."""
-_STEP_BYTES = 64 << 20
+_JOINABLE_BYTES = 2 << 10
+"""From this size on, it pays to look whether neighbouring fragments join into large ones."""
+_STEP_BYTES = 128 << 20
 """Posted at once, and so the most that a cancelled pull has to drain."""
 _LANDINGS = 8
 _PROBE_BYTES = 256 << 10
@@ -158,12 +160,12 @@ class _UcxLink(Link):
         packed: list[Move] = []
         for chunk in (chunk for move in moves for chunk in move.chunks(_STEP_BYTES)):
             copy = sink.toward(chunk, chunk.src.locate(chunk.runs, self._addresses, claim.tables))
-            if chunk.converts or not _is_direct(copy):
+            if chunk.converts or not (fragments := _large_fragments(copy)):
                 packed += chunk.chunks(SLOT_BYTES)
                 continue
             sink.check()
             with sink.writing():
-                self._read(*copy.fragments(), sink=sink)
+                self._read(*fragments, sink=sink)
         if packed:
             self._chunks.fetch(packed, claim, sink.check, partial(self._land, sink))
 
@@ -187,7 +189,9 @@ class _UcxLink(Link):
             nonlocal failed
             try:
                 if time.monotonic() > deadline:
-                    raise PeerUnavailableError("a UCX read did not end in time")
+                    raise PeerUnavailableError(
+                        f"a UCX read of {self._chunks.address} did not end in time"
+                    )
                 if sink is not None and not failed:
                     sink.check()
             except Exception as error:
@@ -197,16 +201,27 @@ class _UcxLink(Link):
                 sink.fail(error)
 
         theirs, ours = Spans(self._source.device, src, sizes), Spans(self._ours.device, dst, sizes)
-        self._ours.agent.read(self._peer, theirs, ours, waiting)
+        try:
+            self._ours.agent.read(self._peer, theirs, ours, waiting)
+        except PeerUnavailableError as error:
+            raise PeerUnavailableError(f"{self._chunks.address} is unavailable: {error}") from None
+
+    def ping(self) -> None:
+        self._chunks.ping()
 
     def close(self) -> None:
         self._chunks.close()
         self._ours.agent.remove_peer(self._peer)
 
 
-def _is_direct(copy: Copy) -> bool:
-    loops, runs = copy.loops(), len(copy.counts)
-    rows = int(copy.counts.sum())
+def _large_fragments(copy: Copy) -> tuple[Ints, Ints, Ints] | None:
+    """Its fragments, unless they are so small that packing them is faster."""
+    loops, runs, rows = copy.loops(), len(copy.counts), int(copy.counts.sum())
     if not loops.fused and rows > runs:  # It would take a descriptor for each token.
-        return False
-    return loops.width * rows >= DIRECT_BYTES * runs or copy.row.nbytes > SLOT_BYTES
+        return None
+    if copy.row.nbytes > SLOT_BYTES:
+        return copy.fragments()
+    if loops.width * rows < _JOINABLE_BYTES * runs:
+        return None
+    fragments = copy.fragments()
+    return fragments if copy.nbytes >= DIRECT_BYTES * len(fragments[0]) else None

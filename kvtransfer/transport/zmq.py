@@ -34,6 +34,11 @@ def _staging(size: int, device: torch.device) -> Tensor:
 class ZmqTransport(Transport):
     name = "zmq"
 
+    def prepare(self, named: bool) -> None:
+        # ZMQ allocates each message, and glibc would hand each back to the kernel, whose page
+        # faults cost more than the network. It keeps up to twice the largest block ever freed.
+        np.empty(30 << 20, np.uint8)
+
     def serve(self, chunks: ChunkServer) -> bytes:
         chunks.couriers[self.name] = _Sender(self.site)
         return pb.ZmqEndpoint(port=chunks.port).SerializeToString()
@@ -98,6 +103,9 @@ class _ZmqLink(Link):
 
         chunks = (chunk for move in moves for chunk in move.chunks(_CHUNK_BYTES))
         self._chunks.fetch(chunks, claim, sink.check, land)
+
+    def ping(self) -> None:
+        self._chunks.ping()
 
     def close(self) -> None:
         self._chunks.close()

@@ -8,11 +8,11 @@ import psutil
 import pytest
 import torch
 
-from kvtransfer import Connector, KVLayout, PagedCache, Readers, Ticket
+from kvtransfer import KVLayout, PagedCache, Readers, Ticket
 from kvtransfer.errors import LeaseLostError, PeerUnavailableError, TransportUnavailableError
 from kvtransfer.transport import Sink
 from tests.cells import Rank, Truth, gqa, mla, random_parts, random_ranks
-from tests.ranks import RankProcess, holds, shuffled_tables, write
+from tests.ranks import RankProcess, connect, holds, shuffled_tables, write
 from tests.waiting import wait_until
 
 TOKENS = 1500
@@ -31,7 +31,7 @@ def source(device):
 @pytest.fixture
 def reader(opened, device):
     def make(**options):
-        return opened(Connector(PagedCache.allocate(DESTINATION, BLOCKS, device), **options))
+        return opened(connect(PagedCache.allocate(DESTINATION, BLOCKS, device), **options))
 
     return make
 
@@ -79,7 +79,7 @@ def test_a_pull_follows_the_watermark(source, reader, transport):
 def test_a_pull_follows_the_layers(opened, reader, device, transport):
     cache, connector = PagedCache.allocate(DESTINATION, BLOCKS, device), reader(transport=transport)
     write(cache, TABLES, range(100))
-    offer = opened(Connector(cache, listen="127.0.0.1:0")).offer(range(100), TABLES, filled=24)
+    offer = opened(connect(cache, listen="127.0.0.1:0")).offer(range(100), TABLES, filled=24)
     pull = connector.pull(offer.ticket, range(100), TABLES, start=10)
 
     def arrived():
@@ -114,7 +114,7 @@ def test_pulls_share_connections(source, reader, transport):
 def test_many_pulls_at_once(source, opened, device, transport):
     per_pull = DESTINATION.groups[0].blocks(200)
     cache = PagedCache.allocate(DESTINATION, 16 * per_pull, device)
-    connector = opened(Connector(cache, transport=transport))
+    connector = opened(connect(cache, transport=transport))
     tables = [[list(range(first, first + per_pull))] for first in range(0, cache.blocks, per_pull)]
     tickets = [source.offer(200) for _ in tables]
     with ThreadPoolExecutor(16) as threads:
@@ -129,7 +129,7 @@ def test_many_pulls_at_once(source, opened, device, transport):
 def test_a_lost_peer_is_a_typed_error(
     opened, reader, device, transport, monkeypatch, fault, moment
 ):
-    doomed = opened(RankProcess(SOURCE, TOKENS, device))
+    doomed = opened(RankProcess(SOURCE, TOKENS, device, transport=transport))
     connector = reader(transport=transport, peer_timeout=1)
     ticket = doomed.offer(TOKENS, filled=16 if moment == "waiting" else None)
     if moment == "before":
@@ -141,7 +141,7 @@ def test_a_lost_peer_is_a_typed_error(
 
 
 def test_one_failure_does_not_condemn_a_peer(opened, reader, device, transport):
-    source = opened(RankProcess(SOURCE, TOKENS, device, lease_ttl=2))
+    source = opened(RankProcess(SOURCE, TOKENS, device, transport=transport, lease_ttl=2))
     connector = reader(transport=transport, peer_timeout=1)
     connector.pull(source.offer(40), range(40), TABLES).result()
     ticket = source.offer(40)
@@ -169,7 +169,7 @@ def test_a_source_restarts_on_the_same_address(opened, reader, device, transport
 
 def test_a_dead_peers_pool_is_unmapped(opened):
     doomed, before = opened(RankProcess(SOURCE, TOKENS)), mapped_pools()
-    connector = opened(Connector(PagedCache.allocate(DESTINATION, BLOCKS)))
+    connector = opened(connect(PagedCache.allocate(DESTINATION, BLOCKS)))
     assert connector.pull(doomed.offer(40), range(40), TABLES).result().transport == "local"
     [pool] = mapped_pools() - before
     doomed.kill()
@@ -192,7 +192,7 @@ def test_auto_falls_back_once_and_a_named_transport_never(source, reader, monkey
 @pytest.mark.parametrize(("theirs", "ours"), [("cpu", "cuda"), ("cuda", "cpu")])
 def test_between_host_memory_and_a_gpu(opened, theirs, ours):
     source = opened(RankProcess(SOURCE, TOKENS, theirs))
-    connector = opened(Connector(PagedCache.allocate(DESTINATION, BLOCKS, ours)))
+    connector = opened(connect(PagedCache.allocate(DESTINATION, BLOCKS, ours)))
     assert connector.pull(source.offer(TOKENS), range(TOKENS), TABLES).result().transport == "zmq"
     assert holds(connector.cache, TABLES, range(TOKENS))
 
@@ -201,7 +201,7 @@ def test_staging_does_not_grow_with_the_prompt(opened, transport):
     layout, tokens = KVLayout.from_parts("m", mla(16), block_size=64), 32768  # 604 MB
     source = opened(RankProcess(layout, tokens))
     blocks, tables = shuffled_tables(layout, tokens, seed=0)
-    connector = opened(Connector(PagedCache.allocate(layout, blocks), transport=transport))
+    connector = opened(connect(PagedCache.allocate(layout, blocks), transport=transport))
     ticket, processes = source.offer(tokens), [psutil.Process(), psutil.Process(source.process.pid)]
 
     def private_bytes():
@@ -220,8 +220,8 @@ def test_random_deployments_through_the_connector(opened, device, transport, see
     parts = random_parts(rng)
     sources = [Rank(rng, at, tokens, device).fill(truth, tokens) for at in random_ranks(rng, parts)]
     destinations = [Rank(rng, at, tokens, device) for at in random_ranks(rng, parts)]
-    serving = [opened(Connector(rank.cache, listen="127.0.0.1:0")) for rank in sources]
-    reading = [opened(Connector(rank.cache, transport=transport)) for rank in destinations]
+    serving = [opened(connect(rank.cache, listen="127.0.0.1:0")) for rank in sources]
+    reading = [opened(connect(rank.cache, transport=transport)) for rank in destinations]
     offers = [c.offer(range(tokens), r.tables) for c, r in zip(serving, sources, strict=True)]
     ticket, readers = Ticket.merge(offer.ticket for offer in offers), Readers.new(len(reading))
     for rank, (connector, destination) in enumerate(zip(reading, destinations, strict=True)):

@@ -1,4 +1,4 @@
-"""What `zmq` does with damaged bytes, and with requests that reach past their lease."""
+"""What `zmq` does with damaged bytes, with requests past their lease, and with a queue."""
 
 import socket
 import threading
@@ -12,6 +12,7 @@ from kvtransfer import Connector, KVLayout, PagedCache
 from kvtransfer.errors import CorruptDataError, TransferError
 from kvtransfer.plan import Runs
 from kvtransfer.rpc.trust import Address
+from kvtransfer.transport import Sink
 from kvtransfer.transport.chunk_client import ChunkLink
 from tests.cells import mla
 from tests.ranks import holds, write
@@ -58,9 +59,9 @@ def test_a_flipped_bit_fails_the_pull_and_not_the_next(source, reader, opened, m
     connect = ChunkLink._connect
 
     def through_proxy(link):
-        real = link._address
-        link._address = opened(flipping_proxy((real.host, real.port), position=50_000))
-        lane, link._address = connect(link), real
+        real = link.address
+        link.address = opened(flipping_proxy((real.host, real.port), position=50_000))
+        lane, link.address = connect(link), real
         monkeypatch.undo()
         return lane
 
@@ -93,3 +94,27 @@ def test_a_request_reaches_only_its_own_lease(source, reader, monkeypatch, chang
     with pytest.raises(TransferError, match=message):
         reader.pull(source.offer(range(40), TABLES).ticket, range(40), TABLES).result()
     assert not any(tensor.any() for tensor in reader.cache.tensors)
+
+
+def test_a_small_pull_passes_a_large_one(opened, monkeypatch):
+    monkeypatch.setattr("kvtransfer.transport.zmq._CHUNK_BYTES", 16 * 1152)
+    source = opened(Connector(PagedCache.allocate(LAYOUT, 65), listen="127.0.0.1:0"))
+    reader = opened(Connector(PagedCache.allocate(LAYOUT, 65), transport="zmq"))
+    unpack, stalled, resume = Sink.unpack, threading.Event(), threading.Event()
+
+    def stall_once(*arguments):
+        if not stalled.is_set():
+            stalled.set()
+            assert resume.wait(30)
+        unpack(*arguments)
+
+    def pull(tokens, blocks):
+        return reader.pull(source.offer(range(tokens), blocks).ticket, range(tokens), blocks)
+
+    monkeypatch.setattr(Sink, "unpack", stall_once)
+    large = pull(1024, range(64))
+    assert stalled.wait(30)
+    assert pull(16, [64]).result(30).tokens == 16
+    assert not large.done()
+    resume.set()
+    assert large.result().tokens == 1024

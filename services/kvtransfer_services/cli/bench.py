@@ -1,42 +1,145 @@
 """`kvtransfer bench`."""
 
 import json
+from contextlib import ExitStack
 from dataclasses import asdict
-from typing import Annotated, Literal
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Annotated, Any, Literal
 
 import typer
 
-from kvtransfer.errors import CorruptDataError
+from kvtransfer.errors import ConfigError, CorruptDataError, TransportUnavailableError
+from kvtransfer_services.cli.serving import DEMO_MODEL
 
 app = typer.Typer(help="Measure speed against a limit in the same run.", no_args_is_help=True)
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object, and nothing else.")]
+_Repeats = Annotated[int, typer.Option(min=1, help="Timed runs.")]
+_SHAPES = "mla64, mla16, gqa, reshard, short or dcp."
+_LINK = "Gbit/s to which a network of the benchmark's own is shaped."
 
 
 @app.command()
 def transfer(
-    shape: Annotated[str, typer.Option(help="mla64, mla16, gqa, reshard, short or dcp.")] = "mla64",
-    transport: Annotated[str, typer.Option(help="auto, local or zmq.")] = "auto",
+    shape: Annotated[str, typer.Option(help=f"{_SHAPES} Or several, with commas.")] = "mla64",
+    transport: Annotated[Literal["auto", "local", "ucx", "zmq"], typer.Option()] = "auto",
     device: Annotated[Literal["cpu", "cuda"], typer.Option(help="Where both pools are.")] = "cpu",
     threads: Annotated[int, typer.Option(min=1, help="For our copy and for the limit's.")] = 2,
-    repeats: Annotated[int, typer.Option(min=1, help="Timed pulls.")] = 15,
+    tokens: Annotated[int | None, typer.Option(min=4, help="In place of the shape's.")] = None,
+    repeats: _Repeats = 15,
+    peers: Annotated[
+        bool, typer.Option("--peers", help="Also run NIXL, and beside zmq Mooncake.")
+    ] = False,
+    link_speed: Annotated[float | None, typer.Option(min=0.01, max=1000, help=_LINK)] = None,
+    chart: Annotated[Path | None, typer.Option(help="Also draw a .png or .svg file.")] = None,
     as_json: Json = False,
 ) -> None:
     """Move one request's KV between two processes, and verify every byte."""
-    from kvtransfer_services.bench.transfer import measure
+    from kvtransfer_services.bench import network
 
-    result = measure(shape, transport, device, threads, repeats)
+    names = [_shape(name) for name in shape.split(",")]
+    rivals = ["NIXL", "Mooncake"][: 2 if (transport, device) == ("zmq", "cpu") else 1] * peers
+    if chart and (chart.suffix not in (".png", ".svg") or not chart.parent.is_dir()):
+        raise ConfigError(f"--chart is {chart}; name a .png or .svg file in a folder that exists")
+    if chart and not find_spec("matplotlib"):
+        raise ConfigError("--chart needs matplotlib; install kvtransfer's `bench` extra")
+    if link_speed and transport != "zmq":
+        raise ConfigError("--link-speed shapes a TCP link, so it needs --transport zmq")
+    if link_speed or "Mooncake" in rivals:  # Mooncake listens on every address that it finds.
+        network.isolate(link_speed)
+
+    from kvtransfer_services.bench.transfer import chart as charts
+    from kvtransfer_services.bench.transfer.measure import Setting, measure
+    from kvtransfer_services.bench.transfer.peers import PEERS, tune
+
+    if peers:
+        tune(tcp=transport == "zmq")
+    try:
+        for rival in rivals:
+            PEERS[rival].load()
+    except TransportUnavailableError as error:
+        raise ConfigError(f"--peers cannot run: {error}") from None
+    results, reports = [], list[dict[str, Any]]()
+    for name in names:
+        results.append(measure(Setting(name, transport, device, threads, repeats, tokens, rivals)))
+        reports.append(asdict(results[-1]))
+        if not as_json:
+            charts.show(results[-1])
+        if link_speed and (best := network.iperf3_gb_per_s()):
+            reports[-1]["iperf3_gb_per_s"] = best
+            if not as_json:
+                print(f" {results[-1].gb_per_s / best:.2f} of iperf3's {best:.2f} GB/s.")
+    if as_json:
+        print(json.dumps(reports[0] if len(reports) == 1 else {"results": reports}))
+    if chart:
+        charts.save(results, chart)
+    if not all(result.verified for result in results):
+        raise CorruptDataError("the destination does not hold exactly the source's bytes")
+
+
+@app.command()
+def plan(
+    shape: Annotated[str, typer.Option(help=_SHAPES)] = "mla16",
+    repeats: _Repeats = 101,
+    as_json: Json = False,
+) -> None:
+    """Time the planning of requests from 4,096 to a million tokens."""
+    from kvtransfer_services.bench.planning import LENGTHS, cost
+    from kvtransfer_services.bench.transfer.shapes import SHAPES
+
+    costs = [cost(SHAPES[_shape(shape)], tokens, repeats) for tokens in LENGTHS]
+    if as_json:
+        print(json.dumps({"shape": shape, "plans": [asdict(each) for each in costs]}))
+        return
+    for each in costs:
+        print(f"{each.tokens:>9,} tokens {each.median_ms:8.3f} ms {each.peak_bytes:>11,} bytes")
+
+
+@app.command()
+def overlap(
+    model: Annotated[str, typer.Option(help="A Hugging Face name or a folder.")] = DEMO_MODEL,
+    tokens: Annotated[int, typer.Option(min=2, help="The prompt's length.")] = 1000,
+    link_speed: Annotated[float, typer.Option(min=0.01, max=1000, help=_LINK)] = 1,
+    repeats: _Repeats = 5,
+    as_json: Json = False,
+) -> None:
+    """Measure how much of a transfer over a slow link hides behind prefill."""
+    from rich.console import Console
+
+    from kvtransfer import WorkerClient
+    from kvtransfer_services.bench import network
+    from kvtransfer_services.bench.overlap import measure
+    from kvtransfer_services.cli.cluster import Blueprint
+    from kvtransfer_services.cli.up import download, running
+    from kvtransfer_services.router.settings import RouterSettings
+    from kvtransfer_services.worker.settings import WorkerSettings
+
+    download(model, weights=True)  # The namespace reaches no hub.
+    network.isolate(link_speed)
+    worker = WorkerSettings(role="decode", model=model, port=0, transport="zmq")
+    blueprint = Blueprint(RouterSettings(model=model, port=0), worker)
+    with running(blueprint, Console(stderr=True)) as cluster, ExitStack() as clients:
+        at = {member.role: str(member.address) for member in cluster.members}
+        prefill, decode = (
+            clients.enter_context(WorkerClient(at[r])) for r in ("prefill", "decode")
+        )
+        result = measure(prefill, decode, tokens, repeats)
     if as_json:
         print(json.dumps(asdict(result)))
-    else:
-        where = f"{threads} threads" if device == "cpu" else result.device
-        print(f"{shape}: {result.bytes:,} bytes over {result.transport}, {where}")
-        print(f"  pull, confirmed  {result.median_ms:9.3f} ms {result.gb_per_s:8.1f} GB/s")
-        print(f"  contiguous copy  {result.limit_ms:9.3f} ms {result.limit_gb_per_s:8.1f} GB/s")
-        if result.kernel_ms and result.limit_kernel_ms:
-            share = result.limit_kernel_ms / result.kernel_ms
-            print(f"  kernel alone     {result.kernel_ms:9.3f} ms, {share:.2f} of the copy's speed")
-        checked = "every byte verified" if result.verified else "NOT VERIFIED"
-        print(f"  {result.of_limit:.2f} of the limit; median of {repeats}; {checked}")
-    if not result.verified:
-        raise CorruptDataError("the destination does not hold exactly the source's bytes")
+        return
+    print(f"{result.bytes:,} bytes take {result.transfer_ms:,.0f} ms at {link_speed:g} Gbit/s.")
+    for way, wait, first in (
+        ("Pulled after prefill", result.serial_wait_ms, result.serial_first_token_ms),
+        ("Pulled during prefill", result.overlapped_wait_ms, result.overlapped_first_token_ms),
+    ):
+        print(f"{way}: first token in {first:,.0f} ms, {wait:,.0f} ms after prefill's end.")
+    print(f"{result.hidden:.0%} of the transfer is hidden.")
+
+
+def _shape(name: str) -> str:
+    from kvtransfer_services.bench.transfer.shapes import SHAPES
+
+    if name not in SHAPES:
+        raise ConfigError(f"--shape is {name}; choose from {', '.join(SHAPES)}")
+    return name

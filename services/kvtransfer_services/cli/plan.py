@@ -77,19 +77,31 @@ def _show(reads: "Sequence[Read]") -> None:
 
     from kvtransfer_services.preview.survey import traffic
 
-    headings = "Decode rank", "Prefill ranks", "Layers", "Heads", "Tokens", "From each", "In all"
-    table, received = Table(*headings, box=box.SIMPLE_HEAD), traffic(reads, "destination")
+    headings = "Decode", "Reads prefill", "Layers", "Heads", "Tokens", "Bytes", "In all"
+    table = Table(*headings, box=box.SIMPLE_HEAD, show_edge=False)
+    received = traffic(reads, "destination")
     for rank, own in groupby(reads, lambda read: read.destination):
         first = [str(rank), decimal(received[rank])]
-        for alike, group in groupby(own, lambda r: (r.layers, r.heads, r.tokens, r.bytes_read)):
-            layers, heads, tokens, size = alike
-            cells = _numbers([read.source for read in group]), _numbers(layers), _numbers(heads)
-            table.add_row(first[0], *cells, f"{tokens:,}", decimal(size), first[1])
+        for (_, heads, tokens), group in groupby(own, _likeness):
+            alike = list(group)
+            layers = sorted({layer for read in alike for layer in read.layers})
+            how = " in turn" if layers != alike[0].layers else ""
+            cells = _numbers([read.source for read in alike]) + how, *map(_numbers, (layers, heads))
+            size = decimal(sum(read.bytes_read for read in alike))
+            count = tokens if how else sum(read.tokens for read in alike)
+            table.add_row(first[0], *cells, f"{count:,}", size, first[1])
             first = ["", ""]
-    senders = Table("Prefill ranks", "Each sends", box=box.SIMPLE_HEAD)
-    for size, ranks in groupby(sorted(traffic(reads, "source").items()), lambda item: item[1]):
-        senders.add_row(_numbers([rank for rank, _ in ranks]), decimal(size))
-    Console().print(table, senders)
+    senders = Table("Prefill", "Each sends", box=box.SIMPLE_HEAD, show_edge=False)
+    sent = traffic(reads, "source")
+    for size, ranks in groupby(sorted(sent), lambda rank: decimal(sent[rank])):
+        senders.add_row(_numbers(list(ranks)), size)
+    Console().print(table, "", senders, "")
+
+
+def _likeness(read: "Read") -> tuple[list[int], list[int], int]:
+    """Replicas give every nth layer in turn, and share a row. Pipeline stages do not."""
+    spread = any(b - a > 1 for a, b in pairwise(read.layers))
+    return [] if spread else read.layers, read.heads, read.tokens
 
 
 def _numbers(numbers: list[int]) -> str:

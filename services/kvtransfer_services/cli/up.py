@@ -50,7 +50,7 @@ def running(blueprint: Blueprint, console: Console, follow_logs: bool = False) -
     console.print(Text.assemble("Starting ", (router.model, "bold")))
     # Nothing needs cleaning up yet, and an exception would wait for the download's threads.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
-    _download(router.model, weights=blueprint.worker.load_format != "dummy")
+    download(router.model, weights=blueprint.worker.load_format != "dummy")
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
     progress = _Progress(console)
@@ -63,7 +63,7 @@ def running(blueprint: Blueprint, console: Console, follow_logs: bool = False) -
             progress.threshold = logging.CRITICAL
 
 
-def _download(model: str, weights: bool) -> None:
+def download(model: str, weights: bool) -> None:
     """Once and with the hub's progress bars, rather than unseen in every child."""
     from huggingface_hub.utils.tqdm import disable_progress_bars
 

@@ -1,10 +1,21 @@
 """The caches that the transfer benchmark moves."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
 
-from kvtransfer.layout import KVLayout, Part, Sharding
+import numpy as np
+
+from kvtransfer.layout import Ints, KVLayout, Part, Sharding
 
 _MIN_POOL_TOKENS = 8192
+
+
+class Tables(NamedTuple):
+    """One request's blocks."""
+
+    theirs: Ints
+    ours: Ints
 
 
 @dataclass(frozen=True)
@@ -17,11 +28,11 @@ class Shape:
     sharding: Sharding = field(default_factory=Sharding)
     rank: int = 0
 
-    @property
+    @cached_property
     def source(self) -> KVLayout:
         return KVLayout.from_parts("bench", self.parts, block_size=self.block_size)
 
-    @property
+    @cached_property
     def destination(self) -> KVLayout:
         return KVLayout.from_parts(
             "bench", self.parts, block_size=self.block_size, sharding=self.sharding, rank=self.rank
@@ -30,6 +41,27 @@ class Shape:
     def pool_blocks(self, layout: KVLayout) -> int:
         """Twice the request or more, so that neither pool stays in the processor's cache."""
         return layout.groups[0].blocks(max(2 * self.tokens, _MIN_POOL_TOKENS))
+
+    @property
+    def nbytes(self) -> int:
+        rows = self.destination.groups[0].rows(self.tokens)
+        return rows * sum(plane.row_bytes for plane in self.destination.planes)
+
+    def draw(self, random: np.random.Generator, contiguous: bool) -> Tables:
+        def table(layout: KVLayout) -> Ints:
+            pool, count = self.pool_blocks(layout), layout.groups[0].blocks(self.tokens)
+            if contiguous:
+                return np.arange(count) + random.integers(pool - count + 1)
+            return random.permutation(pool)[:count]
+
+        return Tables(table(self.source), table(self.destination))
+
+    def rows(self, tables: Tables) -> tuple[Ints, Ints]:
+        """The rows of each pool that a request reads and writes, found without the planner."""
+        group, slots = self.destination.groups[0], np.arange(self.block_size)
+        mine = np.arange(group.rank, self.tokens, group.ranks)
+        read, written = (np.add.outer(table * len(slots), slots).ravel() for table in tables)
+        return read[mine], written[: len(mine)]
 
 
 def _gqa(layers: int, heads: int) -> tuple[Part, ...]:

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from kvtransfer import KVLayout, PagedCache
+from kvtransfer_services.bench.transfer.shapes import Shape, Tables
 
 _ODD = -0x61C8864680B583EB
 """Multiplying by an odd number keeps 64-bit words distinct, and spreads them over all bytes."""
@@ -29,21 +30,13 @@ def fill(source: PagedCache) -> None:
         rows.copy_(_words(source.layout, index, every, plane.heads))
 
 
-def check_and_clear(
-    destination: PagedCache, source: KVLayout, theirs: list[int], ours: list[int], tokens: int
-) -> bool:
+def check_and_clear(destination: PagedCache, shape: Shape, tables: Tables) -> bool:
     """Whether the tokens arrived intact. It zeroes them, so the whole pool should be zero again."""
-    group, device = destination.layout.groups[0], destination.device
-    mine = torch.arange(group.rank, tokens, group.ranks, device=device)
-    slots = torch.arange(group.block_size, device=device)
-
-    def rows_of(table: list[int]) -> Tensor:
-        return (torch.tensor(table, device=device)[:, None] * len(slots) + slots).flatten()
-
-    read, written, intact = rows_of(theirs)[mine], rows_of(ours)[: len(mine)], True
+    read, written = (torch.from_numpy(rows).to(destination.device) for rows in shape.rows(tables))
+    intact = True
     for index, plane in enumerate(destination.layout.planes):
         rows = _rows(destination, index)
-        intact &= torch.equal(rows[written], _words(source, index, read, plane.heads))
+        intact &= torch.equal(rows[written], _words(shape.source, index, read, plane.heads))
         rows[written] = 0
     return intact
 

@@ -1,0 +1,52 @@
+"""What a pull spends on its plan once it knows the peer's geometry: from tables to addresses."""
+
+import time
+import tracemalloc
+from dataclasses import dataclass, replace
+from statistics import median
+
+import numpy as np
+
+from kvtransfer.plan import Copy, Planner, block_tables
+from kvtransfer_services.bench.transfer.shapes import Shape
+
+LENGTHS = [4096 * 4**power for power in range(5)]
+
+
+@dataclass(frozen=True)
+class Cost:
+    tokens: int
+    median_ms: float
+    peak_bytes: int
+
+
+def cost(shape: Shape, tokens: int, repeats: int) -> Cost:
+    shape = replace(shape, tokens=tokens)
+    source, destination = shape.source, shape.destination
+    planner, tables = Planner([source], destination), shape.draw(np.random.default_rng(0), False)
+    bases, blocks = np.zeros(len(source.tensors), np.int64), tables.ours.tolist()
+    pool = shape.pool_blocks(destination)
+
+    def plan() -> float:
+        began = time.perf_counter()
+        ours = block_tables(destination, pool, blocks, range(tokens), tokens)
+        copies = [
+            Copy(
+                move.src.locate(move.runs, bases, [tables.theirs]),
+                move.dst.locate(move.runs, bases, ours),
+                move.runs.counts,
+                move.dst.row,
+            )
+            for move in planner.plan(0, tokens)
+        ]
+        seconds = time.perf_counter() - began
+        assert sum(copy.nbytes for copy in copies) == shape.nbytes
+        return seconds
+
+    milliseconds = median(plan() for _ in range(repeats)) * 1e3
+    tracemalloc.start()
+    try:
+        plan()
+        return Cost(tokens, milliseconds, tracemalloc.get_traced_memory()[1])
+    finally:
+        tracemalloc.stop()

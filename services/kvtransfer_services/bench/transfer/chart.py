@@ -1,0 +1,61 @@
+"""Draw results as bars, on a terminal or into a file."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from rich.bar import Bar
+from rich.console import Console
+from rich.table import Table
+
+from kvtransfer_services.bench.transfer.measure import OURS, Figure, Result
+
+_COLOURS = {OURS: "#0b7285", "NIXL": "#e8890c", "Mooncake": "#9c36b5"}
+_GREY = "#868e96"
+
+
+def _label(figure: Figure, result: Result) -> str:
+    return figure.name if figure.name == result.limit else f"{figure.name}, {figure.blocks} blocks"
+
+
+def show(result: Result) -> None:
+    where = f"{result.threads} threads" if result.device == "cpu" else result.device
+    print(f"{result.shape}: {result.bytes:,} bytes over {result.transport}, {where}")
+    table = Table(box=None, show_header=False)
+    for justify in ("left", "right", "right", "left"):
+        table.add_column(justify=justify, no_wrap=True)
+    fastest = max(figure.gb_per_s for figure in result.contenders)
+    for figure in result.contenders:
+        bar = Bar(fastest, 0, figure.gb_per_s, width=20, color=_COLOURS.get(figure.name, _GREY))
+        times = f"{figure.median_ms:,.3f} ms", f"{figure.gb_per_s:,.2f} GB/s"
+        table.add_row(_label(figure, result), *times, bar)
+    Console().print(table)
+    if result.kernel_ms and result.limit_kernel_ms:
+        share = result.limit_kernel_ms / result.kernel_ms
+        print(
+            f" The kernel alone takes {result.kernel_ms:.3f} ms, {share:.2f} of the copy's speed."
+        )
+    checked = "Every byte verified" if result.verified else "NOT VERIFIED"
+    staging = f"{result.staging_bytes / 2**20:.0f} MiB of staging"
+    print(f" {result.of_limit:.2f} of the limit, with {staging}. {checked}.")
+
+
+def save(results: Sequence[Result], path: Path) -> None:
+    from matplotlib.figure import Figure as Canvas
+
+    first = results[0]
+    size = 2.2 + 2.1 * len(results), 0.9 + 0.3 * len(first.contenders)
+    canvas = Canvas(figsize=size, layout="constrained")
+    canvas.suptitle(f"GB/s over {first.transport} ({first.device})", fontsize=11)
+    panels = canvas.subplots(1, len(results), sharey=True, squeeze=False)[0]
+    for panel, result in zip(panels, results, strict=True):
+        speeds = [figure.gb_per_s for figure in result.contenders]
+        colours = [_COLOURS.get(figure.name, _GREY) for figure in result.contenders]
+        bars = panel.barh(
+            [_label(each, result) for each in result.contenders], speeds, color=colours
+        )
+        panel.bar_label(bars, fmt=lambda v: f"{v:,.0f}" if v >= 100 else f"{v:.3g}", padding=2)
+        panel.set(title=result.shape, xticks=[], xlim=(0, 1.3 * max(speeds)))
+        panel.tick_params(length=0)
+        panel.spines[["top", "right", "bottom"]].set_visible(False)
+    panels[0].invert_yaxis()
+    canvas.savefig(path, dpi=110, metadata={"Software": None} if path.suffix == ".png" else None)

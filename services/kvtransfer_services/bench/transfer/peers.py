@@ -1,0 +1,167 @@
+"""NIXL and Mooncake, used directly between the benchmark's own pools, at their best settings.
+
+Registering, connecting and listing every fragment's address come before the clock starts. Neither
+has a lease, so their times hold no control call.
+"""
+
+import os
+import secrets
+from abc import ABC, abstractmethod
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+
+from kvtransfer import PagedCache
+from kvtransfer.errors import TransferError, TransportUnavailableError
+from kvtransfer.layout import Ints, KVLayout
+from kvtransfer.transport.nixl import bindings
+from kvtransfer_services.bench.transfer.shapes import Shape, Tables
+
+_MOONCAKE_BATCH = 1024
+"""Over TCP, larger batches fail."""
+
+
+def tune(tcp: bool) -> None:
+    """Both read their settings from the environment, which the source process inherits.
+
+    NIXL also gets the UCX settings of our own transport, which are the best that we know.
+    """
+    os.environ |= {"UCX_NET_DEVICES": "lo", "MC_TCP_BIND_ADDRESS": "127.0.0.1"}
+    os.environ |= {"MC_FORCE_TCP": "1", "MC_TCP_ENABLE_CONNECTION_POOL": "1"}
+    os.environ |= {"NIXL_LOG_LEVEL": "ERROR", "MC_LOG_LEVEL": "ERROR"}
+    if tcp:
+        os.environ["UCX_TLS"] = "^sm,cuda_ipc"
+
+
+class _Fragments:
+    """Neither knows strides. So they read blocks where rows are alike, and otherwise rows."""
+
+    def __init__(self, shape: Shape, theirs: Ints, ours: Ints) -> None:
+        source, destination = shape.source.planes[0], shape.destination.planes[0]
+        self._whole = source.heads == destination.heads and shape.sharding.dcp == 1
+        self._shape, rows = shape, shape.block_size if self._whole else 1
+        self.size = rows * destination.row_bytes
+
+        def addresses(layout: KVLayout, bases: Ints) -> Ints:
+            plane = layout.planes[0]
+            skip = (destination.heads.start - plane.heads.start) * plane.strides.head
+            firsts = np.arange(0, shape.pool_blocks(layout) * shape.block_size, rows)
+            return np.add.outer(bases + skip, firsts * plane.strides.slot)
+
+        self.pools = addresses(shape.source, theirs), addresses(shape.destination, ours)
+
+    def indices(self, tables: Tables) -> list[Ints]:
+        """Into each pool's flattened addresses."""
+        sides = zip(self.pools, tables if self._whole else self._shape.rows(tables), strict=True)
+        return [
+            np.add.outer(np.arange(0, pool.size, pool.shape[1]), wanted).ravel()
+            for pool, wanted in sides
+        ]
+
+
+class Peer(ABC):
+    """One lives in each process. The source's `serve`s, and the destination's does the rest."""
+
+    def __init__(self, cache: PagedCache) -> None:
+        self._cache = cache
+        self._regions = [(tensor.data_ptr(), tensor.nbytes) for tensor in cache.tensors]
+
+    @staticmethod
+    @abstractmethod
+    def load() -> Any:
+        """Its bindings."""
+
+    def serve(self) -> tuple[str, list[int]]:
+        return self._start(reader=False), self._cache.addresses.tolist()
+
+    def connect(self, shape: Shape, source: str, addresses: list[int]) -> None:
+        self._start(reader=True)
+        self._source = source
+        self._fragments = _Fragments(shape, np.array(addresses), self._cache.addresses)
+
+    @abstractmethod
+    def _start(self, reader: bool) -> str:
+        """Register the pool, and return what a reader needs to reach it."""
+
+    @abstractmethod
+    def read(self, tables: Tables) -> None: ...
+
+
+class Nixl(Peer):
+    """Descriptors are prepared for the whole pool, and NIXL joins the neighbours among them."""
+
+    load = staticmethod(bindings)
+
+    def _start(self, reader: bool) -> str:
+        self._nixl = nixl = bindings()
+        self._gpu = self._cache.device.index or 0
+        self._kind = nixl.VRAM_SEG if self._cache.device.type == "cuda" else nixl.DRAM_SEG
+        # The source's thread sleeps until an event comes, and the reader polls for itself.
+        config = nixl.nixlAgentConfig()
+        config.useProgThread, config.pthrDelay = not reader, 100_000
+        self._agent = nixl.nixlAgent(secrets.token_hex(8), config)
+        self._agent.createBackend("UCX", {})
+        regions = [(*region, self._gpu, "") for region in self._regions]
+        self._agent.registerMem(nixl.nixlRegDList(self._kind, regions), [])
+        return str(self._agent.getLocalMD().hex())
+
+    def connect(self, shape: Shape, source: str, addresses: list[int]) -> None:
+        super().connect(shape, source, addresses)
+        owners = (
+            self._agent.loadRemoteMD(bytes.fromhex(source)).decode(),
+            self._nixl.NIXL_INIT_AGENT,
+        )
+        self._prepared = [*map(self._prepare, owners, self._fragments.pools)]
+
+    def _prepare(self, owner: str, addresses: Ints) -> Any:
+        table = np.empty((addresses.size, 3), np.uint64)
+        table[:, 0], table[:, 1:] = addresses.ravel(), (self._fragments.size, self._gpu)
+        return self._agent.prepXferDlist(owner, self._nixl.nixlXferDList(self._kind, table))
+
+    def read(self, tables: Tables) -> None:
+        nixl, agent, (remote, local) = self._nixl, self._agent, self._prepared
+        theirs, ours = (each.astype(np.int32) for each in self._fragments.indices(tables))
+        handle = agent.makeXferReq(nixl.NIXL_READ, local, ours, remote, theirs)
+        status = agent.postXferReq(handle)
+        while status == nixl.NIXL_IN_PROG:
+            status = agent.getXferStatus(handle)
+        agent.releaseXferReq(handle)
+
+
+class Mooncake(Peer):
+    """Over pooled TCP connections. We join neighbouring fragments for it."""
+
+    @staticmethod
+    def load() -> Any:
+        try:
+            return import_module("mooncake.engine")
+        except ImportError as error:
+            raise TransportUnavailableError(
+                f"Mooncake does not load ({error}); install kvtransfer's `bench` extra, "
+                "and the system's libibverbs"
+            ) from None
+
+    def _start(self, reader: bool) -> str:
+        self._engine = engine = self.load().TransferEngine()
+        if engine.initialize("127.0.0.1", "P2PHANDSHAKE", "tcp", "") or (
+            engine.batch_register_memory(*map(list, zip(*self._regions, strict=True)))
+        ):
+            raise TransferError("Mooncake could not start")
+        return f"127.0.0.1:{engine.get_rpc_port()}"
+
+    def read(self, tables: Tables) -> None:
+        pools, size = self._fragments.pools, self._fragments.size
+        theirs, ours = map(np.take, pools, self._fragments.indices(tables))
+        apart = (np.diff(theirs) != size) | (np.diff(ours) != size)
+        per_plane = len(theirs) // len(pools[0])
+        apart[per_plane - 1 :: per_plane] = True  # Each plane is registered by itself.
+        firsts = np.flatnonzero(np.concatenate([[True], apart]))
+        entries = ours[firsts], theirs[firsts], np.diff(firsts, append=len(ours)) * size
+        for first in range(0, len(firsts), _MOONCAKE_BATCH):
+            batch = (column[first : first + _MOONCAKE_BATCH].tolist() for column in entries)
+            if status := self._engine.batch_transfer_sync_read(self._source, *batch):
+                raise TransferError(f"a Mooncake read ended with {status}")
+
+
+PEERS: dict[str, type[Peer]] = {"NIXL": Nixl, "Mooncake": Mooncake}

@@ -1,0 +1,60 @@
+"""`kvtransfer doctor`."""
+
+import json
+from dataclasses import asdict
+from typing import Annotated
+
+import typer
+
+from kvtransfer.errors import PeerUnavailableError, UnauthenticatedError
+from kvtransfer.rpc.trust import Address, Trust
+from kvtransfer_services.cli.bench import Json
+from kvtransfer_services.doctor import Finding
+
+_Peers = Annotated[list[str], typer.Option(help="A worker's host:port to try. Repeat it for more.")]
+
+
+def doctor(
+    peer: _Peers = [],  # noqa: B006
+    device: Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")] = "auto",
+    ucx_devices: Annotated[str | None, typer.Option(help="As for a worker.")] = None,
+    insecure: Annotated[bool, typer.Option("--insecure", help="As for a worker.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Say which transports work within this host or towards a peer, and why the others don't."""
+    addresses, trust = [Address.parse(each) for each in peer], Trust.of(insecure=insecure)
+
+    from kvtransfer.connector.routes import resolve_ucx_devices
+    from kvtransfer_services.doctor import host, links
+    from kvtransfer_services.engine.resolve import resolve_device
+
+    device = str(resolve_device(device))
+    tried = {} if addresses else {"within this host": links.within_host(device)}
+    for address in addresses:
+        devices = resolve_ucx_devices(ucx_devices, address, trust)
+        try:
+            found = links.towards(address, device, trust, devices)
+        except (PeerUnavailableError, UnauthenticatedError) as error:
+            found = [Finding("gRPC", False, str(error))]
+        tried[f"towards {address}"] = found
+    facts = host.findings()
+    if as_json:
+        transports = {where: [*map(asdict, found)] for where, found in tried.items()}
+        print(json.dumps({"host": [*map(asdict, facts)], "transports": transports}))
+    else:
+        _show({"This host": facts} | {f"Transports {at} ({device})": tried[at] for at in tried})
+    raise typer.Exit(0 if all(any(each.ok for each in found) for found in tried.values()) else 1)
+
+
+def _show(sections: dict[str, list[Finding]]) -> None:
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    console = Console(highlight=False)
+    for title, findings in sections.items():
+        table = Table.grid(padding=(0, 2))
+        for finding in findings:
+            mark = Text(" yes", "green") if finding.ok else Text(" no", "red")
+            table.add_row(mark, Text(finding.subject), Text(finding.detail))
+        console.print(Text(title, "bold"), table)

@@ -1,0 +1,61 @@
+"""That the benchmarks move and check what they say. How fast is not for a test to judge."""
+
+import os
+from unittest import mock
+
+import pytest
+
+from kvtransfer.transport import Sink
+from kvtransfer_services.bench.transfer.shapes import SHAPES
+
+
+def test_the_shapes_have_their_published_sizes():
+    assert {name: shape.nbytes for name, shape in SHAPES.items()} == {
+        "mla64": 287_834_112,
+        "mla16": 287_834_112,
+        "gqa": 335_544_320,
+        "reshard": 134_217_728,
+        "short": 8_994_816,
+        "dcp": 287_834_112,
+    }
+
+
+def test_we_and_a_peer_move_every_byte(kvtransfer, device):
+    options = "--shape=short", "--transport=local", "--peers", "--repeats=1", f"--device={device}"
+    with mock.patch.dict(os.environ):
+        report = kvtransfer("bench", "transfer", *options, "--json").json
+    assert (report["bytes"], report["transport"], report["verified"]) == (8_994_816, "local", True)
+    assert report["gb_per_s"] == pytest.approx(report["bytes"] / report["median_ms"] / 1e6)
+    assert [(each["name"], each["blocks"]) for each in report["contenders"]] == [
+        ("kvtransfer", "random"),
+        ("NIXL", "random"),
+        ("kvtransfer", "contiguous"),
+        ("NIXL", "contiguous"),
+        ("contiguous copy", "contiguous"),
+    ]
+
+
+def test_one_lost_layer_fails_the_benchmark(kvtransfer, monkeypatch):
+    unpack = Sink.unpack
+    monkeypatch.setattr(Sink, "unpack", lambda *given: 60 in given[1].dst.layers or unpack(*given))
+    ran = kvtransfer("bench", "transfer", "--shape=short", "--transport=zmq", "--repeats=1")
+    assert ran.status == 1 and "NOT VERIFIED" in ran.out and "raw TCP stream" in ran.out
+
+
+def test_a_plan_takes_memory_in_proportion_to_its_tokens(kvtransfer):
+    plans = kvtransfer("bench", "plan", "--shape=dcp", "--repeats=1", "--json").json["plans"]
+    assert plans[-1]["tokens"] == 1 << 20
+    assert all(plan["peak_bytes"] < 64 * plan["tokens"] for plan in plans)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--shape=mla"], "choose from mla64"),
+        (["--link-speed=1"], "--transport zmq"),
+        (["--chart=chart.gif"], ".png or .svg"),
+    ],
+)
+def test_bad_options_are_refused_before_anything_runs(kvtransfer, options, message):
+    ran = kvtransfer("bench", "transfer", *options)
+    assert ran.status == 2 and message in ran.err

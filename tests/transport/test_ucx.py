@@ -1,0 +1,217 @@
+"""What is special to `ucx`: its two ways to read, and reads that nobody can cancel."""
+
+import time
+from types import SimpleNamespace
+
+import psutil
+import pytest
+
+from kvtransfer import KVLayout, PagedCache, Sharding
+from kvtransfer.errors import (
+    ConfigError,
+    LeaseExpiredError,
+    OverloadedError,
+    PeerUnavailableError,
+    QuarantinedError,
+)
+from kvtransfer.transport import rdma
+from kvtransfer.transport.chunk_client import ChunkLink
+from kvtransfer.transport.nixl import Agent
+from kvtransfer.transport.ucx_staging import SLOTS, Stager
+from tests.cells import gqa
+from tests.ranks import RDMA_PORT, RankProcess, connect, holds, shuffled_tables
+from tests.waiting import wait_until
+
+TOKENS = 1024
+PARTS = gqa(layers=4, heads=4, channels=128, dtype="bfloat16")
+SOURCE = KVLayout.from_parts("m", PARTS, block_size=32)  # Pages of 32 KiB.
+BLOCKS, TABLES = shuffled_tables(SOURCE, TOKENS, seed=0)
+
+over_tcp = pytest.mark.skipif(bool(RDMA_PORT), reason="it needs UCX to fall back to TCP")
+
+
+@pytest.fixture(scope="module")
+def source(device):
+    with RankProcess(SOURCE, TOKENS, device, transport="ucx") as process:
+        yield process
+
+
+@pytest.fixture
+def path(monkeypatch):
+    """Counts the descriptors that the reader posts, and the chunks that it has packed."""
+    seen, read, request = SimpleNamespace(descriptors=0, packed=0), Agent.read, ChunkLink._request
+
+    def counted_read(agent, peer, theirs, *rest):
+        seen.descriptors += len(theirs.starts)
+        read(agent, peer, theirs, *rest)
+
+    def counted_request(*arguments):
+        seen.packed += 1
+        return request(*arguments)
+
+    monkeypatch.setattr(Agent, "read", counted_read)
+    monkeypatch.setattr(ChunkLink, "_request", counted_request)
+    return seen
+
+
+@pytest.fixture
+def tcp(monkeypatch):
+    """Over TCP, as over a NIC, a read is still in flight when the call that posts it returns."""
+    if not RDMA_PORT:
+        monkeypatch.setenv("UCX_TLS", "tcp")
+
+
+def after_the_next_post(monkeypatch, action):
+    poll, pending = Agent._poll, [action]
+
+    def interrupted(agent, method, handle):
+        running = poll(agent, method, handle)
+        while running and pending:
+            pending.pop()()
+        return running
+
+    monkeypatch.setattr(Agent, "_poll", interrupted)
+    return pending
+
+
+@pytest.mark.parametrize(
+    ("arrangement", "packed"),
+    [
+        ({"block_size": 32}, False),
+        ({"block_size": 4}, True),
+        ({"block_size": 32, "sharding": Sharding(tp=2), "rank": 1}, True),
+        ({"block_size": 32, "sharding": Sharding(tp=2, dcp=2), "rank": 1}, True),
+    ],
+    ids=["large pages", "small pages", "half the heads", "every other token"],
+)
+def test_large_fragments_are_read_directly_and_small_ones_packed(
+    opened, source, device, path, rdma_packets, arrangement, packed
+):
+    layout = KVLayout.from_parts("m", PARTS, **arrangement)
+    blocks, tables = shuffled_tables(layout, TOKENS, seed=0)
+    reader = opened(connect(PagedCache.allocate(layout, blocks, device), transport="ucx"))
+    receipt = reader.pull(source.offer(TOKENS), range(TOKENS), tables).result()
+    assert holds(reader.cache, tables, range(TOKENS))
+    if packed:
+        assert path.descriptors - 1 == path.packed <= 3  # One more for the probe.
+    else:
+        assert path.packed == 0 < path.descriptors - 1 <= 8 * TOKENS // 32
+    assert not RDMA_PORT or rdma_packets() >= receipt.bytes / 4096
+
+
+def test_small_pages_that_lie_side_by_side_are_read_as_one(opened, path):
+    layout, blocks = KVLayout.from_parts("m", PARTS, block_size=4), range(TOKENS // 4)
+    caches = [PagedCache.allocate(layout, len(blocks)) for _ in range(2)]
+    for tensor in caches[0].tensors:
+        tensor.random_()
+    source = opened(connect(caches[0], listen="127.0.0.1:0"))
+    reader = opened(connect(caches[1], transport="ucx"))
+    reader.pull(source.offer(range(TOKENS), blocks).ticket, range(TOKENS), blocks).result()
+    assert (path.packed, path.descriptors - 1) == (0, len(layout.planes))
+    assert all(map(lambda a, b: a.equal(b), caches[0].tensors, caches[1].tensors))
+
+
+@pytest.mark.parametrize("block_size", [32, 4], ids=["direct", "packed"])
+def test_a_peer_killed_in_mid_read(opened, tcp, monkeypatch, block_size):
+    layout = KVLayout.from_parts("m", PARTS, block_size=block_size)
+    blocks, tables = shuffled_tables(layout, TOKENS, seed=0)
+    doomed, spare = (opened(RankProcess(SOURCE, TOKENS, transport="ucx")) for _ in range(2))
+    reader = opened(connect(PagedCache.allocate(layout, blocks), transport="ucx"))
+    reader.pull(doomed.offer(1), range(1), tables).result()
+    ticket, pending = doomed.offer(TOKENS), after_the_next_post(monkeypatch, doomed.kill)
+    pull = reader.pull(ticket, range(TOKENS), tables)
+    with pytest.raises((PeerUnavailableError, QuarantinedError), match=r"127\.0\.0\.1"):
+        pull.result()
+    assert not pending
+    wait_until(pull.done, 120)
+    reader.pull(spare.offer(TOKENS), range(TOKENS), tables).result()
+    assert holds(reader.cache, tables, range(TOKENS))
+
+
+@over_tcp
+def test_blocks_stay_in_quarantine_while_a_frozen_peer_may_still_write(opened, tcp, monkeypatch):
+    source = opened(RankProcess(SOURCE, TOKENS, transport="ucx"))
+    reader = opened(connect(PagedCache.allocate(SOURCE, BLOCKS), transport="ucx"))
+    reader.pull(source.offer(1), range(1), TABLES).result()
+    ticket, read, pulls = source.offer(TOKENS), Agent.read, []
+
+    def frozen_first(*arguments):
+        source.freeze()
+        wait_until(lambda: pulls)[0].cancel()
+        read(*arguments)
+
+    monkeypatch.setattr(Agent, "read", frozen_first)
+    pulls.append(reader.pull(ticket, range(TOKENS), TABLES))
+    with pytest.raises(QuarantinedError, match="cancelled"):
+        pulls[0].result()
+    assert not pulls[0].done() and not holds(reader.cache, TABLES, range(TOKENS))
+    source.thaw()
+    wait_until(pulls[0].done)
+    assert holds(reader.cache, TABLES, range(TOKENS))  # So the bytes did land late.
+
+
+@over_tcp
+def test_tcp_in_place_of_rdma_is_reported(opened, tcp, monkeypatch, caplog):
+    source = opened(RankProcess(SOURCE, TOKENS, transport="ucx"))
+    monkeypatch.setattr("kvtransfer.cache.memfd.is_held", lambda *_: False)  # As on another host.
+    monkeypatch.setattr(rdma, "active_ports", lambda: ["lo"])
+    for choice, used in [("ucx", "ucx"), ("auto", "zmq")]:
+        caplog.clear()
+        reader = opened(connect(PagedCache.allocate(SOURCE, BLOCKS), transport=choice))
+        assert reader.pull(source.offer(40), range(40), TABLES).result().transport == used
+        assert caplog.text.count("UCX chose TCP, not RDMA") == 1
+
+
+def test_no_warning_where_ucx_is_not_on_tcp(opened, source, device, caplog):
+    reader = opened(connect(PagedCache.allocate(SOURCE, BLOCKS, device), transport="ucx"))
+    reader.pull(source.offer(40), range(40), TABLES).result()
+    assert "TCP" not in caplog.text
+
+
+@pytest.mark.skipif(not RDMA_PORT, reason="it needs an RDMA device")
+def test_auto_takes_rdma_to_another_host(opened, source, device, monkeypatch):
+    monkeypatch.setattr("kvtransfer.cache.memfd.is_held", lambda *_: False)
+    reader = opened(connect(PagedCache.allocate(SOURCE, BLOCKS, device)))
+    assert reader.pull(source.offer(40), range(40), TABLES).result().transport == "ucx"
+
+
+def test_a_device_that_does_not_exist_is_named():
+    with pytest.raises(ConfigError, match="--ucx-devices names nosuch0:1; this host has"):
+        cache = PagedCache.allocate(SOURCE, 1)
+        connect(cache, transport="ucx", ucx_devices="nosuch0:1", insecure=True).close()
+
+
+def test_an_idle_source_does_not_spin(opened):
+    source = opened(RankProcess(SOURCE, TOKENS, transport="ucx"))
+    reader = opened(connect(PagedCache.allocate(SOURCE, BLOCKS), transport="ucx"))
+    reader.pull(source.offer(40), range(40), TABLES).result()
+    process = psutil.Process(source.process.pid)
+    before = sum(process.cpu_times()[:2])
+    time.sleep(1)  # The span to measure over.
+    assert sum(process.cpu_times()[:2]) - before < 0.2
+
+
+def test_a_staging_slot_is_reused_only_once_its_reader_or_its_lease_is_done():
+    ended = set()
+
+    def authorize(lease, pull):
+        if lease in ended:
+            raise LeaseExpiredError("expired")
+
+    def deliver(connection, number):
+        request = SimpleNamespace(id=number, lease=connection, pull=b"")
+        chunk = SimpleNamespace(connection=connection, request=request, nbytes=1, into=int)
+        return stager.deliver(chunk)
+
+    stager = Stager(SimpleNamespace(run=list), 0, authorize)
+    first = [deliver(b"first", number) for number in (1, 2)]
+    others = [deliver(b"second", number) for number in range(1, SLOTS - 1)]
+    assert len({*first, *others}) == SLOTS
+    with pytest.raises(OverloadedError):
+        deliver(b"third", 1)
+    stager.acknowledge(b"first", 1)
+    assert deliver(b"third", 1) == first[0]
+    ended.add(b"first")
+    assert deliver(b"third", 2) == first[1]
+    with pytest.raises(OverloadedError):
+        deliver(b"third", 3)
