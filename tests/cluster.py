@@ -12,6 +12,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import httpx
+from prometheus_client.parser import text_string_to_metric_families
 
 from tests.waiting import wait_until
 
@@ -23,6 +24,7 @@ class Program:
     """One run of `kvtransfer`. Leaving its block kills it, if it still runs."""
 
     def __init__(self, *arguments, env=None, prefix=()):
+        self.arguments = arguments
         self._folder = tempfile.TemporaryDirectory()
         self._log = Path(self._folder.name, "output")
         self._mark = uuid.uuid4().hex
@@ -119,13 +121,22 @@ class Router:
     def total(self, role, counter):
         return sum(worker[counter] for worker in self.workers(role))
 
+    def metric(self, name, **labels):
+        families = text_string_to_metric_families(self.http.get("/metrics").text)
+        samples = (sample for family in families for sample in family.samples)
+        wanted = f"kvtransfer_{name}", labels
+        return sum(sample.value for sample in samples if (sample.name, sample.labels) == wanted)
+
     def wait_until_idle(self):
         """Until no worker that answers holds a block or a lease."""
         wait_until(lambda: not any(w["blocks_in_use"] or w["leases"] for w in self.workers()))
 
 
 class Cluster(Router):
-    """A router and its workers. `prefill` and `decode` hold each worker's own options."""
+    """A router and its workers. `prefill` and `decode` hold each worker's own options.
+
+    Unless `router` says otherwise, even the shortest prompt is disaggregated.
+    """
 
     def __init__(self, model, *, options=(), prefill=((),), decode=((),), router=()):
         with ExitStack() as stack:
@@ -134,7 +145,8 @@ class Cluster(Router):
             for role, workers in (("prefill", prefill), ("decode", decode)):
                 for own in workers:
                     listed += [f"--{role}", self._start(role, *options, *own)]
-            super().__init__(f"http://{self._start('router', *listed, *router)}")
+            listed += ["--min-remote-tokens", 0, *router]
+            super().__init__(f"http://{self._start('router', *listed)}")
             stack.enter_context(self.http)
             self.wait_until_ready()
             self._stack = stack.pop_all()
@@ -150,6 +162,11 @@ class Cluster(Router):
         program = Program(role, "--model", self._model, "--port", port, *options)
         self.programs[role].append(self._stack.enter_context(program))
         return f"127.0.0.1:{port}"
+
+    def restart(self, role, index=0):
+        """Start a daemon that has ended again, on the same address."""
+        arguments = self.programs[role][index].arguments
+        self.programs[role][index] = self._stack.enter_context(Program(*arguments))
 
     def wait_until_ready(self):
         def ready():

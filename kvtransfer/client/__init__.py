@@ -2,12 +2,13 @@
 
 from kvtransfer.client.aio import AsyncWorkerClient
 from kvtransfer.client.blocking import WorkerClient
-from kvtransfer.client.values import Handoff, Logprobs, Sampling, Step, WorkerInfo
+from kvtransfer.client.values import Handoff, Logprobs, Report, Sampling, Step, WorkerInfo
 
 __all__ = [
     "AsyncWorkerClient",
     "Handoff",
     "Logprobs",
+    "Report",
     "Sampling",
     "Step",
     "WorkerClient",

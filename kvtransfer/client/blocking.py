@@ -1,11 +1,12 @@
 """The blocking client of a worker."""
 
-from collections.abc import Generator, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from typing import Any, Self
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
+from functools import partial
+from typing import Any, Self, TypeVar
 
 from kvtransfer.client.calls import Calls
-from kvtransfer.client.values import Logprobs, Sampling, Step, WorkerInfo
+from kvtransfer.client.values import Logprobs, Report, Sampling, Step, WorkerInfo
 from kvtransfer.errors import KVTransferError
 from kvtransfer.keys import Prompt
 from kvtransfer.rpc.channel import PEER_TIMEOUT, dial
@@ -15,6 +16,8 @@ from kvtransfer.rpc.trust import Address
 
 REQUEST_TIMEOUT = 3600.0
 
+_Value = TypeVar("_Value")
+
 
 class Prefill:
     """A prefill in progress. Its ticket can be used at once: a pull waits for the KV."""
@@ -22,7 +25,7 @@ class Prefill:
     def __init__(self, ticket: Ticket, cached_tokens: int, events: Any, address: Address) -> None:
         self.ticket = ticket
         self.cached_tokens = cached_tokens
-        """How many of the prompt's tokens were in the worker's prefix cache."""
+        """How many of the prompt's tokens the worker had cached, or pulled."""
         self._scores: list[Logprobs] = []
         self._events, self._address = events, address
 
@@ -48,52 +51,85 @@ class WorkerClient:
         with typed_errors(self._address):
             return WorkerInfo.from_proto(self._calls.describe())
 
+    def watch(self) -> Generator[Report, None, None]:
+        """The worker's whole state, and then each change of its cache or load."""
+        return self._read(self._calls.watch, Report.from_proto)
+
+    @contextmanager
+    def offer_cached(
+        self, prompt: Prompt | Sequence[int], *, timeout: float = REQUEST_TIMEOUT
+    ) -> Iterator[Ticket | None]:
+        """A ticket for as much of the prompt as is cached. Leaving the block revokes it."""
+        call = partial(self._calls.offer_cached, prompt, timeout)
+        with closing(self._read(call, Ticket.from_proto)) as tickets:
+            yield next(tickets, None)
+
     @contextmanager
     def prefill(
         self,
         prompt: Prompt | Sequence[int],
+        ticket: Ticket | None = None,
         *,
         prompt_logprobs: int | None = None,
         request_id: str = "",
         timeout: float = REQUEST_TIMEOUT,
     ) -> Iterator[Prefill]:
-        """Have the prompt computed. Leaving the block gives back a ticket that nobody pulled."""
-        events = self._calls.prefill(prompt, prompt_logprobs, request_id, timeout)
-        ticket = None
+        """Have the prompt computed. Leaving the block gives back a ticket that nobody pulled.
+
+        With a `ticket` from `offer_cached`, the worker pulls that much instead of computing it.
+        """
+        events = self._calls.prefill(prompt, ticket, prompt_logprobs, request_id, timeout)
+        offered = None
         try:
             with typed_errors(self._address):
                 first: Any = next(events, None)
-                ticket = self._calls.ticket_in(first)
-            yield Prefill(ticket, first.cached_tokens, events, self._address)
+                offered = self._calls.ticket_in(first)
+            yield Prefill(offered, first.cached_tokens, events, self._address)
         finally:
             events.cancel()
-            if ticket is not None:
+            if offered is not None:
                 # If this fails, the lease expires by itself.
                 with suppress(KVTransferError), typed_errors(self._address):
-                    self._calls.release(ticket)
+                    self._calls.release(offered)
 
     def decode(
         self,
         prompt: Prompt | Sequence[int],
-        sampling: Sampling,
+        sampling: Sampling | None,
         ticket: Ticket | None = None,
         *,
+        n: int = 1,
+        generated: Sequence[int] = (),
         prompt_logprobs: int | None = None,
         request_id: str = "",
         timeout: float = REQUEST_TIMEOUT,
     ) -> Generator[Step, None, None]:
         """Generate from the ticket's KV, or without one from scratch. Closing it cancels.
 
+        The steps of `n` samples are interleaved. To carry on from what was `generated` elsewhere,
+        keep the prompt and the sampling as they were; a ticket must then cover both.
+
         KV holds no logits, so with `prompt_logprobs` this worker computes the prompt itself. To
-        keep the transfer, ask `prefill` for them instead.
+        keep the transfer, ask `prefill` for them instead. With no `sampling`, it only scores.
         """
-        steps = self._calls.decode(prompt, sampling, ticket, prompt_logprobs, request_id, timeout)
+        asked = prompt, sampling, ticket, n, generated, prompt_logprobs, request_id, timeout
+        return self._read(partial(self._calls.decode, *asked), Step.from_proto)
+
+    def drop(self, request_id: str, sample: int) -> None:
+        """End one sample of this client's `decode`, after its first step. The others go on."""
+        with typed_errors(self._address):
+            self._calls.drop(request_id, sample)
+
+    def _read(
+        self, start: Callable[[], Any], parse: Callable[[Any], _Value]
+    ) -> Generator[_Value, None, None]:
+        """The call starts with the first read, so that one which is never read holds nothing."""
+        call = start()
         try:
             with typed_errors(self._address):
-                for step in steps:
-                    yield Step.from_proto(step)
+                yield from map(parse, call)
         finally:
-            steps.cancel()
+            call.cancel()
 
     def close(self) -> None:
         self._channel.close()

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from kvtransfer.client.values import Sampling, check_logprobs
-from kvtransfer.errors import InvalidTicketError, PeerUnavailableError
+from kvtransfer.errors import InvalidRequestError, InvalidTicketError, PeerUnavailableError
 from kvtransfer.keys import Prompt
 from kvtransfer.rpc.codec import prompt_to_proto
 from kvtransfer.rpc.ticket import Ticket
@@ -25,9 +25,17 @@ class Calls:
         request = connector_pb2.DescribeRequest()
         return self._worker.Describe(request, timeout=self._timeout, metadata=self._metadata)
 
+    def watch(self) -> Any:
+        return self._worker.Watch(worker_pb2.WatchRequest(), metadata=self._metadata)
+
+    def offer_cached(self, prompt: Prompt | Sequence[int], timeout: float) -> Any:
+        request = prompt_to_proto(Prompt.of(prompt))
+        return self._worker.OfferCached(request, timeout=timeout, metadata=self._metadata)
+
     def prefill(
         self,
         prompt: Prompt | Sequence[int],
+        ticket: Ticket | None,
         prompt_logprobs: int | None,
         request_id: str,
         timeout: float,
@@ -37,27 +45,39 @@ class Calls:
             request_id=request_id,
             prompt=prompt_to_proto(Prompt.of(prompt)),
             prompt_logprobs=prompt_logprobs,
+            ticket=ticket.to_proto() if ticket else None,
         )
         return self._worker.Prefill(request, timeout=timeout, metadata=self._metadata)
 
     def decode(
         self,
         prompt: Prompt | Sequence[int],
-        sampling: Sampling,
+        sampling: Sampling | None,
         ticket: Ticket | None,
+        n: int,
+        generated: Sequence[int],
         prompt_logprobs: int | None,
         request_id: str,
         timeout: float,
     ) -> Any:
         check_logprobs("prompt_logprobs", prompt_logprobs)
-        request = worker_pb2.DecodeRequest(
-            request_id=request_id,
-            prompt=prompt_to_proto(Prompt.of(prompt)),
-            sampling=sampling.to_proto(),
-            ticket=ticket.to_proto() if ticket else None,
-            prompt_logprobs=prompt_logprobs,
-        )
+        try:
+            request = worker_pb2.DecodeRequest(
+                request_id=request_id,
+                prompt=prompt_to_proto(Prompt.of(prompt)),
+                sampling=sampling.to_proto() if sampling else None,
+                ticket=ticket.to_proto() if ticket else None,
+                prompt_logprobs=prompt_logprobs,
+                n=n,
+                generated=generated,
+            )
+        except (TypeError, ValueError) as error:
+            raise InvalidRequestError(f"n or generated cannot be sent: {error}") from None
         return self._worker.Decode(request, timeout=timeout, metadata=self._metadata)
+
+    def drop(self, request_id: str, sample: int) -> Any:
+        request = worker_pb2.DropRequest(request_id=request_id, sample=sample)
+        return self._worker.Drop(request, timeout=self._timeout, metadata=self._metadata)
 
     def release(self, ticket: Ticket) -> Any:
         if len(ticket.sources) != 1:

@@ -20,6 +20,11 @@ def check_logprobs(name: str, count: int | None) -> None:
         raise InvalidRequestError(f"{name} is {count}; it must be from 0 to {MAX_LOGPROBS}")
 
 
+def short_key(key: bytes) -> int:
+    """A block's key as a report gives it. That is enough to route by, and never to serve by."""
+    return int.from_bytes(key[:8], "little")
+
+
 def _read(kind: Any, holder: object, **instead: object) -> dict[str, Any]:
     """The fields of a value or of its message, which have the same names."""
     return {each.name: getattr(holder, each.name) for each in fields(kind)} | instead
@@ -156,6 +161,7 @@ class Step:
             logprobs=[each.to_proto() for each in self.logprobs],
             prompt_logprobs=[each.to_proto() for each in self.prompt_logprobs],
             cached_tokens=self.cached_tokens,
+            sample=self.sample,
         )
 
     @classmethod
@@ -167,6 +173,7 @@ class Step:
             tuple(map(Logprobs.from_proto, message.logprobs)),
             tuple(map(Logprobs.from_proto, message.prompt_logprobs)),
             message.cached_tokens,
+            message.sample,
         )
 
 
@@ -185,6 +192,10 @@ class WorkerInfo:
     """By the error's reason."""
     fallbacks: Mapping[str, int]
     """Peers for which `auto` passed over a transport, by that transport's name."""
+    instance: str
+    """Drawn anew each time the worker starts, and the same at each of its addresses."""
+    max_requests: int
+    allow_lossy: bool
 
     def to_proto(self) -> pb.WorkerInfo:
         return pb.WorkerInfo(**_read(self, self, layout=layout_to_proto(self.layout)))
@@ -194,3 +205,27 @@ class WorkerInfo:
         values = _read(cls, message, layout=layout_from_proto(message.layout))
         values.update(pull_failures=dict(message.pull_failures), fallbacks=dict(message.fallbacks))
         return cls(**values)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    """A worker's whole state, or how it has changed since the last report."""
+
+    info: WorkerInfo | None = None
+    """In the first report."""
+    stored: Sequence[int] = ()
+    """Blocks that entered the prefix cache, each as its key's first 8 bytes, little-endian."""
+    evicted: Sequence[int] = ()
+    requests: int = 0
+    """From other clients than the one that watches."""
+    backlog: int = 0
+    """Their tokens that a prefill worker has yet to compute, or that a decode worker was given."""
+    draining: bool = False
+
+    def to_proto(self) -> pb.Report:
+        return pb.Report(**_read(self, self, info=self.info and self.info.to_proto()))
+
+    @classmethod
+    def from_proto(cls, message: pb.Report) -> "Report":
+        info = WorkerInfo.from_proto(message.info) if message.HasField("info") else None
+        return cls(**_read(cls, message, info=info))

@@ -51,9 +51,10 @@ class Stage(ExitStack):
         return worker
 
     def router(self, *workers, **settings):
-        """Returns once it has polled every worker."""
+        """Returns once it has heard of every worker."""
         for role in ("prefill", "decode"):
             settings.setdefault(role, [w.address for w in workers if w.role == role])
+        settings.setdefault("min_remote_tokens", 0)
         app = create_app(RouterSettings(model=self._model, **settings))
         server = uvicorn.Server(uvicorn.Config(app, log_config=None, timeout_graceful_shutdown=1))
         listener = self.enter_context(socket.create_server(("127.0.0.1", 0)))
@@ -72,7 +73,8 @@ class Stage(ExitStack):
 
 @pytest.fixture
 def stage(model, monkeypatch):
-    monkeypatch.setattr(fleet, "POLL_INTERVAL", 0.05)
+    monkeypatch.setattr(fleet, "REDIAL_INTERVAL", 0.05)
+    monkeypatch.setattr(fleet, "LOOKUP_INTERVAL", 0.05)
     with Stage(model) as stage:
         yield stage
 
@@ -92,6 +94,7 @@ def router(_shared):
         worker.script = worker.hang_after = worker.error = None
         worker.fail_after = 0
         worker.requests.clear()
+        worker.dropped.clear()
     yield router
     router.wait_until_idle()
 

@@ -88,9 +88,9 @@ def test_each_sample_of_each_prompt_is_a_choice(client, model, decode, reference
     for choice in (choice for chunk in chunks for choice in chunk.choices):
         written[choice.index] += choice.text
     assert written == [texts[0], texts[0], texts[1], texts[1]]
-    assert sorted(request.sampling.sample for request in decode.requests) == [0, 0, 1, 1]
+    assert [request.n for request in decode.requests] == [2, 2]
     assert (chunks[-1].usage.prompt_tokens, chunks[-1].usage.completion_tokens) == (5, 14)
-    assert chunks[-1].kv_transfer["tokens"] == 2 * (1 + 2)
+    assert chunks[-1].kv_transfer["tokens"] == 1 + 2
 
 
 def test_more_choices_than_run_at_once(router):
@@ -101,7 +101,8 @@ def test_more_choices_than_run_at_once(router):
 
 def test_every_sampling_field_reaches_the_workers(router, prefill, decode):
     fields = {"min_tokens": 2, "temperature": 0.5, "top_p": 0.25, "top_k": 7, "seed": -3}
-    fields |= {"ignore_eos": True, "stop_token_ids": [9]}
+    fields |= {"ignore_eos": True, "stop_token_ids": [9], "presence_penalty": 0.5}
+    fields |= {"frequency_penalty": -1, "repetition_penalty": 1.5, "logit_bias": {7: -100}}
     router.complete([50, 51], max_completion_tokens=5, max_tokens=9, cache_salt="pepper", **fields)
     assert Sampling.from_proto(decode.requests[0].sampling) == Sampling(max_tokens=5, **fields)
     assert prefill.requests[0].prompt.salt == decode.requests[0].prompt.salt == "pepper"
@@ -109,11 +110,32 @@ def test_every_sampling_field_reaches_the_workers(router, prefill, decode):
 
 def test_nulls_and_neutral_values_ask_for_the_defaults(router, decode):
     nulls = dict.fromkeys(["model", "n", "max_tokens", "temperature", "stop", "logprobs", "tools"])
-    neutral = {"presence_penalty": 0.0, "repetition_penalty": 1.0, "echo": False, "top_k": -1}
-    router.complete("a", **nulls, **neutral)
+    neutral = {"best_of": 1, "min_p": 0.0, "suffix": "", "echo": False, "top_k": -1}
+    router.complete("a", **nulls, **neutral, seed=1)
     assert Sampling.from_proto(decode.requests[0].sampling) == Sampling(
-        max_tokens=16, temperature=1
+        max_tokens=16, temperature=1, seed=1
     )
+    chat = {"messages": HELLO, "tools": [], "tool_choice": "auto", "parallel_tool_calls": True}
+    assert router.http.post("/v1/chat/completions", json=chat).status_code == 200
+
+
+def test_a_stream_can_count_its_usage_as_it_goes(client, model):
+    options = {"include_usage": True, "continuous_usage_stats": True}
+    chunks = client.completions.create(
+        model=model, prompt="one two", stream=True, stream_options=options
+    )
+    assert [chunk.usage.completion_tokens for chunk in chunks] == [1, 2, 3, 3]
+
+
+@pytest.mark.parametrize("as_ids", [False, True])
+@pytest.mark.parametrize("max_tokens", [0, 1])
+def test_echo_puts_the_prompt_before_each_choice(router, reference, as_ids, max_tokens):
+    text = f"a<|im_end|> {UNICODE}"
+    prompt = reference.encode(text) if as_ids else text
+    answer = router.complete(prompt, echo=True, n=2, max_tokens=max_tokens)
+    choices = [(choice["text"], choice["finish_reason"]) for choice in answer["choices"]]
+    assert choices == [(text + "a" * max_tokens, "length")] * 2
+    assert answer["usage"]["completion_tokens"] == 2 * max_tokens
 
 
 def test_the_default_length_is_cut_to_what_fits(router, decode):
@@ -152,6 +174,7 @@ def test_the_api_key_guards_all_but_the_probes(stage):
     for given in (b"", b"Bearer wrong", b"Basic sesame", "Bearer é".encode()):
         router.http.headers = {b"Authorization": given}
         statuses = {"/v1/models": 401, "/cluster": 401, "/health": 200, "/ready": 200}
+        statuses |= {"/metrics": 200, "/v1/unknown": 401}
         assert {path: router.http.get(path).status_code for path in statuses} == statuses
         refused = router.http.post("/v1/completions", json={"prompt": "a"})
         assert (refused.status_code, refused.json()["error"]["code"]) == (401, "invalid_api_key")

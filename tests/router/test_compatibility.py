@@ -1,11 +1,6 @@
 import pytest
 
-from kvtransfer_services.router.policy import Candidate, agreed_model, least_loaded
-
-
-def test_ties_for_the_least_load_rotate():
-    candidates = [Candidate("a", 1), Candidate("b", 2), Candidate("c", 1)]
-    assert [least_loaded(candidates, turn).address for turn in range(4)] == ["a", "c", "a", "c"]
+from kvtransfer_services.router.compatibility import agreed_model
 
 
 @pytest.mark.parametrize(

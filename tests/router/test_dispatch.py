@@ -5,7 +5,6 @@ from contextlib import closing
 import pytest
 
 from kvtransfer import errors
-from kvtransfer_services.router import fleet
 from tests.waiting import wait_until
 
 
@@ -35,7 +34,7 @@ def test_a_disconnect_frees_both_workers(router, prefill, decode, stream, moment
     prefill.hang_after = 0 if moment == "before the ticket" else 1
     decode.hang_after = 2 if moment == "later" else 0
     busy = prefill if moment == "before the ticket" else decode
-    with begin(router, stream=stream, n=2):
+    with begin(router, stream=stream, prompt=["one two three"] * 2):
         wait_until(lambda: len(busy.calls) == 2)
     wait_until(lambda: not (prefill.calls or prefill.leases or decode.calls))
     assert len(decode.requests) == (0 if busy is prefill else 2)
@@ -55,20 +54,6 @@ def test_decode_prefills_what_prefill_refuses(router, prefill, kind):
     prefill.error = kind("no")
     answer = router.complete("one two")
     assert (answer["choices"][0]["text"], answer["kv_transfer"]["route"]) == ("one two", "local")
-
-
-def test_a_death_between_polls_is_held_against_the_right_worker(stage, monkeypatch):
-    monkeypatch.setattr(fleet, "POLL_INTERVAL", 3600)
-    prefill, doomed, spare = map(stage.worker, ["prefill", "decode", "decode"])
-    router = stage.router(prefill, doomed, spare)
-    doomed.server.stop()
-    refused = router.http.post("/v1/completions", json={"prompt": "a"})
-    assert refused.status_code == 503
-    assert "127.0.0.1" not in refused.text
-    assert router.complete("a")["kv_transfer"]["route"] == "disaggregated"
-    prefill.server.stop()
-    assert router.complete("a")["kv_transfer"]["route"] == "local"
-    assert router.states() == ["unreachable", "unreachable", "ready"]
 
 
 def test_idle_workers_take_turns_and_a_busy_one_is_passed_over(stage):

@@ -3,6 +3,7 @@ import json
 import pytest
 
 from kvtransfer import errors
+from kvtransfer_services.router import guard
 from tests.router.fakes import MAX_MODEL_LEN
 
 IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
@@ -20,13 +21,16 @@ def post(router, route, content):
 @pytest.mark.parametrize(
     ("route", "field", "value"),
     [
-        ("completions", "logprobs", 0),
-        ("completions", "prompt_logprobs", 0),
-        ("completions", "echo", True),
+        ("completions", "logprobs", 21),
+        ("completions", "prompt_logprobs", -1),
         ("completions", "best_of", 2),
         ("completions", "suffix", "end"),
-        ("completions", "presence_penalty", 0.5),
-        ("completions", "logit_bias", {"5": 1}),
+        ("completions", "min_p", 0.1),
+        ("completions", "presence_penalty", 2.5),
+        ("completions", "logit_bias", {"five": 1}),
+        ("completions", "logit_bias", {"49152": 1}),
+        ("completions", "stop_token_ids", [49152]),
+        ("completions", "prompt", ["a"] * 4097),
         ("completions", "kv_transfer_params", {"remote_host": "127.0.0.1"}),
         ("completions", "prompt", None),
         ("completions", "prompt", ""),
@@ -37,7 +41,7 @@ def post(router, route, content):
         ("completions", "prompt", [49152]),
         ("completions", "prompt", "\ud800"),
         ("completions", "cache_salt", "\ud800"),
-        ("completions", "max_tokens", 0),
+        ("completions", "max_tokens", -1),
         ("completions", "min_tokens", -1),
         ("completions", "n", 0),
         ("completions", "temperature", float("nan")),
@@ -45,7 +49,9 @@ def post(router, route, content):
         ("completions", "top_k", 1 << 40),
         ("completions", "seed", 1 << 63),
         ("completions", "stop", ""),
-        ("chat/completions", "logprobs", True),
+        ("chat/completions", "top_logprobs", 2),
+        ("chat/completions", "tool_choice", "required"),
+        ("chat/completions", "response_format", {"type": "json_schema", "json_schema": {}}),
         ("chat/completions", "tools", [{"type": "function", "function": {"name": "f"}}]),
         ("chat/completions", "response_format", {"type": "json_object"}),
         ("chat/completions", "messages", []),
@@ -68,6 +74,13 @@ def test_a_malformed_body_gets_an_error_object(router, content):
     response = post(router, "completions", content)
     assert response.status_code == 400
     assert response.json()["error"]["type"] == "invalid_request_error"
+
+
+def test_too_large_a_body_is_refused(router, monkeypatch):
+    monkeypatch.setattr(guard, "MAX_BODY_BYTES", 1 << 20)
+    response = router.http.post("/v1/completions", json={"prompt": "a" * (1 << 20)})
+    assert response.status_code == 413
+    assert response.json()["error"]["message"] == "the body is larger than 1 MiB"
 
 
 def test_an_unknown_route_gets_an_error_object(router):
@@ -106,8 +119,10 @@ def test_a_refusal_by_the_worker_is_passed_on(router, decode):
 
 
 def test_a_failure_in_mid_stream_is_raised_by_the_client(client, openai, model, decode):
-    decode.error, decode.fail_after = errors.KVTransferError(f"{decode.address} failed"), 1
+    decode.hang_after = 1
     stream = client.completions.create(model=model, prompt="one two three", stream=True)
     assert next(stream).choices[0].text == "one"
+    decode.error = errors.KVTransferError(f"{decode.address} failed")
+    decode.break_calls()
     with pytest.raises(openai.APIError, match="the request failed"):
         next(stream)

@@ -18,6 +18,7 @@ def test_the_cluster_shows_current_counters(router, decode, model):
             "state": "ready",
             "reason": None,
             "model": Checkpoint.open(model).fingerprint,
+            "indexed_blocks": 0,
             "max_model_len": MAX_MODEL_LEN,
             "blocks_total": 16,
             "blocks_in_use": 0,

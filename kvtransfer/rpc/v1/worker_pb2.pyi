@@ -8,7 +8,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class WorkerInfo(_message.Message):
-    __slots__ = ("role", "layout", "max_model_len", "blocks_total", "blocks_in_use", "leases", "requests_total", "prompt_tokens_computed", "tokens_pulled", "pull_failures", "fallbacks")
+    __slots__ = ("role", "layout", "max_model_len", "blocks_total", "blocks_in_use", "leases", "requests_total", "prompt_tokens_computed", "tokens_pulled", "pull_failures", "fallbacks", "instance", "max_requests", "allow_lossy")
     class PullFailuresEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -34,6 +34,9 @@ class WorkerInfo(_message.Message):
     TOKENS_PULLED_FIELD_NUMBER: _ClassVar[int]
     PULL_FAILURES_FIELD_NUMBER: _ClassVar[int]
     FALLBACKS_FIELD_NUMBER: _ClassVar[int]
+    INSTANCE_FIELD_NUMBER: _ClassVar[int]
+    MAX_REQUESTS_FIELD_NUMBER: _ClassVar[int]
+    ALLOW_LOSSY_FIELD_NUMBER: _ClassVar[int]
     role: str
     layout: _layout_pb2.Layout
     max_model_len: int
@@ -45,7 +48,30 @@ class WorkerInfo(_message.Message):
     tokens_pulled: int
     pull_failures: _containers.ScalarMap[str, int]
     fallbacks: _containers.ScalarMap[str, int]
-    def __init__(self, role: _Optional[str] = ..., layout: _Optional[_Union[_layout_pb2.Layout, _Mapping]] = ..., max_model_len: _Optional[int] = ..., blocks_total: _Optional[int] = ..., blocks_in_use: _Optional[int] = ..., leases: _Optional[int] = ..., requests_total: _Optional[int] = ..., prompt_tokens_computed: _Optional[int] = ..., tokens_pulled: _Optional[int] = ..., pull_failures: _Optional[_Mapping[str, int]] = ..., fallbacks: _Optional[_Mapping[str, int]] = ...) -> None: ...
+    instance: str
+    max_requests: int
+    allow_lossy: bool
+    def __init__(self, role: _Optional[str] = ..., layout: _Optional[_Union[_layout_pb2.Layout, _Mapping]] = ..., max_model_len: _Optional[int] = ..., blocks_total: _Optional[int] = ..., blocks_in_use: _Optional[int] = ..., leases: _Optional[int] = ..., requests_total: _Optional[int] = ..., prompt_tokens_computed: _Optional[int] = ..., tokens_pulled: _Optional[int] = ..., pull_failures: _Optional[_Mapping[str, int]] = ..., fallbacks: _Optional[_Mapping[str, int]] = ..., instance: _Optional[str] = ..., max_requests: _Optional[int] = ..., allow_lossy: bool = ...) -> None: ...
+
+class WatchRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class Report(_message.Message):
+    __slots__ = ("info", "stored", "evicted", "requests", "backlog", "draining")
+    INFO_FIELD_NUMBER: _ClassVar[int]
+    STORED_FIELD_NUMBER: _ClassVar[int]
+    EVICTED_FIELD_NUMBER: _ClassVar[int]
+    REQUESTS_FIELD_NUMBER: _ClassVar[int]
+    BACKLOG_FIELD_NUMBER: _ClassVar[int]
+    DRAINING_FIELD_NUMBER: _ClassVar[int]
+    info: WorkerInfo
+    stored: _containers.RepeatedScalarFieldContainer[int]
+    evicted: _containers.RepeatedScalarFieldContainer[int]
+    requests: int
+    backlog: int
+    draining: bool
+    def __init__(self, info: _Optional[_Union[WorkerInfo, _Mapping]] = ..., stored: _Optional[_Iterable[int]] = ..., evicted: _Optional[_Iterable[int]] = ..., requests: _Optional[int] = ..., backlog: _Optional[int] = ..., draining: bool = ...) -> None: ...
 
 class Prompt(_message.Message):
     __slots__ = ("tokens", "salt", "adapter", "media")
@@ -60,14 +86,16 @@ class Prompt(_message.Message):
     def __init__(self, tokens: _Optional[_Iterable[int]] = ..., salt: _Optional[str] = ..., adapter: _Optional[str] = ..., media: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class PrefillRequest(_message.Message):
-    __slots__ = ("request_id", "prompt", "prompt_logprobs")
+    __slots__ = ("request_id", "prompt", "prompt_logprobs", "ticket")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     PROMPT_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    TICKET_FIELD_NUMBER: _ClassVar[int]
     request_id: str
     prompt: Prompt
     prompt_logprobs: int
-    def __init__(self, request_id: _Optional[str] = ..., prompt: _Optional[_Union[Prompt, _Mapping]] = ..., prompt_logprobs: _Optional[int] = ...) -> None: ...
+    ticket: _connector_pb2.Ticket
+    def __init__(self, request_id: _Optional[str] = ..., prompt: _Optional[_Union[Prompt, _Mapping]] = ..., prompt_logprobs: _Optional[int] = ..., ticket: _Optional[_Union[_connector_pb2.Ticket, _Mapping]] = ...) -> None: ...
 
 class PrefillEvent(_message.Message):
     __slots__ = ("ticket", "watermark", "done", "cached_tokens")
@@ -87,18 +115,30 @@ class PrefillEvent(_message.Message):
     def __init__(self, ticket: _Optional[_Union[_connector_pb2.Ticket, _Mapping]] = ..., watermark: _Optional[_Union[_connector_pb2.Watermark, _Mapping]] = ..., done: _Optional[_Union[PrefillEvent.Done, _Mapping]] = ..., cached_tokens: _Optional[int] = ...) -> None: ...
 
 class DecodeRequest(_message.Message):
-    __slots__ = ("request_id", "prompt", "sampling", "ticket", "prompt_logprobs")
+    __slots__ = ("request_id", "prompt", "sampling", "ticket", "prompt_logprobs", "n", "generated")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     SAMPLING_FIELD_NUMBER: _ClassVar[int]
     TICKET_FIELD_NUMBER: _ClassVar[int]
     PROMPT_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    N_FIELD_NUMBER: _ClassVar[int]
+    GENERATED_FIELD_NUMBER: _ClassVar[int]
     request_id: str
     prompt: Prompt
     sampling: Sampling
     ticket: _connector_pb2.Ticket
     prompt_logprobs: int
-    def __init__(self, request_id: _Optional[str] = ..., prompt: _Optional[_Union[Prompt, _Mapping]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., ticket: _Optional[_Union[_connector_pb2.Ticket, _Mapping]] = ..., prompt_logprobs: _Optional[int] = ...) -> None: ...
+    n: int
+    generated: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, request_id: _Optional[str] = ..., prompt: _Optional[_Union[Prompt, _Mapping]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., ticket: _Optional[_Union[_connector_pb2.Ticket, _Mapping]] = ..., prompt_logprobs: _Optional[int] = ..., n: _Optional[int] = ..., generated: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class DropRequest(_message.Message):
+    __slots__ = ("request_id", "sample")
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    SAMPLE_FIELD_NUMBER: _ClassVar[int]
+    request_id: str
+    sample: int
+    def __init__(self, request_id: _Optional[str] = ..., sample: _Optional[int] = ...) -> None: ...
 
 class Sampling(_message.Message):
     __slots__ = ("max_tokens", "min_tokens", "temperature", "top_p", "top_k", "seed", "sample", "ignore_eos", "stop_token_ids", "presence_penalty", "frequency_penalty", "repetition_penalty", "logit_bias", "logprobs")
@@ -152,20 +192,22 @@ class Logprobs(_message.Message):
     def __init__(self, logprob: _Optional[float] = ..., rank: _Optional[int] = ..., top_tokens: _Optional[_Iterable[int]] = ..., top_logprobs: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class Step(_message.Message):
-    __slots__ = ("tokens", "finish_reason", "handoff", "logprobs", "prompt_logprobs", "cached_tokens")
+    __slots__ = ("tokens", "finish_reason", "handoff", "logprobs", "prompt_logprobs", "cached_tokens", "sample")
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     FINISH_REASON_FIELD_NUMBER: _ClassVar[int]
     HANDOFF_FIELD_NUMBER: _ClassVar[int]
     LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     PROMPT_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    SAMPLE_FIELD_NUMBER: _ClassVar[int]
     tokens: _containers.RepeatedScalarFieldContainer[int]
     finish_reason: str
     handoff: Handoff
     logprobs: _containers.RepeatedCompositeFieldContainer[Logprobs]
     prompt_logprobs: _containers.RepeatedCompositeFieldContainer[Logprobs]
     cached_tokens: int
-    def __init__(self, tokens: _Optional[_Iterable[int]] = ..., finish_reason: _Optional[str] = ..., handoff: _Optional[_Union[Handoff, _Mapping]] = ..., logprobs: _Optional[_Iterable[_Union[Logprobs, _Mapping]]] = ..., prompt_logprobs: _Optional[_Iterable[_Union[Logprobs, _Mapping]]] = ..., cached_tokens: _Optional[int] = ...) -> None: ...
+    sample: int
+    def __init__(self, tokens: _Optional[_Iterable[int]] = ..., finish_reason: _Optional[str] = ..., handoff: _Optional[_Union[Handoff, _Mapping]] = ..., logprobs: _Optional[_Iterable[_Union[Logprobs, _Mapping]]] = ..., prompt_logprobs: _Optional[_Iterable[_Union[Logprobs, _Mapping]]] = ..., cached_tokens: _Optional[int] = ..., sample: _Optional[int] = ...) -> None: ...
 
 class Handoff(_message.Message):
     __slots__ = ("route", "transport", "tokens", "bytes", "seconds")

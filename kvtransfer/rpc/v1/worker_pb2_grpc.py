@@ -41,6 +41,11 @@ class WorkerStub(object):
                 request_serializer=kvtransfer_dot_rpc_dot_v1_dot_connector__pb2.DescribeRequest.SerializeToString,
                 response_deserializer=kvtransfer_dot_rpc_dot_v1_dot_worker__pb2.WorkerInfo.FromString,
                 _registered_method=True)
+        self.Watch = channel.unary_stream(
+                '/kvtransfer.v1.Worker/Watch',
+                request_serializer=kvtransfer_dot_rpc_dot_v1_dot_worker__pb2.WatchRequest.SerializeToString,
+                response_deserializer=kvtransfer_dot_rpc_dot_v1_dot_worker__pb2.Report.FromString,
+                _registered_method=True)
         self.Prefill = channel.unary_stream(
                 '/kvtransfer.v1.Worker/Prefill',
                 request_serializer=kvtransfer_dot_rpc_dot_v1_dot_worker__pb2.PrefillRequest.SerializeToString,
@@ -51,6 +56,16 @@ class WorkerStub(object):
                 request_serializer=kvtransfer_dot_rpc_dot_v1_dot_worker__pb2.DecodeRequest.SerializeToString,
                 response_deserializer=kvtransfer_dot_rpc_dot_v1_dot_worker__pb2.Step.FromString,
                 _registered_method=True)
+        self.Drop = channel.unary_unary(
+                '/kvtransfer.v1.Worker/Drop',
+                request_serializer=kvtransfer_dot_rpc_dot_v1_dot_worker__pb2.DropRequest.SerializeToString,
+                response_deserializer=kvtransfer_dot_rpc_dot_v1_dot_connector__pb2.Ack.FromString,
+                _registered_method=True)
+        self.OfferCached = channel.unary_stream(
+                '/kvtransfer.v1.Worker/OfferCached',
+                request_serializer=kvtransfer_dot_rpc_dot_v1_dot_worker__pb2.Prompt.SerializeToString,
+                response_deserializer=kvtransfer_dot_rpc_dot_v1_dot_connector__pb2.Ticket.FromString,
+                _registered_method=True)
 
 
 class WorkerServicer(object):
@@ -59,6 +74,14 @@ class WorkerServicer(object):
 
     def Describe(self, request, context):
         """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Watch(self, request, context):
+        """Streams the worker's whole state, and then each change. No change is ever left out, so only a
+        broken stream makes a gap, and calling again closes it.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
@@ -78,6 +101,21 @@ class WorkerServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Drop(self, request, context):
+        """Ends one sample of a Decode call from this connection. The other samples go on.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def OfferCached(self, request, context):
+        """Offers as much of the prompt as the prefix cache holds, and computes nothing. Streams one
+        ticket, or none if nothing is held, and ends with the lease. Cancelling revokes the offer.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_WorkerServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -85,6 +123,11 @@ def add_WorkerServicer_to_server(servicer, server):
                     servicer.Describe,
                     request_deserializer=kvtransfer_dot_rpc_dot_v1_dot_connector__pb2.DescribeRequest.FromString,
                     response_serializer=kvtransfer_dot_rpc_dot_v1_dot_worker__pb2.WorkerInfo.SerializeToString,
+            ),
+            'Watch': grpc.unary_stream_rpc_method_handler(
+                    servicer.Watch,
+                    request_deserializer=kvtransfer_dot_rpc_dot_v1_dot_worker__pb2.WatchRequest.FromString,
+                    response_serializer=kvtransfer_dot_rpc_dot_v1_dot_worker__pb2.Report.SerializeToString,
             ),
             'Prefill': grpc.unary_stream_rpc_method_handler(
                     servicer.Prefill,
@@ -95,6 +138,16 @@ def add_WorkerServicer_to_server(servicer, server):
                     servicer.Decode,
                     request_deserializer=kvtransfer_dot_rpc_dot_v1_dot_worker__pb2.DecodeRequest.FromString,
                     response_serializer=kvtransfer_dot_rpc_dot_v1_dot_worker__pb2.Step.SerializeToString,
+            ),
+            'Drop': grpc.unary_unary_rpc_method_handler(
+                    servicer.Drop,
+                    request_deserializer=kvtransfer_dot_rpc_dot_v1_dot_worker__pb2.DropRequest.FromString,
+                    response_serializer=kvtransfer_dot_rpc_dot_v1_dot_connector__pb2.Ack.SerializeToString,
+            ),
+            'OfferCached': grpc.unary_stream_rpc_method_handler(
+                    servicer.OfferCached,
+                    request_deserializer=kvtransfer_dot_rpc_dot_v1_dot_worker__pb2.Prompt.FromString,
+                    response_serializer=kvtransfer_dot_rpc_dot_v1_dot_connector__pb2.Ticket.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -125,6 +178,33 @@ class Worker(object):
             '/kvtransfer.v1.Worker/Describe',
             kvtransfer_dot_rpc_dot_v1_dot_connector__pb2.DescribeRequest.SerializeToString,
             kvtransfer_dot_rpc_dot_v1_dot_worker__pb2.WorkerInfo.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Watch(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/kvtransfer.v1.Worker/Watch',
+            kvtransfer_dot_rpc_dot_v1_dot_worker__pb2.WatchRequest.SerializeToString,
+            kvtransfer_dot_rpc_dot_v1_dot_worker__pb2.Report.FromString,
             options,
             channel_credentials,
             insecure,
@@ -179,6 +259,60 @@ class Worker(object):
             '/kvtransfer.v1.Worker/Decode',
             kvtransfer_dot_rpc_dot_v1_dot_worker__pb2.DecodeRequest.SerializeToString,
             kvtransfer_dot_rpc_dot_v1_dot_worker__pb2.Step.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Drop(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvtransfer.v1.Worker/Drop',
+            kvtransfer_dot_rpc_dot_v1_dot_worker__pb2.DropRequest.SerializeToString,
+            kvtransfer_dot_rpc_dot_v1_dot_connector__pb2.Ack.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def OfferCached(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/kvtransfer.v1.Worker/OfferCached',
+            kvtransfer_dot_rpc_dot_v1_dot_worker__pb2.Prompt.SerializeToString,
+            kvtransfer_dot_rpc_dot_v1_dot_connector__pb2.Ticket.FromString,
             options,
             channel_credentials,
             insecure,

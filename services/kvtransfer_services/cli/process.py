@@ -78,7 +78,7 @@ def stop(children: Sequence[Child]) -> None:
     deadline = time.monotonic() + STOP_SECONDS
     try:
         for child in children:
-            child.process.terminate()
+            child.process.send_signal(signal.SIGINT)  # SIGTERM would wait for their streams.
         with suppress(subprocess.TimeoutExpired):
             for child in children:
                 child.process.wait(deadline - time.monotonic())

@@ -5,7 +5,7 @@ number of requests may share it, and it outlives them until its space is needed.
 """
 
 from collections import OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import takewhile
 
 
@@ -18,6 +18,8 @@ class BlockPool:
         # The prefix cache. Only `publish` adds to it, and only `_evict` takes from it.
         self._block_of: dict[bytes, int] = {}
         self._key_of: dict[int, bytes] = {}
+        self.listener: Callable[[bytes, bool], None] = lambda key, stored: None
+        """Hears each key that enters the prefix cache, or leaves it."""
 
     @property
     def in_use(self) -> int:
@@ -44,8 +46,9 @@ class BlockPool:
 
     def publish(self, key: bytes, block: int) -> None:
         """Of two requests that computed one prefix side by side, the first one's block is kept."""
-        if self._block_of.setdefault(key, block) == block:
-            self._key_of[block] = key
+        if key not in self._block_of:
+            self._block_of[key], self._key_of[block] = block, key
+            self.listener(key, True)
 
     def release(self, table: list[int]) -> None:
         """Take back a table's blocks, and empty it so that they cannot be released twice."""
@@ -65,6 +68,7 @@ class BlockPool:
     def _evict(self) -> int:
         """An empty block, or else the one that was used least recently."""
         block = next(iter(self._idle))
-        if block in self._key_of:
-            del self._block_of[self._key_of.pop(block)]
+        if (key := self._key_of.pop(block, None)) is not None:
+            del self._block_of[key]
+            self.listener(key, False)
         return block

@@ -1,6 +1,9 @@
 """The OpenAI API in front of prefill and decode workers. Never imports torch.
 
-A request goes from `app` (routes) through `schema` (its fields) and `generation` (its choices) to
-`dispatch` (prefill, ticket, decode), and comes back through `detokenizer` and `replies`. `fleet`
-knows the workers, and `policy` decides among them.
+    in         app -> schema -> generation -> admission -> dispatch -> the workers
+    out        writer (detokenizer) -> replies (logprobs) -> responses
+    who        discovery -> fleet (compatibility) -> worker
+    which one  balancer (index, policy)
+
+Nothing here outlives a request but hints, so any number of routers can serve one fleet.
 """

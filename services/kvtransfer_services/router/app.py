@@ -1,38 +1,51 @@
 """The router's HTTP routes."""
 
-import hmac
+import asyncio
+import secrets
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from dataclasses import fields
-from typing import Annotated
 
-from fastapi import APIRouter, Depends, FastAPI, Request, params
+from fastapi import APIRouter, FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse, Response
-from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
+from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 
 from kvtransfer.client import WorkerInfo
 from kvtransfer.errors import KVTransferError
 from kvtransfer.layout import Checkpoint
 from kvtransfer_services.router.dispatch import Dispatcher
-from kvtransfer_services.router.errors import UnknownModelError, WrongApiKeyError, failure_of
-from kvtransfer_services.router.fleet import Fleet, Worker
+from kvtransfer_services.router.errors import ErrorBody, UnknownModelError, failure_of
+from kvtransfer_services.router.fleet import Fleet
 from kvtransfer_services.router.generation import Generator
-from kvtransfer_services.router.replies import ChatReply, CompletionReply, Json, Reply
+from kvtransfer_services.router.guard import Guard
+from kvtransfer_services.router.logprobs import Json
+from kvtransfer_services.router.metrics import Metrics
+from kvtransfer_services.router.replies import ChatReply, CompletionReply, Reply
 from kvtransfer_services.router.responses import GeneratedResponse
 from kvtransfer_services.router.schema import ChatRequest, CompletionRequest, GenerationRequest
 from kvtransfer_services.router.settings import RouterSettings
 from kvtransfer_services.router.tokenizer import Tokenizer
+from kvtransfer_services.router.worker import Worker
 
-_COUNTERS = [field.name for field in fields(WorkerInfo) if field.name not in ("role", "layout")]
+_COUNTERS = (
+    "max_model_len",
+    "blocks_total",
+    "blocks_in_use",
+    "leases",
+    "requests_total",
+    "prompt_tokens_computed",
+    "tokens_pulled",
+    "pull_failures",
+    "fallbacks",
+)
 
 
 def create_app(settings: RouterSettings) -> FastAPI:
     checkpoint = Checkpoint.open(settings.model)
     fleet = Fleet(settings, checkpoint.fingerprint)
-    generator = Generator(Tokenizer(checkpoint), Dispatcher(fleet, settings.min_remote_tokens))
+    dispatcher = Dispatcher(fleet, settings)
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
@@ -46,26 +59,14 @@ def create_app(settings: RouterSettings) -> FastAPI:
     app = FastAPI(title="kvtransfer", lifespan=lifespan, docs_url=None, redoc_url=None)
     for kind in (KVTransferError, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, refuse)
-    guards = [_require_key(settings.api_key)] if settings.api_key else []
-    app.include_router(_openai_routes(settings.model, generator), dependencies=guards)
-    app.include_router(_operator_routes(fleet, guards))
+    app.add_middleware(Guard, key=settings.api_key)
+    app.include_router(_openai_routes(settings.model, Generator(Tokenizer(checkpoint), dispatcher)))
+    app.include_router(_operator_routes(fleet, dispatcher.metrics))
     return app
 
 
-def _require_key(key: str) -> params.Depends:
-    async def check(
-        given: Annotated[
-            HTTPAuthorizationCredentials | None, Depends(HTTPBearer(auto_error=False))
-        ],
-    ) -> None:
-        if not (given and hmac.compare_digest(given.credentials.encode(), key.encode())):
-            raise WrongApiKeyError("the API key is missing or wrong; send it as a bearer token")
-
-    return params.Depends(check)
-
-
 def _openai_routes(model: str, generator: Generator) -> APIRouter:
-    routes = APIRouter(prefix="/v1")
+    routes = APIRouter(prefix="/v1", responses={s: {"model": ErrorBody} for s in ("4XX", "5XX")})
     card = {"id": model, "object": "model", "created": int(time.time()), "owned_by": "kvtransfer"}
 
     def check_model(asked: str | None) -> None:
@@ -74,9 +75,10 @@ def _openai_routes(model: str, generator: Generator) -> APIRouter:
 
     async def answer(request: GenerationRequest, kind: type[Reply]) -> Response:
         check_model(request.model)
-        choices = await generator.choices(request)
-        reply = kind(model, request, choices)
-        return GeneratedResponse(reply, generator.run(choices, reply.id), request.stream)
+        request_id = f"{kind.ID_PREFIX}-{secrets.token_hex(16)}"
+        orders = await generator.orders(request, request_id)
+        reply = kind(request_id, model, generator.tokenizer, request, orders)
+        return GeneratedResponse(reply, generator.run(request, orders), request.stream)
 
     @routes.post("/completions")
     async def completions(request: CompletionRequest) -> Response:
@@ -98,8 +100,7 @@ def _openai_routes(model: str, generator: Generator) -> APIRouter:
     return routes
 
 
-def _operator_routes(fleet: Fleet, guards: list[params.Depends]) -> APIRouter:
-    """Probes carry no key. /cluster needs it, since it shows internal addresses."""
+def _operator_routes(fleet: Fleet, metrics: Metrics) -> APIRouter:
     routes = APIRouter()
 
     @routes.get("/health")
@@ -110,25 +111,31 @@ def _operator_routes(fleet: Fleet, guards: list[params.Depends]) -> APIRouter:
     async def ready() -> Response:
         if fleet.is_ready:
             return JSONResponse({"status": "ready"})
-        missing = sorted(role for role in {w.role for w in fleet.workers} if not fleet.ready(role))
-        return JSONResponse({"status": "waiting", "waiting_for": missing}, 503)
+        return JSONResponse({"status": "waiting", "waiting_for": fleet.missing_roles}, 503)
 
-    @routes.get("/cluster", dependencies=guards)
+    @routes.get("/metrics", response_class=Response)
+    async def prometheus() -> Response:
+        return Response(metrics.text(), media_type=CONTENT_TYPE_LATEST)
+
+    @routes.get("/cluster")
     async def cluster() -> Json:
-        await fleet.refresh()
-        return {"workers": [_describe(worker) for worker in fleet.workers]}
+        workers = fleet.workers
+        rows = list(map(_row, workers, await asyncio.gather(*map(fleet.describe, workers))))
+        for (role, name), reason in fleet.unresolved.items():
+            named = {"address": name, "role": role, "state": "unreachable", "reason": reason}
+            rows.append(named | dict.fromkeys(("model", "indexed_blocks", *_COUNTERS)))
+        return {"workers": rows}
 
     return routes
 
 
-def _describe(worker: Worker) -> Json:
-    # What an unreachable worker last said is no longer known to be true.
-    info = None if worker.state == "unreachable" else worker.info
+def _row(worker: Worker, info: WorkerInfo | None) -> Json:
     return {
         "address": worker.address,
         "role": worker.role,
         "state": worker.state,
         "reason": worker.reason,
-        "model": info.layout.model if info else None,
-        **{name: getattr(info, name) if info else None for name in _COUNTERS},
+        "model": info and info.layout.model,
+        "indexed_blocks": info and len(worker.index),
+        **{name: info and getattr(info, name) for name in _COUNTERS},
     }

@@ -1,9 +1,13 @@
 """The router as a process."""
 
+import gc
 import logging
+import math
+import resource
 import signal
 import socket
 from contextlib import suppress
+from types import FrameType
 
 import uvicorn
 
@@ -15,8 +19,17 @@ from kvtransfer_services.router.settings import RouterSettings
 
 log = logging.getLogger(__name__)
 
-GRACE_SECONDS = 2
-"""How long requests in progress may go on after a signal."""
+_KEEP_ALIVE_SECONDS = 75
+"""Longer than clients and proxies keep an idle connection, so we never close one as they send."""
+_BACKLOG = 4096
+
+
+class _Server(uvicorn.Server):
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """Streams may finish after SIGTERM. Ctrl-C does not wait for them."""
+        if sig == signal.SIGINT:
+            self.config.timeout_graceful_shutdown = 0
+        super().handle_exit(sig, frame)
 
 
 def serve(settings: RouterSettings) -> None:
@@ -36,12 +49,24 @@ def serve(settings: RouterSettings) -> None:
             create_app(settings),
             log_config=None,
             access_log=False,
-            timeout_graceful_shutdown=GRACE_SECONDS,
+            backlog=_BACKLOG,
+            proxy_headers=False,
+            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+            timeout_graceful_shutdown=math.ceil(settings.shutdown_timeout),
         )
         if not (listen.is_loopback or settings.api_key):
             log.warning("anyone who reaches %s can send requests; set --api-key", listen.host)
         log.info("serving on http://%s", Address(listen.host, listener.getsockname()[1]))
+        _prepare_process()
         # Once it has shut down, uvicorn raises the signal again. Either one is a clean exit.
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         with suppress(KeyboardInterrupt):
-            uvicorn.Server(config).run([listener])
+            _Server(config).run([listener])
+
+
+def _prepare_process() -> None:
+    gc.freeze()  # Or every full collection would stall the streams to walk our imports.
+    # Each stream is a file, and the usual soft limit is 1,024 of them.
+    with suppress(ValueError):
+        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))

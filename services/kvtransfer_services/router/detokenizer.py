@@ -1,6 +1,7 @@
 """Tokens to text, one token at a time, without ever taking text back."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from kvtransfer_services.router.tokenizer import Tokenizer
 
@@ -14,16 +15,18 @@ class Detokenizer:
     space before a text's first word. So new tokens are decoded behind the ones before them.
     """
 
-    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int]) -> None:
-        self._tokenizer = tokenizer
+    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], special: bool = False) -> None:
+        """Special tokens have no text, unless `special` is set."""
+        self._decode = partial(tokenizer.decode, special=special)
+        self._hidden = frozenset() if special else tokenizer.special
         self._context = list(prompt[-_LONGEST_CHARACTER:])
         self._pending: list[int] = []
-        if tokenizer.decode(self._context).endswith(_UNFINISHED):
+        if self._decode(self._context).endswith(_UNFINISHED):
             self._context = []
 
     def add(self, token: int) -> str:
         """The text that this token completes."""
-        if token in self._tokenizer.special:
+        if token in self._hidden:
             return ""
         self._pending.append(token)
         text = self.rest()
@@ -34,8 +37,7 @@ class Detokenizer:
 
     def rest(self) -> str:
         """The text that is still held back."""
-        decode = self._tokenizer.decode
-        return decode(self._context + self._pending)[len(decode(self._context)) :]
+        return self._decode(self._context + self._pending)[len(self._decode(self._context)) :]
 
 
 class StopScanner:
@@ -48,6 +50,8 @@ class StopScanner:
 
     def add(self, text: str, *, may_stop: bool = True) -> str:
         """The text that is now known to come before any stop."""
+        if not self._stops:
+            return text
         text = self.held + text
         if may_stop and (start := self._first_stop(text)) is not None:
             self.held, self.stopped = "", True

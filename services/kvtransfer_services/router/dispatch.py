@@ -1,55 +1,175 @@
-"""One sequence's way through the workers: prefill, a ticket, then decode."""
+"""One prompt's way through the workers, and through others when they fail."""
 
+import asyncio
 import logging
-from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import AsyncExitStack, aclosing, asynccontextmanager
-from dataclasses import dataclass
+from collections.abc import Callable
+from contextlib import AsyncExitStack, aclosing
+from dataclasses import dataclass, field, replace
 
-from kvtransfer.client import Sampling, Step
-from kvtransfer.errors import KVTransferError
-from kvtransfer.keys import Prompt
-from kvtransfer.rpc.ticket import Ticket
-from kvtransfer_services.router.fleet import Fleet
+from kvtransfer.client import Handoff, Logprobs, Step
+from kvtransfer.errors import InvalidRequestError, KVTransferError, PeerUnavailableError
+from kvtransfer_services.router.admission import Admission
+from kvtransfer_services.router.balancer import Balancer, Pick
+from kvtransfer_services.router.fleet import ROLES, Fleet
+from kvtransfer_services.router.metrics import Metrics
+from kvtransfer_services.router.order import Order, Progress
+from kvtransfer_services.router.policy import policy_named
+from kvtransfer_services.router.prefilling import Prefilling, prefill
+from kvtransfer_services.router.settings import RouterSettings
+from kvtransfer_services.router.worker import Claim, Worker
 
 log = logging.getLogger(__name__)
 
+BACKOFF = (0.0, 0.05, 0.25)
+"""Seconds before each retry. A new token starts the count again."""
+PREFILL_ATTEMPTS = 2
+
+Sink = Callable[[Step], bool]
+"""Takes a step, and says whether its sample is finished."""
+
 
 @dataclass(frozen=True)
+class _Trip:
+    order: Order
+    sink: Sink
+    progress: Progress
+    failed: set[Worker] = field(default_factory=set)
+    """Workers that have let it down. Their reports may not yet say that they are gone."""
+
+
 class Dispatcher:
-    fleet: Fleet
-    min_remote_tokens: int
+    def __init__(self, fleet: Fleet, settings: RouterSettings) -> None:
+        self.fleet, self._min_remote_tokens = fleet, settings.min_remote_tokens
+        self._admission = Admission(fleet, settings)
+        self._balancers = {role: Balancer(policy_named(settings.policy)) for role in ROLES}
+        self.metrics = Metrics(fleet, self._admission)
 
-    async def generate(
-        self, prompt: Prompt, sampling: Sampling, request_id: str
-    ) -> AsyncGenerator[Step, None]:
-        """Closing it frees the sequence's blocks on both workers."""
-        prefilling = AsyncExitStack()
-        # Closed, not exited: an error from decode must not be held against the prefill worker.
-        async with aclosing(prefilling):
-            ticket = await self._ticket(prefilling, prompt, request_id)
-            # Decode is picked and called only now, so neither pool ever waits for the other.
-            with self.fleet.pick("decode").serving() as decode:
-                steps = decode.decode(prompt, sampling, ticket, request_id=request_id)
-                async with aclosing(steps):
-                    async for step in steps:
-                        if step.handoff:
-                            await prefilling.aclose()
-                        yield step
+    async def run(self, order: Order, sink: Sink, *, is_new: bool) -> None:
+        """Give the sink each step once. Cancelling frees the blocks on every worker."""
+        await self._travel(_Trip(order, sink, Progress(order)), is_new)
 
-    async def _ticket(
-        self, prefilling: AsyncExitStack, prompt: Prompt, request_id: str
-    ) -> Ticket | None:
-        """A ticket that holds until `prefilling` closes. Without one, decode does the prefill."""
-        if len(prompt) < self.min_remote_tokens or not self.fleet.ready("prefill"):
-            return None
+    async def _travel(self, trip: _Trip, is_new: bool = False) -> None:
+        order, progress, pauses = trip.order, trip.progress, iter(BACKOFF)
+        while not progress.advanced:
+            retry = bool(trip.failed)
+            vacant = await self._admission.enter(
+                order.longest, is_new=is_new and not retry, is_retry=retry
+            )
+            decode = self._pick("decode", _without(trip.failed, vacant) or vacant, order)
+            try:
+                with Claim(decode.worker, len(order.context)):
+                    return await self._attempt(trip, decode)
+            except InvalidRequestError:
+                raise
+            except KVTransferError as error:
+                if not progress.unfinished:
+                    return None
+                if (pause := 0 if progress.advanced else next(pauses, None)) is None:
+                    raise
+                self._blame(trip, decode.worker, error)
+                await asyncio.sleep(pause)
         try:
-            return await prefilling.enter_async_context(self._prefill(prompt, request_id))
-        except KVTransferError as error:
-            log.warning("%s is left to its decode worker, as prefill failed: %s", request_id, error)
-            return None
+            async with asyncio.TaskGroup() as samples:
+                for rest in progress.remainder():
+                    onward = _Trip(rest, trip.sink, Progress(rest), {decode.worker})
+                    samples.create_task(self._travel(onward))
+        except* KVTransferError as errors:
+            raise errors.exceptions[0] from None
 
-    @asynccontextmanager
-    async def _prefill(self, prompt: Prompt, request_id: str) -> AsyncIterator[Ticket]:
-        with self.fleet.pick("prefill").serving() as client:
-            async with client.prefill(prompt, request_id=request_id) as prefill:
-                yield prefill.ticket
+    async def _attempt(self, trip: _Trip, decode: Pick[Worker]) -> None:
+        order = trip.order
+        async with AsyncExitStack() as first_leg:
+            source = await self._prefill(first_leg, trip, decode)
+            if source and order.sampling is None:
+                cached, scores = source.call.cached_tokens, await source.scores()
+                trip.sink(Step((), "length", Handoff("local"), (), scores, cached))
+                return
+            # Decode is called only now, so neither pool ever waits for the other.
+            steps = decode.worker.client.decode(
+                order.prompt,
+                order.sampling,
+                source.call.ticket if source else None,
+                n=order.n,
+                generated=order.generated,
+                prompt_logprobs=None if source else order.prompt_logprobs,
+                request_id=order.id,
+            )
+            async with aclosing(steps):
+                scores = ()
+                async for step in steps:
+                    if step.handoff:
+                        step, scores = await self._arrive(order, step, source)
+                        await first_leg.aclose()
+                    if await self._deliver(trip, decode.worker, step, scores):
+                        return
+        if trip.progress.unfinished:
+            raise PeerUnavailableError(f"{decode.worker.address} ended without a finish reason")
+
+    async def _prefill(
+        self, stack: AsyncExitStack, trip: _Trip, decode: Pick[Worker]
+    ) -> Prefilling | None:
+        """A prefill that holds until the stack closes. Without one, decode computes the prompt."""
+        order, least = trip.order, self._min_remote_tokens
+        tokens, scored = len(order.context), order.prompt_logprobs is not None
+        # Scores need logits, which no cache holds.
+        if tokens - (0 if scored else decode.cached) < least:
+            return None
+        for _ in range(PREFILL_ATTEMPTS):
+            vacant = [worker for worker in self.fleet.ready["prefill"] if worker.takes(tokens)]
+            if not (vacant := _without(trip.failed, vacant)):
+                break
+            worker, cached, *_ = self._pick("prefill", vacant, order)
+            # KV of another dtype would enter prefill's cache as if it were its own.
+            pays = decode.held - cached >= max(least, 1)
+            pays &= decode.holder.space.dtype == worker.space.dtype
+            holder = decode.holder if pays and decode.holder not in trip.failed else None
+            try:
+                started = prefill(order, worker, *((0, None) if scored else (cached, holder)))
+                return await stack.enter_async_context(started)
+            except KVTransferError as error:
+                self._blame(trip, worker, error)
+        return None
+
+    async def _arrive(
+        self, order: Order, step: Step, source: Prefilling | None
+    ) -> tuple[Step, tuple[Logprobs, ...]]:
+        """Decode's first step as the whole fleet saw it, and the scores that prefill gave."""
+        assert step.handoff is not None
+        self.metrics.handoffs.labels(step.handoff.route).inc()
+        scores: tuple[Logprobs, ...] = ()
+        if source:
+            source.call.spent = True
+            if order.prompt_logprobs is not None:
+                scores = await source.scores()
+            # A token is a cache hit only if neither worker computed it.
+            pulled = step.cached_tokens + step.handoff.tokens
+            step = replace(step, cached_tokens=min(source.call.cached_tokens, pulled))
+        return step, scores
+
+    async def _deliver(
+        self, trip: _Trip, worker: Worker, step: Step, scores: tuple[Logprobs, ...]
+    ) -> bool:
+        """Returns whether the call must be cut short, as nothing more is wanted of it."""
+        progress = trip.progress
+        if step.sample not in progress.unfinished:
+            return False
+        progress.add(step)
+        if not trip.sink(replace(step, prompt_logprobs=scores) if scores else step):
+            return False
+        whole = trip.order.chains.continued(worker.space, progress.finish(step.sample))
+        worker.expect(whole)()
+        if not step.finish_reason and progress.unfinished:
+            await worker.client.drop(trip.order.id, step.sample)
+        return not (step.finish_reason or progress.unfinished)
+
+    def _pick(self, role: str, workers: list[Worker], order: Order) -> Pick[Worker]:
+        return self._balancers[role].pick(workers, order.chains, len(order.context))
+
+    def _blame(self, trip: _Trip, worker: Worker, error: KVTransferError) -> None:
+        log.warning("%s leaves %s worker %s: %s", trip.order.id, worker.role, worker.address, error)
+        self.metrics.failovers.labels(worker.role).inc()
+        trip.failed.add(worker)
+
+
+def _without(failed: set[Worker], workers: list[Worker]) -> list[Worker]:
+    return [worker for worker in workers if worker not in failed] if failed else workers

@@ -7,6 +7,7 @@ from typing import Any
 
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
+from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 
 from kvtransfer.errors import InvalidRequestError, OverloadedError, TransferError
@@ -30,6 +31,17 @@ class WrongApiKeyError(InvalidRequestError):
     pass
 
 
+class ErrorObject(BaseModel):
+    message: str
+    type: str
+    param: str | None
+    code: str | None
+
+
+class ErrorBody(BaseModel):
+    error: ErrorObject
+
+
 @dataclass(frozen=True)
 class Failure:
     status: int
@@ -42,8 +54,8 @@ class Failure:
     def body(self) -> dict[str, Any]:
         kind = "invalid_request_error" if self.status < 500 else "server_error"
         kind = "rate_limit_error" if self.status == 429 else kind
-        fields = {"message": self.message, "type": kind, "param": self.param, "code": self.code}
-        return {"error": fields}
+        error = ErrorObject(message=self.message, type=kind, param=self.param, code=self.code)
+        return ErrorBody(error=error).model_dump()
 
     def response(self) -> JSONResponse:
         return JSONResponse(self.body, self.status, self.headers)

@@ -1,143 +1,176 @@
 """The workers that a router knows, and the state of each."""
 
 import asyncio
-import itertools
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+import time
+from contextlib import aclosing, suppress
+from statistics import fmean
 from typing import Self
 
 from kvtransfer.client import AsyncWorkerClient, WorkerInfo
 from kvtransfer.errors import KVTransferError, PeerUnavailableError
-from kvtransfer_services.router import policy
+from kvtransfer.rpc.trust import Address
+from kvtransfer_services.router import discovery
+from kvtransfer_services.router.compatibility import misfits
 from kvtransfer_services.router.settings import RouterSettings
+from kvtransfer_services.router.worker import Claim, Worker
 
 log = logging.getLogger(__name__)
 
-POLL_INTERVAL = 0.5
-REFRESH_TIMEOUT = 2.0
+ROLES = ("prefill", "decode")
+REDIAL_INTERVAL = 0.25
+LOOKUP_INTERVAL = 2.0
+DESCRIBE_TIMEOUT = 2.0
 
-
-@dataclass(eq=False)
-class Worker:
-    address: str
-    role: str
-    client: AsyncWorkerClient
-    state: str = "unknown"
-    """After the first poll: "ready", "unreachable" or "incompatible"."""
-    reason: str | None = None
-    """Why it is not ready."""
-    info: WorkerInfo | None = None
-    """Its last answer. It outlives the worker, so that a death never changes the agreed model."""
-    load: int = 0
-    asking: asyncio.Lock = field(default_factory=asyncio.Lock)
-    """One question at a time, or an older answer could replace a newer one."""
-
-    def become(self, state: str, reason: str | None = None) -> None:
-        changed, self.state, self.reason = state != self.state, state, reason
-        if not changed:
-            return
-        if reason is None:
-            log.info("%s worker %s is %s", self.role, self.address, state)
-        elif self.info is None:  # Daemons start in any order, so this is no cause for alarm.
-            log.info("waiting for %s worker %s; /cluster says why", self.role, self.address)
-        else:
-            log.warning("%s worker %s is %s: %s", self.role, self.address, state, reason)
-
-    @contextmanager
-    def serving(self) -> Iterator[AsyncWorkerClient]:
-        """Counts as load. A worker that fails to answer gets no traffic until it answers a poll."""
-        self.load += 1
-        try:
-            yield self.client
-        except PeerUnavailableError as error:
-            self.become("unreachable", str(error))
-            raise
-        finally:
-            self.load -= 1
+Listing = tuple[str, str]
+"""A role, and an address or a name."""
 
 
 class Fleet:
-    """Polls its workers while it is entered."""
+    """Finds and watches its workers while it is entered."""
 
     def __init__(self, settings: RouterSettings, fingerprint: str) -> None:
-        self._settings = settings
-        self._own_model = self._model = fingerprint
-        self._turns = {"prefill": itertools.count(), "decode": itertools.count()}
-        self._polls: list[asyncio.Task[None]] = []
+        self._settings, self._fingerprint = settings, fingerprint
+        targets = [(role, target) for role in ROLES for target in getattr(settings, role)]
+        self._found: dict[Listing, list[str]] = {target: [] for target in targets}
+        self._listed: set[Listing] = set()
+        self._workers: dict[Listing, Worker] = {}
+        self._watches: dict[Worker, asyncio.Task[None]] = {}
+        self._lookups: list[asyncio.Task[None]] = []
         self._was_complete = False
-        self.workers: list[Worker] = []
+        self._max_model_len = 0
+        self.unresolved: dict[Listing, str] = {}
+        """Names that stand for no worker, and why."""
+        self.ready: dict[str, list[Worker]] = {role: [] for role in ROLES}
+        self.changed = asyncio.Event()
+        """Set whenever a request that waits for a decode worker should look again."""
+        self.deserted_at: float | None = time.monotonic()
+        """Since when no decode worker has been ready."""
 
     async def __aenter__(self) -> Self:
-        settings = self._settings
-        for role, addresses in (("prefill", settings.prefill), ("decode", settings.decode)):
-            for address in dict.fromkeys(addresses):
-                worker = Worker(address, role, AsyncWorkerClient(address, token=settings.token))
-                self.workers.append(worker)
-                self._polls.append(asyncio.create_task(self._poll(worker)))
+        for role, target in self._found:
+            if discovery.is_name(Address.parse(target)):
+                self.unresolved[role, target] = "it is being looked up"
+                self._lookups.append(asyncio.create_task(self._look_up(role, target)))
+            else:
+                self._found[role, target] = [target]
+        await self._reconcile()
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        for poll in self._polls:
-            poll.cancel()
+        for task in (*self._lookups, *self._watches.values()):
+            task.cancel()
         await asyncio.gather(*(worker.client.close() for worker in self.workers))
+
+    @property
+    def workers(self) -> list[Worker]:
+        return list(self._workers.values())
+
+    @property
+    def missing_roles(self) -> list[str]:
+        return sorted({role for role, _ in self._found if not self.ready[role]})
 
     @property
     def is_ready(self) -> bool:
         """At first every role needs a worker. Later, decode alone can serve."""
-        return self._was_complete and bool(self.ready("decode"))
+        return self._was_complete and bool(self.ready["decode"])
 
     @property
     def max_model_len(self) -> int:
-        """The most tokens that any ready decode worker can be given."""
-        limits = [worker.info.max_model_len for worker in self.ready("decode") if worker.info]
-        if not limits:
+        """The most tokens that every ready decode worker takes, so that any can take over."""
+        if not self.ready["decode"]:
             raise PeerUnavailableError("no decode worker is ready")
-        return min(limits)
+        return self._max_model_len
 
-    def ready(self, role: str) -> list[Worker]:
-        return [w for w in self.workers if w.role == role and w.state == "ready"]
+    async def describe(self, worker: Worker) -> WorkerInfo | None:
+        """Its counters as they are now, without waiting long for a frozen worker."""
+        if worker.info and not worker.silence:
+            with suppress(TimeoutError, KVTransferError):
+                async with asyncio.timeout(DESCRIBE_TIMEOUT):
+                    with Claim(worker, 0, seats=0):
+                        worker.info = await worker.client.describe()
+        return None if worker.silence else worker.info
 
-    def pick(self, role: str) -> Worker:
-        ready = {worker.address: worker for worker in self.ready(role)}
-        if not ready:
-            raise PeerUnavailableError(f"no {role} worker is ready")
-        candidates = [policy.Candidate(worker.address, worker.load) for worker in ready.values()]
-        return ready[policy.least_loaded(candidates, next(self._turns[role])).address]
-
-    async def refresh(self) -> None:
-        """Bring the counters up to date, without waiting long for a frozen worker."""
-        with suppress(TimeoutError):
-            async with asyncio.timeout(REFRESH_TIMEOUT):
-                await asyncio.gather(*map(self._ask, self.ready("prefill") + self.ready("decode")))
-
-    async def _poll(self, worker: Worker) -> None:
+    async def _look_up(self, role: str, name: str) -> None:
+        listing = role, name
         while True:
-            await self._ask(worker)
-            await asyncio.sleep(POLL_INTERVAL)
+            try:
+                self._found[listing] = await discovery.resolve(Address.parse(name))
+                self.unresolved.pop(listing, None)
+            except OSError as error:
+                # An outage of the name server must not take workers that still answer.
+                kept = [a for a in self._found[listing] if not self._workers[role, a].silence]
+                self._found[listing] = kept
+                if not kept:
+                    self.unresolved[listing] = f"the name does not resolve: {error}"
+            await self._reconcile()
+            await asyncio.sleep(LOOKUP_INTERVAL)
 
-    async def _ask(self, worker: Worker) -> None:
-        try:
-            async with worker.asking:
-                before, worker.info = worker.info, await worker.client.describe()
-        except KVTransferError as error:
-            worker.become("unreachable", str(error))
-            return
-        if before is None or before.layout.model != worker.info.layout.model:
-            self._agree()
-        self._judge(worker)
-        if not self._was_complete:
-            self._was_complete = all(map(self.ready, {worker.role for worker in self.workers}))
+    async def _reconcile(self) -> None:
+        """Watch each listed address, and let go of the others once their requests have ended."""
+        listed = [(role, at) for (role, _), found in self._found.items() for at in found]
+        self._listed, settings = set(listed), self._settings
+        for role, address in listed:
+            if (role, address) not in self._workers:
+                client = AsyncWorkerClient(
+                    address, token=settings.token, peer_timeout=settings.peer_timeout
+                )
+                worker = Worker(address=address, role=role, client=client, on_room=self.changed.set)
+                self._workers[role, address] = worker
+                self._watches[worker] = asyncio.create_task(self._watch(worker))
+        unlisted = self._workers.keys() - self._listed
+        gone = [self._workers.pop(each) for each in unlisted if not self._workers[each].claims]
+        self._judge()
+        for worker in gone:
+            log.info("%s worker %s has left", worker.role, worker.address)
+            self._watches.pop(worker).cancel()
+        await asyncio.gather(*(worker.client.close() for worker in gone))
 
-    def _agree(self) -> None:
-        reported = [worker.info.layout.model for worker in self.workers if worker.info]
-        self._model = policy.agreed_model(self._own_model, reported)
+    async def _watch(self, worker: Worker) -> None:
+        while True:
+            silence = "it ended its reports"
+            try:
+                async with aclosing(worker.client.watch()) as reports:
+                    async for report in reports:
+                        if worker.hear(report):
+                            self._judge()
+            except KVTransferError as error:
+                silence = str(error)
+            if silence != worker.silence:
+                worker.silence = silence
+                self._judge()
+            await asyncio.sleep(REDIAL_INTERVAL)
+
+    def _judge(self) -> None:
+        """Derive every worker's state from what is known of them all."""
+        known = {worker: (worker.role, worker.kind) for worker in self.workers if worker.kind}
+        unfit = dict(zip(known, misfits(self._fingerprint, list(known.values())), strict=True))
+        # A newcomer must not look as if it had been spared all the work so far.
+        level = fmean([worker.computed for worker in self.ready["prefill"]] or [0])
+        serving: dict[str, Worker] = {}
         for worker in self.workers:
-            if worker.state in ("ready", "incompatible"):
-                self._judge(worker)
+            if worker.state != "ready" and worker.role == "prefill":
+                worker.computed = level
+            if worker.silence:
+                worker.become("unreachable", worker.silence)
+            elif worker.info is None:
+                continue
+            elif worker.draining:
+                worker.become("draining", "it was told to stop")
+            elif (worker.role, worker.address) not in self._listed:
+                worker.become("draining", "its name no longer resolves to it")
+            elif reason := unfit[worker]:
+                worker.become("incompatible", reason)
+            elif (twin := serving.setdefault(worker.info.instance, worker)) is not worker:
+                worker.become("duplicate", f"it is another address of {twin.address}")
+            else:
+                worker.become("ready")
+        self._enlist(list(serving.values()))
 
-    def _judge(self, worker: Worker) -> None:
-        assert worker.info is not None
-        reason = policy.misfit(worker.info, worker.role, self._model)
-        worker.become("incompatible" if reason else "ready", reason)
+    def _enlist(self, ready: list[Worker]) -> None:
+        self.ready = {role: [worker for worker in ready if worker.role == role] for role in ROLES}
+        limits = [worker.info.max_model_len for worker in self.ready["decode"] if worker.info]
+        self._max_model_len = min(limits, default=0)
+        self._was_complete = self._was_complete or not self.missing_roles
+        self.deserted_at = None if limits else self.deserted_at or time.monotonic()
+        self.changed.set()

@@ -1,97 +1,101 @@
-"""Runs a request's choices side by side, and turns their tokens into text."""
+"""Checks a request's prompts, and runs them side by side."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Sequence
-from contextlib import aclosing
-from dataclasses import dataclass, replace
+import secrets
+from collections.abc import AsyncGenerator, Iterable, Sequence
+from dataclasses import dataclass, field, replace
 
-from kvtransfer.client import Handoff, Sampling, Step
-from kvtransfer.errors import PeerUnavailableError
+from kvtransfer.client import Step
 from kvtransfer.keys import Prompt
-from kvtransfer_services.router.detokenizer import Detokenizer, StopScanner
 from kvtransfer_services.router.dispatch import Dispatcher
 from kvtransfer_services.router.errors import FieldError
+from kvtransfer_services.router.order import Order
 from kvtransfer_services.router.schema import GenerationRequest
 from kvtransfer_services.router.tokenizer import Tokenizer
+from kvtransfer_services.router.writer import Delta, Writer
 
-CHOICES_AT_ONCE = 64
+PROMPTS_AT_ONCE = 64
 """Bounds the calls that one request with many prompts holds open on the workers."""
-
-
-@dataclass(frozen=True)
-class Choice:
-    """One sample of one prompt."""
-
-    index: int
-    prompt: Prompt
-    sampling: Sampling
-    stops: Sequence[str]
-
-
-@dataclass(frozen=True)
-class Delta:
-    """What a choice gained. Its first delta has the handoff, and its last a finish reason."""
-
-    index: int
-    text: str
-    tokens: tuple[int, ...]
-    finish_reason: str | None
-    handoff: Handoff | None
+MAX_CHOICES = 4096
+_QUICK_CHARACTERS = 8192
+"""A longer text is tokenized on a thread, so that it stalls no stream."""
 
 
 @dataclass(frozen=True)
 class Generator:
     tokenizer: Tokenizer
     dispatcher: Dispatcher
+    _running: set[asyncio.Task[None]] = field(default_factory=set)
 
-    async def choices(self, request: GenerationRequest) -> list[Choice]:
+    async def orders(self, request: GenerationRequest, request_id: str) -> list[Order]:
         """Checks every prompt before any runs, while a status can still be sent."""
         limit = self.dispatcher.fleet.max_model_len
-        choices: list[Choice] = []
-        for tokens in await asyncio.to_thread(request.tokenize, self.tokenizer):
+        self._check_ids("stop_token_ids", request.stop_token_ids)
+        self._check_ids("logit_bias", map(int, request.logit_bias))
+        if (choices := len(request.prompts) * request.n) > MAX_CHOICES:
+            raise FieldError(
+                "prompt",
+                f"prompt and n make {choices} choices; the most is {MAX_CHOICES}",
+            )
+        if request.characters > _QUICK_CHARACTERS:
+            prompts = await asyncio.to_thread(request.tokenize, self.tokenizer)
+        else:
+            prompts = request.tokenize(self.tokenizer)
+        orders = []
+        for index, tokens in enumerate(prompts):
             self._check(request, tokens, limit)
-            prompt = Prompt(tokens, salt=request.cache_salt)
-            sampling = request.sampling(room=limit - len(tokens))
-            for sample in range(request.n):
-                sampling = replace(sampling, sample=sample)
-                choices.append(Choice(len(choices), prompt, sampling, request.stop))
-        return choices
+            # A worker would draw a seed too, but one that took over could not know it.
+            seed = secrets.randbits(63) if request.seed is None else request.seed
+            sampling = request.sampling(limit - len(tokens), seed)
+            prompt, n = Prompt(tokens, salt=request.cache_salt), request.n if sampling else 1
+            orders.append(
+                Order(f"{request_id}-{index}", prompt, sampling, n, request.prompt_scores)
+            )
+        return orders
+
+    def _check_ids(self, name: str, tokens: Iterable[int]) -> None:
+        if (largest := max(tokens, default=0)) >= (size := self.tokenizer.vocab_size):
+            raise FieldError(name, f"{name} has token id {largest}; ids must be below {size}")
 
     def _check(self, request: GenerationRequest, tokens: Sequence[int], limit: int) -> None:
-        field, vocab_size = request.PROMPT_FIELD, self.tokenizer.vocab_size
+        name = request.PROMPT_FIELD
         if not tokens:
-            raise FieldError(field, "the prompt is empty; it needs one or more tokens")
-        if max(tokens) >= vocab_size:
+            raise FieldError(name, "the prompt is empty; it needs one or more tokens")
+        self._check_ids(name, tokens)
+        wanted = max(request.min_tokens, 1) if request.token_limit is None else request.token_limit
+        if wanted < request.min_tokens:
             raise FieldError(
-                field, f"the prompt has token id {max(tokens)}; ids must be below {vocab_size}"
+                "min_tokens", f"min_tokens is {request.min_tokens}, but max_tokens is {wanted}"
             )
-        wanted = request.token_limit or max(request.min_tokens, 1)
         if len(tokens) + wanted > limit:
             raise FieldError(
-                field,
+                name,
                 f"the prompt has {len(tokens)} tokens and the answer needs room for {wanted}, but "
                 f"the maximum context length (max_model_len) is {limit}; "
                 "shorten the prompt or lower max_tokens",
                 "context_length_exceeded",
             )
 
-    async def run(self, choices: Sequence[Choice], request_id: str) -> AsyncGenerator[Delta, None]:
+    async def run(
+        self, request: GenerationRequest, orders: Sequence[Order]
+    ) -> AsyncGenerator[Delta, None]:
         """The deltas of all choices as they come. An error, or closing it, cancels every choice."""
         results: asyncio.Queue[Delta | Exception] = asyncio.Queue()
-        waiting = iter(choices)
+        waiting = enumerate(orders)
 
         async def work() -> None:
             try:
-                for choice in waiting:
-                    async with aclosing(self._deltas(choice, request_id)) as deltas:
-                        async for delta in deltas:
-                            results.put_nowait(delta)
+                for index, order in waiting:
+                    await self._serve(request, index, order, results)
             except Exception as error:
                 results.put_nowait(error)
 
-        tasks = [asyncio.create_task(work()) for _ in choices[:CHOICES_AT_ONCE]]
+        tasks = [asyncio.create_task(work()) for _ in orders[:PROMPTS_AT_ONCE]]
+        for task in tasks:
+            self._running.add(task)
+            task.add_done_callback(self._running.discard)
+        unfinished = len(orders) * request.n
         try:
-            unfinished = len(choices)
             while unfinished:
                 result = await results.get()
                 if isinstance(result, Exception):
@@ -99,43 +103,27 @@ class Generator:
                 unfinished -= result.finish_reason is not None
                 yield result
         finally:
-            for task in tasks:
+            # A finished call is read to its end: only then has the worker freed its seat.
+            for task in tasks if unfinished else ():
                 task.cancel()
 
-    async def _deltas(self, choice: Choice, request_id: str) -> AsyncGenerator[Delta, None]:
-        writer = Writer(self.tokenizer, choice)
-        name = f"{request_id}-{choice.index}"
-        async with aclosing(
-            self.dispatcher.generate(choice.prompt, choice.sampling, name)
-        ) as steps:
-            async for step in steps:
-                delta = writer.write(step)
-                yield delta
-                if delta.finish_reason:
-                    return
-        raise PeerUnavailableError(f"the decode worker ended {name} without a finish reason")
+    async def _serve(
+        self,
+        request: GenerationRequest,
+        index: int,
+        order: Order,
+        results: asyncio.Queue[Delta | Exception],
+    ) -> None:
+        writers = [
+            Writer(self.tokenizer, request, index * request.n + sample, order.prompt.tokens)
+            for sample in range(request.n)
+        ]
 
+        def sink(step: Step) -> bool:
+            results.put_nowait(delta := writers[step.sample].write(step))
+            if order.sampling is None:  # With nothing generated, the samples are all alike.
+                for writer in writers[1:]:
+                    results.put_nowait(writer.write(replace(step, handoff=None)))
+            return delta.finish_reason is not None
 
-class Writer:
-    """Turns one choice's steps into deltas."""
-
-    def __init__(self, tokenizer: Tokenizer, choice: Choice) -> None:
-        self._choice = choice
-        self._detokenizer = Detokenizer(tokenizer, choice.prompt.tokens)
-        self._scanner = StopScanner(choice.stops)
-        self._count = 0
-
-    def write(self, step: Step) -> Delta:
-        index, scanner, text = self._choice.index, self._scanner, ""
-        # The token that stopped the worker is counted, but like a stop string it is not shown.
-        shown = step.tokens[:-1] if step.finish_reason == "stop" else step.tokens
-        for taken, token in enumerate(shown, 1):
-            self._count += 1
-            may_stop = self._count > self._choice.sampling.min_tokens
-            text += scanner.add(self._detokenizer.add(token), may_stop=may_stop)
-            if scanner.stopped:
-                return Delta(index, text, step.tokens[:taken], "stop", step.handoff)
-        if step.finish_reason:
-            text += scanner.add(self._detokenizer.rest()) + scanner.held
-        reason = "stop" if scanner.stopped else step.finish_reason
-        return Delta(index, text, step.tokens, reason, step.handoff)
+        await self.dispatcher.run(order, sink, is_new=index == 0)

@@ -1,84 +1,112 @@
 """Deltas to OpenAI's response objects, whole or in chunks."""
 
 import time
-import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from kvtransfer.client import Handoff
-from kvtransfer_services.router.generation import Choice, Delta
+from kvtransfer_services.router.logprobs import Json, Shapes
+from kvtransfer_services.router.order import Order
 from kvtransfer_services.router.schema import GenerationRequest
-
-Json = dict[str, Any]
+from kvtransfer_services.router.tokenizer import Tokenizer
+from kvtransfer_services.router.writer import Delta, Scored
 
 
 class Reply(ABC):
-    """Give it every delta, through either `add` or `chunks`."""
+    """Give it every delta, through either `whole` or `chunks`."""
 
     ID_PREFIX: ClassVar[str]
     WHOLE: ClassVar[str]
     CHUNK: ClassVar[str]
 
-    def __init__(self, model: str, request: GenerationRequest, choices: Sequence[Choice]) -> None:
-        self.id = f"{self.ID_PREFIX}-{uuid.uuid4().hex}"
-        self._head = {"id": self.id, "created": int(time.time()), "model": model}
-        self._request = request
-        self._prompt_tokens = sum(len(choice.prompt) for choice in choices[:: request.n])
-        self._deltas: list[list[Delta]] = [[] for _ in choices]
-        self._unfinished = len(choices)
+    def __init__(
+        self,
+        request_id: str,
+        model: str,
+        tokenizer: Tokenizer,
+        request: GenerationRequest,
+        orders: Sequence[Order],
+    ) -> None:
+        self._head = {"id": request_id, "created": int(time.time()), "model": model}
+        self._tokenizer, self._request, self._orders = tokenizer, request, orders
+        self._shapes = Shapes(tokenizer, request.scores or 0)
+        self._prompt_tokens = sum(len(order.prompt) for order in orders)
+        self._choices = self._unfinished = len(orders) * request.n
+        self._begun: set[int] = set()
+        self._handoffs: list[Handoff] = []
+        self._cached: dict[int, int] = {}
+        self._generated = 0
 
     @abstractmethod
-    def _whole_text(self, text: str) -> Json: ...
+    def _text(self, text: str, is_first: bool) -> Json: ...
 
     @abstractmethod
-    def _chunk_text(self, text: str, is_first: bool) -> Json: ...
+    def _logprobs(self, scored: Sequence[Scored]) -> Json: ...
 
-    def add(self, delta: Delta) -> None:
-        self._deltas[delta.index].append(delta)
-        self._unfinished -= delta.finish_reason is not None
+    @abstractmethod
+    def _place(self, prompt_logprobs: object, body: Json, choice: Json) -> None:
+        """Where vLLM has them."""
 
-    def whole(self) -> Json:
-        choices = [
-            self._choice(deltas) | self._whole_text("".join(delta.text for delta in deltas))
-            for deltas in self._deltas
-        ]
-        body = {**self._head, "object": self.WHOLE, "choices": choices}
+    def whole(self, deltas: Sequence[Delta]) -> Json:
+        by_choice: list[list[Delta]] = [[] for _ in range(self._choices)]
+        for delta in deltas:
+            self._count(delta)
+            by_choice[delta.index].append(delta)
+        body = self._body(self.WHOLE, by_choice)
         return body | {"usage": self._usage(), "kv_transfer": self._kv_transfer()}
 
     def chunks(self, delta: Delta) -> Iterator[Json]:
-        text = self._chunk_text(delta.text, is_first=not self._deltas[delta.index])
-        self.add(delta)
-        chunk = {**self._head, "object": self.CHUNK, "choices": [self._choice([delta]) | text]}
-        if self._request.stream_options.include_usage:
-            chunk["usage"] = None
+        self._count(delta)
+        chunk, options = self._body(self.CHUNK, [[delta]]), self._request.stream_options
+        if options.include_usage:
+            chunk["usage"] = self._usage() if options.continuous_usage_stats else None
             if not self._unfinished:
                 yield chunk
-                chunk = chunk | {"choices": [], "usage": self._usage()}
+                chunk = {**self._head, "object": self.CHUNK, "choices": [], "usage": self._usage()}
         yield chunk if self._unfinished else chunk | {"kv_transfer": self._kv_transfer()}
 
-    def _choice(self, deltas: Sequence[Delta]) -> Json:
-        last = deltas[-1]
-        choice: Json = {"index": last.index, "logprobs": None, "finish_reason": last.finish_reason}
-        if self._request.return_token_ids:
-            choice["token_ids"] = [token for delta in deltas for token in delta.tokens]
-        return choice
+    def _count(self, delta: Delta) -> None:
+        self._generated += len(delta.tokens)
+        self._unfinished -= delta.finish_reason is not None
+        if delta.step.handoff:
+            self._handoffs.append(delta.step.handoff)
+            self._cached.setdefault(delta.index // self._request.n, delta.step.cached_tokens)
+
+    def _body(self, kind: str, by_choice: Sequence[Sequence[Delta]]) -> Json:
+        request = self._request
+        body: Json = {**self._head, "object": kind, "choices": []}
+        for deltas in by_choice:
+            index, reason = deltas[0].index, deltas[-1].finish_reason
+            is_first = index not in self._begun
+            self._begun.add(index)
+            choice = {"index": index, **self._text("".join(d.text for d in deltas), is_first)}
+            choice |= {"logprobs": None, "finish_reason": reason}
+            if request.scores is not None:
+                choice["logprobs"] = self._logprobs([each for d in deltas for each in d.scored])
+            if request.return_token_ids:
+                choice["token_ids"] = [token for delta in deltas for token in delta.tokens]
+            if request.prompt_logprobs is not None and is_first:
+                tokens = self._orders[index // request.n].prompt.tokens
+                shapes = Shapes(self._tokenizer, request.prompt_logprobs)
+                self._place(shapes.prompt(tokens, deltas[0].step.prompt_logprobs), body, choice)
+            body["choices"].append(choice)
+        return body
 
     def _usage(self) -> Json:
-        generated = sum(len(delta.tokens) for deltas in self._deltas for delta in deltas)
         return {
             "prompt_tokens": self._prompt_tokens,
-            "completion_tokens": generated,
-            "total_tokens": self._prompt_tokens + generated,
-            # Workers keep no prefix cache, and KV that was computed and then moved is no hit.
-            "prompt_tokens_details": {"cached_tokens": 0},
+            "completion_tokens": self._generated,
+            "total_tokens": self._prompt_tokens + self._generated,
+            "prompt_tokens_details": {"cached_tokens": sum(self._cached.values())},
         }
 
     def _kv_transfer(self) -> Json:
-        """Sums over the choices. Where their routes differ, a recompute is never hidden."""
-        handoffs = [d.handoff for deltas in self._deltas for d in deltas if d.handoff]
+        """Sums over the prompts. Where their routes differ, a recompute is never hidden."""
+        handoffs = self._handoffs
         routes = {handoff.route for handoff in handoffs}
+        if len(handoffs) > len(self._orders):  # One had to carry on at another worker.
+            routes.add("recomputed")
         total = Handoff(
             route=next((r for r in ("recomputed", "disaggregated") if r in routes), "local"),
             transport=",".join(sorted({h.transport for h in handoffs if h.transport})) or None,
@@ -86,18 +114,21 @@ class Reply(ABC):
             bytes=sum(handoff.bytes for handoff in handoffs),
             seconds=sum(handoff.seconds for handoff in handoffs),
         )
-        return asdict(total)
+        return vars(total)
 
 
 class CompletionReply(Reply):
     ID_PREFIX = "cmpl"
     WHOLE = CHUNK = "text_completion"
 
-    def _whole_text(self, text: str) -> Json:
+    def _text(self, text: str, is_first: bool) -> Json:
         return {"text": text}
 
-    def _chunk_text(self, text: str, is_first: bool) -> Json:
-        return {"text": text}
+    def _logprobs(self, scored: Sequence[Scored]) -> Json:
+        return self._shapes.completion(scored)
+
+    def _place(self, prompt_logprobs: object, body: Json, choice: Json) -> None:
+        choice["prompt_logprobs"] = prompt_logprobs
 
 
 class ChatReply(Reply):
@@ -105,8 +136,12 @@ class ChatReply(Reply):
     WHOLE = "chat.completion"
     CHUNK = "chat.completion.chunk"
 
-    def _whole_text(self, text: str) -> Json:
-        return {"message": {"role": "assistant", "content": text}}
+    def _text(self, text: str, is_first: bool) -> Json:
+        message = {"role": "assistant", "content": text} if is_first else {"content": text}
+        return {"delta" if self._request.stream else "message": message}
 
-    def _chunk_text(self, text: str, is_first: bool) -> Json:
-        return {"delta": ({"role": "assistant"} if is_first else {}) | {"content": text}}
+    def _logprobs(self, scored: Sequence[Scored]) -> Json:
+        return self._shapes.chat(scored)
+
+    def _place(self, prompt_logprobs: object, body: Json, choice: Json) -> None:
+        body["prompt_logprobs"] = prompt_logprobs

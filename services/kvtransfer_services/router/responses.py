@@ -8,10 +8,9 @@ from contextlib import aclosing
 from fastapi.responses import JSONResponse, Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
-from kvtransfer.errors import KVTransferError
 from kvtransfer_services.router.errors import failure_of
-from kvtransfer_services.router.generation import Delta
 from kvtransfer_services.router.replies import Reply
+from kvtransfer_services.router.writer import Delta
 
 
 class GeneratedResponse(Response):
@@ -41,16 +40,15 @@ class GeneratedResponse(Response):
                 response = StreamingResponse(events, 200, headers, "text/event-stream")
                 await response.stream_response(send)
             else:
-                async for delta in self._deltas:
-                    self._reply.add(delta)
-                await JSONResponse(self._reply.whole())(scope, receive, send)
+                whole = self._reply.whole([delta async for delta in self._deltas])
+                await JSONResponse(whole)(scope, receive, send)
 
     async def _events(self, first: Delta) -> AsyncIterator[str]:
         yield "".join(map(_event, self._reply.chunks(first)))
         try:
             async for delta in self._deltas:
                 yield "".join(map(_event, self._reply.chunks(delta)))
-        except KVTransferError as error:
+        except Exception as error:
             yield _event(failure_of(error).body)
         yield "data: [DONE]\n\n"
 

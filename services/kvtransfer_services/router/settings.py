@@ -4,6 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from kvtransfer.errors import ConfigError
+from kvtransfer.rpc.channel import PEER_TIMEOUT
+from kvtransfer_services.router.policy import policy_named
+from kvtransfer_services.timeouts import SHUTDOWN_TIMEOUT, check_seconds
 
 TOKENIZER_FILES = ("tokenizer*.json", "special_tokens_map.json", "chat_template.jinja")
 
@@ -17,7 +20,12 @@ class RouterSettings:
     """0 picks a free port."""
     prefill: Sequence[str] = ()
     decode: Sequence[str] = ()
-    min_remote_tokens: int = 0
+    policy: str = "cache-aware"
+    min_remote_tokens: int = 32
+    max_queued: int = 256
+    queue_timeout: float = 60.0
+    peer_timeout: float = PEER_TIMEOUT
+    shutdown_timeout: float = SHUTDOWN_TIMEOUT
     api_key: str | None = field(default=None, repr=False)
     token: str | None = field(default=None, repr=False)
     insecure: bool = False
@@ -25,10 +33,12 @@ class RouterSettings:
     def __post_init__(self) -> None:
         if not 0 <= self.port < 1 << 16:
             raise ConfigError(f"--port is {self.port}; it must be from 0 to 65535")
-        if self.min_remote_tokens < 0:
-            raise ConfigError(
-                f"--min-remote-tokens is {self.min_remote_tokens}; it must be 0 or more"
-            )
+        for name in ("min_remote_tokens", "max_queued"):
+            if (value := getattr(self, name)) < 0:
+                raise ConfigError(f"--{name.replace('_', '-')} is {value}; it must be 0 or more")
+        policy_named(self.policy)
+        check_seconds(self, "queue_timeout", "peer_timeout")
+        check_seconds(self, "shutdown_timeout", least=0)
         key = self.api_key
         if key is not None and not (key and key.isascii() and key.isprintable()):
             raise ConfigError("--api-key must be one or more printable ASCII characters")

@@ -1,6 +1,9 @@
 """Text and chats to token ids, and back."""
 
+import re
 from collections.abc import Mapping, Sequence
+from functools import cache
+from itertools import accumulate
 
 import jinja2
 
@@ -11,6 +14,13 @@ from kvtransfer.errors import ConfigError
 from kvtransfer.layout import Checkpoint
 from kvtransfer_services.router.errors import FieldError
 from kvtransfer_services.router.settings import TOKENIZER_FILES
+
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+# Byte-level BPE writes a visible Latin-1 byte as itself, and the others as U+0100 and upwards.
+_VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTE_OF = {chr(byte): byte for byte in _VISIBLE} | {
+    chr(0x100 + place): byte for place, byte in enumerate(sorted({*range(256)} - {*_VISIBLE}))
+}
 
 
 class Tokenizer:
@@ -31,6 +41,7 @@ class Tokenizer:
         added = self._codec.get_added_tokens_decoder()
         self.special = frozenset(token for token in added if added[token].special)
         self.vocab_size = int(checkpoint.config.get("vocab_size") or len(self._templates))
+        self.spell = cache(self._spell)
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         # Unlike `encode`, the batch form releases the GIL, so a long prompt stalls no stream.
@@ -48,5 +59,23 @@ class Tokenizer:
             raise FieldError("messages", f"the chat template refuses messages: {error}") from None
         return self.encode(str(text), add_special_tokens=False)  # The template has written them.
 
-    def decode(self, tokens: Sequence[int]) -> str:
-        return str(self._codec.decode(tokens))
+    def offsets(self, text: str) -> list[int]:
+        """The character at which each of the text's tokens begins."""
+        starts = (start for start, _ in self._codec.encode(text).offsets)
+        return list(accumulate(starts, max))  # A token that was added at the end claims 0.
+
+    def decode(self, tokens: Sequence[int], *, special: bool = False) -> str:
+        return str(self._codec.decode(tokens, skip_special_tokens=not special))
+
+    def _spell(self, token: int) -> bytes:
+        """A token's bytes, which need not be whole characters."""
+        alone = self.decode([token], special=True)
+        if "\N{REPLACEMENT CHARACTER}" not in alone:
+            # Behind another, since some tokenizers drop the space before a text's first word.
+            return self.decode([token, token], special=True)[len(alone) :].encode()
+        piece = self._codec.id_to_token(token)
+        if byte := _BYTE_TOKEN.fullmatch(piece):
+            return bytes.fromhex(byte[1])
+        return (
+            bytes(map(_BYTE_OF.__getitem__, piece)) if {*piece} <= {*_BYTE_OF} else alone.encode()
+        )

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import grpc
 
@@ -10,11 +10,20 @@ from kvtransfer.errors import KVTransferError, OverloadedError
 from kvtransfer_services.engine.job import Event, Job, Reserved
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Call:
     request_id: str
     context: grpc.ServicerContext
     timeout: float
+    backlog: int
+    """What it adds to the worker's load, in tokens."""
+    drop: Callable[[int], None] = lambda sample: None
+    """Ends one of its samples."""
+    peer: str = field(init=False)
+    """The connection that it came over."""
+
+    def __post_init__(self) -> None:
+        self.peer = self.context.peer()
 
     def on_end(self, callback: Callable[[], None]) -> None:
         """Run it once the call has ended, for whatever reason. It must not block."""

@@ -12,23 +12,46 @@ log = logging.getLogger(__name__)
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
+class _Terminated(KeyboardInterrupt):
+    pass
+
+
 def serve(settings: WorkerSettings) -> None:
-    """Block until SIGINT or SIGTERM. What the user must fix is raised as a ConfigError."""
+    """Block until a signal: SIGTERM drains first, and SIGINT stops at once.
+
+    What the user must fix is raised as a ConfigError.
+    """
     previous = {number: signal.signal(number, _interrupt) for number in _SIGNALS}
     try:
         with Worker(settings) as worker:
-            log.info("%s worker ready on %s", settings.role, worker.address)
-            while True:
-                time.sleep(1)  # A signal that lands on another thread wakes no endless wait.
+            try:
+                log.info("%s worker ready on %s", settings.role, worker.address)
+                while True:
+                    time.sleep(0.2)  # A signal that lands on another thread ends no wait.
+            except _Terminated:
+                _drain(worker, settings)
     except KeyboardInterrupt:
-        log.info("%s worker stopped", settings.role)
+        pass
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler)
+    log.info("%s worker stopped", settings.role)
 
 
-def _interrupt(*_: object) -> None:
+def _drain(worker: Worker, settings: WorkerSettings) -> None:
+    log.info("%s worker is draining, for up to %g s", settings.role, settings.shutdown_timeout)
+    signal.signal(signal.SIGINT, _interrupt)
+    if left := worker.drain(settings.shutdown_timeout):
+        log.warning("%d calls or leases did not end in time; routers take them elsewhere", left)
+    _ignore_signals()
+
+
+def _interrupt(number: int, _: object) -> None:
     """An exception also ends a download or a load. A second one would end the clean-up."""
+    _ignore_signals()
+    raise _Terminated if number == signal.SIGTERM else KeyboardInterrupt
+
+
+def _ignore_signals() -> None:
     for number in _SIGNALS:
         signal.signal(number, lambda *_: None)  # SIG_IGN would report a signal already pending.
-    raise KeyboardInterrupt

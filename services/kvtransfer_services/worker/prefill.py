@@ -1,41 +1,63 @@
 """The prefill role: reserve blocks, offer them at once, and fill them behind a watermark."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
-from kvtransfer import Connector, Offer, Prompt
+from kvtransfer import Offer, Prompt, Ticket
 from kvtransfer.errors import LeaseLostError
 from kvtransfer.rpc.v1.connector_pb2 import Watermark
 from kvtransfer.rpc.v1.worker_pb2 import PrefillEvent
-from kvtransfer_services.engine.engine import Engine
-from kvtransfer_services.engine.job import Computed, Job
+from kvtransfer_services.engine.job import Computed, Job, Reserved
 from kvtransfer_services.worker.call import Call
+from kvtransfer_services.worker.work import Work
+
+_PATIENCE = 1.0
+"""Seconds for which a decode worker's blocks may wait for ours. Ours may be leased to requests
+that wait for those, so a longer wait could be for ever."""
 
 
 def prefill(
-    engine: Engine, connector: Connector, call: Call, prompt: Prompt, prompt_logprobs: int | None
+    work: Work, prompt: Prompt, prefix: Ticket | None, prompt_logprobs: int | None
 ) -> Iterator[PrefillEvent]:
-    job = engine.submit(prompt, None, prompt_logprobs=prompt_logprobs, paused=True)
+    """`prefix` is another worker's offer of the prompt's start."""
+    job = work.engine.submit(prompt, None, prompt_logprobs=prompt_logprobs, paused=True)
     try:
-        call.watch(job)
-        reserved = call.reserve(job)
-        offer = connector.offer(prompt, reserved.blocks, filled=reserved.cached)
+        work.call.watch(job)
+        reserved, pulled = _reserve(work, job, prompt, prefix)
+        cached = reserved.cached + pulled
+        offer = work.connector.offer(prompt, reserved.blocks, filled=cached)
     except BaseException:
-        job.close()
+        work.close(job)
         raise
     try:
         # A prompt that is being scored must be finished, whatever becomes of its lease.
         if prompt_logprobs is None:
             offer.add_done_callback(partial(_interrupt, job))
-        job.resume(0, partial(_advance, offer, engine.layers))
-        yield PrefillEvent(ticket=offer.ticket.to_proto(), cached_tokens=reserved.cached)
-        yield from _fill(call, job, offer)
+        job.resume(pulled, partial(_advance, offer, work.engine.layers))
+        work.call.backlog = len(prompt) - cached
+        yield PrefillEvent(ticket=offer.ticket.to_proto(), cached_tokens=cached)
+        yield from _fill(work.call, job, offer)
     except BaseException:
         offer.revoke()
         raise
     finally:
         # The blocks belong to the lease, which outlives the call. Only its end frees them.
         offer.add_done_callback(lambda _: job.close())
+
+
+def _reserve(work: Work, job: Job, prompt: Prompt, prefix: Ticket | None) -> tuple[Reserved, int]:
+    """The job's blocks, and how many tokens were pulled into them."""
+    if prefix is None:
+        return work.call.reserve(job), 0
+    if not isinstance(reserved := job.wait(_PATIENCE), Reserved):
+        work.connector.release(prefix)
+        return work.call.reserve(job), 0
+    start = replace(prompt, tokens=prompt.tokens[: prefix.tokens])
+    with work.or_recompute():
+        # A step that computes the last token is what enters the pulled ones in the prefix cache.
+        return reserved, work.pull(prefix, start, reserved, min(len(start), len(prompt) - 1)).tokens
+    return reserved, 0
 
 
 def _interrupt(job: Job, offer: Offer) -> None:
@@ -60,6 +82,7 @@ def _fill(call: Call, job: Job, offer: Offer) -> Iterator[PrefillEvent]:
             raise
         assert isinstance(heard, Computed)
         event = heard
+        call.backlog = offer.ticket.tokens - event.tokens
         yield PrefillEvent(watermark=Watermark(tokens=event.tokens))
     scores = [logprobs.to_proto() for logprobs in event.prompt_logprobs]
     yield PrefillEvent(done=PrefillEvent.Done(prompt_logprobs=scores))

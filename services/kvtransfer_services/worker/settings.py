@@ -6,10 +6,10 @@ from kvtransfer.errors import ConfigError
 from kvtransfer.rpc.channel import PEER_TIMEOUT
 from kvtransfer.rpc.server import THREADS
 from kvtransfer_services.engine.settings import EngineSettings
+from kvtransfer_services.timeouts import SHUTDOWN_TIMEOUT, check_seconds
 
 # Each request holds a thread of the server, and the rest must stay free for lease calls.
 _MOST_REQUESTS = THREADS // 2
-_DAY = 86_400
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,6 +30,7 @@ class WorkerSettings(EngineSettings):
     """Seconds that a request may wait for space, for its KV or for its next token."""
     peer_timeout: float = PEER_TIMEOUT
     lease_ttl: float = PEER_TIMEOUT
+    shutdown_timeout: float = SHUTDOWN_TIMEOUT
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -42,7 +43,5 @@ class WorkerSettings(EngineSettings):
             raise ConfigError(
                 f"--max-requests is {self.max_requests}; it must be from 1 to {_MOST_REQUESTS}"
             )
-        for name in ("stall_timeout", "peer_timeout", "lease_ttl"):
-            if not 0 < (seconds := getattr(self, name)) <= _DAY:
-                flag = f"--{name.replace('_', '-')}"
-                raise ConfigError(f"{flag} is {seconds}; it must be above 0 and at most {_DAY}")
+        check_seconds(self, "stall_timeout", "peer_timeout", "lease_ttl")
+        check_seconds(self, "shutdown_timeout", least=0)

@@ -1,6 +1,8 @@
 """A worker: one engine, one connector over its cache, and the Worker service on their port."""
 
+import secrets
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from typing import Self
@@ -20,11 +22,21 @@ from kvtransfer.rpc.trust import Address, Trust
 from kvtransfer.rpc.v1 import connector_pb2
 from kvtransfer.rpc.v1 import worker_pb2 as pb
 from kvtransfer_services.engine.engine import Engine
+from kvtransfer_services.worker.cached import offer_cached
 from kvtransfer_services.worker.call import Call
 from kvtransfer_services.worker.counters import Counters
-from kvtransfer_services.worker.decode import Decoding
+from kvtransfer_services.worker.decode import decode, score
 from kvtransfer_services.worker.prefill import prefill
+from kvtransfer_services.worker.reports import Reporter
+from kvtransfer_services.worker.roster import Roster
 from kvtransfer_services.worker.settings import WorkerSettings
+from kvtransfer_services.worker.work import Work
+
+_DRAIN_INTERVAL = 0.05
+_CACHED_OFFERS = 128
+"""Each holds a thread of the server."""
+
+_Request = pb.PrefillRequest | pb.DecodeRequest
 
 
 class Worker:
@@ -33,11 +45,14 @@ class Worker:
     def __init__(self, settings: WorkerSettings) -> None:
         listen = _check(settings)
         self._settings, self._counters = settings, Counters()
-        self._seats = threading.Semaphore(settings.max_requests)
+        self._instance, self._roster = secrets.token_hex(8), Roster(settings.max_requests)
+        self._reporter = Reporter(self._roster)
+        self._offers = threading.Semaphore(_CACHED_OFFERS)
         self._opened = threading.Event()
         with ExitStack() as resources:
             self.engine = Engine(settings)
             resources.callback(self.engine.close)
+            self.engine.pool.listener = self._reporter.hear
             self.connector = Connector(
                 self.engine.cache,
                 listen=str(listen),
@@ -61,6 +76,17 @@ class Worker:
     def address(self) -> str:
         return str(self.connector.address)
 
+    def drain(self, seconds: float) -> int:
+        """Take no new work, and wait for the calls and leases to end. Returns how many did not."""
+        self._roster.draining = True
+        self._reporter.wake()
+        deadline = time.monotonic() + seconds
+        while left := len(self._roster.calls) + self.connector.leases:
+            if time.monotonic() >= deadline:
+                break
+            time.sleep(_DRAIN_INTERVAL)
+        return left
+
     def close(self) -> None:
         """Ends the calls in progress, revokes the offers and drains the pulls."""
         self._resources.close()
@@ -74,6 +100,66 @@ class Worker:
     # The Worker service of worker.proto.
 
     def Describe(self, request: object, context: grpc.ServicerContext) -> pb.WorkerInfo:
+        return self._info().to_proto()
+
+    def Watch(self, request: object, context: grpc.ServicerContext) -> Iterator[pb.Report]:
+        for report in self._reporter.watch(self._info(), context):
+            yield report.to_proto()
+
+    def Prefill(
+        self, request: pb.PrefillRequest, context: grpc.ServicerContext
+    ) -> Iterator[pb.PrefillEvent]:
+        scored = _prompt_logprobs(request)
+        with (
+            self._ticket(request, usable=scored is None) as message,
+            self._admit("prefill", request, context) as work,
+        ):
+            prefix = None if message is None else Ticket.from_proto(message)
+            yield from prefill(work, _prompt(request.prompt), prefix, scored)
+
+    def Decode(self, request: pb.DecodeRequest, context: grpc.ServicerContext) -> Iterator[pb.Step]:
+        scored, generates = _prompt_logprobs(request), request.HasField("sampling")
+        with (
+            self._ticket(request, usable=generates and scored is None) as ticket,
+            self._admit("decode", request, context) as work,
+        ):
+            prompt = _prompt(request.prompt)
+            if generates:
+                steps = decode(
+                    work,
+                    prompt,
+                    Sampling.from_proto(request.sampling),
+                    ticket,
+                    n=request.n if request.HasField("n") else 1,
+                    generated=list(request.generated),
+                    prompt_logprobs=scored,
+                )
+            else:
+                steps = score(work, prompt, scored)
+            with closing(steps):
+                yield from (step.to_proto() for step in steps)
+
+    def Drop(self, request: pb.DropRequest, context: grpc.ServicerContext) -> connector_pb2.Ack:
+        for call in self._roster.calls:
+            if (call.request_id, call.peer) == (request.request_id, context.peer()):
+                call.drop(request.sample)
+        return connector_pb2.Ack()
+
+    def OfferCached(
+        self, request: pb.Prompt, context: grpc.ServicerContext
+    ) -> Iterator[connector_pb2.Ticket]:
+        self._await_connector()
+        self._roster.check_open()
+        # It takes no seat, since it comes before the Decode call that the seat is counted for.
+        if not self._offers.acquire(blocking=False):
+            raise OverloadedError("the worker has too many offers of its cache open; retry")
+        try:
+            with closing(offer_cached(self._work("", context, 0), _prompt(request))) as tickets:
+                yield from (ticket.to_proto() for ticket in tickets)
+        finally:
+            self._offers.release()
+
+    def _info(self) -> WorkerInfo:
         self._await_connector()
         return WorkerInfo(
             role=self._settings.role,
@@ -87,33 +173,25 @@ class Worker:
             tokens_pulled=self._counters.tokens_pulled,
             pull_failures=dict(self._counters.pull_failures),
             fallbacks=self.connector.fallbacks,
-        ).to_proto()
+            instance=self._instance,
+            max_requests=self._settings.max_requests,
+            allow_lossy=self._settings.allow_lossy,
+        )
 
-    def Prefill(
-        self, request: pb.PrefillRequest, context: grpc.ServicerContext
-    ) -> Iterator[pb.PrefillEvent]:
-        with self._admit("prefill", request.request_id, context) as call:
-            prompt, scored = _prompt(request.prompt), _prompt_logprobs(request)
-            yield from prefill(self.engine, self.connector, call, prompt, scored)
-
-    def Decode(self, request: pb.DecodeRequest, context: grpc.ServicerContext) -> Iterator[pb.Step]:
+    @contextmanager
+    def _ticket(self, request: _Request, usable: bool) -> Iterator[connector_pb2.Ticket | None]:
+        """The ticket to pull. KV holds no logits, so it is of no use to one who must score."""
         ticket = request.ticket if request.HasField("ticket") else None
-        if (scored := _prompt_logprobs(request)) is not None and ticket is not None:
-            self._give_back(ticket)  # Its KV would not give us the prompt's logits.
+        if ticket is not None and not usable:
+            self._give_back(ticket)
             ticket = None
-        started = False
         try:
-            with self._admit("decode", request.request_id, context) as call:
-                prompt, sampling = _prompt(request.prompt), Sampling.from_proto(request.sampling)
-                decoding = Decoding(self.engine, self.connector, self._counters, call, prompt)
-                with closing(decoding.run(sampling, ticket, scored)) as steps:
-                    for step in steps:
-                        started = True
-                        yield step.to_proto()
-        finally:
+            yield ticket
+        except BaseException:
             # Refused or cancelled, perhaps before its pull: the source need not wait for expiry.
-            if ticket is not None and not started:
+            if ticket is not None:
                 self._give_back(ticket)
+            raise
 
     def _give_back(self, ticket: connector_pb2.Ticket) -> None:
         self._await_connector()
@@ -126,22 +204,21 @@ class Worker:
             raise OverloadedError("the worker is still starting; retry")
 
     @contextmanager
-    def _admit(self, role: str, request_id: str, context: grpc.ServicerContext) -> Iterator[Call]:
+    def _admit(self, role: str, request: _Request, context: grpc.ServicerContext) -> Iterator[Work]:
         self._await_connector()
-        settings = self._settings
-        if role != settings.role:
+        if role != self._settings.role:
             raise InvalidRequestError(
-                f"this worker's role is {settings.role}; send the request to a {role} worker"
+                f"this worker's role is {self._settings.role}; send the request to a {role} worker"
             )
-        if not self._seats.acquire(blocking=False):
-            raise OverloadedError(
-                f"the worker already has {settings.max_requests} requests; retry, or add workers"
-            )
-        try:
+        work = self._work(request.request_id, context, len(request.prompt.tokens))
+        with self._roster.seat(work.call):
             self._counters.count_request()
-            yield Call(request_id, context, settings.stall_timeout)
-        finally:
-            self._seats.release()
+            self._reporter.wake()
+            yield work
+
+    def _work(self, request_id: str, context: grpc.ServicerContext, backlog: int) -> Work:
+        call = Call(request_id, context, self._settings.stall_timeout, backlog)
+        return Work(self.engine, self.connector, self._counters, call)
 
 
 def _check(settings: WorkerSettings) -> Address:
@@ -154,7 +231,7 @@ def _check(settings: WorkerSettings) -> Address:
     return Address(host, settings.port)
 
 
-def _prompt_logprobs(request: pb.PrefillRequest | pb.DecodeRequest) -> int | None:
+def _prompt_logprobs(request: _Request) -> int | None:
     return request.prompt_logprobs if request.HasField("prompt_logprobs") else None
 
 

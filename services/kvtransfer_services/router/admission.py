@@ -1,0 +1,55 @@
+"""Where requests wait while every decode worker is full: in order, in bounded number and time."""
+
+import asyncio
+import time
+from contextlib import nullcontext, suppress
+
+from kvtransfer.errors import OverloadedError, PeerUnavailableError
+from kvtransfer_services.router.fleet import Fleet
+from kvtransfer_services.router.settings import RouterSettings
+from kvtransfer_services.router.worker import Worker
+
+
+class Admission:
+    def __init__(self, fleet: Fleet, settings: RouterSettings) -> None:
+        self._fleet, self._settings = fleet, settings
+        self._line = asyncio.Lock()  # It wakes its waiters in order.
+        self.waiting = 0
+
+    async def enter(self, tokens: int, *, is_new: bool, is_retry: bool) -> list[Worker]:
+        """The decode workers with a seat for so many tokens. Claim one before the next await.
+
+        Only a new request is turned away from a full queue, and a retry does not queue again.
+        """
+        if (is_retry or not self.waiting) and (vacant := self._vacant(tokens)):
+            return vacant
+        if is_new and self.waiting >= self._settings.max_queued:
+            raise OverloadedError(f"every decode worker is full, and {self.waiting} requests wait")
+        self.waiting += 1
+        try:
+            async with (
+                asyncio.timeout(self._settings.queue_timeout),
+                nullcontext() if is_retry else self._line,
+            ):
+                while not (vacant := self._vacant(tokens)):
+                    await self._change()
+                return vacant
+        except TimeoutError:
+            raise OverloadedError("no decode worker had room within --queue-timeout") from None
+        finally:
+            self.waiting -= 1
+
+    def _vacant(self, tokens: int) -> list[Worker]:
+        return [worker for worker in self._fleet.ready["decode"] if worker.takes(tokens)]
+
+    async def _change(self) -> None:
+        """A fleet without decode workers is given up as a silent peer is."""
+        fleet, patience = self._fleet, None
+        if fleet.deserted_at is not None:
+            patience = fleet.deserted_at + self._settings.peer_timeout - time.monotonic()
+            if patience <= 0:
+                raise PeerUnavailableError("no decode worker is ready")
+        fleet.changed.clear()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(patience):
+                await fleet.changed.wait()

@@ -1,0 +1,102 @@
+"""Which prefixes a worker's cache holds, in bounded memory. Pure.
+
+The index is only a hint. A worker looks its own cache up, so a wrong entry costs time and never
+a token.
+"""
+
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import NamedTuple
+
+from kvtransfer.client.values import short_key
+from kvtransfer.keys import Prompt, block_keys, root_key
+
+CAPACITY = 1 << 14
+"""The most keys that are kept for one worker."""
+
+
+class KeySpace(NamedTuple):
+    """Workers give a prefix the same keys if they agree on these."""
+
+    model: str
+    dtype: str
+    block_size: int
+
+
+class Chain:
+    """The keys of a prompt's whole blocks, first to last."""
+
+    def __init__(self, keys: Sequence[int], block_size: int) -> None:
+        self.keys, self._block_size = keys, block_size
+        self._sampled: dict[int, tuple[list[int], list[int]]] = {}
+
+    def sampled(self, stride: int) -> tuple[list[int], list[int]]:
+        """The keys that `stride` divides, and the tokens covered by none, one, two... of them."""
+        if stride not in self._sampled:
+            kept = [at for at, key in enumerate(self.keys) if not key % stride]
+            covered = [0, *((at + 1) * self._block_size for at in kept)]
+            self._sampled[stride] = [self.keys[at] for at in kept], covered
+        return self._sampled[stride]
+
+
+class Chains(dict[KeySpace, Chain]):
+    """A prompt's chain in each key space, hashed when it is first asked for."""
+
+    def __init__(self, prompt: Prompt) -> None:
+        self._prompt = prompt
+        self._last: dict[KeySpace, bytes] = {}
+
+    def __missing__(self, space: KeySpace) -> Chain:
+        root = root_key(space.model, space.dtype, self._prompt)
+        keys = block_keys(root, self._prompt.tokens, space.block_size)
+        self._last[space] = keys[-1] if keys else root
+        self[space] = chain = Chain(list(map(short_key, keys)), space.block_size)
+        return chain
+
+    def continued(self, space: KeySpace, tokens: Sequence[int]) -> Chain:
+        """The chain of the prompt and these further tokens, without hashing it all again."""
+        known, size = self[space].keys, space.block_size
+        rest = [*self._prompt.tokens[len(known) * size :], *tokens]
+        return Chain([*known, *map(short_key, block_keys(self._last[space], rest, size))], size)
+
+
+class PrefixIndex:
+    """A cache too large to mirror is sampled: only the keys that `stride` divides are kept.
+
+    Keys are hashes, so those fall evenly along every prompt. A full index thus loses precision,
+    about `stride` blocks of each match, where one that evicted would lose whole prompts.
+    """
+
+    def __init__(self, capacity: int = CAPACITY) -> None:
+        self._capacity, self._stride = capacity, 1
+        self._held: set[int] = set()
+        self._expected = Counter[int]()
+
+    def __len__(self) -> int:
+        return len(self._held)
+
+    def update(self, stored: Iterable[int] = (), evicted: Iterable[int] = ()) -> None:
+        self._held.difference_update(evicted)
+        self._held.update(key for key in stored if not key % self._stride)
+        while len(self._held) > self._capacity:
+            self._stride *= 2
+            self._held = {key for key in self._held if not key % self._stride}
+
+    def expect(self, chain: Chain) -> Callable[[], None]:
+        """Count a prompt as held before the worker says so, until the result is called."""
+        keys, _ = chain.sampled(self._stride)
+        self._expected.update(keys)
+        return partial(self._forget, keys)
+
+    def _forget(self, keys: Iterable[int]) -> None:
+        for key in keys:
+            if others := self._expected.pop(key) - 1:
+                self._expected[key] = others
+
+    def match(self, chain: Chain) -> int:
+        """How many of a prompt's tokens are held."""
+        (keys, covered), held, expected = chain.sampled(self._stride), self._held, self._expected
+        # A cache evicts a prompt from its end, so the first key that is missing can be bisected.
+        return covered[bisect_left(keys, True, key=lambda k: k not in held and k not in expected)]
