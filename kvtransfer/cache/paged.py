@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from kvtransfer.cache import memfd
-from kvtransfer.cache.registration import check_tensors
+from kvtransfer.cache.registration import check_tensors, sharing_groups
 from kvtransfer.errors import ConfigError, LayoutError
 from kvtransfer.layout import Ints, KVLayout, Plane
 
@@ -33,6 +33,7 @@ class PagedCache:
         self.blocks = len(self.tensors[0])
         self.device = self.tensors[0].device
         self.addresses: Ints = np.array([tensor.data_ptr() for tensor in self.tensors])
+        self.sharing = sharing_groups(layout, self.addresses)
         self.file: memfd.SharedFile | None = None
         """What other processes can map, for host memory that `allocate` made."""
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from kvtransfer.errors import LayoutError
-from kvtransfer.layout import KVLayout, Plane
+from kvtransfer.layout import Ints, KVLayout, Plane
 
 
 def check_tensors(layout: KVLayout, tensors: Sequence[Tensor]) -> None:
@@ -32,6 +32,20 @@ def check_tensors(layout: KVLayout, tensors: Sequence[Tensor]) -> None:
         _check_size(layout, number, tensor)
         for plane in layout.tensors[number]:
             _check_plane(plane, layout.groups[plane.group].block_size, tensor)
+
+
+def sharing_groups(layout: KVLayout, addresses: Ints) -> set[tuple[int, int]]:
+    """The pairs of groups that draw on the same memory. Within one group, that is a mistake."""
+    pairs, reaching = set(), list[tuple[int, Plane]]()
+    for plane in sorted(layout.planes, key=lambda plane: addresses[plane.tensor] + plane.offset):
+        start = addresses[plane.tensor] + plane.offset
+        reaching = [(end, other) for end, other in reaching if end > start]
+        for _, other in reaching:
+            if other.group == plane.group:
+                raise LayoutError(f"{other} and {plane} overlap; was one tensor passed twice?")
+            pairs.add((other.group, plane.group))
+        reaching.append((start + plane.dense(layout.groups[plane.group].block_size), plane))
+    return pairs
 
 
 def _check_size(layout: KVLayout, number: int, tensor: Tensor) -> None:

@@ -143,6 +143,8 @@ class Connector:
             raise InvalidRequestError(f"cannot fill {filled} of {len(prompt)} offered tokens")
         offer = self._lessor.offer(self._address, prompt, blocks, timeout)
         offer.advance(filled)
+        if self._closed.is_set():  # Since we looked, and perhaps too early to revoke this one.
+            offer.revoke()
         return offer
 
     def pull(
@@ -178,10 +180,9 @@ class Connector:
                 f"recurrent state is valid after the {len(prompt)} offered tokens, not after "
                 f"{stop}; offer exactly the tokens that will be pulled"
             )
-        tables = block_tables(layout, self.cache.blocks, blocks, range(start, stop), stop)
-        order = Order(
-            ticket, digest_of(prompt), len(prompt), range(start, stop), tables, readers, rank
-        )
+        tokens = range(start, stop)
+        tables = block_tables(layout, self.cache.blocks, blocks, tokens, stop, self.cache.sharing)
+        order = Order(ticket, digest_of(prompt), len(prompt), tokens, tables, readers, rank)
         return Pull(self._puller.start(order, timeout))
 
     def renew(self, ticket: Ticket) -> None:

@@ -37,7 +37,7 @@ class Lessor:
         self, cache: PagedCache, kernel: Kernel, routes: Routes, trust: Trust, ttl: float
     ) -> None:
         self._cache, self._kernel, self._trust, self._ttl = cache, kernel, trust, ttl
-        self._routes = routes
+        self._routes, self._depth = routes, 1 + max(plane.layer for plane in cache.layout.planes)
         self.description = pb.Description(
             incarnation=secrets.token_bytes(16),
             layout=layout_to_proto(cache.layout),
@@ -74,7 +74,9 @@ class Lessor:
         if not tokens:
             raise InvalidRequestError("an offer needs one or more tokens")
         # A reader may compute the last token itself, so keep all that this token attends to.
-        tables = block_tables(layout, self._cache.blocks, blocks, range(tokens), tokens - 1)
+        tables = block_tables(
+            layout, self._cache.blocks, blocks, range(tokens), tokens - 1, self._cache.sharing
+        )
         deadline = time.monotonic() + timeout
         lease = Lease(secrets.token_bytes(16), digest, tokens, tables, deadline)
         ended = self._endings[lease.id] = Future()
@@ -87,6 +89,9 @@ class Lessor:
         )
 
     def _advance(self, lease_id: bytes, tokens: int, layers: int | None) -> None:
+        if layers is not None and layers >= self._depth:
+            layers = None
+
         def publish(fence: torch.cuda.Event | None = None) -> None:
             if fence is not None:
                 fence.synchronize()

@@ -4,7 +4,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import torch
 
@@ -25,6 +25,7 @@ from kvtransfer.rpc.ticket import Source, Ticket
 from kvtransfer.rpc.trust import Trust
 from kvtransfer.rpc.v1 import connector_pb2 as pb
 from kvtransfer.transport import Remote
+from kvtransfer.transport.credit import POLL_SECONDS
 
 _PULLS = 1024
 """Pulls at once; more wait their turn. Threads are started as needed."""
@@ -58,7 +59,10 @@ class Puller:
             if self._closed:
                 raise PullCancelledError("the connector is closed")
             self._deadlines[outcome] = began + timeout
-            self._pulls.submit(self._run, order, outcome, fence, began)
+            try:
+                self._pulls.submit(self._run, order, outcome, fence, began)
+            except RuntimeError as error:  # No thread could start, but the task stays queued.
+                outcome.fail(error)
         return outcome
 
     def _run(
@@ -75,23 +79,28 @@ class Puller:
         order.ticket.check_trusted(self._trust)
         order.ticket.check_matches(self._cache.layout.model, order.prompt)
         with self._peers.use(order.ticket.sources) as peers:
-            strangers = [peer for peer in peers if not peer.connected]
-            each(self._calls, self._connect, strangers, outcome.fail)
+            if strangers := [peer for peer in peers if not peer.connected]:
+                self._connect(strangers, order.ticket, outcome)
             planner = self._planner(*(peer.remote for peer in peers))
             if fence is not None:
                 fence.synchronize()  # Earlier work on these blocks must not run after we write.
             reading = Reading(order, outcome, peers, self._calls)
             return reading.run(planner, self._cache, self._kernel, began)
 
-    def _connect(self, peer: Peer) -> None:
-        peer.connect(self._routes)
+    def _connect(self, peers: list[Peer], ticket: Ticket, outcome: Outcome) -> None:
+        """Mapping a pool, or waiting for a transport that will not work, can outlast a lease."""
+        connect = partial(Peer.connect, routes=self._routes)
+        connecting = self._calls.submit(each, self._calls, connect, peers, outcome.fail)
+        while wait([connecting], max(ticket.ttl / 4, POLL_SECONDS)).not_done:
+            self._calls.submit(self.renew, ticket)
+        connecting.result()
 
     def _new_planner(self, *remotes: Remote) -> Planner:
         layouts = [remote.layout for remote in remotes]
         return Planner(layouts, self._cache.layout, allow_lossy=self._allow_lossy)
 
     def _clean_up(self, order: Order, outcome: Outcome) -> None:
-        # A replay holds no share, and must not end that of the pull which came first.
+        # A replay has given back any share that it got, and must not end the first pull's.
         if not isinstance(outcome.announced.result(), Receipt | TicketReplayedError):
             self.release(order.ticket, order.readers.pull, order.rank)
         self._deadlines.pop(outcome, None)

@@ -4,12 +4,14 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, as_completed, wait
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TypeVar
 
 from kvtransfer.cache import PagedCache
 from kvtransfer.connector.peers import Peer
 from kvtransfer.connector.pull import Outcome, Readers, Receipt
+from kvtransfer.errors import TicketReplayedError, TransferError
 from kvtransfer.kernels import Kernel
 from kvtransfer.layout import Ints
 from kvtransfer.plan import Move, Planner, Watermark, check_tables
@@ -73,6 +75,11 @@ class _Share:
     moves: list[Move] = field(default_factory=list)
 
 
+def _release(share: _Share) -> None:
+    with suppress(TransferError):
+        share.peer.call("Release", share.reader, pb.Ack, patient=False)
+
+
 class Reading:
     def __init__(
         self, order: Order, outcome: Outcome, peers: Sequence[Peer], threads: Executor
@@ -97,7 +104,11 @@ class Reading:
             self._outcome.fail,
         )
         # Every rank is claimed and confirmed, even one that this reader needs nothing from.
-        self._each(self._claim, shares)
+        try:
+            self._each(self._claim, shares)
+        except TicketReplayedError:  # Two pulls that race may each have won some ranks.
+            self._each(_release, [share for share in shares if share.tables])
+            raise
         moved = 0
         while behind := [share for share in shares if share.read.tokens < tokens.stop]:
             moved += self._plan(planner, behind)

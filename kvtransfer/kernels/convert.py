@@ -23,7 +23,9 @@ def convert(packed: Tensor, src: Selection, dst: Selection) -> Tensor:
 
 def _scales(selection: Selection, device: torch.device) -> Tensor | None:
     scales = [selection.layout.planes[index].scale for index in selection.planes]
-    return None if set(scales) == {1} else torch.tensor(scales, device=device)[:, None, None]
+    if set(scales) == {1}:
+        return None
+    return torch.tensor(scales, dtype=torch.float32, device=device)[:, None, None]
 
 
 def _decode(cells: Tensor, dtype: str) -> Tensor:

@@ -6,9 +6,11 @@ use streaming stores, which skip the read that an ordinary store makes of its de
 threads take small work items from one counter, so that none waits for a slower one.
 """
 
+import time
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import AbstractContextManager, nullcontext
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, nullcontext, suppress
+from typing import Any
 
 import numpy as np
 import torch
@@ -136,7 +138,7 @@ class CpuKernel(Kernel):
     def _run(self, copy: Copy) -> None:
         src, dst, loops, size = copy.src, copy.dst, copy.loops(), copy.nbytes
         run_bytes = size // (len(src.planes) * len(copy.counts))
-        arguments = (
+        arguments: tuple[Any, ...] = (
             np.zeros(2, np.int64),
             (src.planes, dst.planes),
             (src.runs, dst.runs, copy.counts),
@@ -146,14 +148,12 @@ class CpuKernel(Kernel):
             not dst.staging,
             max(_ITEM_BYTES // run_bytes, 1),
         )
-        wanted = min(self.threads - 1, size // _PARALLEL_BYTES)
-        helpers = [self._helpers.submit(_work, *arguments) for _ in range(wanted)]
-        finished = False
-        try:
-            finished = _work(*arguments)
-        finally:
-            if not finished:
-                wait([helper for helper in helpers if not helper.cancel()])
+        # A helper that cannot start now stays queued, so every item is done before we return.
+        with suppress(RuntimeError):
+            for _ in range(min(self.threads - 1, size // _PARALLEL_BYTES)):
+                self._helpers.submit(_work, *arguments)
+        while not _work(*arguments):
+            time.sleep(0.0001)
 
     def fence(self) -> None:
         return None

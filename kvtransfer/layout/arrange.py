@@ -73,6 +73,11 @@ def arrange(
     order = _check_order(order, transpose_k)
     if not parts or align < 1:
         raise LayoutError("a layout needs one or more parts, and an align of 1 or more")
+    if unknown := set(scales or ()) - {(part.layer, part.name) for part in parts}:
+        raise LayoutError(
+            f"scales has the key {unknown.pop()!r}, which is no (layer, part) of this model; "
+            f"its parts are {', '.join(dict.fromkeys(part.name for part in parts))}"
+        )
     layers = sharding.layers(rank, 1 + max(part.layer for part in parts))
     # Every rank lists every group, so that block tables line up across pipeline stages.
     groups = list(dict.fromkeys(_group(part, block_size, sharding, rank) for part in parts))

@@ -94,7 +94,9 @@ def _text_config(path: Path) -> dict[str, Any]:
 def _digest(folder: Path) -> str:
     """A cheap digest of the weights: their sizes, and a sample from the middle of every tensor."""
     digest = hashlib.sha256()
-    paths = sorted(folder.glob("*.safetensors")) or sorted(folder.glob("pytorch_model*.bin"))
+    paths = sorted(folder.glob("*.safetensors")) or sorted(
+        path for path in folder.iterdir() if path.suffix in (".bin", ".gguf", ".pt", ".pth")
+    )
     for path in paths:
         try:
             with path.open("rb") as file:
@@ -105,7 +107,7 @@ def _digest(folder: Path) -> str:
                     digest.update(file.read(_SAMPLE))
         except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
             raise ConfigError(f"{path} is damaged or incomplete: {error}") from error
-    return digest.hexdigest()[:16]
+    return digest.hexdigest()[:16] if paths else "no-weights"
 
 
 def _sample_points(file: BinaryIO, size: int, suffix: str) -> Sequence[int]:

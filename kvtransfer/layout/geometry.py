@@ -178,6 +178,13 @@ class Plane:
         sizes = (block_size, len(self.heads), self.channels)
         return sorted(axis for axis in zip(self.strides[1:], sizes, strict=True) if axis[1] > 1)
 
+    def dense(self, block_size: int) -> int:
+        """How many bytes from its offset on are all this plane's."""
+        dense = self.itemsize
+        for stride, size in self.axes(block_size):
+            dense *= size if stride == dense else 1
+        return dense
+
     def end(self, block_size: int) -> int:
         """The offset just past this plane's last byte in block 0."""
         last = sum(stride * (size - 1) for stride, size in self.axes(block_size))
@@ -256,9 +263,7 @@ class KVLayout:
     def _check_apart(self, planes: list[Plane]) -> None:
         """Catches the usual slip, a forgotten offset. Interleaved planes make a proof costly."""
         for first, second in pairwise(sorted(planes, key=lambda plane: plane.offset)):
-            dense = first.itemsize
-            for stride, size in first.axes(self.groups[first.group].block_size):
-                dense *= size if stride == dense else 1
+            dense = first.dense(self.groups[first.group].block_size)
             if first.group == second.group and second.offset < first.offset + dense:
                 raise LayoutError(f"{first} and {second} overlap in tensor {first.tensor}")
 

@@ -1,6 +1,6 @@
 """The part of one cache that a copy touches, and the block tables that give it addresses."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,7 +18,12 @@ Blocks = Sequence[int] | Sequence[Sequence[int]]
 
 
 def block_tables(
-    layout: KVLayout, pool: int, blocks: Blocks, tokens: range, query: int
+    layout: KVLayout,
+    pool: int,
+    blocks: Blocks,
+    tokens: range,
+    query: int,
+    sharing: Iterable[tuple[int, int]] = (),
 ) -> tuple[Ints, ...]:
     """Check tables for `tokens`. Entries before them, or before `query`'s window, become absent."""
     stop = tokens.stop
@@ -44,6 +49,11 @@ def block_tables(
         _check_ids(np.sort(table[dead:]), pool)
         table[:dead] = ABSENT
         checked.append(table)
+    for first, second in sharing:
+        if (both := np.intersect1d(checked[first], checked[second]).max(initial=ABSENT)) != ABSENT:
+            raise InvalidRequestError(
+                f"groups {first} and {second} share memory, so they cannot both use block {both}"
+            )
     return tuple(checked)
 
 

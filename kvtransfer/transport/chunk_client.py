@@ -38,7 +38,9 @@ Land = Callable[[Move, memoryview], None]
 class ChunkClient:
     def __init__(self, peer_timeout: float) -> None:
         self.context: zmq.Context[Any] = zmq.Context()
-        self.peer_timeout, self.credit = peer_timeout, Credit(_IN_ALL)
+        self.peer_timeout, self.credit = peer_timeout, Credit(_IN_ALL, peer_timeout)
+        self.ports: set[int] = set()
+        """Every data port that it has dialled."""
 
     def close(self) -> None:
         self.context.destroy()
@@ -58,7 +60,8 @@ class ChunkLink:
 
     def __init__(self, client: ChunkClient, address: Address, transport: str) -> None:
         self._client, self.address, self._transport = client, address, transport
-        self._credit = Credit(_PER_SOURCE)
+        self._credit = Credit(_PER_SOURCE, client.peer_timeout)
+        client.ports.add(address.port)
         self._idle: list[_Lane] = []
 
     def fetch(
@@ -91,6 +94,7 @@ class ChunkLink:
 
     def _connect(self) -> _Lane:
         socket = open_socket(self._client.context, zmq.DEALER, self.address.host)
+        socket.sndhwm = 0  # At its mark a send would block. Credit is our bound.
         socket.connect(f"tcp://{self.address}")
         return _Lane(socket)
 

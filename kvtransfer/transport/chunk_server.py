@@ -73,7 +73,8 @@ class ChunkServer:
         self.couriers: dict[str, Courier] = {}
         self._context: zmq.Context[Any] = zmq.Context()
         self._socket = open_socket(self._context, zmq.ROUTER, listen.host)
-        self._socket.rcvhwm = 8
+        # Replies beyond the mark are dropped. Only a reader that ignores its credit reaches it.
+        self._socket.rcvhwm, self._socket.sndhwm = 8, 64
         # Heartbeats drop a frozen reader, and so free the buffers that wait for it.
         self._socket.heartbeat_ivl = max(int(peer_timeout * 250), 1)
         self._socket.heartbeat_timeout = max(int(peer_timeout * 750), 1)
@@ -101,7 +102,7 @@ class ChunkServer:
             request.ParseFromString(data)
             reply.id, courier = request.id, self.couriers.get(request.transport)
             if courier is None:
-                raise InvalidRequestError(f"transport {request.transport!r} is not served here")
+                raise InvalidRequestError("that transport is not served here")
             courier.acknowledge(connection, request.landed)
             if not request.id:
                 return

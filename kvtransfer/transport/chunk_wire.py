@@ -36,5 +36,4 @@ def open_socket(context: "zmq.Context[Any]", kind: int, host: str) -> "zmq.Socke
     socket.linger = 0
     socket.ipv6 = ":" in host
     socket.maxmsgsize = MAX_CHUNK_BYTES
-    socket.sndhwm = 0  # At its mark a socket blocks or drops. Credit and slots are our bounds.
     return socket

@@ -19,6 +19,7 @@ import numpy as np
 from kvtransfer.errors import PeerUnavailableError, TransportUnavailableError
 from kvtransfer.layout import Ints
 from kvtransfer.plan import End, Move
+from kvtransfer.transport.credit import POLL_SECONDS
 from kvtransfer.transport.sink import Sink
 
 _IOV_MAX = 1024
@@ -71,11 +72,13 @@ class ForeignMemory:
 
         for move in moves:
             # A span also holds the bytes between those that we want, so take fewer at a time.
-            spread = max(move.src.like.strides.block // move.src.group.block_size, 1)
+            like, size = move.src.like, move.src.group.block_size
+            spread = (like.end(size) - like.offset) // size
             limit = _CHUNK_BYTES * move.src.row.nbytes // max(spread, move.src.row.nbytes)
             chunks, ways = list(move.chunks(limit)), self._threads
             readers = [self._readers.submit(land, chunks[way::ways]) for way in range(ways)]
-            wait(readers)
+            while wait(readers, POLL_SECONDS).not_done:
+                sink.check()
             for reader in readers:
                 reader.result()
 

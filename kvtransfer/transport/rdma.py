@@ -3,6 +3,7 @@
 import os
 import socket
 import struct
+from collections.abc import Container
 from contextlib import suppress
 from pathlib import Path
 
@@ -21,13 +22,17 @@ def active_ports() -> list[str]:
     return [name for name, state in ports().items() if state == "ACTIVE"]
 
 
-def tcp_received() -> dict[int, int]:
-    """The bytes that each of this process's TCP sockets has received, by its inode."""
+def tcp_received(unless_from: Container[int]) -> dict[int, int]:
+    """The bytes that each of this process's TCP sockets has received, by its inode.
+
+    It leaves out those whose other end has one of the given ports.
+    """
     received = {}
     for name in os.listdir("/proc/self/fd"):
         with suppress(OSError, struct.error):
             if os.readlink(f"/proc/self/fd/{name}").startswith("socket:"):
                 with socket.fromfd(int(name), socket.AF_INET, socket.SOCK_STREAM) as copy:
                     info = copy.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 136)
-                    received[os.fstat(copy.fileno()).st_ino] = _BYTES_RECEIVED.unpack(info)[0]
+                    if copy.getpeername()[1] not in unless_from:
+                        received[os.fstat(copy.fileno()).st_ino] = _BYTES_RECEIVED.unpack(info)[0]
     return received

@@ -14,7 +14,6 @@ from functools import partial
 import numpy as np
 import torch
 
-from kvtransfer.cache import PagedCache
 from kvtransfer.errors import (
     CorruptDataError,
     PeerUnavailableError,
@@ -78,7 +77,7 @@ class UcxTransport(Transport):
                 f"and let --ucx-devices include one of {', '.join(rdma.active_ports())}"
             )
         with self._starting:
-            self._started = self._started or _register(self.site.cache, devices)
+            self._started = self._started or _register(self.site)
 
     def serve(self, chunks: ChunkServer) -> bytes:
         assert self._started
@@ -94,7 +93,7 @@ class UcxTransport(Transport):
 
     def connect(self, remote: Remote, endpoint: bytes, named: bool) -> Link:
         assert self._started
-        source, before = pb.UcxEndpoint.FromString(endpoint), rdma.tcp_received()
+        source, before = pb.UcxEndpoint.FromString(endpoint), rdma.tcp_received(())
         if len(source.tensors) != len(remote.layout.tensors):
             raise TransportUnavailableError("its endpoint does not match its layout")
         chunks = ChunkLink(self.site.chunks, Address(remote.address.host, source.port), self.name)
@@ -107,8 +106,8 @@ class UcxTransport(Transport):
                 link.close()
             raise TransportUnavailableError(f"{error}; check --ucx-devices on both sides") from None
         # UCX falls back to TCP without a word, so look where the probe's bytes came in.
-        fresh = [count for inode, count in rdma.tcp_received().items() if inode not in before]
-        if sum(fresh) >= _PROBE_BYTES:
+        received = rdma.tcp_received(unless_from=self.site.chunks.ports)
+        if sum(received[inode] for inode in received.keys() - before) >= _PROBE_BYTES:
             link.notice = (
                 "UCX chose TCP, not RDMA; check that both hosts have an active RDMA device on one "
                 "fabric, that --ucx-devices names it, and that NIXL's libibverbs has its provider"
@@ -129,7 +128,8 @@ def _expects_rdma(devices: str) -> bool:
     return devices == "all" or devices[0] == "^" or any(at in listed for at in rdma.active_ports())
 
 
-def _register(cache: PagedCache, devices: str) -> _Registered:
+def _register(site: Site) -> _Registered:
+    cache = site.cache
     size = (SLOTS + _LANDINGS) * SLOT_BYTES + _PROBE_BYTES
     staging = torch.zeros(size, dtype=torch.uint8, device=cache.device)
     storages = [tensor.untyped_storage() for tensor in (*cache.tensors, staging)]
@@ -138,8 +138,8 @@ def _register(cache: PagedCache, devices: str) -> _Registered:
     if device != HOST:
         torch.cuda.synchronize(device)  # Or the zeros could land after a first chunk.
     landings = [staging.data_ptr() + (SLOTS + i) * SLOT_BYTES for i in range(_LANDINGS)]
-    agent = Agent(devices, Spans(device, starts, sizes))
-    return _Registered(agent, device, staging, landings, Credit(_LANDINGS))
+    agent = Agent(site.ucx_devices, Spans(device, starts, sizes))
+    return _Registered(agent, device, staging, landings, Credit(_LANDINGS, site.peer_timeout))
 
 
 class _UcxLink(Link):
@@ -149,7 +149,7 @@ class _UcxLink(Link):
         self._ours, self._source, self._chunks, self._timeout = ours, source, chunks, timeout
         self._addresses = np.array(source.tensors, np.int64)
         self._peer = ours.agent.add_peer(source.metadata)
-        self._landings = Credit(_LANDINGS // 2)  # A frozen peer must not hold them all.
+        self._landings = Credit(_LANDINGS // 2, timeout)  # A frozen peer must not hold them all.
 
     def probe(self) -> None:
         """It may give up on a read in flight, since nothing ever uses what that writes to."""

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from kvtransfer import KVLayout, PagedCache, Part
-from kvtransfer.errors import ConfigError, LayoutError
+from kvtransfer import Connector, KVLayout, PagedCache, Part
+from kvtransfer.errors import ConfigError, InvalidRequestError, LayoutError
 from tests.cells import gqa, mla
 
 
@@ -41,3 +41,23 @@ def test_tensors_that_contradict_their_layout(tensor, message):
 def test_a_pool_that_cannot_exist(device, blocks, message):
     with pytest.raises(ConfigError, match=message):
         PagedCache.allocate(KVLayout.from_parts("m", gqa()), blocks, device)
+
+
+def test_one_tensor_passed_for_every_plane():
+    with pytest.raises(LayoutError, match="layer 0's k and layer 0's v overlap"):
+        PagedCache(KVLayout.from_parts("m", gqa()), [torch.zeros(3, 16, 2, 8)] * 4)
+
+
+def test_groups_that_share_memory_cannot_share_a_block(opened):
+    parts = [Part(0, "k", 2, 8, "float32"), Part(1, "k", 2, 8, "float32", window=99)]
+    cache = PagedCache(KVLayout.from_parts("m", parts), [torch.zeros(4, 16, 2, 8)] * 2)
+    connector = opened(Connector(cache, listen="127.0.0.1:0"))
+    ticket = connector.offer(range(32), [[0, 1], [2, 3]]).ticket
+    for tables in ([0, 1], [[0, 1], [1, 2]]):
+        with pytest.raises(InvalidRequestError, match="cannot both use block 1"):
+            connector.pull(ticket, range(32), tables)
+
+
+def test_a_scale_for_no_plane():
+    with pytest.raises(LayoutError, match=r"\(0, 'K'\).* its parts are k, v"):
+        KVLayout.from_parts("m", gqa(), scales={(0, "K"): 0.05})

@@ -17,6 +17,8 @@ pytestmark = pytest.mark.network
 HERE, THERE = "192.0.2.1", "192.0.2.2"
 # Namespaces share memory, which UCX would find.
 ENVIRONMENT = {"KVTRANSFER_TOKEN": "two hosts", "UCX_TLS": "tcp"}
+# UCX looks for interfaces in /sys, which shows those of the namespace that mounted it.
+OWN_SYSFS = ["unshare", "--mount", "sh", "-c", 'mount -t sysfs sysfs /sys && exec "$@"', "sh"]
 
 
 @pytest.fixture(scope="module")
@@ -54,7 +56,7 @@ def received():
 def test_the_tokens_are_transformers_and_the_kv_crossed_the_link(opened, there, model, transport):
     def start(role, host, port, *options, prefix=()):
         arguments = role, "--model", model, "--host", host, "--port", port, *options
-        return opened(Program(*arguments, env=ENVIRONMENT, prefix=prefix))
+        return opened(Program(*arguments, env=ENVIRONMENT, prefix=[*prefix, *OWN_SYSFS]))
 
     options = "--transport", transport, "--threads", 1, "--num-blocks", 64
     prefill = start("prefill", THERE, 7100, *options, prefix=there)

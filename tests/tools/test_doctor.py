@@ -54,3 +54,9 @@ def test_the_hosts_faults_come_with_a_remedy(tmp_path, monkeypatch):
     devices, locked, _ = host.findings()
     assert not devices.ok and "mlx5_0:1 is DOWN; check the cable" in devices.detail
     assert not locked.ok and "8 MiB" in locked.detail and "ulimit -l unlimited" in locked.detail
+
+
+def test_a_peer_without_our_token(kvtransfer, peer, monkeypatch):
+    monkeypatch.setenv("KVTRANSFER_TOKEN", "ours")
+    ran = kvtransfer("doctor", "--peer", peer)
+    assert ran.status == 1 and "it has no token" in ran.out

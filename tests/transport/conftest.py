@@ -1,3 +1,4 @@
+import gc
 from pathlib import Path
 
 import pytest
@@ -32,4 +33,5 @@ def _every_byte_crossed_rdma(rdma_packets, monkeypatch):
 
     monkeypatch.setattr(Agent, "read", counted)
     yield
+    gc.collect()  # Each closed connector still has its staging, and the guest is small.
     assert rdma_packets() >= sum(sizes) / 4096  # RoCE's largest packet.

@@ -56,7 +56,7 @@ def path(monkeypatch):
 
 @pytest.fixture
 def tcp(monkeypatch):
-    """Over TCP, as over a NIC, a read is still in flight when the call that posts it returns."""
+    """Over TCP, a read is still in flight when the call that posts it returns."""
     if not RDMA_PORT:
         monkeypatch.setenv("UCX_TLS", "tcp")
 
@@ -66,7 +66,7 @@ def after_the_next_post(monkeypatch, action):
 
     def interrupted(agent, method, handle):
         running = poll(agent, method, handle)
-        while running and pending:
+        while pending:
             pending.pop()()
         return running
 
@@ -113,6 +113,8 @@ def test_small_pages_that_lie_side_by_side_are_read_as_one(opened, path):
 
 @pytest.mark.parametrize("block_size", [32, 4], ids=["direct", "packed"])
 def test_a_peer_killed_in_mid_read(opened, tcp, monkeypatch, block_size):
+    # Soft-RoCE ends a read within its post, so there the peer dies between two of the pull's.
+    monkeypatch.setattr("kvtransfer.transport.ucx._STEP_BYTES", 2 << 20)
     layout = KVLayout.from_parts("m", PARTS, block_size=block_size)
     blocks, tables = shuffled_tables(layout, TOKENS, seed=0)
     doomed, spare = (opened(RankProcess(SOURCE, TOKENS, transport="ucx")) for _ in range(2))
@@ -124,6 +126,7 @@ def test_a_peer_killed_in_mid_read(opened, tcp, monkeypatch, block_size):
         pull.result()
     assert not pending
     wait_until(pull.done, 120)
+    assert not holds(reader.cache, tables, range(TOKENS))
     reader.pull(spare.offer(TOKENS), range(TOKENS), tables).result()
     assert holds(reader.cache, tables, range(TOKENS))
 

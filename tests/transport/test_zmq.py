@@ -12,10 +12,11 @@ from kvtransfer import Connector, KVLayout, PagedCache
 from kvtransfer.errors import CorruptDataError, TransferError
 from kvtransfer.plan import Runs
 from kvtransfer.rpc.trust import Address
-from kvtransfer.transport import Sink
 from kvtransfer.transport.chunk_client import ChunkLink
+from kvtransfer.transport.zmq import _Sender
 from tests.cells import mla
 from tests.ranks import holds, write
+from tests.waiting import wait_until
 
 LAYOUT = KVLayout.from_parts("m", mla())
 TABLES = [[3, 1, 2]]
@@ -98,23 +99,26 @@ def test_a_request_reaches_only_its_own_lease(source, reader, monkeypatch, chang
 
 def test_a_small_pull_passes_a_large_one(opened, monkeypatch):
     monkeypatch.setattr("kvtransfer.transport.zmq._CHUNK_BYTES", 16 * 1152)
-    source = opened(Connector(PagedCache.allocate(LAYOUT, 65), listen="127.0.0.1:0"))
-    reader = opened(Connector(PagedCache.allocate(LAYOUT, 65), transport="zmq"))
-    unpack, stalled, resume = Sink.unpack, threading.Event(), threading.Event()
+    source = opened(Connector(PagedCache.allocate(LAYOUT, 1025), listen="127.0.0.1:0"))
+    reader = opened(Connector(PagedCache.allocate(LAYOUT, 1025), transport="zmq"))
+    deliver, request, served, asked = _Sender.deliver, ChunkLink._request, [], set()
 
-    def stall_once(*arguments):
-        if not stalled.is_set():
-            stalled.set()
-            assert resume.wait(30)
-        unpack(*arguments)
+    def noted(link, lane, chunk, claim):
+        asked.add(claim.lease)
+        return request(link, lane, chunk, claim)
+
+    def once_both_have_asked(sender, chunk):
+        served.append(chunk.request.lease)
+        wait_until(lambda: len(asked) == 2)
+        return deliver(sender, chunk)
 
     def pull(tokens, blocks):
         return reader.pull(source.offer(range(tokens), blocks).ticket, range(tokens), blocks)
 
-    monkeypatch.setattr(Sink, "unpack", stall_once)
-    large = pull(1024, range(64))
-    assert stalled.wait(30)
-    assert pull(16, [64]).result(30).tokens == 16
-    assert not large.done()
-    resume.set()
-    assert large.result().tokens == 1024
+    monkeypatch.setattr(ChunkLink, "_request", noted)
+    monkeypatch.setattr(_Sender, "deliver", once_both_have_asked)
+    large = pull(16 * 1024, range(1024))
+    wait_until(lambda: served)
+    assert (pull(16, [1024]).result(30).tokens, large.result().tokens) == (16, 16 * 1024)
+    small = [place for place, lease in enumerate(served) if lease != served[0]]
+    assert small and max(small) < len(served) / 2

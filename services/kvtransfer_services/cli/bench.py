@@ -26,7 +26,7 @@ def transfer(
     transport: Annotated[Literal["auto", "local", "ucx", "zmq"], typer.Option()] = "auto",
     device: Annotated[Literal["cpu", "cuda"], typer.Option(help="Where both pools are.")] = "cpu",
     threads: Annotated[int, typer.Option(min=1, help="For our copy and for the limit's.")] = 2,
-    tokens: Annotated[int | None, typer.Option(min=4, help="In place of the shape's.")] = None,
+    tokens: Annotated[int | None, typer.Option(min=1, help="In place of the shape's.")] = None,
     repeats: _Repeats = 15,
     peers: Annotated[
         bool, typer.Option("--peers", help="Also run NIXL, and beside zmq Mooncake.")
@@ -44,6 +44,8 @@ def transfer(
         raise ConfigError(f"--chart is {chart}; name a .png or .svg file in a folder that exists")
     if chart and not find_spec("matplotlib"):
         raise ConfigError("--chart needs matplotlib; install kvtransfer's `bench` extra")
+    if tokens and tokens % 256:
+        raise ConfigError(f"--tokens is {tokens}; make it a multiple of 256, for whole blocks")
     if link_speed and transport != "zmq":
         raise ConfigError("--link-speed shapes a TCP link, so it needs --transport zmq")
     if link_speed or "Mooncake" in rivals:  # Mooncake listens on every address that it finds.

@@ -17,7 +17,9 @@ _Peers = Annotated[list[str], typer.Option(help="A worker's host:port to try. Re
 def doctor(
     peer: _Peers = [],  # noqa: B006
     device: Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")] = "auto",
-    ucx_devices: Annotated[str | None, typer.Option(help="As for a worker.")] = None,
+    ucx_devices: Annotated[
+        str | None, typer.Option(help="Towards a peer, as for a worker.")
+    ] = None,
     insecure: Annotated[bool, typer.Option("--insecure", help="As for a worker.")] = False,
     as_json: Json = False,
 ) -> None:

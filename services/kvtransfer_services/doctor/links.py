@@ -3,7 +3,7 @@
 import json
 import subprocess
 import sys
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 
 import torch
@@ -11,7 +11,7 @@ import torch
 from kvtransfer import Connector, KVLayout, PagedCache, Part
 from kvtransfer.connector.peers import Peer
 from kvtransfer.connector.routes import Routes
-from kvtransfer.errors import KVTransferError
+from kvtransfer.errors import KVTransferError, UnauthenticatedError
 from kvtransfer.kernels import kernel_for
 from kvtransfer.rpc.channel import PEER_TIMEOUT
 from kvtransfer.rpc.ticket import Source
@@ -29,6 +29,11 @@ def towards(address: Address, device: str, trust: Trust, ucx_devices: str) -> li
     source, cache = Source(address, b"", b"", 0), PagedCache.allocate(_LAYOUT, 1, device)
     with closing(Peer(source, trust, PEER_TIMEOUT)) as peer:
         described = peer.call("Describe", pb.DescribeRequest(), pb.Description)
+    if trust.token:
+        with closing(Peer(source, Trust(), PEER_TIMEOUT)) as peer, suppress(UnauthenticatedError):
+            peer.call("Describe", pb.DescribeRequest(), pb.Description)
+            detail = "it has no token, so its tickets are refused here; give it KVTRANSFER_TOKEN"
+            return [Finding("gRPC", False, detail)]
     source = replace(source, incarnation=described.incarnation)
     with closing(kernel_for(cache.device)) as kernel, closing(ChunkClient(PEER_TIMEOUT)) as chunks:
         site = Site(cache, kernel, chunks, PEER_TIMEOUT, ucx_devices)

@@ -1,7 +1,7 @@
 """NIXL and Mooncake, used directly between the benchmark's own pools, at their best settings.
 
-Registering, connecting and listing every fragment's address come before the clock starts. Neither
-has a lease, so their times hold no control call.
+Their clock runs from the block tables to the last byte. Registering, connecting and listing the
+pools' addresses come before it, and neither has a lease, so it holds no control call.
 """
 
 import os

@@ -1,0 +1,98 @@
+"""Pulls on a host that is slow or out of threads, and pulls that race."""
+
+import threading
+
+import numpy as np
+import pytest
+
+from kvtransfer import Ticket, errors
+from kvtransfer.connector.reading import Reading
+from kvtransfer.connector.routes import Routes
+from kvtransfer.kernels.cpu import CpuKernel
+from kvtransfer.plan import Copy, End, Row
+from kvtransfer.transport.credit import Credit
+from tests.ranks import holds
+
+TOKENS, TABLES = list(range(40)), [[3, 1, 2]]
+
+
+def no_thread_starts(patch):
+    def refuse(thread):
+        raise RuntimeError("can't start new thread")
+
+    patch.setattr(threading.Thread, "start", refuse)
+
+
+def test_a_copy_whose_helper_cannot_start_is_whole_and_never_runs_again(monkeypatch):
+    kernel, row, counts = CpuKernel(2), Row(1, 1 << 20, 1), np.ones(8, np.int64)
+    src, dst, other = (np.full(8 << 20, value, np.uint8) for value in (7, 0, 0))
+
+    def copy(to):
+        ends = (End.packed(array.ctypes.data, 1, counts, row) for array in (src, to))
+        kernel.run([Copy(*ends, counts, row)])
+
+    with monkeypatch.context() as patch:
+        no_thread_starts(patch)
+        copy(dst)
+    assert (dst == 7).all()
+    dst[:] = 0
+    copy(other)
+    kernel.close()
+    assert other.all() and not dst.any()
+
+
+def test_a_pull_whose_thread_cannot_start_never_writes(make_source, make_reader, monkeypatch):
+    source, reader = make_source(), make_reader()
+    failed = source.offer(TOKENS, TABLES)
+    with monkeypatch.context() as patch:
+        no_thread_starts(patch)
+        with pytest.raises(errors.TransferError, match="start new thread"):
+            reader.pull(failed.ticket, TOKENS, TABLES).result()
+    reader.pull(source.offer(TOKENS[:9], TABLES).ticket, TOKENS[:9], [0]).result()
+    reader.close()
+    assert not any(tensor[1:].any() for tensor in reader.cache.tensors)
+
+
+def test_a_lease_outlasts_a_slow_first_connection(make_source, make_reader, monkeypatch):
+    source, reader, connect = make_source(lease_ttl=1.5), make_reader(), Routes.connect
+
+    def slow(*arguments):
+        assert source.offer(TOKENS, TABLES).wait(10) == "expired"  # So a whole ttl has passed.
+        return connect(*arguments)
+
+    monkeypatch.setattr(Routes, "connect", slow)
+    reader.pull(source.offer(TOKENS, TABLES).ticket, TOKENS, TABLES).result()
+    assert holds(reader.cache, TABLES, range(40))
+
+
+def test_a_pull_that_wins_only_some_ranks_gives_them_back(make_source, make_reader, monkeypatch):
+    offers = [make_source(lease_ttl=600).offer(TOKENS, TABLES) for _ in range(2)]
+    make_reader().pull(offers[1].ticket, TOKENS, TABLES).result()
+    claim, first_is_claimed = Reading._claim, threading.Event()
+
+    def in_order(reading, share):
+        assert share.rank == 0 or first_is_claimed.wait(10)
+        claim(reading, share)
+        first_is_claimed.set()
+
+    monkeypatch.setattr(Reading, "_claim", in_order)
+    with pytest.raises(errors.TicketReplayedError):
+        make_reader().pull(Ticket.merge(each.ticket for each in offers), TOKENS, TABLES).result()
+    assert offers[0].wait(10) == "released"
+
+
+def test_the_last_layer_completes_an_offer(make_source, make_reader):
+    offer = make_source().offer(TOKENS, TABLES, filled=0)
+    pull = make_reader().pull(offer.ticket, TOKENS, TABLES)
+    for tokens, layers in [(20, 1), (20, 2), (40, 1), (40, 2)]:
+        offer.advance(tokens, layers=layers)
+    assert pull.result(10).tokens == 40
+
+
+def test_credit_that_never_comes_back_is_not_waited_for_without_end():
+    credit = Credit(1, peer_timeout=0.1)
+    assert credit.take(None)
+    with pytest.raises(errors.DeadlineExceededError):
+        credit.take(lambda: None)
+    credit.give()
+    assert credit.take(None) and not credit.take(None)
