@@ -36,6 +36,7 @@ SHAPES = {
     "mistral": Shape(8, 2, 128, pattern=Pattern(window=100)),
     "phi3-small": Shape(8, 2, 128, pattern=Pattern(sparsity=Sparsity(64, 2, 8, 1))),
     "mla": Shape(20, 1, 576, rank=512),
+    "mla-expanded": Shape(4, 4, 192, rank=128),
 }
 TOLERANCE = {torch.float32: 1e-5, torch.bfloat16: 1e-2}
 
@@ -56,8 +57,10 @@ def check(shape, ranges, dtype, device, block=16):
         queries.append(rows.to(dtype).to(device))
         expected.append(dense(shape, queries[-1].double(), *kv.to(device).double()))
     (keys, values), queries = pool.to(device), torch.cat(queries)
+    if shape.rank:  # Only the absorbed form, with its one KV head, keeps its values in its keys.
+        values = shape.rank if shape.kv_heads == 1 else keys[..., : shape.rank]
     actual = [
-        attend(queries[segment.rows], keys, shape.rank or values, segment, shape.pattern, 0.1)
+        attend(queries[segment.rows], keys, values, segment, shape.pattern, 0.1)
         for segment in Batch(spans, {(0, "k"): keys}, block).segments
     ]
     error = (torch.cat(actual) - torch.cat(expected)).norm(dim=2) / torch.cat(expected).norm(dim=2)
@@ -76,7 +79,7 @@ def dense(shape, queries, keys, values):
 
 
 @pytest.mark.parametrize("dtype", TOLERANCE, ids=str)
-@pytest.mark.parametrize("name", SHAPES)
+@pytest.mark.parametrize("name", [name for name in SHAPES if name != "mla-expanded"])
 def test_decode_tokens_of_any_lengths(name, dtype, device):
     check(SHAPES[name], [(n - 1, n) for n in (4200, 2500, 700, 129, 64, 17, 1)], dtype, device)
 
@@ -88,14 +91,15 @@ def test_chunks_after_any_prefix(name, dtype, device):
 
 
 @pytest.mark.gpu
-def test_whole_pieces_go_to_cudnn_and_the_rest_to_flash(monkeypatch):
+@pytest.mark.parametrize("name", ["llama", "mla-expanded"])
+def test_whole_pieces_go_to_cudnn_and_the_rest_to_flash(name, monkeypatch):
     if torch.cuda.get_device_capability() < (9, 0):
         pytest.skip("cuDNN is preferred from Hopper on")
     choose, chosen = sdpa._kernel, []
     monkeypatch.setattr(
         sdpa, "_kernel", lambda *a, **k: chosen.append(choose(*a, **k)) or chosen[-1]
     )
-    check(SHAPES["llama"], [(2100, 3124)], torch.bfloat16, "cuda")
+    check(SHAPES[name], [(2100, 3124)], torch.bfloat16, "cuda")
     assert chosen == ["cudnn", "flash", "cudnn"]
 
 

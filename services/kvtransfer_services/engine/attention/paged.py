@@ -65,45 +65,48 @@ def _attend_split(
     members = tl.program_id(0) // KV_HEADS * _HEAD_TILE + tl.arange(0, _HEAD_TILE)
     heads, real = kv_head * GROUP + members, members < GROUP
     rows = request * KV_HEADS * GROUP + heads
-    query = tl.trans(_load(queries + rows * (MAIN + TAIL), real, MAIN, MAIN_PADDED))
+    query = _load(queries + rows * (MAIN + TAIL), real, MAIN, MAIN_PADDED)
     if TAIL:
-        query_tail = tl.trans(_load(queries + rows * (MAIN + TAIL) + MAIN, real, TAIL, TAIL_PADDED))
+        query_tail = _load(queries + rows * (MAIN + TAIL) + MAIN, real, TAIL, TAIL_PADDED)
 
     position = tl.load(positions + request).to(tl.int32)
     first = tl.maximum(position + 1 - WINDOW, 0)
     share = tl.cdiv(position + 1 - first, splits * TILE) * TILE
-    stop = tl.minimum(first + (split + 1) * share, position + 1)
-    # Tokens are the rows of both products: there are too few heads to fill a tensor core's tile.
+    first += split * share
+    stop = tl.minimum(first + share, position + 1)
     best, total = tl.full([_HEAD_TILE], _HIDDEN, tl.float32), tl.zeros([_HEAD_TILE], tl.float32)
-    mixed = tl.zeros([MAIN_PADDED, _HEAD_TILE], tl.float32)
-    for start in range(first + split * share, stop, TILE):
-        tokens = start + tl.arange(0, TILE)
+    mixed = tl.zeros([_HEAD_TILE, MAIN_PADDED], tl.float32)
+    # Blocks are looked up a tile ahead, which leaves all of Triton's pipeline stages to the KV.
+    table, tile = tables + request * table_width, tl.arange(0, TILE)
+    blocks = tl.load(table + (first + tile) // BLOCK, mask=first + tile < stop, other=0)
+    for start in range(first, stop, TILE):
+        tokens = start + tile
         valid = tokens < stop
-        blocks = tl.load(tables + request * table_width + tokens // BLOCK, mask=valid, other=0)
         at = ((blocks * BLOCK + tokens % BLOCK) * KV_HEADS + kv_head) * (MAIN + TAIL)
+        blocks = tl.load(table + (tokens + TILE) // BLOCK, mask=tokens + TILE < stop, other=0)
         key = _load(keys + at, valid, MAIN, MAIN_PADDED)
-        scores = tl.dot(key, query, input_precision="ieee")
+        scores = tl.dot(query, tl.trans(key), input_precision="ieee")
         if TAIL:
-            key_tail = _load(keys + at + MAIN, valid, TAIL, TAIL_PADDED)
-            scores, value = tl.dot(key_tail, query_tail, scores, input_precision="ieee"), key
+            key_tail = tl.trans(_load(keys + at + MAIN, valid, TAIL, TAIL_PADDED))
+            scores, value = tl.dot(query_tail, key_tail, scores, input_precision="ieee"), key
         else:
             value = _load(values + at, valid, MAIN, MAIN_PADDED)
-        seen = valid[:, None]
+        seen = valid[None, :]
         if STRIDE > 1:
-            coarse = tokens[:, None] // SPARSE_BLOCK
-            distant = (coarse + heads[None, :] * HEAD_STEP + 1) % STRIDE == 0
+            coarse = tokens[None, :] // SPARSE_BLOCK
+            distant = (coarse + heads[:, None] * HEAD_STEP + 1) % STRIDE == 0
             seen = seen & (distant | (coarse > position // SPARSE_BLOCK - LOCAL))
         scores = tl.where(seen, scores * scale, _HIDDEN)
-        previous, best = best, tl.maximum(best, tl.max(scores, 0))
-        weights, fade = tl.exp2(scores - best[None, :]), tl.exp2(previous - best)
-        total = total * fade + tl.sum(weights, 0)
-        mixed *= fade[None, :]
-        mixed = tl.dot(tl.trans(value), weights.to(value.dtype), mixed, input_precision="ieee")
+        previous, best = best, tl.maximum(best, tl.max(scores, 1))
+        weights, fade = tl.exp2(scores - best[:, None]), tl.exp2(previous - best)
+        total = total * fade + tl.sum(weights, 1)
+        mixed *= fade[:, None]
+        mixed = tl.dot(weights.to(value.dtype), value, mixed, input_precision="ieee")
 
     total, rows = tl.maximum(total, 1.0), rows * splits + split  # An empty split sums to 0.
     tl.store(log_sums + rows, best + tl.log2(total), mask=real)
-    out = parts + rows[None, :] * MAIN_PADDED + tl.arange(0, MAIN_PADDED)[:, None]
-    tl.store(out, mixed / total[None, :], mask=real[None, :])
+    out = parts + rows[:, None] * MAIN_PADDED + tl.arange(0, MAIN_PADDED)[None, :]
+    tl.store(out, mixed / total[:, None], mask=real[:, None])
 
 
 @triton.jit(do_not_specialize=["splits"])
@@ -140,10 +143,8 @@ def attend_paged(
     token_bytes = padded[0] * keys.itemsize * (1 if values is keys else 2)
     splits, tile = _sizes(requests * head_tiles, token_bytes, queries.device)
     parts = queries.new_empty(requests, heads, splits, padded[0], dtype=torch.float32)
-    log_sums, out = (
-        parts.new_empty(requests, heads, splits),
-        queries.new_empty(requests, heads, main),
-    )
+    log_sums = parts.new_empty(requests, heads, splits)
+    out = queries.new_empty(requests, heads, main)
     _attend_split[head_tiles, splits, requests](
         *(queries.contiguous(), keys, values, segment.tables, segment.positions, parts, log_sums),
         *(segment.tables.shape[1], scale * math.log2(math.e), *shape, *padded),
@@ -156,8 +157,9 @@ def attend_paged(
 
 
 def _sizes(programs: int, token_bytes: int, device: torch.device) -> tuple[int, int]:
-    """Enough splits to fill the device, and a tile of tokens that shared memory holds thrice."""
+    """Enough splits to fill the device, and the largest tile of tokens that lets them share it."""
     chip: Any = torch.cuda.get_device_properties(device)
     splits = _PROGRAMS_PER_PROCESSOR * chip.multi_processor_count // programs
-    room = chip.shared_memory_per_block_optin // (3 * token_bytes)
+    # A program keeps two tiles in shared memory, and its queries in less than half of another.
+    room = chip.shared_memory_per_block_optin / (2.5 * _PROGRAMS_PER_PROCESSOR * token_bytes)
     return min(max(splits, 1), _MOST_SPLITS.value), next((n for n in (64, 32) if n <= room), 16)
