@@ -7,6 +7,9 @@ from torch.nn import functional
 from kvtransfer_services.engine.models.config import Mixture, ModelConfig
 from kvtransfer_services.engine.models.layers import MLP, declare
 
+# Up to here a GPU spends a matmul waiting for its weights, so more rows cost nothing.
+_FEW_TOKENS = 128
+
 
 class Gate(nn.Module):
     """Chooses experts. Its tensors stay in float32, since rounding would change the choice."""
@@ -32,11 +35,16 @@ class Gate(nn.Module):
             merit = grouped.scatter(
                 1, losers[..., None].expand(-1, -1, grouped.shape[2]), -torch.inf
             )
-        chosen = merit.flatten(1).topk(mixture.chosen).indices
+        chosen = merit.flatten(1).topk(mixture.chosen, sorted=False).indices
         shares = scores.gather(1, chosen)
         if mixture.normalise:
             shares = functional.normalize(shares, p=1, dim=-1, eps=1e-20)
         return chosen, shares * mixture.scale
+
+
+def _gated(both: Tensor) -> Tensor:
+    gate, up = both.chunk(2, dim=-1)
+    return functional.silu(gate).mul_(up)
 
 
 class Experts(nn.Module):
@@ -46,15 +54,31 @@ class Experts(nn.Module):
         self.down_proj = declare(mixture.experts, size, mixture.width)
 
     def forward(self, x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
-        # Sorted by expert, the visits make one grouped matmul, with no trip to the host.
-        experts, order = chosen.flatten().sort()
-        every = torch.arange(len(self.down_proj), device=x.device)
+        most_are_visited = chosen.numel() >= len(self.down_proj)
+        dense = x.is_cuda and len(x) <= _FEW_TOKENS and most_are_visited
+        outputs, rows = (self._dense if dense else self._grouped)(x, chosen)
+        return (shares.to(x.dtype)[:, None] @ outputs[rows])[:, 0]
+
+    def _grouped(self, x: Tensor, chosen: Tensor) -> tuple[Tensor, Tensor]:
+        """The experts' outputs, and the row in them of each of the `chosen`.
+
+        Sorted by expert, the visits make one grouped matmul, with no trip to the host.
+        """
+        experts, order = chosen.flatten().short().sort()
+        every = torch.arange(len(self.down_proj), dtype=experts.dtype, device=x.device)
         ends = torch.searchsorted(experts, every, right=True, out_int32=True)
-        visits = x[order // chosen.shape[1]]
-        gate, up = functional.grouped_mm(visits, self.gate_up_proj.mT, offs=ends).chunk(2, dim=-1)
-        outputs = functional.grouped_mm(functional.silu(gate) * up, self.down_proj.mT, offs=ends)
-        by_token = visits.index_copy_(0, order, outputs).view(*chosen.shape, -1)
-        return (shares.to(x.dtype)[:, None] @ by_token)[:, 0]
+        both = functional.grouped_mm(x[order // chosen.shape[1]], self.gate_up_proj.mT, offs=ends)
+        rows = order.scatter(0, order, torch.arange(len(order), device=x.device))
+        return functional.grouped_mm(_gated(both), self.down_proj.mT, offs=ends), rows.view_as(
+            chosen
+        )
+
+    def _dense(self, x: Tensor, chosen: Tensor) -> tuple[Tensor, Tensor]:
+        """The same, by running every expert on every token. Plain matmuls read weights faster."""
+        both = functional.linear(x, self.gate_up_proj.flatten(0, 1))
+        inner = _gated(both.view(len(x), len(self.down_proj), -1)).transpose(0, 1)
+        rows = torch.arange(len(x), device=x.device)[:, None].add(chosen, alpha=len(x))
+        return (inner @ self.down_proj.mT).flatten(0, 1), rows
 
     def unstacked(self) -> dict[str, Tensor]:
         """Views of the stacked tensors, under the names that the makers' checkpoints use."""
