@@ -1,5 +1,6 @@
 """CUDA graphs of the decode step, whose many small kernels take longer to launch than to run."""
 
+import gc
 from collections.abc import Callable, Sequence
 
 import torch
@@ -31,6 +32,7 @@ class Graphs:
         self._batch_of, self._rows = batch_of, min(seats, _MOST_ROWS)
         self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, Batch, Tensor]] = {}
         blank = Span(Request([0], Sampling(), blocks=[0] * blocks), 0, 1)
+        gc.collect()  # CUDA forbids freeing an old graph while a new one is being captured.
         memory, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
         # Largest first, so that the others fit in its memory.
         for rows in sorted({self._padded(rows + 1) for rows in range(self._rows)}, reverse=True):
