@@ -8,6 +8,7 @@ import pytest
 from kvtransfer.client import Sampling, Step
 from kvtransfer.errors import InvalidRequestError
 from kvtransfer.keys import Prompt
+from kvtransfer_services.engine import runner
 from tests.checkpoints import random_prompt
 from tests.engine.driving import PATIENCE, Gate, collect, eventually, generate, greedy
 
@@ -25,9 +26,12 @@ def steps_by_sample(job, endings):
     return steps
 
 
-def answers(job, endings):
-    steps = steps_by_sample(job, endings)
+def tokens_of(steps):
     return {sample: [step.tokens[0] for step in steps[sample]] for sample in steps}
+
+
+def answers(job, endings):
+    return tokens_of(steps_by_sample(job, endings))
 
 
 def apart(engine, prompt, sampling, n):
@@ -59,12 +63,25 @@ def test_samples_that_do_not_fit_together_take_turns(room, llama, start):
     assert engine.pool.in_use == 0
 
 
+def test_logits_are_made_a_few_rows_at_a_time(llama, start, monkeypatch):
+    engine, prompt, sampling = start(llama), random_prompt(20), replace(RANDOM, max_tokens=2)
+    [whole] = steps_by_sample(engine.submit(prompt, sampling, prompt_logprobs=0), 1).values()
+    expected, logits, rows = apart(engine, prompt, sampling, 7), engine.runner.model.logits, []
+    engine.runner.model.logits = lambda hidden: rows.append(len(hidden)) or logits(hidden)
+    monkeypatch.setattr(runner, "_LOGIT_ROWS", 3)
+    steps = steps_by_sample(engine.submit(prompt, sampling, n=7, prompt_logprobs=0), 7)
+    assert tokens_of(steps) == expected
+    scores = [[each.logprob for each in first.prompt_logprobs] for first, _ in (steps[8], whole)]
+    assert scores[0] == pytest.approx(scores[1], abs=1e-5)
+    assert max(rows) == 3
+
+
 def test_samples_outlive_a_first_that_stops_at_once_and_all_have_the_scores(llama, start):
     engine, prompt = start(llama), random_prompt(20)
     [[stop, *_]] = generate(engine, [prompt], RANDOM)
     sampling = replace(RANDOM, stop_token_ids=[stop])
     steps = steps_by_sample(engine.submit(prompt, sampling, n=3, prompt_logprobs=0), 3)
-    tokens = {sample: [step.tokens[0] for step in steps[sample]] for sample in steps}
+    tokens = tokens_of(steps)
     assert tokens == apart(engine, prompt, sampling, 3)
     assert len(tokens[2]) == 1 < len(tokens[3])
     assert [len(steps[sample][0].prompt_logprobs) for sample in steps] == [19] * 3

@@ -16,8 +16,8 @@ from kvtransfer_services.engine.models.decoder import Decoder
 from kvtransfer_services.engine.request import Request, Span
 from kvtransfer_services.engine.sampling import sample, score
 
-# A row of logits is as wide as the vocabulary, so a prompt is scored this many tokens at a time.
-_SCORED_ROWS = 256
+# A row of logits is as wide as the vocabulary, so no more than this many exist at once.
+_LOGIT_ROWS = 256
 
 
 @dataclass
@@ -64,10 +64,9 @@ class Runner:
         # On a GPU this also waits for the step, so the KV has landed by the time we return.
         _check_finite(hidden)
         outputs = {span.request: Output(self._score(span, hidden, end)) for span, end in ends}
-        if rows:
-            picked = list(rows.values())
-            sampled = hidden if picked == list(range(len(hidden))) else hidden[picked]
-            _choose(self._logits(sampled), list(rows), outputs)
+        for first in range(0, len(rows), _LOGIT_ROWS):
+            requests = list(rows)[first : first + _LOGIT_ROWS]
+            _choose(self._logits(hidden[[rows[each] for each in requests]]), requests, outputs)
         return outputs
 
     @torch.inference_mode()
@@ -81,8 +80,8 @@ class Runner:
     def _score(self, span: Span, hidden: Tensor, end: int) -> list[Logprobs]:
         """The span's rows of `hidden` are those just before `end`."""
         request, scores = span.request, []
-        for first in span.scored[::_SCORED_ROWS]:
-            tokens = request.tokens[first + 1 : min(first + _SCORED_ROWS, span.scored.stop) + 1]
+        for first in span.scored[::_LOGIT_ROWS]:
+            tokens = request.tokens[first + 1 : min(first + _LOGIT_ROWS, span.scored.stop) + 1]
             logits = self._logits(hidden[end - span.stop + first :][: len(tokens)])
             scores += score(logits, tokens, [request.prompt_logprobs or 0] * len(tokens))
         return scores
