@@ -84,6 +84,11 @@ VARIANTS = {
 }
 
 
+def scored(prompt, blocks):
+    """A request that needs the logits of every position."""
+    return Request(prompt, greedy(1), prompt_logprobs=0, blocks=blocks)
+
+
 def logits_of(engine, spans):
     with torch.inference_mode():
         logits = engine.runner.model.logits(engine.runner.forward(spans))
@@ -98,19 +103,17 @@ def assert_logits_match(engine, model, lengths=(150, 33, 16, 2, 1)):
     for length in lengths:
         blocks = [free.pop() for _ in range(-(-length // engine.pool.block_size))]
         prompt = random_prompt(length)
-        todo[Request([], greedy(1), blocks=blocks)] = prompt, reference_logits(model, prompt)
+        todo[scored(prompt, blocks)] = reference_logits(model, prompt)
     while todo:
         spans = []
-        for request, (prompt, _) in todo.items():
-            done = len(request.tokens)
-            request.tokens = prompt[: done + draw.choice([1, 1, 1, 2, 7, 40])]
-            spans.append(Span(request, done, len(request.tokens)))
+        for request in todo:
+            count = min(draw.choice([1, 1, 1, 2, 7, 40]), request.pending)
+            spans.append(Span(request, request.computed, request.computed + count))
+            request.computed += count
         for span, actual in zip(spans, logits_of(engine, spans), strict=True):
-            prompt, expected = todo[span.request]
-            torch.testing.assert_close(
-                actual, expected[span.start : span.stop], atol=2e-4, rtol=1e-4
-            )
-            if span.stop == len(prompt):
+            expected = todo[span.request][span.start : span.stop]
+            torch.testing.assert_close(actual, expected, atol=2e-4, rtol=1e-4)
+            if not span.request.pending:
                 del todo[span.request]
 
 
@@ -158,10 +161,24 @@ def test_long_rope_follows_max_model_len_and_its_kv_is_kept_apart(start, tmp_pat
     model, prompt = write_checkpoint("phi3small", tmp_path), random_prompt(30)
     engines = {"short": start(model, max_model_len=256), "long": start(model, max_model_len=257)}
     for length, engine in engines.items():
-        [logits] = logits_of(engine, [Span(Request(prompt, greedy(1), blocks=[1, 0]), 0, 30)])
+        [logits] = logits_of(engine, [Span(scored(prompt, [1, 0]), 0, 30)])
         expected = phi3_small.Reference(model, length).logits(prompt)
         torch.testing.assert_close(logits, expected, atol=2e-4, rtol=1e-4)
     assert engines["short"].cache.layout.model != engines["long"].cache.layout.model
+
+
+def test_the_last_layer_finishes_only_the_rows_whose_logits_are_needed(llama, device, start):
+    engine, prompt, finished = start(llama, device=device), random_prompt(9), []
+    engine.runner.model.layers[-1].mlp.register_forward_pre_hook(
+        lambda _, inputs: finished.append(len(inputs[0]))
+    )
+    offered, sampled = Request(prompt, blocks=[0]), Request(prompt, greedy(1), blocks=[1])
+    spans = [Span(offered, 0, 9), Span(sampled, 0, 9), Span(scored(prompt, [2]), 0, 4)]
+    _, last, first = logits_of(engine, spans)
+    expected = reference_logits(llama, prompt)[[8, 0, 1, 2, 3]]
+    torch.testing.assert_close(torch.cat([last[-1:], first]), expected, atol=2e-4, rtol=1e-4)
+    engine.runner.forward(spans[:1])
+    assert finished == [5]
 
 
 def test_mla_caches_only_the_latent_and_the_rope_key(start, tmp_path):

@@ -24,6 +24,7 @@ from kvtransfer_services.engine import weights
 from kvtransfer_services.engine.blocks import BlockPool
 from kvtransfer_services.engine.job import Computed, Job, Reserved
 from kvtransfer_services.engine.limits import Limits, finish_reason, samples
+from kvtransfer_services.engine.memory import keep_freed_memory
 from kvtransfer_services.engine.models.decoder import Decoder
 from kvtransfer_services.engine.request import OnLayer, Request, Span
 from kvtransfer_services.engine.resolve import Resolved, resolve
@@ -42,6 +43,8 @@ class Engine:
         resolved = resolve(settings)
         if settings.threads:
             torch.set_num_threads(settings.threads)
+        if resolved.device.type == "cpu":
+            keep_freed_memory()
         self.limits = _limits(settings, resolved)
         self.runner, self.cache = _load(settings, resolved)
         self.layers = resolved.model.layers
@@ -251,7 +254,6 @@ def _load(settings: EngineSettings, resolved: Resolved) -> tuple[Runner, PagedCa
             weights.load_dummy(model, resolved.dtype, device)
         else:
             weights.load(model, resolved.checkpoint, resolved.dtype, device)
-        model.tune()
         cache = PagedCache.allocate(resolved.layout, blocks=blocks, device=device)
         with _on(device):
             runner = Runner(model, cache, settings.max_num_seqs, resolved.max_model_len)

@@ -1,5 +1,6 @@
-"""How much of a device's memory this process could still take."""
+"""How much of a device's memory this process could still take, and how much it keeps."""
 
+import ctypes
 import os
 import re
 from contextlib import suppress
@@ -8,6 +9,7 @@ from pathlib import Path
 import torch
 
 _MEMINFO, _CGROUP = Path("/proc/meminfo"), Path("/sys/fs/cgroup")
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def free_bytes(device: torch.device) -> int:
@@ -21,6 +23,13 @@ def free_bytes(device: torch.device) -> int:
         held = sum(_field(_CGROUP / "memory.stat", name) for name in ("anon", "shmem"))
         bounds.append(int((_CGROUP / "memory.max").read_text()) - held)
     return min(bounds)
+
+
+def keep_freed_memory() -> None:
+    """Or glibc gives back each layer's activations, and page faults take a tenth of a prefill."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 256 << 20)
 
 
 def _field(path: Path, name: str) -> int:

@@ -100,3 +100,9 @@ class Span:
         """Its positions whose logits score the prompt's next token."""
         unscored = self.request.unscored
         return range(max(self.start, unscored.start), min(self.stop, unscored.stop))
+
+    @property
+    def wanted(self) -> "Span":
+        """Its end, from the first position whose logits are needed. It may be empty."""
+        first = self.scored.start if self.scored else self.stop - self.samples
+        return Span(self.request, first, self.stop)

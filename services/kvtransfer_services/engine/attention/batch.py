@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import accumulate
 
 import numpy as np
 import torch
@@ -55,13 +56,19 @@ class Batch:
         self._device = next(iter(planes.values())).device
         self._offered = [span for span in spans if span.request.on_layer]
         self._announced = min(span.request.layers_announced for span in spans)
-        self.wants_logits = any(span.samples or span.scored for span in spans)
+        self._wanted = [span.wanted for span in spans]
+        ends = zip(self._wanted, accumulate(map(len, spans)), strict=True)
+        self.wanted_rows = [row for span, end in ends for row in range(end - len(span), end)]
         self.inputs = self._tensor(np.concatenate([self._inputs(span) for span in spans], axis=1))
         self.tokens, self.positions, self._slots = self.inputs
         self.segments, row = [], 0
         for members in _segments(spans, padded=self._device.type == "cpu"):
             rows = slice(row, row := row + sum(map(len, members)))
             self.segments.append(self._segment(members, rows))
+
+    def narrowed(self) -> "Batch":
+        """The batch of just the `wanted_rows`: those whose logits are needed."""
+        return Batch([span for span in self._wanted if span], self._planes, self._block_size)
 
     def plane(self, layer: int, part: str) -> Tensor:
         return self._planes[layer, part]

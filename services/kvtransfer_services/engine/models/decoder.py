@@ -41,8 +41,14 @@ class Layer(nn.Module):
     def forward(self, x: Tensor, batch: Batch, rotate: Rotation) -> Tensor:
         queries = self.self_attn.write(self.input_layernorm(x), batch, rotate)
         batch.announce(self.index)
-        if self.is_last and not batch.wants_logits:
-            return x  # No KV depends on the rest.
+        if not self.is_last or len(batch.wanted_rows) == len(x):
+            return self._finish(x, queries, batch)
+        # No KV depends on the rest of the last layer, so only logits need it.
+        if rows := batch.wanted_rows:
+            x[rows] = self._finish(x[rows], queries[rows], batch.narrowed())
+        return x
+
+    def _finish(self, x: Tensor, queries: Tensor, batch: Batch) -> Tensor:
         x = x + self.self_attn.attend(queries, batch)
         return x.add_(self.mlp(self.post_attention_layernorm(x)))
 
@@ -52,19 +58,14 @@ class Decoder(nn.Module):
         super().__init__()
         self.config = config
         # Shaped as the output projection, which it also is when the embeddings are tied.
-        self.embed_tokens = Linear(config.hidden_size, config.vocab_size, plain=True)
+        self.embed_tokens = Linear(config.hidden_size, config.vocab_size)
         self.layers = nn.ModuleList(Layer(config, index) for index in range(config.layers))
         self.norm = _norm(config)
         tied = config.tied_embeddings
         self.lm_head = None if tied else Linear(config.hidden_size, config.vocab_size)
 
-    def tune(self) -> None:
-        for module in self.modules():
-            if isinstance(module, Linear):
-                module.tune()
-
     def forward(self, batch: Batch) -> Tensor:
-        """Write the batch's KV, and return its hidden states, [tokens, hidden_size]."""
+        """Write the batch's KV, and return hidden states, of which the wanted rows are final."""
         x = self.embed_tokens.weight[batch.tokens]
         if phi := self.config.phi3_small:
             x *= phi.embedding_scale

@@ -4,6 +4,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+# For this few, a CPU's BLAS is up to twice as fast with the weight on the left.
+_FEW_ROWS = 64
+
 
 def declare(*shape: int) -> nn.Parameter:
     """A parameter that takes no memory yet, so that a model can be sized before it is loaded."""
@@ -11,27 +14,16 @@ def declare(*shape: int) -> nn.Parameter:
 
 
 class Linear(nn.Module):
-    def __init__(self, inputs: int, outputs: int, bias: bool = False, plain: bool = False) -> None:
-        """A `plain` weight is also read by others, so it keeps its order in memory."""
+    def __init__(self, inputs: int, outputs: int, bias: bool = False) -> None:
         super().__init__()
         self.weight = declare(outputs, inputs)
         self.bias = declare(outputs) if bias else None
-        self._plain, self._onednn = plain, False
-
-    def tune(self) -> None:
-        """Once it is loaded. For a few rows on a CPU, oneDNN is up to twice as fast as BLAS."""
-        suits = self.weight.is_cpu and self.weight.dtype == torch.float32
-        self._onednn = suits and torch.backends.cpu.get_cpu_capability().startswith("AVX")
-        self._onednn &= torch.backends.mkldnn.is_available()
-        if self._onednn and not self._plain:
-            packed = torch.ops.mkldnn._reorder_linear_weight(self.weight, None)
-            self.weight = nn.Parameter(packed, requires_grad=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        if not self._onednn:
+        if not (x.is_cpu and x.dtype == torch.float32 and len(x) <= _FEW_ROWS):
             return functional.linear(x, self.weight, self.bias)
-        y: Tensor = torch.ops.mkldnn._linear_pointwise(x, self.weight, self.bias, "none", [], "")
-        return y
+        y = (self.weight @ x.T).T.contiguous()
+        return y if self.bias is None else y.add_(self.bias)
 
 
 class RMSNorm(nn.Module):

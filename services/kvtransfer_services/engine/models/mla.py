@@ -31,7 +31,7 @@ class LatentAttention(nn.Module):
             self.q_b_proj = Linear(shape.query_rank, heads * query_dim)
         self.kv_a_proj_with_mqa = Linear(size, shape.rank + shape.rope_dim, bias)
         self.kv_a_layernorm = RMSNorm(shape.rank, _NORM_EPS)
-        self.kv_b_proj = Linear(shape.rank, heads * (shape.nope_dim + shape.value_dim), plain=True)
+        self.kv_b_proj = Linear(shape.rank, heads * (shape.nope_dim + shape.value_dim))
         self.o_proj = Linear(heads * shape.value_dim, size, bias)
 
     def write(self, x: Tensor, batch: Batch, rotate: Rotation) -> Tensor:
