@@ -32,38 +32,50 @@ def attention(device: torch.device, block_size: int, tokens: int, batch: int) ->
     requests = [Request([0] * tokens, blocks=blocks[row::batch]) for row in range(batch)]
     spans = [Span(request, tokens - 1, tokens) for request in requests]
     [segment] = Batch(spans, {(0, "latent"): plane}, block_size).segments
-    source = torch.empty(1 << 28, dtype=torch.int32, device=device).random_()
-    target = torch.empty_like(source)
     with torch.cuda.device(device):
-        ours = _seconds(lambda: attend(queries, plane, _RANK, segment, Pattern(), 192**-0.5))
-        copy = _seconds(lambda: target.copy_(source))
-    rate, limit = batch * tokens * plane[0].nbytes / ours, 2 * source.nbytes / copy
+        ours = _graphed(lambda: attend(queries, plane, _RANK, segment, Pattern(), 192**-0.5))
+        limit = _bandwidth(device)
+    rate = batch * tokens * plane[0].nbytes / ours
     return {
         "hardware": hardware(device),
         "tokens": tokens,
         "batch": batch,
         "us": ours * 1e6,
         "gb_per_s": rate / 1e9,
-        "copy_read_and_write_gb_per_s": limit / 1e9,
+        "limit_gb_per_s": limit / 1e9,
         "of_limit": rate / limit,
     }
 
 
-def _seconds(work: Callable[[], object]) -> float:
+def _bandwidth(device: torch.device) -> float:
+    """Bytes per second, read and written: the better of a large copy and a large sum."""
+    source = torch.randn(1 << 29, device=device)
+    target = torch.empty_like(source)
+    # Not in a graph, where a copy runs a third slower and would flatter us.
+    copy, read = _seconds(lambda: target.copy_(source)), _seconds(source.sum)
+    return source.nbytes / min(copy / 2, read)
+
+
+def _graphed(work: Callable[[], object]) -> float:
     """In a graph, as the engine runs it, so that Python's time to launch does not count."""
     work()
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         for _ in range(_LAUNCHES):
             work()
+    return _seconds(graph.replay) / _LAUNCHES
+
+
+def _seconds(work: Callable[[], object]) -> float:
     times = []
     for _ in range(9):
         began, ended = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        work()  # Keeps the device busy while the timed one is launched.
         began.record()
-        graph.replay()
+        work()
         ended.record()
         ended.synchronize()
         times.append(began.elapsed_time(ended))
-    return float(median(times)) / 1e3 / _LAUNCHES
+    return float(median(times)) / 1e3
 
 
 def memory(settings: EngineSettings, tokens: int) -> Figures:

@@ -34,7 +34,8 @@ def prefill(settings: EngineSettings, tokens: int, repeats: int) -> Figures:
         "tokens": tokens,
         "ms": ours * 1e3,
         "transformers_ms": theirs * 1e3,
-        "speedup": theirs / ours,
+        # Neighbours in time suffer alike from a busy machine.
+        "speedup": median(peer_time / our_time for our_time, peer_time in pairs[1:]),
     }
 
 
@@ -45,9 +46,8 @@ def decode(
     ours, theirs = [], {}
     with _rivals(settings, batches[0] * (tokens + _NEW_TOKENS)) as (engine, peer):
         prompts = [new_prompt(engine, tokens) for _ in range(max(batches))]
-        generate(
-            engine, prompts[: batches[0]], 1
-        )  # The prefix cache then leaves little but decode.
+        # From now on the prefix cache leaves little but decode.
+        generate(engine, prompts[: batches[0]], 1)
         for name, options in peer.settings(compiled):
             times = []
             for _ in range(1 + repeats):
