@@ -50,6 +50,7 @@ def test_a_request_that_is_preempted_while_it_is_scored_scores_each_token_once(l
     expected = reference_logits(llama, prompt).log_softmax(dim=-1)[range(89), prompt[1:]]
     assert [each.logprob for each in step.prompt_logprobs] == pytest.approx(expected, abs=1e-4)
     assert (engine.scheduler.preemptions, len(collect(older)[0])) == (1, 40)
+    assert step.cached_tokens == 0  # What it found on its return, it had computed itself.
 
 
 @pytest.mark.gpu

@@ -1,10 +1,12 @@
 import json
+import os
 from pathlib import Path
 
 import pytest
 import torch
 
 from kvtransfer.errors import ConfigError, UnsupportedModelError
+from kvtransfer_services.engine import memory
 from kvtransfer_services.engine.resolve import resolve
 from kvtransfer_services.engine.settings import EngineSettings
 
@@ -72,6 +74,31 @@ def test_the_default_pool_is_modest_unless_the_length_asked_for_needs_more(resol
     assert default.max_model_len < 1 << 21
     assert resolved(long, max_model_len=1 << 21).num_blocks == (1 << 21) // 16
     assert resolved(max_num_seqs=2).num_blocks == 2 * 1024 // 16
+
+
+def test_the_default_pool_follows_free_memory_and_is_logged(llama, start, monkeypatch, caplog):
+    weights = Path(llama, "model.safetensors").stat().st_size
+    block_bytes = 3 * 2 * 16 * 32 * 4
+    caplog.set_level("INFO")
+    for blocks in (10, 30):
+        free = weights + 4 * blocks * block_bytes
+        monkeypatch.setattr(f"{resolve.__module__}.free_bytes", lambda _, free=free: free)
+        assert start(llama, num_blocks=None).pool.total == blocks
+        assert f"has {blocks} blocks of 16 tokens" in caplog.text
+        assert f"max_model_len is {16 * blocks}" in caplog.text
+
+
+def test_a_container_limit_bounds_free_memory(tmp_path, monkeypatch):
+    monkeypatch.setattr(memory, "_CGROUP", tmp_path)
+    (tmp_path / "memory.stat").write_text("anon 300\nfile 5000\nshmem 200\n")
+    (tmp_path / "memory.max").write_text("9000\n")
+    assert memory.free_bytes(torch.device("cpu")) == 8500
+    (tmp_path / "memory.max").write_text("max\n")
+    assert (
+        9000
+        < memory.free_bytes(torch.device("cpu"))
+        < os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    )
 
 
 def test_the_default_dtype_suits_the_device(device, resolved):
