@@ -1,7 +1,8 @@
 """Add disaggregation to a plain transformers loop: a worker prefills, and we decode.
 
 kvtransfer prefill --model HuggingFaceTB/SmolLM2-135M-Instruct --port 7100 &
-python examples/transformers_decode.py HuggingFaceTB/SmolLM2-135M-Instruct 127.0.0.1:7100 "Once"
+python examples/transformers_decode.py HuggingFaceTB/SmolLM2-135M-Instruct 127.0.0.1:7100 \\
+    "Once upon a time"
 """
 
 import sys

@@ -25,8 +25,8 @@ from kvtransfer.plan.copy import Axis
 _BATCH = 512
 _PREFETCH_BYTES = 2048
 _ITEM_BYTES = 256 << 10
-_PARALLEL_BYTES = 4 << 20
-"""Below this, waking a thread costs more than it saves."""
+_PARALLEL_BYTES = 5 << 20
+"""Below this, waking a thread costs more than it saves. A transport's chunks are below it."""
 _SPINS = 20_000
 
 

@@ -92,12 +92,16 @@ class Group:
         """A token's row on the rank that holds it."""
         if self.ranks == 1:
             return token
+        if self.interleave == 1:  # The usual case, and a remainder is slow.
+            return token // self.ranks
         return token // (self.interleave * self.ranks) * self.interleave + token % self.interleave
 
     def token(self, row: _Position) -> _Position:
         """The token in a row of this rank."""
         if self.ranks == 1:
             return row
+        if self.interleave == 1:
+            return row * self.ranks + self.rank
         turn = row // self.interleave * self.ranks + self.rank
         return turn * self.interleave + row % self.interleave
 
