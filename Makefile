@@ -7,7 +7,7 @@ protoc = $(BIN)/python -m grpc_tools.protoc -Iproto \
 
 export HF_HUB_DISABLE_TELEMETRY = 1
 
-.PHONY: demo setup check test test-gpu test-network test-rdma proto
+.PHONY: demo setup check test test-chaos test-gpu test-network test-rdma proto
 
 demo: setup
 	$(BIN)/kvtransfer demo
@@ -32,6 +32,9 @@ check: setup
 
 test: setup
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+
+test-chaos: setup
+	$(BIN)/python -m pytest -m chaos
 
 test-network: setup
 	@PATH="$$PATH:/usr/sbin:/sbin"; unshare --net --map-root-user ip link set lo up || \
