@@ -1,6 +1,7 @@
 """What the blocking and the asyncio client share: their settings and their requests."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 from kvtransfer.client.values import Sampling, check_logprobs
@@ -10,6 +11,9 @@ from kvtransfer.rpc.codec import prompt_to_proto
 from kvtransfer.rpc.ticket import Ticket
 from kvtransfer.rpc.trust import Address, Trust
 from kvtransfer.rpc.v1 import connector_pb2, connector_pb2_grpc, worker_pb2, worker_pb2_grpc
+
+# A prompt goes to prefill and then to decode, and its tokens are most of the work of either call.
+_encode = lru_cache(maxsize=16)(prompt_to_proto)
 
 
 class Calls:
@@ -29,7 +33,7 @@ class Calls:
         return self._worker.Watch(worker_pb2.WatchRequest(), metadata=self._metadata)
 
     def offer_cached(self, prompt: Prompt | Sequence[int], timeout: float) -> Any:
-        request = prompt_to_proto(Prompt.of(prompt))
+        request = _encode(Prompt.of(prompt))
         return self._worker.OfferCached(request, timeout=timeout, metadata=self._metadata)
 
     def prefill(
@@ -43,7 +47,7 @@ class Calls:
         check_logprobs("prompt_logprobs", prompt_logprobs)
         request = worker_pb2.PrefillRequest(
             request_id=request_id,
-            prompt=prompt_to_proto(Prompt.of(prompt)),
+            prompt=_encode(Prompt.of(prompt)),
             prompt_logprobs=prompt_logprobs,
             ticket=ticket.to_proto() if ticket else None,
         )
@@ -64,7 +68,7 @@ class Calls:
         try:
             request = worker_pb2.DecodeRequest(
                 request_id=request_id,
-                prompt=prompt_to_proto(Prompt.of(prompt)),
+                prompt=_encode(Prompt.of(prompt)),
                 sampling=sampling.to_proto() if sampling else None,
                 ticket=ticket.to_proto() if ticket else None,
                 prompt_logprobs=prompt_logprobs,

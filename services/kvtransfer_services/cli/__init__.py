@@ -5,7 +5,15 @@ import sys
 import typer
 
 from kvtransfer.errors import ConfigError, KVTransferError
-from kvtransfer_services.cli import bench, bench_engine, bench_trace, doctor, plan, serving
+from kvtransfer_services.cli import (
+    bench,
+    bench_engine,
+    bench_router,
+    bench_trace,
+    doctor,
+    plan,
+    serving,
+)
 from kvtransfer_services.cli.options import read_environment
 from kvtransfer_services.cli.process import ERROR_PREFIX, die_with_parent
 
@@ -25,6 +33,7 @@ app.command()(serving.router)
 app.command()(plan.plan)
 app.command()(doctor.doctor)
 bench.app.command()(bench_engine.engine)
+bench.app.command()(bench_router.router)
 bench.app.command()(bench_trace.trace)
 app.add_typer(bench.app, name="bench")
 

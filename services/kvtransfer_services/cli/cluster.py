@@ -58,7 +58,9 @@ def launch(blueprint: Blueprint, on_line: Callable[[str, str], None]) -> Iterato
     members: list[Member] = []
 
     def start(name: str, role: str, settings: RouterSettings | WorkerSettings) -> Address:
-        address = Address(settings.host, settings.port or ports.enter_context(_free(settings.host)))
+        address = Address(
+            settings.host, settings.port or ports.enter_context(free_port(settings.host))
+        )
         arguments, secrets = invocation(replace(settings, port=address.port))
         child = Child(name, [role, *arguments], _environment() | secrets, on_line)
         members.append(Member(role, address, child))
@@ -77,7 +79,7 @@ def launch(blueprint: Blueprint, on_line: Callable[[str, str], None]) -> Iterato
 
 
 @contextmanager
-def _free(host: str) -> Iterator[int]:
+def free_port(host: str) -> Iterator[int]:
     """A free port, held so that no one else is given it while a child takes seconds to start.
 
     The child can still listen there, because this socket allows reuse and never listens itself.

@@ -24,6 +24,7 @@ from kvtransfer_services.router.logprobs import Json
 from kvtransfer_services.router.metrics import Metrics
 from kvtransfer_services.router.replies import ChatReply, CompletionReply, Reply
 from kvtransfer_services.router.responses import GeneratedResponse
+from kvtransfer_services.router.route import BodyRoute
 from kvtransfer_services.router.schema import ChatRequest, CompletionRequest, GenerationRequest
 from kvtransfer_services.router.settings import RouterSettings
 from kvtransfer_services.router.tokenizer import Tokenizer
@@ -80,13 +81,14 @@ def _openai_routes(model: str, generator: Generator) -> APIRouter:
         reply = kind(request_id, model, generator.tokenizer, request, orders)
         return GeneratedResponse(reply, generator.run(request, orders), request.stream)
 
-    @routes.post("/completions")
     async def completions(request: CompletionRequest) -> Response:
         return await answer(request, CompletionReply)
 
-    @routes.post("/chat/completions")
     async def chat_completions(request: ChatRequest) -> Response:
         return await answer(request, ChatReply)
+
+    for path, endpoint in (("/completions", completions), ("/chat/completions", chat_completions)):
+        routes.add_api_route(path, endpoint, methods=["POST"], route_class_override=BodyRoute)
 
     @routes.get("/models")
     async def models() -> Json:

@@ -3,6 +3,7 @@
 import gc
 import logging
 import math
+import os
 import resource
 import signal
 import socket
@@ -66,6 +67,8 @@ def serve(settings: RouterSettings) -> None:
 
 def _prepare_process() -> None:
     gc.freeze()  # Or every full collection would stall the streams to walk our imports.
+    # Each call encodes one text, and handing that to a pool of threads only delays it.
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     # Each stream is a file, and the usual soft limit is 1,024 of them.
     with suppress(ValueError):
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)

@@ -99,8 +99,11 @@ class Dispatcher:
                 async for step in steps:
                     if step.handoff:
                         step, scores = await self._arrive(order, step, source)
+                    if finished := _deliver(trip, step, scores):
+                        await asyncio.sleep(0)  # The client's answer goes before our books.
+                    if step.handoff:
                         await first_leg.aclose()
-                    if await self._deliver(trip, decode.worker, step, scores):
+                    if finished and await self._finish(trip, decode.worker, step):
                         return
         if trip.progress.unfinished:
             raise PeerUnavailableError(f"{decode.worker.address} ended without a finish reason")
@@ -146,16 +149,9 @@ class Dispatcher:
             step = replace(step, cached_tokens=min(source.call.cached_tokens, pulled))
         return step, scores
 
-    async def _deliver(
-        self, trip: _Trip, worker: Worker, step: Step, scores: tuple[Logprobs, ...]
-    ) -> bool:
-        """Returns whether the call must be cut short, as nothing more is wanted of it."""
+    async def _finish(self, trip: _Trip, worker: Worker, step: Step) -> bool:
+        """A sample is done. Returns whether the call must be cut short, as no other goes on."""
         progress = trip.progress
-        if step.sample not in progress.unfinished:
-            return False
-        progress.add(step)
-        if not trip.sink(replace(step, prompt_logprobs=scores) if scores else step):
-            return False
         whole = trip.order.chains.continued(worker.space, progress.finish(step.sample))
         worker.expect(whole)()
         if not step.finish_reason and progress.unfinished:
@@ -169,6 +165,14 @@ class Dispatcher:
         log.warning("%s leaves %s worker %s: %s", trip.order.id, worker.role, worker.address, error)
         self.metrics.failovers.labels(worker.role).inc()
         trip.failed.add(worker)
+
+
+def _deliver(trip: _Trip, step: Step, scores: tuple[Logprobs, ...]) -> bool:
+    """Returns whether the step finished its sample. One that was dropped may send a few more."""
+    if step.sample not in trip.progress.unfinished:
+        return False
+    trip.progress.add(step)
+    return trip.sink(replace(step, prompt_logprobs=scores) if scores else step)
 
 
 def _without(failed: set[Worker], workers: list[Worker]) -> list[Worker]:

@@ -88,9 +88,8 @@ def failure_of(error: Exception) -> Failure:
 
 
 def _malformed(problem: Mapping[str, Any]) -> Failure:
-    field = ".".join(map(str, problem["loc"][1:]))
-    if not field or problem["type"] == "json_invalid":
-        return Failure(400, "the body must be a JSON object, with Content-Type: application/json")
+    field = ".".join(map(str, problem["loc"]))
     if problem["type"] == "extra_forbidden":
         return Failure(400, f"{field} is not supported; omit it", "unsupported_parameter", field)
-    return Failure(400, f"{field}: {problem['msg'].removeprefix('Value error, ')}", param=field)
+    message = problem["msg"].removeprefix("Value error, ")
+    return Failure(400, f"{field or 'the body'}: {message}", param=field or None)

@@ -84,7 +84,8 @@ class Fleet:
 
     async def describe(self, worker: Worker) -> WorkerInfo | None:
         """Its counters as they are now, without waiting long for a frozen worker."""
-        if worker.info and not worker.silence:
+        # One that is no longer listed may be closed at any moment, and must not be kept from it.
+        if worker.info and not worker.silence and (worker.role, worker.address) in self._listed:
             with suppress(TimeoutError, KVTransferError):
                 async with asyncio.timeout(DESCRIBE_TIMEOUT):
                     with Claim(worker, 0, seats=0):

@@ -33,11 +33,14 @@ class Chain:
         self._sampled: dict[int, tuple[list[int], list[int]]] = {}
 
     def sampled(self, stride: int) -> tuple[list[int], list[int]]:
-        """The keys that `stride` divides, and the tokens covered by none, one, two... of them."""
+        """The keys that `stride` divides, last first, and the tokens that each covers; then 0."""
         if stride not in self._sampled:
-            kept = [at for at, key in enumerate(self.keys) if not key % stride]
-            covered = [0, *((at + 1) * self._block_size for at in kept)]
-            self._sampled[stride] = [self.keys[at] for at in kept], covered
+            keys, size = self.keys, self._block_size
+            kept = [at for at in reversed(range(len(keys))) if not keys[at] % stride]
+            self._sampled[stride] = (
+                [keys[at] for at in kept],
+                [(at + 1) * size for at in kept] + [0],
+            )
         return self._sampled[stride]
 
 
@@ -97,6 +100,9 @@ class PrefixIndex:
 
     def match(self, chain: Chain) -> int:
         """How many of a prompt's tokens are held."""
-        (keys, covered), held, expected = chain.sampled(self._stride), self._held, self._expected
-        # A cache evicts a prompt from its end, so the first key that is missing can be bisected.
-        return covered[bisect_left(keys, True, key=lambda k: k not in held and k not in expected)]
+        keys, covered = chain.sampled(self._stride)
+        # A cache evicts a prompt from its end, so the last key that it holds can be bisected.
+        found = bisect_left(keys, True, key=self._held.__contains__)
+        if self._expected:
+            found = bisect_left(keys, True, 0, found, key=self._expected.__contains__)
+        return covered[found]

@@ -2,8 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
-from dataclasses import dataclass
+from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
 
 from kvtransfer.client import Logprobs
 from kvtransfer.client.aio import AsyncPrefill
@@ -12,17 +11,44 @@ from kvtransfer.rpc.ticket import Ticket
 from kvtransfer_services.router.order import Order
 from kvtransfer_services.router.worker import Claim, Worker
 
+FOLLOW_AFTER = 0.01
+"""Seconds before a prefill's progress is read. Until then decode's call has the router to itself,
+and a prefill that is over by then costs no reads at all."""
 
-@dataclass(frozen=True)
+
 class Prefilling:
-    call: AsyncPrefill
-    done: "asyncio.Task[tuple[Logprobs, ...] | KVTransferError]"
+    """Takes a prompt's tokens off its worker's backlog as they are computed."""
+
+    def __init__(self, call: AsyncPrefill, claim: Claim, tokens: int) -> None:
+        self.call, self._claim, self._tokens = call, claim, tokens
+        self._following: asyncio.Task[tuple[Logprobs, ...] | KVTransferError] | None = None
+        self._timer = asyncio.get_running_loop().call_later(FOLLOW_AFTER, self._follow)
+        self._advance(call.cached_tokens)
 
     async def scores(self) -> tuple[Logprobs, ...]:
         """Wait until the prompt is computed."""
-        if isinstance(result := await self.done, KVTransferError):
+        if isinstance(result := await self._follow(), KVTransferError):
             raise result
         return result
+
+    def close(self) -> None:
+        (self._following or self._timer).cancel()
+
+    def _follow(self) -> asyncio.Task[tuple[Logprobs, ...] | KVTransferError]:
+        self._timer.cancel()
+        self._following = self._following or asyncio.create_task(self._wait())
+        return self._following
+
+    async def _wait(self) -> tuple[Logprobs, ...] | KVTransferError:
+        """A failure is returned, as it matters only for scores: decode recomputes what it lacks."""
+        with self._claim:
+            try:
+                return await self.call.wait(self._advance)
+            except KVTransferError as error:
+                return error
+
+    def _advance(self, computed: int) -> None:
+        self._claim.resize(self._tokens - computed)
 
 
 @asynccontextmanager
@@ -45,10 +71,7 @@ async def prefill(
                     request_id=order.id,
                 )
             )
-        claim.resize(tokens - call.cached_tokens)
-        done = asyncio.create_task(_follow(call, claim, tokens))
-        stack.callback(done.cancel)
-        yield Prefilling(call, done)
+        yield stack.enter_context(closing(Prefilling(call, claim, tokens)))
 
 
 @asynccontextmanager
@@ -60,14 +83,3 @@ async def _offer(holder: Worker | None, order: Order) -> AsyncIterator[Ticket | 
             with suppress(KVTransferError):  # Then prefill computes those tokens too.
                 ticket = await stack.enter_async_context(holder.client.offer_cached(order.context))
         yield ticket
-
-
-async def _follow(
-    call: AsyncPrefill, claim: Claim, tokens: int
-) -> tuple[Logprobs, ...] | KVTransferError:
-    """A failure is returned, as it matters only for scores: decode recomputes what it misses."""
-    with claim:
-        try:
-            return await call.wait(lambda computed: claim.resize(tokens - computed))
-        except KVTransferError as error:
-            return error

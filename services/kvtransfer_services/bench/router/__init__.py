@@ -1,0 +1,1 @@
+"""What the router itself costs, against workers that answer at once, and beside `vllm-router`."""

@@ -1,0 +1,145 @@
+"""The three loads that a running router is put under."""
+
+import asyncio
+import random
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from contextlib import ExitStack, asynccontextmanager
+from functools import partial
+from itertools import accumulate, pairwise
+from statistics import median
+
+import grpc
+
+from kvtransfer.rpc.v1 import worker_pb2 as pb
+from kvtransfer.rpc.v1 import worker_pb2_grpc
+from kvtransfer_services.bench.router.client import completion, connect
+from kvtransfer_services.bench.router.mock import INTERVAL
+from kvtransfer_services.bench.router.rig import HOST, Subject
+from kvtransfer_services.router.tokenizer import Tokenizer
+
+Figures = dict[str, float]
+_Timed = Callable[[], Awaitable[object]]
+
+_ROUND = 50
+"""Requests of one kind in a row. The first round warms up."""
+_STREAM_TOKENS = 40
+_CONNECTIONS = 32
+
+
+def _prompt(tokenizer: Tokenizer, tokens: int) -> list[int]:
+    return random.choices(range(tokenizer.vocab_size), k=tokens)
+
+
+def _words(tokenizer: Tokenizer) -> list[str]:
+    """Each is one token, so that a text's length is known."""
+    spelled = (tokenizer.decode([token]) for token in range(min(tokenizer.vocab_size, 8192)))
+    words = [word for word in spelled if word.isascii() and word[:1] == " " and word[1:].isalpha()]
+    return words or list("abcdefghijklmnopqrstuvwxyz")
+
+
+async def latency(subject: Subject, tokenizer: Tokenizer, tokens: int, count: int) -> Figures:
+    """One request at a time, in turn through the router and straight to both workers."""
+    times: dict[str, list[float]] = {"direct": [], "ids": [], "text": []}
+    words, direct = _words(tokenizer), _over_grpc if subject.over_grpc else _over_http
+    async with connect(subject.port) as router, direct(subject.workers) as both_legs:
+
+        def routed(prompt: object) -> _Timed:
+            return partial(router.ask, completion({"prompt": prompt, "max_tokens": 1}))
+
+        ways: dict[str, Callable[[], _Timed]] = {
+            "direct": lambda: both_legs(_prompt(tokenizer, tokens)),
+            "ids": lambda: routed(_prompt(tokenizer, tokens)),
+            "text": lambda: routed("".join(random.choices(words, k=tokens))),
+        }
+        while len(times["text"]) < _ROUND + count:
+            for name, prepare in ways.items():
+                for _ in range(_ROUND):
+                    way, began = prepare(), time.perf_counter()
+                    await way()
+                    times[name].append((time.perf_counter() - began) * 1e3)
+
+    base, ids_ms, text_ms = (median(each[_ROUND:]) for each in times.values())
+    return {
+        "direct_ms": base,
+        "routed_ms": ids_ms,
+        "added_ms": ids_ms - base,
+        "added_for_text_ms": text_ms - base,
+    }
+
+
+@asynccontextmanager
+async def _over_http(ports: Sequence[int]) -> AsyncIterator[Callable[[list[int]], _Timed]]:
+    async def call(request: bytes) -> None:
+        await prefill.ask(request, b"local")
+        await decode.ask(request, b"local")
+
+    async with connect(ports[0]) as prefill, connect(ports[1]) as decode:
+        yield lambda ids: partial(call, completion({"prompt": ids, "max_tokens": 1}))
+
+
+@asynccontextmanager
+async def _over_grpc(ports: Sequence[int]) -> AsyncIterator[Callable[[list[int]], _Timed]]:
+    """On blocking stubs that start no thread. That is gRPC's fastest, and flatters us least."""
+    ended: list[Iterator[object]] = []
+
+    async def call(prompt: pb.Prompt) -> None:
+        ticket = next(events := prefill.Prefill(pb.PrefillRequest(prompt=prompt))).ticket
+        request = pb.DecodeRequest(prompt=prompt, ticket=ticket, sampling=sampling)
+        next(steps := decode.Decode(request))
+        ended.extend((events, steps))
+
+    def prepare(ids: list[int]) -> _Timed:
+        while ended:
+            list(ended.pop())
+        return partial(call, pb.Prompt(tokens=ids))
+
+    sampling, options = pb.Sampling(max_tokens=1), [("SingleThreadedUnaryStream", 1)]
+    with ExitStack() as stack:
+        targets = (f"{HOST}:{port}" for port in ports)
+        channels = (stack.enter_context(grpc.insecure_channel(each, options)) for each in targets)
+        prefill, decode = map(worker_pb2_grpc.WorkerStub, channels)
+        yield prepare
+
+
+async def streams(subject: Subject, tokenizer: Tokenizer, tokens: int, count: int) -> Figures:
+    """All are sent at once, and each lasts ten seconds."""
+
+    async def stream(request: bytes) -> list[float]:
+        async with connect(subject.port) as router:
+            await router.ask(request)
+            return [at for at, piece in router.pieces for _ in range(piece.count(b'"choices"'))]
+
+    fields = {"max_tokens": _STREAM_TOKENS, "stream": True}
+    requests = [completion({"prompt": _prompt(tokenizer, tokens)} | fields) for _ in range(count)]
+    began = time.perf_counter()
+    arrivals = await asyncio.gather(*map(stream, requests))
+    edges = sorted(edge for times in arrivals for edge in ((times[0], 1), (times[-1], -1)))
+    gaps = sorted(later - earlier for times in arrivals for earlier, later in pairwise(times))
+    return {
+        "complete": sum(len(times) == _STREAM_TOKENS for times in arrivals),
+        "most_at_once": max(accumulate(change for _, change in edges)),
+        "all_begun_s": max(times[0] for times in arrivals) - began,
+        "token_delay_p50_ms": (median(gaps) - INTERVAL) * 1e3,
+        "token_delay_p99_ms": (gaps[len(gaps) * 99 // 100] - INTERVAL) * 1e3,
+        "resident_mib": subject.resident_mib,
+    }
+
+
+async def memory(subject: Subject, tokenizer: Tokenizer, tokens: int, count: int) -> Figures:
+    """Resident memory as unique prompts go by. The first tenth of them fills the index."""
+    words, sent, figures = _words(tokenizer), 0, {}
+
+    async def send(until: int) -> None:
+        nonlocal sent
+        async with connect(subject.port) as router:
+            while sent < until:
+                sent += 1
+                text = "".join(random.choices(words, k=tokens))
+                await router.ask(completion({"prompt": text, "max_tokens": 1, "cache_salt": "a"}))
+
+    began = time.perf_counter()
+    for until in (count // 10, count // 2, count):
+        await asyncio.gather(*(send(until) for _ in range(_CONNECTIONS)))
+        figures[f"mib_after_{until}"] = subject.resident_mib
+    return figures | {"requests_per_s": count / (time.perf_counter() - began)}

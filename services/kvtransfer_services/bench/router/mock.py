@@ -1,0 +1,136 @@
+"""A process of workers without a model: ours over gRPC, and vLLM's over HTTP for the peer.
+
+Both kinds give each request's first token at once, and the others `INTERVAL` apart.
+"""
+
+import asyncio
+import json
+import secrets
+import socket
+import sys
+from collections.abc import AsyncIterator
+
+import grpc
+import uvicorn
+import uvloop
+from starlette.applications import Starlette
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response, StreamingResponse
+from starlette.routing import Route
+
+from kvtransfer.client import WorkerInfo
+from kvtransfer.client.values import short_key
+from kvtransfer.keys import Prompt, block_keys, root_key
+from kvtransfer.layout import KVLayout
+from kvtransfer.rpc.ticket import Source, Ticket
+from kvtransfer.rpc.trust import Address
+from kvtransfer.rpc.v1 import worker_pb2 as pb
+from kvtransfer.rpc.v1 import worker_pb2_grpc
+
+INTERVAL = 0.25
+_TOKEN = 1000
+_TICKET = Ticket("mock", b"", 1, (Source(Address("127.0.0.1", 1), b"", b"", 8),)).to_proto()
+
+
+class _Worker(worker_pb2_grpc.WorkerServicer):
+    """It caches each salted prompt and never evicts, which is the worst case for an index."""
+
+    def __init__(self, role: str, layout: KVLayout) -> None:
+        self._layout, self._uncached = layout, list[pb.Prompt]()
+        self._info = WorkerInfo(
+            role=role,
+            layout=layout,
+            max_model_len=1 << 20,
+            blocks_total=0,
+            blocks_in_use=0,
+            leases=0,
+            requests_total=0,
+            prompt_tokens_computed=0,
+            tokens_pulled=0,
+            pull_failures={},
+            fallbacks={},
+            instance=secrets.token_hex(8),
+            max_requests=1 << 20,
+            allow_lossy=False,
+        ).to_proto()
+
+    async def Watch(self, request: object, context: object) -> AsyncIterator[pb.Report]:
+        yield pb.Report(info=self._info)
+        while True:
+            await asyncio.sleep(0.02)
+            prompts, self._uncached = self._uncached, []
+            if prompts:
+                yield pb.Report(stored=[key for prompt in prompts for key in self._keys(prompt)])
+
+    async def Prefill(
+        self, request: pb.PrefillRequest, context: object
+    ) -> AsyncIterator[pb.PrefillEvent]:
+        self._cache(request.prompt)
+        yield pb.PrefillEvent(ticket=_TICKET)
+        yield pb.PrefillEvent(done={})
+
+    async def Decode(self, request: pb.DecodeRequest, context: object) -> AsyncIterator[pb.Step]:
+        self._cache(request.prompt)
+        handoff = pb.Handoff(route="disaggregated" if request.HasField("ticket") else "local")
+        async for at, reason in _pace(request.sampling.max_tokens):
+            yield pb.Step(tokens=[_TOKEN], finish_reason=reason, handoff=None if at else handoff)
+
+    def _cache(self, prompt: pb.Prompt) -> None:
+        if prompt.salt:
+            self._uncached.append(prompt)
+
+    def _keys(self, prompt: pb.Prompt) -> list[int]:
+        layout = self._layout
+        root = root_key(layout.model, layout.planes[0].dtype, Prompt((), prompt.salt))
+        return list(map(short_key, block_keys(root, prompt.tokens, layout.groups[0].block_size)))
+
+
+async def _pace(count: int) -> AsyncIterator[tuple[int, str | None]]:
+    for at in range(count):
+        if at:
+            await asyncio.sleep(INTERVAL)
+        yield at, "length" if at == count - 1 else None
+
+
+async def _complete(request: Request) -> Response:
+    asked = json.loads(await request.body())
+    handed = asked.get("kv_transfer_params") or {}
+    route = "disaggregated" if handed.get("do_remote_prefill") else "local"
+
+    def body(reason: str | None) -> dict[str, object]:
+        choice = {"index": 0, "text": "a", "logprobs": None, "finish_reason": reason}
+        return {"id": "mock", "choices": [choice], "kv_transfer": {"route": route}}
+
+    async def events() -> AsyncIterator[str]:
+        async for _, reason in _pace(asked["max_tokens"]):
+            yield f"data: {json.dumps(body(reason))}\n\n"
+        yield "data: [DONE]\n\n"
+
+    if asked.get("stream"):
+        return StreamingResponse(events(), media_type="text/event-stream")
+    return JSONResponse(body("length") | {"kv_transfer_params": {"do_remote_prefill": True}})
+
+
+async def _health(request: Request) -> Response:
+    return JSONResponse({})
+
+
+async def _serve(model: str) -> None:
+    """Prints the ports: prefill's and decode's over gRPC, and then over HTTP."""
+    layout, servers, ports = KVLayout.from_model(model, block_size=16), [], []
+    for role in ("prefill", "decode"):
+        servers.append(server := grpc.aio.server())
+        worker_pb2_grpc.add_WorkerServicer_to_server(_Worker(role, layout), server)
+        ports.append(server.add_insecure_port("127.0.0.1:0"))
+        await server.start()
+    routes = [Route("/v1/completions", _complete, methods=["POST"]), Route("/health", _health)]
+    config = uvicorn.Config(
+        Starlette(routes=routes), log_level="error", timeout_keep_alive=3600, backlog=4096
+    )
+    listeners = [socket.create_server(("127.0.0.1", 0)) for _ in servers]
+    print(*ports, *(listener.getsockname()[1] for listener in listeners), flush=True)
+    await uvicorn.Server(config).serve(listeners)
+
+
+if __name__ == "__main__":
+    uvloop.run(_serve(sys.argv[1]))
