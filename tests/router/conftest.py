@@ -12,7 +12,7 @@ from kvtransfer_services.router import fleet
 from kvtransfer_services.router.app import create_app
 from kvtransfer_services.router.settings import TOKENIZER_FILES, RouterSettings
 from kvtransfer_services.router.tokenizer import Tokenizer
-from tests.checkpoints import SMOLLM2
+from tests.checkpoints import SMOLLM2, write_checkpoint
 from tests.cluster import Router
 from tests.router.fakes import FakeWorker
 from tests.waiting import wait_until
@@ -24,6 +24,11 @@ def model(tmp_path_factory):
     folder = tmp_path_factory.mktemp("router") / "model"
     source = Checkpoint.open(SMOLLM2).download(TOKENIZER_FILES)
     return str(shutil.copytree(source, folder, ignore=shutil.ignore_patterns("*.safetensors")))
+
+
+@pytest.fixture(scope="session")
+def llama(tmp_path_factory):
+    return write_checkpoint("llama", tmp_path_factory.mktemp("llama"))
 
 
 @pytest.fixture(scope="session")
@@ -55,7 +60,7 @@ class Stage(ExitStack):
         for role in ("prefill", "decode"):
             settings.setdefault(role, [w.address for w in workers if w.role == role])
         settings.setdefault("min_remote_tokens", 0)
-        app = create_app(RouterSettings(model=self._model, **settings))
+        app = create_app(RouterSettings(**{"model": self._model} | settings))
         server = uvicorn.Server(uvicorn.Config(app, log_config=None, timeout_graceful_shutdown=1))
         listener = self.enter_context(socket.create_server(("127.0.0.1", 0)))
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

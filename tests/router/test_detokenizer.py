@@ -33,6 +33,7 @@ def test_spaces_survive_a_tokenizer_that_strips_the_first(tmp_path):
     PreTrainedTokenizerFast(tokenizer_object=codec, eos_token="</s>").save_pretrained(tmp_path)
     tokenizer = Tokenizer(Checkpoint("pieces", tmp_path, {}, None))
     assert written(tokenizer, [1], [2, 0, 1, 3, 2, 4, 5, 6, 4, 5, 6, 1]) == " b a  b€€ a"
+    assert b"".join(map(tokenizer.spell, [1, 4, 5, 6, 0])) == " a€</s>".encode()
 
 
 def until_first_stop(text, stops):

@@ -1,19 +1,9 @@
-import http.client
-import json
-from contextlib import closing
-
 import pytest
 
 from kvtransfer import errors
+from tests.router.fakes import MAX_MODEL_LEN
+from tests.router.requests import begin
 from tests.waiting import wait_until
-
-
-def begin(router, **fields):
-    """A request in progress. Closing it disconnects."""
-    connection = http.client.HTTPConnection(router.url.removeprefix("http://"))
-    body = json.dumps({"prompt": "one two three"} | fields)
-    connection.request("POST", "/v1/completions", body, {"Content-Type": "application/json"})
-    return closing(connection)
 
 
 def test_decode_is_called_while_prefill_still_computes(router, prefill):
@@ -68,3 +58,36 @@ def test_idle_workers_take_turns_and_a_busy_one_is_passed_over(stage):
         for _ in range(3):
             router.complete("a")
         assert [len(worker.requests) for worker in workers[2:]] == [3, 5]
+
+
+def test_a_stop_string_drops_one_sample_and_ends_the_call_with_the_last(router, decode):
+    decode.hang_after = 6
+    answer = router.complete("one two three four", n=2, stop=" two")
+    assert [choice["text"] for choice in answer["choices"]] == ["one", "one"]
+    assert decode.dropped == [0]
+
+
+def test_scoring_needs_only_prefill(router, prefill, decode):
+    answer = router.complete([50] * MAX_MODEL_LEN, max_tokens=0)
+    assert (answer["choices"][0]["text"], answer["usage"]["completion_tokens"]) == ("", 0)
+    assert (len(prefill.requests), len(decode.requests)) == (1, 0)
+
+
+def test_the_load_that_other_routers_cause_counts(stage):
+    busy, idle = stage.worker("decode"), stage.worker("decode")
+    router = stage.router(busy, idle)
+    busy.report(requests=3, backlog=5000, stored=[1])
+    wait_until(lambda: router.total("decode", "indexed_blocks"))
+    for _ in range(4):
+        router.complete("a")
+    assert (len(busy.requests), len(idle.requests)) == (0, 4)
+
+
+@pytest.mark.parametrize(("policy", "spread"), [("cache-aware", [0, 4]), ("round-robin", [2, 2])])
+def test_the_policy_decides_whether_a_cached_prefix_attracts(stage, policy, spread):
+    workers, prefix = [stage.worker("prefill"), stage.worker("prefill")], [*range(100, 200)]
+    workers[1].cache = set(workers[1].keys(prefix))
+    router = stage.router(*workers, stage.worker("decode"), policy=policy)
+    for last in range(4):
+        router.complete([*prefix, last], max_tokens=1)
+    assert [len(worker.requests) for worker in workers] == spread

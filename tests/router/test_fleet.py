@@ -1,6 +1,11 @@
+import socket
+
+import pytest
+
 from kvtransfer.layout import Checkpoint
 from tests.cluster import reserved_port
 from tests.router.fakes import MAX_MODEL_LEN
+from tests.router.requests import begin, read
 from tests.waiting import wait_until
 
 
@@ -76,3 +81,103 @@ def test_a_worker_that_does_not_fit_gets_no_traffic_and_the_cluster_says_why(sta
     fit.server.stop()
     wait_until(lambda: router.states()[-1] == "unreachable")
     assert router.states()[0] == "incompatible"
+
+
+def test_a_dtype_that_cannot_be_pulled_is_named_before_any_traffic(stage):
+    prefill, fit = stage.worker("prefill", dtype="float32"), stage.worker("decode", dtype="float32")
+    unfit = stage.worker("decode", dtype="float16")
+    router = stage.router(prefill, unfit, fit)
+    assert router.states() == ["ready", "incompatible", "ready"]
+    assert "float32 at the source and float16" in router.workers()[1]["reason"]
+    assert router.metric("workers", role="decode", state="incompatible") == 1
+    for _ in range(2):
+        router.complete("a")
+    assert not unfit.requests
+
+
+def test_the_index_follows_reports_and_starts_afresh_after_a_gap(stage):
+    worker = stage.worker("decode")
+    worker.cache = {1, 2, 3}
+    router = stage.router(worker)
+
+    def await_indexed(count):
+        wait_until(lambda: router.workers()[0]["indexed_blocks"] == count)
+
+    await_indexed(3)
+    worker.report(stored=[4, 5, 6], evicted=[1])
+    await_indexed(5)
+    worker.cache = {7}
+    worker.break_reports()
+    await_indexed(1)
+
+
+def test_a_draining_worker_gets_no_new_request(stage):
+    leaving, staying = stage.worker("decode"), stage.worker("decode")
+    router = stage.router(leaving, staying)
+    leaving.report(draining=True)
+    wait_until(lambda: router.states() == ["draining", "ready"])
+    for _ in range(2):
+        router.complete("a")
+    assert not leaving.requests
+
+
+@pytest.fixture
+def records(monkeypatch):
+    """What the name `workers.test` resolves to. With none, the lookup fails."""
+    hosts, real = [], socket.getaddrinfo
+
+    def getaddrinfo(host, *rest, **options):
+        if host != "workers.test":
+            return real(host, *rest, **options)
+        if not (now := list(hosts)):
+            raise socket.gaierror(socket.EAI_NONAME, "Name or service not known")
+        return [found for each in now for found in real(each, *rest, **options)]
+
+    monkeypatch.setattr(socket, "getaddrinfo", getaddrinfo)
+    return hosts
+
+
+def listed(router):
+    return {worker["address"]: worker["state"] for worker in router.workers()}
+
+
+def test_workers_join_and_leave_by_their_name(stage, records):
+    port = stage.enter_context(reserved_port())
+    old, new = (stage.worker("decode", host=host, port=port) for host in ("127.0.0.1", "::1"))
+    router = stage.router(decode=[f"workers.test:{port}"])
+    wait_until(lambda: "does not resolve" in router.workers()[0]["reason"])
+    assert not is_ready(router)
+
+    records[:] = ["127.0.0.1"]
+    wait_until(lambda: listed(router) == {old.address: "ready"})
+    old.hang_after = 1
+    with begin(router) as pending:
+        wait_until(lambda: old.calls)
+        records[:] = ["::1"]
+        wait_until(lambda: listed(router) == {old.address: "draining", new.address: "ready"})
+        router.complete("a")
+        old.go_on()
+        assert read(pending)["choices"][0]["text"] == "one two three"
+    assert (len(old.requests), len(new.requests)) == (1, 1)
+    wait_until(lambda: listed(router) == {new.address: "ready"})
+
+
+def test_workers_that_answer_outlast_their_name(stage, records):
+    port = stage.enter_context(reserved_port())
+    records[:] = ["127.0.0.1", "127.0.0.2"]
+    lasting, dying = (stage.worker("decode", host=host, port=port) for host in records)
+    router = stage.router(decode=[f"workers.test:{port}"])
+    wait_until(lambda: router.states() == ["ready", "ready"])
+    records.clear()
+    dying.server.stop()
+    wait_until(lambda: listed(router) == {lasting.address: "ready"})
+
+
+def test_a_worker_with_an_address_in_each_family_counts_once(stage, records):
+    port = stage.enter_context(reserved_port())
+    records[:] = ["127.0.0.1", "::1"]
+    first, _ = (stage.worker("decode", host=host, port=port, instance="one") for host in records)
+    router = stage.router(decode=[f"workers.test:{port}"])
+    wait_until(lambda: router.states() == ["ready", "duplicate"])
+    first.server.stop()
+    wait_until(lambda: router.states() == ["unreachable", "ready"])

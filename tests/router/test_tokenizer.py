@@ -42,3 +42,8 @@ def test_a_missing_or_damaged_tokenizer_is_a_config_error(tmp_path):
     (tmp_path / "tokenizer.json").write_text("{")
     with pytest.raises(ConfigError, match="cannot load the tokenizer of bare"):
         Tokenizer(checkpoint)
+
+
+def test_the_bytes_of_tokens_add_up_to_their_text(tokenizer):
+    text = " naïve 你好 🦙\N{REPLACEMENT CHARACTER}\x00\xad<|im_end|>"
+    assert b"".join(map(tokenizer.spell, tokenizer.encode(text))) == text.encode()

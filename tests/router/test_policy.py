@@ -1,0 +1,29 @@
+import pytest
+
+from kvtransfer.keys import Prompt
+from kvtransfer_services.router.balancer import Balancer, Standing
+from kvtransfer_services.router.index import Chains
+from kvtransfer_services.router.policy import POLICIES, Candidate, cache_aware, choose, least_load
+
+IDLE = Candidate(requests=0, backlog=0, cached=0, rested=1)
+
+
+@pytest.mark.parametrize("policy", POLICIES.values())
+def test_ties_rotate(policy):
+    workers, balancer = [Standing() for _ in range(3)], Balancer(policy)
+    picks = [balancer.pick(workers, Chains(Prompt([7] * n)), n).worker for n in range(1, 7)]
+    assert picks == workers * 2
+
+
+@pytest.mark.parametrize(("backlog", "winner"), [(0, 1), (20_000, 1), (60_000, 0)])
+def test_a_cached_prompt_is_worth_a_wait_longer_than_its_computing_but_not_any(backlog, winner):
+    holder = IDLE._replace(backlog=backlog, cached=10_000)
+    assert choose(cache_aware, [IDLE, holder], 10_000) == winner
+
+
+def test_new_work_goes_to_the_worker_that_has_done_less():
+    assert choose(cache_aware, [IDLE._replace(excess=0.1, rested=2), IDLE], 10_000) == 1
+
+
+def test_least_load_ignores_the_cache():
+    assert choose(least_load, [IDLE._replace(requests=1, cached=10_000), IDLE], 10_000) == 1
