@@ -25,7 +25,7 @@ def show(result: Result) -> None:
         table.add_column(justify=justify, no_wrap=True)
     fastest = max(figure.gb_per_s for figure in result.contenders)
     for figure in result.contenders:
-        bar = Bar(fastest, 0, figure.gb_per_s, width=20, color=_COLOURS.get(figure.name, _GREY))
+        bar = Bar(fastest, 0, figure.gb_per_s, width=14, color=_COLOURS.get(figure.name, _GREY))
         times = f"{figure.median_ms:,.3f} ms", f"{figure.gb_per_s:,.2f} GB/s"
         table.add_row(_label(figure, result), *times, bar)
     Console().print(table)
