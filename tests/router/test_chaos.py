@@ -26,7 +26,7 @@ from tests.waiting import wait_until
 pytestmark = pytest.mark.chaos
 
 CLIENTS = 6
-NEW_TOKENS = 100
+NEW_TOKENS = 250
 PROMPTS = [random_prompt(length) for length in range(200, 800, 75)]
 
 
@@ -78,11 +78,11 @@ def await_answers(routes, count=CLIENTS):
 
 
 def await_fresh_work(cluster, role, index):
-    """Until the worker has just been given a request, so that a fault meets one."""
-    before = cluster.workers(role)[index]["requests_total"]
+    """Until the worker is in the middle of a prompt, or has just begun an answer."""
+    before = cluster.workers(role)[index]["prompt_tokens_computed"]
     wait_until(
         lambda: (
-            (now := cluster.workers(role)[index])["requests_total"] > before
+            (now := cluster.workers(role)[index])["prompt_tokens_computed"] > before
             and now["blocks_in_use"]
         ),
         START_SECONDS,

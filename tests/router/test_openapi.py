@@ -4,6 +4,9 @@ from hypothesis import strategies as st
 
 from tests.cluster import Router
 
+_SHORT = 4
+"""Answers are cut to this, or 128 samples of a whole context would take real workers minutes."""
+
 
 def fuzz(router: Router, examples: int):
     """Sends what the OpenAPI document allows, and what it forbids. Returns the statuses."""
@@ -21,9 +24,13 @@ def fuzz(router: Router, examples: int):
             suppress_health_check=list(HealthCheck),
         )
         def check(case):
-            if isinstance(case.body, dict):
-                case.body.pop("model", None)  # Or nearly all would stop at a 404.
-            response = case.call()
+            if isinstance(body := case.body, dict):
+                body.pop("model", None)  # Or nearly all would stop at a 404.
+                body.setdefault("max_tokens", _SHORT)
+                for name in body.keys() & {"max_tokens", "max_completion_tokens", "min_tokens"}:
+                    if body[name] in range(_SHORT, 1024):
+                        body[name] = _SHORT
+            response = case.call(timeout=120)
             assert response.status_code < 500, response.text
             statuses.add(response.status_code)
 
