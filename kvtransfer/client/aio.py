@@ -18,6 +18,7 @@ from kvtransfer.rpc.status import typed_errors
 from kvtransfer.rpc.ticket import Ticket
 from kvtransfer.rpc.trust import Address
 
+_TICKET_ON_ITS_WAY = 0.25
 _Value = TypeVar("_Value")
 
 
@@ -88,24 +89,35 @@ class AsyncWorkerClient:
         With a `ticket` from `offer_cached`, the worker pulls that much instead of computing it.
         """
         events = self._calls.prefill(prompt, ticket, prompt_logprobs, request_id, timeout)
-        prefill = None
+        opening, spent = asyncio.create_task(self._open(events)), False
         try:
-            with typed_errors(self._address):
-                first = await events.read()
-                offered = self._calls.ticket_in(first)
-            yield (prefill := AsyncPrefill(offered, first.cached_tokens, events, self._address))
+            prefill = await asyncio.shield(opening)
+            yield prefill
+            spent = prefill.spent
         finally:
-            events.cancel()
-            if prefill is not None and not prefill.spent:
+            if spent:
+                events.cancel()
+            else:
                 # In its own task, so that it outlives a cancelled caller and delays no other.
-                task = asyncio.create_task(self._release(prefill.ticket))
+                task = asyncio.create_task(self._give_back(events, opening))
                 self._releases.add(task)
                 task.add_done_callback(self._releases.discard)
 
-    async def _release(self, ticket: Ticket) -> None:
+    async def _open(self, events: Any) -> AsyncPrefill:
+        with typed_errors(self._address):
+            first = await events.read()
+            ticket = self._calls.ticket_in(first)
+        return AsyncPrefill(ticket, first.cached_tokens, events, self._address)
+
+    async def _give_back(self, events: Any, opening: asyncio.Task[AsyncPrefill]) -> None:
+        """Cancelling revokes nothing once the worker is done, so a ticket on its way is awaited."""
         # If this fails, the lease expires by itself.
-        with suppress(KVTransferError), typed_errors(self._address):
-            await self._calls.release(ticket)
+        with suppress(TimeoutError, KVTransferError), typed_errors(self._address):
+            try:
+                prefill = await asyncio.wait_for(opening, _TICKET_ON_ITS_WAY)
+            finally:
+                events.cancel()
+            await self._calls.release(prefill.ticket)
 
     def decode(
         self,

@@ -1,12 +1,13 @@
 """What a worker does for routers: reports, offers of its cache, samples, and draining."""
 
+import asyncio
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
 
 import pytest
 
-from kvtransfer import Prompt
+from kvtransfer import AsyncWorkerClient, Prompt
 from kvtransfer.client.values import short_key
 from kvtransfer.errors import PeerUnavailableError
 from kvtransfer.keys import block_keys, root_key
@@ -108,3 +109,21 @@ def test_a_draining_worker_refuses_new_work_and_serves_its_leases(start, llama):
         assert drained.result() == 0
     assert answer.tokens == reference_tokens(llama, PROMPT, 8)
     assert answer.handoff.route == "disaggregated"
+
+
+def test_a_ticket_that_crosses_its_cancellation_is_given_back(start):
+    node = start("prefill")
+    filler = node.fill_pool()
+
+    async def main():
+        async with AsyncWorkerClient(node.worker.address) as client:
+            waiting = asyncio.create_task(client.prefill(PROMPT).__aenter__())
+            await asyncio.to_thread(node.await_requests, 1)
+            filler.close()
+            # The loop is blocked, so the worker finishes the call before its ticket is read.
+            eventually(lambda: node.info.leases and not node.worker._roster.calls)
+            waiting.cancel()
+            await asyncio.wait([waiting])
+
+    asyncio.run(main())
+    node.await_idle()
