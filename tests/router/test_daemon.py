@@ -1,6 +1,7 @@
 from pathlib import Path
 
 from tests.cluster import Program, Router
+from tests.router.requests import begin, chunks
 from tests.waiting import wait_until
 
 
@@ -11,7 +12,7 @@ def test_a_router_process_serves_without_torch_and_stops_cleanly(stage, model):
         "KVTRANSFER_DECODE": " ".join(worker.address for worker in workers),
         "KVTRANSFER_TOKEN": "secret",
     }
-    with Program("router", "--port", 0, env=env) as program:
+    with Program("router", "--port", 0, "--shutdown-timeout", 0.1, env=env) as program:
         router = Router(program.wait_for(r"serving on (\S+)\n")[1])
         stage.enter_context(router.http)
         wait_until(lambda: router.states() == ["ready", "ready"])
@@ -23,6 +24,13 @@ def test_a_router_process_serves_without_torch_and_stops_cleanly(stage, model):
         assert "tokenizers" in libraries
         assert "libtorch" not in libraries
 
-        program.process.terminate()
+        for worker in workers:
+            worker.hang_after = 1
+        with begin(router, stream=True) as unending:
+            next(stream := chunks(unending))
+            program.process.terminate()
+            assert [chunk["error"]["message"] for chunk in stream] == [
+                "the router is stopping; try again"
+            ]
         assert program.finish() == 0
         assert "Traceback" not in program.output

@@ -61,7 +61,8 @@ def create_app(settings: RouterSettings) -> FastAPI:
     for kind in (KVTransferError, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, refuse)
     app.add_middleware(Guard, key=settings.api_key)
-    app.include_router(_openai_routes(settings.model, Generator(Tokenizer(checkpoint), dispatcher)))
+    app.state.generator = generator = Generator(Tokenizer(checkpoint), dispatcher)
+    app.include_router(_openai_routes(settings.model, generator))
     app.include_router(_operator_routes(fleet, dispatcher.metrics))
     return app
 

@@ -1,5 +1,6 @@
 """The router as a process."""
 
+import asyncio
 import gc
 import logging
 import math
@@ -11,6 +12,7 @@ from contextlib import suppress
 from types import FrameType
 
 import uvicorn
+from fastapi import FastAPI, HTTPException
 
 from kvtransfer.errors import ConfigError
 from kvtransfer.rpc.server import check_port
@@ -23,14 +25,35 @@ log = logging.getLogger(__name__)
 _KEEP_ALIVE_SECONDS = 75
 """Longer than clients and proxies keep an idle connection, so we never close one as they send."""
 _BACKLOG = 4096
+_FAREWELL_SECONDS = 2
+"""For a client to read that its request was ended."""
 
 
 class _Server(uvicorn.Server):
+    """Requests may finish after SIGTERM, and not after Ctrl-C. The others get an error object."""
+
+    def __init__(self, app: FastAPI, grace: float) -> None:
+        config = uvicorn.Config(
+            app,
+            log_config=None,
+            access_log=False,
+            backlog=_BACKLOG,
+            proxy_headers=False,
+            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+            timeout_graceful_shutdown=math.ceil(grace) + _FAREWELL_SECONDS,
+        )
+        super().__init__(config)
+        self._abort, self._grace = app.state.generator.abort, grace
+
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        """Streams may finish after SIGTERM. Ctrl-C does not wait for them."""
         if sig == signal.SIGINT:
-            self.config.timeout_graceful_shutdown = 0
+            self._grace = 0
         super().handle_exit(sig, frame)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        stopping = HTTPException(503, "the router is stopping; try again")
+        asyncio.get_running_loop().call_later(self._grace, self._abort, stopping)
+        await super().shutdown(sockets)
 
 
 def serve(settings: RouterSettings) -> None:
@@ -46,15 +69,7 @@ def serve(settings: RouterSettings) -> None:
         # Connections inherit this. Without it, a token could wait 40 ms for the last one's ACK.
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         log.info("loading the tokenizer of %s", settings.model)
-        config = uvicorn.Config(
-            create_app(settings),
-            log_config=None,
-            access_log=False,
-            backlog=_BACKLOG,
-            proxy_headers=False,
-            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-            timeout_graceful_shutdown=math.ceil(settings.shutdown_timeout),
-        )
+        server = _Server(create_app(settings), settings.shutdown_timeout)
         if not (listen.is_loopback or settings.api_key):
             log.warning("anyone who reaches %s can send requests; set --api-key", listen.host)
         log.info("serving on http://%s", Address(listen.host, listener.getsockname()[1]))
@@ -62,7 +77,7 @@ def serve(settings: RouterSettings) -> None:
         # Once it has shut down, uvicorn raises the signal again. Either one is a clean exit.
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         with suppress(KeyboardInterrupt):
-            _Server(config).run([listener])
+            server.run([listener])
 
 
 def _prepare_process() -> None:

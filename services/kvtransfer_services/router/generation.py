@@ -26,6 +26,12 @@ class Generator:
     tokenizer: Tokenizer
     dispatcher: Dispatcher
     _running: set[asyncio.Task[None]] = field(default_factory=set)
+    _open: set[asyncio.Queue[Delta | Exception]] = field(default_factory=set)
+
+    def abort(self, error: Exception) -> None:
+        """End every request in progress with this error."""
+        for results in self._open:
+            results.put_nowait(error)
 
     async def orders(self, request: GenerationRequest, request_id: str) -> list[Order]:
         """Checks every prompt before any runs, while a status can still be sent."""
@@ -95,6 +101,7 @@ class Generator:
             self._running.add(task)
             task.add_done_callback(self._running.discard)
         unfinished = len(orders) * request.n
+        self._open.add(results)
         try:
             while unfinished:
                 result = await results.get()
@@ -103,6 +110,7 @@ class Generator:
                 unfinished -= result.finish_reason is not None
                 yield result
         finally:
+            self._open.remove(results)
             # A finished call is read to its end: only then has the worker freed its seat.
             for task in tasks if unfinished else ():
                 task.cancel()
