@@ -4,10 +4,14 @@ BIN := $(VENV)/bin
 PROTOS := $(wildcard proto/kvtransfer/rpc/v1/*.proto)
 protoc = $(BIN)/python -m grpc_tools.protoc -Iproto \
 	--python_out=$(1) --pyi_out=$(1) --grpc_python_out=$(1) $(PROTOS)
+isolated = @PATH="$$PATH:/usr/sbin:/sbin:$(CURDIR)/build/valkey/bin"; \
+	unshare --net --map-root-user ip link set lo up || \
+	{ echo "make $@ needs Linux, iproute2, and root or user namespaces"; exit 1; }; \
+	unshare --net --mount --map-root-user sh -c 'ip link set lo up && exec "$$@"' sh
 
 export HF_HUB_DISABLE_TELEMETRY = 1
 
-.PHONY: demo setup check test test-chaos test-gpu test-network test-rdma proto
+.PHONY: demo setup check test test-chaos test-gpu test-network test-rdma test-store proto
 
 demo: setup
 	$(BIN)/kvtransfer demo
@@ -36,10 +40,16 @@ test: setup
 test-chaos: setup
 	$(BIN)/python -m pytest -m chaos
 
+# Mooncake listens on every address, so the servers get a network that holds only loopback.
+test-store: setup
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[mooncake,valkey]'
+	@command -v valkey-server || test -x build/valkey/bin/valkey-server || \
+		micromamba create --yes --quiet --prefix $(CURDIR)/build/valkey -c conda-forge valkey-server || \
+		{ echo "make test-store needs valkey-server, or micromamba to install it"; exit 1; }
+	$(isolated) $(BIN)/python -m pytest -m backend tests/store
+
 test-network: setup
-	@PATH="$$PATH:/usr/sbin:/sbin"; unshare --net --map-root-user ip link set lo up || \
-		{ echo "make test-network needs Linux, iproute2, and root or user namespaces"; exit 1; }; \
-		unshare --net --map-root-user $(BIN)/python -m pytest -m network tests/network
+	$(isolated) $(BIN)/python -m pytest -m network tests/network
 
 test-rdma: setup
 	$(BIN)/python -m tests.rdma.guest tests/transport -k ucx

@@ -10,11 +10,14 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from kvtransfer.cache import PagedCache
     from kvtransfer.client import (
+        AsyncStoreClient,
         AsyncWorkerClient,
         Handoff,
         Logprobs,
         Sampling,
         Step,
+        StoreClient,
+        StoreStats,
         WorkerClient,
         WorkerInfo,
     )
@@ -24,6 +27,7 @@ if TYPE_CHECKING:
     from kvtransfer.rpc.ticket import Ticket
 
 __all__ = [
+    "AsyncStoreClient",
     "AsyncWorkerClient",
     "Connector",
     "Group",
@@ -41,6 +45,8 @@ __all__ = [
     "Sampling",
     "Sharding",
     "Step",
+    "StoreClient",
+    "StoreStats",
     "Strides",
     "Ticket",
     "WorkerClient",

@@ -46,7 +46,7 @@ class PagedCache:
             raise ConfigError(f"a pool needs 1 or more blocks, not {blocks}")
         pages = [planes[0].strides.block for planes in layout.tensors.values()]
         spans = [-(-blocks * page // _ALIGN) * _ALIGN for page in pages]
-        memory, file = _allocate(sum(spans), torch.device(device))
+        memory, file = allocate_bytes(sum(spans), device, "use fewer blocks")
         pieces = zip(memory.split(spans), pages, strict=True)
         cache = cls(layout, [piece[: blocks * page].view(blocks, page) for piece, page in pieces])
         cache.file = file
@@ -69,8 +69,11 @@ class PagedCache:
         )
 
 
-def _allocate(size: int, device: torch.device) -> tuple[Tensor, memfd.SharedFile | None]:
-    too_big = f"a pool of {size / 2**30:.1f} GiB does not fit on {device}; use fewer blocks"
+def allocate_bytes(
+    size: int, where: str | torch.device, remedy: str
+) -> tuple[Tensor, memfd.SharedFile | None]:
+    device = torch.device(where)
+    too_big = f"a pool of {size / 2**30:.1f} GiB does not fit on {device}; {remedy}"
     if device.type == "cuda" and not torch.cuda.is_available():
         raise ConfigError(f"device {device} was asked for, but torch sees no CUDA device")
     if device.type == "cpu":

@@ -81,14 +81,16 @@ class AsyncWorkerClient:
         ticket: Ticket | None = None,
         *,
         prompt_logprobs: int | None = None,
+        to_store: bool = False,
         request_id: str = "",
         timeout: float = REQUEST_TIMEOUT,
     ) -> AsyncIterator[AsyncPrefill]:
         """Have the prompt computed. Leaving the block gives back a ticket that nobody pulled.
 
         With a `ticket` from `offer_cached`, the worker pulls that much instead of computing it.
+        With `to_store`, `wait` returns only once the worker's store has had the prompt.
         """
-        events = self._calls.prefill(prompt, ticket, prompt_logprobs, request_id, timeout)
+        events = self._calls.prefill(prompt, ticket, prompt_logprobs, to_store, request_id, timeout)
         opening, spent = asyncio.create_task(self._open(events)), False
         try:
             prefill = await asyncio.shield(opening)

@@ -41,11 +41,13 @@ class Calls:
         prompt: Prompt | Sequence[int],
         ticket: Ticket | None,
         prompt_logprobs: int | None,
+        to_store: bool,
         request_id: str,
         timeout: float,
     ) -> Any:
         check_logprobs("prompt_logprobs", prompt_logprobs)
         request = worker_pb2.PrefillRequest(
+            to_store=to_store,
             request_id=request_id,
             prompt=_encode(Prompt.of(prompt)),
             prompt_logprobs=prompt_logprobs,

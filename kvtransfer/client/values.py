@@ -196,6 +196,8 @@ class WorkerInfo:
     """Drawn anew each time the worker starts, and the same at each of its addresses."""
     max_requests: int
     allow_lossy: bool
+    store: Mapping[str, int] = field(default_factory=dict)
+    """What came of its use of a store. Empty if it has none."""
 
     def to_proto(self) -> pb.WorkerInfo:
         return pb.WorkerInfo(**_read(self, self, layout=layout_to_proto(self.layout)))
@@ -203,7 +205,9 @@ class WorkerInfo:
     @classmethod
     def from_proto(cls, message: pb.WorkerInfo) -> "WorkerInfo":
         values = _read(cls, message, layout=layout_from_proto(message.layout))
-        values.update(pull_failures=dict(message.pull_failures), fallbacks=dict(message.fallbacks))
+        values.update(
+            {name: dict(values[name]) for name in ("pull_failures", "fallbacks", "store")}
+        )
         return cls(**values)
 
 

@@ -9,8 +9,8 @@ from tests.checkpoints import random_prompt, reference_tokens
 from tests.cluster import Program, Router
 from tests.waiting import wait_until
 
-# The parent, a router and a worker of each role.
-FAMILY = 4
+# The parent, a router, a store and a worker of each role.
+FAMILY = 5
 
 
 def named_shared_memory(pids):

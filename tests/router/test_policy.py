@@ -27,3 +27,16 @@ def test_new_work_goes_to_the_worker_that_has_done_less():
 
 def test_least_load_ignores_the_cache():
     assert choose(least_load, [IDLE._replace(requests=1, cached=10_000), IDLE], 10_000) == 1
+
+
+def test_a_stored_prefix_counts_for_the_workers_that_can_load_it():
+    prompt, balancer = Prompt([7] * 1000), Balancer(cache_aware)
+    without, linked, holder = Standing(), Standing(uses_store=True), Standing(uses_store=True)
+    chains, stored = Chains(prompt), {without.space: 768}
+    pick = balancer.pick([without, linked], chains, 1000, stored)
+    assert (pick.worker, pick.cached) == (linked, 768)
+    holder.index.update(chains[holder.space].keys[:768])
+    linked.chosen_at = holder.chosen_at = balancer.choices
+    assert balancer.pick([linked, holder], chains, 1000, stored).worker is holder
+    holder.backlog = 1000  # Far less than recomputing would cost.
+    assert balancer.pick([linked, holder], chains, 1000, stored).worker is linked

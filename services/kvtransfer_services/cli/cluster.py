@@ -1,4 +1,4 @@
-"""A router and its workers as processes on this machine."""
+"""A router, its workers and perhaps a store, as processes on this machine."""
 
 import os
 import socket
@@ -12,6 +12,7 @@ from kvtransfer_services.cli.options import invocation, variable
 from kvtransfer_services.cli.process import Child, stop
 from kvtransfer_services.cli.router_client import RouterClient
 from kvtransfer_services.router.settings import RouterSettings
+from kvtransfer_services.store.settings import StoreSettings
 from kvtransfer_services.worker.settings import WorkerSettings
 
 
@@ -22,6 +23,7 @@ class Blueprint:
     """For every worker, but for its role and its port."""
     prefill: int = 1
     decode: int = 1
+    store: StoreSettings | None = None
 
     def __post_init__(self) -> None:
         for role, count, least in (("prefill", self.prefill, 0), ("decode", self.decode, 1)):
@@ -57,7 +59,9 @@ def launch(blueprint: Blueprint, on_line: Callable[[str, str], None]) -> Iterato
     """Start every process at once, without waiting for any. Leaving the block stops them."""
     members: list[Member] = []
 
-    def start(name: str, role: str, settings: RouterSettings | WorkerSettings) -> Address:
+    def start(
+        name: str, role: str, settings: RouterSettings | WorkerSettings | StoreSettings
+    ) -> Address:
         address = Address(
             settings.host, settings.port or ports.enter_context(free_port(settings.host))
         )
@@ -68,10 +72,16 @@ def launch(blueprint: Blueprint, on_line: Callable[[str, str], None]) -> Iterato
 
     with ExitStack() as ports:
         try:
+            store = str(start("store", "store", blueprint.store)) if blueprint.store else None
+            store = store or blueprint.worker.store
             found: dict[str, list[str]] = {"prefill": [], "decode": []}
             for name, worker in blueprint.workers(len(os.sched_getaffinity(0))).items():
-                found[worker.role].append(str(start(name, worker.role, worker)))
-            router = replace(blueprint.router, prefill=found["prefill"], decode=found["decode"])
+                found[worker.role].append(
+                    str(start(name, worker.role, replace(worker, store=store)))
+                )
+            router = replace(
+                blueprint.router, prefill=found["prefill"], decode=found["decode"], store=store
+            )
             client = RouterClient(start("router", "router", router), router.api_key)
             yield Cluster(tuple(members), client)
         finally:
@@ -92,7 +102,11 @@ def free_port(host: str) -> Iterator[int]:
 
 def _environment() -> dict[str, str]:
     """Our options' variables are already in the settings, and may mean another thing to a child."""
-    names = {field.name for kind in (RouterSettings, WorkerSettings) for field in fields(kind)}
+    names = {
+        field.name
+        for kind in (RouterSettings, WorkerSettings, StoreSettings)
+        for field in fields(kind)
+    }
     spent = {variable(name) for name in names - {"token"}}
     inherited = {name: value for name, value in os.environ.items() if name not in spent}
     return {"HF_HUB_DISABLE_PROGRESS_BARS": "1"} | inherited

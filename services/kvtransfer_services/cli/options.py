@@ -42,7 +42,7 @@ _HELP = {
     "max_num_seqs": "The most sequences that run at once.",
     "max_num_batched_tokens": "The most tokens computed in one step.",
     "load_format": "auto, or dummy for random weights.",
-    "threads": "CPU threads of each worker.",
+    "threads": "CPU threads of each worker or store.",
     "transport": "auto, local, ucx or zmq. auto takes the fastest that works.",
     "ucx_devices": "The devices that ucx may use, such as mlx5_0:1,mlx5_1:1. By default, all.",
     "allow_lossy": "Accept KV whose conversion to this worker's dtype loses precision.",
@@ -50,6 +50,15 @@ _HELP = {
     "stall_timeout": "Seconds that a request may wait for space, its KV or its next token.",
     "peer_timeout": "Seconds of silence after which a worker is given up.",
     "lease_ttl": "Seconds for which offered KV outlives the last renewal of its lease.",
+    "store": "A store's host:port.",
+    "store_timeout": "Seconds that a request may spend loading from the store.",
+    "via_store": "Hand KV from prefill to decode through the store alone.",
+    "no_store": "Start no store.",
+    "memory": "The size of the store's memory tier, all of which is taken at start-up.",
+    "disk": "A folder for the store's disk tier.",
+    "disk_size": "The most that the disk tier may hold.",
+    "backend": "A store that several share: valkey://HOST:PORT or mooncake://HOST:PORT.",
+    "pool_port": "The first of 16 ports for KV, two for each model in use; 0 picks free ones.",
     "prefill_workers": "How many prefill workers to start.",
     "decode_workers": "How many decode workers to start.",
     "prompt": "What to ask. By default, a question about a page of text.",
@@ -119,7 +128,7 @@ def invocation(settings: "DataclassInstance") -> tuple[list[str], dict[str, str]
         value = getattr(settings, field.name)
         if value is None or value == field.default or field.name == "role":
             continue
-        if field.name in ("token", "api_key"):
+        if field.name in ("token", "api_key", "backend"):
             secrets[variable(field.name)] = value
         elif value is True:
             arguments.append(flag(field.name))

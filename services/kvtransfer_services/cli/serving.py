@@ -1,15 +1,18 @@
-"""The commands that serve a model: the three daemons, and the two that start them together."""
+"""The commands that serve a model: the four daemons, and the two that start them together."""
 
 import logging
 import sys
 from typing import Any
 
+from kvtransfer.errors import ConfigError
 from kvtransfer_services.cli.options import option, options_of, settings_from, takes
 from kvtransfer_services.router.settings import RouterSettings
+from kvtransfer_services.store.settings import StoreSettings
 from kvtransfer_services.worker.settings import WorkerSettings
 
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
+_TIERS = ("memory", "disk", "disk_size", "backend")
 _WORKER = options_of(WorkerSettings)
 # A local cluster's workers listen on loopback, on ports of its choosing.
 _LOCAL_WORKER = options_of(
@@ -39,19 +42,38 @@ def router(**values: Any) -> None:
     serve(settings)
 
 
+@takes(*options_of(StoreSettings))
+def store(**values: Any) -> None:
+    """Keep KV in memory and on disk, for workers of any layout."""
+    settings = settings_from(StoreSettings, values)
+    _log_to_stderr()
+    from kvtransfer_services.store.daemon import serve
+
+    serve(settings)
+
+
 @takes(
     *options_of(RouterSettings, omit=("prefill", "decode")),
     option("prefill_workers", int, 1, spelled="--prefill"),
     option("decode_workers", int, 1, spelled="--decode"),
     *_LOCAL_WORKER,
+    option("no_store", bool, False),
+    *(each for each in options_of(StoreSettings) if each.name in _TIERS),
+    option("memory", str, "1GiB"),
 )
-def up(prefill_workers: int, decode_workers: int, **values: Any) -> None:
-    """Start a router and its workers on this machine, and serve until Ctrl-C."""
+def up(prefill_workers: int, decode_workers: int, no_store: bool, **values: Any) -> None:
+    """Start a router, its workers and a store on this machine, and serve until Ctrl-C."""
     from kvtransfer_services.cli.cluster import Blueprint
     from kvtransfer_services.cli.up import keep_serving
 
-    front = settings_from(RouterSettings, values)
-    keep_serving(Blueprint(front, _local_worker(values), prefill_workers, decode_workers))
+    own_store = None
+    if not (no_store or values["store"]):
+        own_store = StoreSettings(port=0, **{name: values[name] for name in _TIERS})
+        values["store"] = "127.0.0.1:0"  # Until it has a port.
+    elif values["disk"] or values["backend"] or (no_store and values["store"]):
+        raise ConfigError("give only one of --no-store, --store, and --disk or --backend")
+    front, worker = settings_from(RouterSettings, values), _local_worker(values)
+    keep_serving(Blueprint(front, worker, prefill_workers, decode_workers, own_store))
 
 
 @takes(

@@ -109,8 +109,12 @@ class _Progress:
                     if failure := member.child.failure():
                         raise failure
                 with suppress(PeerUnavailableError):
-                    states = _states(cluster)
+                    states = _states(cluster) | self._stores(cluster)
         self._console.print(self._table(cluster, states))
+
+    def _stores(self, cluster: Cluster) -> dict[str, str]:
+        state = "ready" if self._doing.get("store", "").startswith("store ready") else "starting"
+        return {str(member.address): state for member in cluster.members if member.role == "store"}
 
     def _table(self, cluster: Cluster, states: Mapping[str, str]) -> Table:
         table = Table.grid(padding=(0, 2))

@@ -40,6 +40,7 @@ _COUNTERS = (
     "tokens_pulled",
     "pull_failures",
     "fallbacks",
+    "store",
 )
 
 
@@ -52,6 +53,8 @@ def create_app(settings: RouterSettings) -> FastAPI:
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         async with fleet:
             yield
+        if dispatcher.stored:
+            await dispatcher.stored.close()
 
     async def refuse(_: Request, error: Exception) -> Response:
         return failure_of(error).response()

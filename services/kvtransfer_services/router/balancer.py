@@ -21,6 +21,7 @@ class Standing:
     requests: int = 0
     backlog: int = 0
     chosen_at: int = 0
+    uses_store: bool = False
     computed: float = 0
     """Tokens that it was lately given to prefill."""
 
@@ -31,7 +32,7 @@ _Standing = TypeVar("_Standing", bound=Standing)
 class Pick(NamedTuple, Generic[_Standing]):
     worker: _Standing
     cached: int
-    """How many of the prompt's tokens it is thought to hold."""
+    """How many of the prompt's tokens it is thought to hold, or to be able to load."""
     holder: _Standing
     """The worker that holds the most, which load may have ruled out."""
     held: int
@@ -45,7 +46,11 @@ class Balancer:
     choices: int = 0
 
     def pick(
-        self, workers: Sequence[_Standing], chains: Mapping[KeySpace, Chain], tokens: int
+        self,
+        workers: Sequence[_Standing],
+        chains: Mapping[KeySpace, Chain],
+        tokens: int,
+        stored: Mapping[KeySpace, int] = {},
     ) -> Pick[_Standing]:
         self.choices += 1
         mean = sum(worker.computed for worker in workers) / len(workers)
@@ -57,6 +62,7 @@ class Balancer:
                 cached,
                 (self.choices - worker.chosen_at) / len(workers),
                 max(worker.computed - mean - _NOISE, 0) / (mean + _NOISE),
+                stored.get(worker.space, 0) if worker.uses_store else 0,
             )
             for worker, cached in zip(workers, matches, strict=True)
         ]
@@ -66,4 +72,5 @@ class Balancer:
             for worker in workers:
                 worker.computed /= 2
         holder = matches.index(max(matches))
-        return Pick(workers[winner], matches[winner], workers[holder], matches[holder])
+        cached = max(matches[winner], candidates[winner].stored)
+        return Pick(workers[winner], cached, workers[holder], matches[holder])

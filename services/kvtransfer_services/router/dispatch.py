@@ -3,19 +3,22 @@
 import asyncio
 import logging
 from collections.abc import Callable
-from contextlib import AsyncExitStack, aclosing
+from contextlib import AsyncExitStack, aclosing, suppress
 from dataclasses import dataclass, field, replace
 
 from kvtransfer.client import Handoff, Logprobs, Step
 from kvtransfer.errors import InvalidRequestError, KVTransferError, PeerUnavailableError
+from kvtransfer.layout.canonical import ENTRY_TOKENS
 from kvtransfer_services.router.admission import Admission
 from kvtransfer_services.router.balancer import Balancer, Pick
 from kvtransfer_services.router.fleet import ROLES, Fleet
+from kvtransfer_services.router.index import KeySpace
 from kvtransfer_services.router.metrics import Metrics
 from kvtransfer_services.router.order import Order, Progress
 from kvtransfer_services.router.policy import policy_named
 from kvtransfer_services.router.prefilling import Prefilling, prefill
 from kvtransfer_services.router.settings import RouterSettings
+from kvtransfer_services.router.stored import StoredPrefixes
 from kvtransfer_services.router.worker import Claim, Worker
 
 log = logging.getLogger(__name__)
@@ -35,6 +38,8 @@ class _Trip:
     progress: Progress
     failed: set[Worker] = field(default_factory=set)
     """Workers that have let it down. Their reports may not yet say that they are gone."""
+    stored: dict[KeySpace, int] = field(default_factory=dict)
+    """What the store holds of its prompt."""
 
 
 class Dispatcher:
@@ -42,11 +47,17 @@ class Dispatcher:
         self.fleet, self._min_remote_tokens = fleet, settings.min_remote_tokens
         self._admission = Admission(fleet, settings)
         self._balancers = {role: Balancer(policy_named(settings.policy)) for role in ROLES}
+        self.stored = StoredPrefixes(settings) if settings.store else None
+        self._via_store = settings.via_store
         self.metrics = Metrics(fleet, self._admission)
 
     async def run(self, order: Order, sink: Sink, *, is_new: bool) -> None:
         """Give the sink each step once. Cancelling frees the blocks on every worker."""
-        await self._travel(_Trip(order, sink, Progress(order)), is_new)
+        trip = _Trip(order, sink, Progress(order))
+        if self.stored and order.prompt_logprobs is None:
+            workers = [*self.fleet.ready["prefill"], *self.fleet.ready["decode"]]
+            trip.stored.update(await self.stored.lookup(order.context, workers))
+        await self._travel(trip, is_new)
 
     async def _travel(self, trip: _Trip, is_new: bool = False) -> None:
         order, progress, pauses = trip.order, trip.progress, iter(BACKOFF)
@@ -55,7 +66,7 @@ class Dispatcher:
             vacant = await self._admission.enter(
                 order.longest, is_new=is_new and not retry, is_retry=retry
             )
-            decode = self._pick("decode", _without(trip.failed, vacant) or vacant, order)
+            decode = self._pick("decode", _without(trip.failed, vacant) or vacant, trip)
             try:
                 with Claim(decode.worker, len(order.context)):
                     return await self._attempt(trip, decode)
@@ -84,11 +95,16 @@ class Dispatcher:
                 cached, scores = source.call.cached_tokens, await source.scores()
                 trip.sink(Step((), "length", Handoff("local"), (), scores, cached))
                 return
+            ticket = source.call.ticket if source else None
+            if source and self._via_store:
+                with suppress(KVTransferError):  # Then decode computes what the store lacks.
+                    await source.scores()
+                ticket = None
             # Decode is called only now, so neither pool ever waits for the other.
             steps = decode.worker.client.decode(
                 order.prompt,
                 order.sampling,
-                source.call.ticket if source else None,
+                ticket,
                 n=order.n,
                 generated=order.generated,
                 prompt_logprobs=None if source else order.prompt_logprobs,
@@ -117,17 +133,25 @@ class Dispatcher:
         # Scores need logits, which no cache holds.
         if tokens - (0 if scored else decode.cached) < least:
             return None
+        # Only whole entries pass through a store, so prefill must have one to add.
+        if (
+            self._via_store
+            and not scored
+            and tokens // ENTRY_TOKENS * ENTRY_TOKENS <= decode.cached
+        ):
+            return None
         for _ in range(PREFILL_ATTEMPTS):
             vacant = [worker for worker in self.fleet.ready["prefill"] if worker.takes(tokens)]
             if not (vacant := _without(trip.failed, vacant)):
                 break
-            worker, cached, *_ = self._pick("prefill", vacant, order)
+            worker, cached, *_ = self._pick("prefill", vacant, trip)
             # KV of another dtype would enter prefill's cache as if it were its own.
             pays = decode.held - cached >= max(least, 1)
-            pays &= decode.holder.space.dtype == worker.space.dtype
+            pays &= decode.holder.space.dtype == worker.space.dtype and not self._via_store
             holder = decode.holder if pays and decode.holder not in trip.failed else None
             try:
-                started = prefill(order, worker, *((0, None) if scored else (cached, holder)))
+                start = (0, None) if scored else (cached, holder)
+                started = prefill(order, worker, *start, self._via_store)
                 return await stack.enter_async_context(started)
             except KVTransferError as error:
                 self._blame(trip, worker, error)
@@ -138,15 +162,19 @@ class Dispatcher:
     ) -> tuple[Step, tuple[Logprobs, ...]]:
         """Decode's first step as the whole fleet saw it, and the scores that prefill gave."""
         assert step.handoff is not None
-        self.metrics.handoffs.labels(step.handoff.route).inc()
-        scores: tuple[Logprobs, ...] = ()
+        handoff, scores = step.handoff, tuple[Logprobs, ...]()
+        # A token is a cache hit only if neither worker computed it.
+        cached = min(step.cached_tokens + handoff.tokens, len(order.prompt))
         if source:
-            source.call.spent = True
+            source.call.spent, cached = not self._via_store, min(source.call.cached_tokens, cached)
             if order.prompt_logprobs is not None:
                 scores = await source.scores()
-            # A token is a cache hit only if neither worker computed it.
-            pulled = step.cached_tokens + step.handoff.tokens
-            step = replace(step, cached_tokens=min(source.call.cached_tokens, pulled))
+            if self._via_store:
+                handoff = replace(
+                    handoff, route="disaggregated" if handoff.tokens else "recomputed"
+                )
+        self.metrics.handoffs.labels(handoff.route).inc()
+        step = replace(step, handoff=handoff, cached_tokens=cached)
         return step, scores
 
     async def _finish(self, trip: _Trip, worker: Worker, step: Step) -> bool:
@@ -158,8 +186,9 @@ class Dispatcher:
             await worker.client.drop(trip.order.id, step.sample)
         return not (step.finish_reason or progress.unfinished)
 
-    def _pick(self, role: str, workers: list[Worker], order: Order) -> Pick[Worker]:
-        return self._balancers[role].pick(workers, order.chains, len(order.context))
+    def _pick(self, role: str, workers: list[Worker], trip: _Trip) -> Pick[Worker]:
+        order = trip.order
+        return self._balancers[role].pick(workers, order.chains, len(order.context), trip.stored)
 
     def _blame(self, trip: _Trip, worker: Worker, error: KVTransferError) -> None:
         log.warning("%s leaves %s worker %s: %s", trip.order.id, worker.role, worker.address, error)

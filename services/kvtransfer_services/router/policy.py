@@ -11,6 +11,8 @@ from kvtransfer.errors import ConfigError
 
 MISS_WEIGHT = 4
 """A token that must be computed again also delays everyone behind it, so it counts for several."""
+LOAD_WEIGHT = 1 / 4
+"""A token that must be loaded from the store is far cheaper than that, but not free."""
 REQUEST_TOKENS = 256
 """What a request weighs however short it is."""
 REST_CREDIT = 1 / 8
@@ -37,6 +39,8 @@ class Candidate(NamedTuple):
     """Rounds since it was last chosen. A round is as many choices as there are candidates."""
     excess: float = 0.0
     """By what share it has lately computed more than the average worker, if it has."""
+    stored: int = 0
+    """Tokens of this prompt that it could load from the store."""
 
 
 Policy = Callable[[Candidate, int], float]
@@ -45,10 +49,12 @@ Policy = Callable[[Candidate, int], float]
 
 def cache_aware(candidate: Candidate, tokens: int) -> float:
     """Time is counted in tokens. A slow worker needs no speed of its own: its backlog lasts."""
-    requests, backlog, cached, rested, excess = candidate
+    requests, backlog, cached, rested, excess, stored = candidate
     queue = backlog + REQUEST_TOKENS * requests
     fairness = EXCESS_WEIGHT * min(excess, MOST_EXCESS) - REST_CREDIT * rested
-    return queue + MISS_WEIGHT * (tokens - cached) + fairness * tokens
+    loaded = max(stored - cached, 0)
+    lacks = MISS_WEIGHT * (tokens - cached - loaded) + LOAD_WEIGHT * loaded
+    return queue + lacks + fairness * tokens
 
 
 def least_load(candidate: Candidate, tokens: int) -> float:

@@ -53,7 +53,7 @@ class Prefilling:
 
 @asynccontextmanager
 async def prefill(
-    order: Order, worker: Worker, cached: int, holder: Worker | None
+    order: Order, worker: Worker, cached: int, holder: Worker | None, to_store: bool
 ) -> AsyncIterator[Prefilling]:
     """`holder` is a decode worker to fetch the prompt's start from, as far as it has it."""
     tokens = len(order.context)
@@ -68,6 +68,7 @@ async def prefill(
                     order.context,
                     prefix,
                     prompt_logprobs=order.prompt_logprobs,
+                    to_store=to_store,
                     request_id=order.id,
                 )
             )

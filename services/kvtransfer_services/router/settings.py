@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from kvtransfer.errors import ConfigError
 from kvtransfer.rpc.channel import PEER_TIMEOUT
+from kvtransfer.rpc.trust import Address
 from kvtransfer_services.router.policy import policy_named
 from kvtransfer_services.timeouts import SHUTDOWN_TIMEOUT, check_seconds
 
@@ -20,6 +21,8 @@ class RouterSettings:
     """0 picks a free port."""
     prefill: Sequence[str] = ()
     decode: Sequence[str] = ()
+    store: str | None = None
+    via_store: bool = False
     policy: str = "cache-aware"
     min_remote_tokens: int = 32
     max_queued: int = 256
@@ -37,6 +40,10 @@ class RouterSettings:
             if (value := getattr(self, name)) < 0:
                 raise ConfigError(f"--{name.replace('_', '-')} is {value}; it must be 0 or more")
         policy_named(self.policy)
+        if self.store:
+            Address.parse(self.store)
+        elif self.via_store:
+            raise ConfigError("--via-store needs the workers' store; name it with --store")
         check_seconds(self, "queue_timeout", "peer_timeout")
         check_seconds(self, "shutdown_timeout", least=0)
         key = self.api_key

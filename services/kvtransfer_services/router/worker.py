@@ -43,6 +43,7 @@ class Worker(Standing):
             # It may have restarted, and we may have missed changes: this report replaces them all.
             layout, self.index, self.silence = info.layout, PrefixIndex(), None
             self.info, self.kind = info, kind_of(info.role, layout, info.allow_lossy)
+            self.uses_store = bool(info.store)
             self.space = KeySpace(layout.model, layout.planes[0].dtype, layout.groups[0].block_size)
         self.index.update(report.stored, report.evicted)
         (requests, backlog), self._others = self._others, (report.requests, report.backlog)

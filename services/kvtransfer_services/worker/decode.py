@@ -1,5 +1,6 @@
 """The decode role: reserve blocks, pull the KV that it lacks or else compute it, and sample."""
 
+from collections import defaultdict
 from collections.abc import Generator, Iterator, Sequence
 from dataclasses import replace
 
@@ -24,24 +25,34 @@ def decode(
     generated: Sequence[int],
     prompt_logprobs: int | None,
 ) -> Generator[Step, None, None]:
+    loads = work.stored is not None and ticket is None and prompt_logprobs is None
     job = work.engine.submit(
         prompt,
         sampling,
         n=n,
         generated=generated,
         prompt_logprobs=prompt_logprobs,
-        paused=ticket is not None,
+        paused=ticket is not None or loads,
     )
+    context = replace(prompt, tokens=(*prompt.tokens, *generated))
+    answers = defaultdict[int, list[int]](list)
     try:
         work.call.watch(job)
         handoff = Handoff("local")
         if ticket is not None:
-            context = replace(prompt, tokens=(*prompt.tokens, *generated))
             handoff = _hand_off(work, job, context, ticket)
+        elif loads and (receipt := work.load(context, work.call.reserve(job))):
+            handoff = Handoff("local", **vars(receipt))
+        if ticket is not None or loads:
             job.resume(handoff.tokens, None)
-        yield from _stream(work.call, job, n, handoff)
+        for step in _stream(work.call, job, n, handoff):
+            answers[step.sample] += step.tokens
+            yield step
     finally:
         work.close(job)
+        if work.stored:  # The last token of an answer has no KV.
+            for answer in answers.values():
+                work.stored.save_later(replace(context, tokens=(*context.tokens, *answer[:-1])))
 
 
 def score(work: Work, prompt: Prompt, prompt_logprobs: int | None) -> Generator[Step, None, None]:

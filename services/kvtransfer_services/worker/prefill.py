@@ -1,6 +1,6 @@
 """The prefill role: reserve blocks, offer them at once, and fill them behind a watermark."""
 
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from dataclasses import replace
 from functools import partial
 
@@ -18,13 +18,16 @@ that wait for those, so a longer wait could be for ever."""
 
 
 def prefill(
-    work: Work, prompt: Prompt, prefix: Ticket | None, prompt_logprobs: int | None
+    work: Work, prompt: Prompt, prefix: Ticket | None, prompt_logprobs: int | None, to_store: bool
 ) -> Iterator[PrefillEvent]:
     """`prefix` is another worker's offer of the prompt's start."""
     job = work.engine.submit(prompt, None, prompt_logprobs=prompt_logprobs, paused=True)
     try:
         work.call.watch(job)
         reserved, pulled = _reserve(work, job, prompt, prefix)
+        if prompt_logprobs is None:  # Scores need logits, which no store holds.
+            loaded = work.load(prompt, replace(reserved, cached=reserved.cached + pulled))
+            pulled += loaded.tokens if loaded else 0
         cached = reserved.cached + pulled
         offer = work.connector.offer(prompt, reserved.blocks, filled=cached)
     except BaseException:
@@ -34,10 +37,13 @@ def prefill(
         # A prompt that is being scored must be finished, whatever becomes of its lease.
         if prompt_logprobs is None:
             offer.add_done_callback(partial(_interrupt, job))
-        job.resume(pulled, partial(_advance, offer, work.engine.layers))
+        job.resume(pulled, partial(_advance, offer))
         work.call.backlog = len(prompt) - cached
         yield PrefillEvent(ticket=offer.ticket.to_proto(), cached_tokens=cached)
-        yield from _fill(work.call, job, offer)
+        done = yield from _fill(work.call, job, offer)
+        if work.stored:
+            (work.stored.save if to_store else work.stored.save_later)(prompt)
+        yield done
     except BaseException:
         offer.revoke()
         raise
@@ -65,12 +71,12 @@ def _interrupt(job: Job, offer: Offer) -> None:
     job.post(LeaseLostError(f"the lease was {offer.wait()} before the prompt was computed"))
 
 
-def _advance(offer: Offer, depth: int, tokens: int, layers: int) -> None:
+def _advance(offer: Offer, tokens: int, layers: int) -> None:
     """Each layer may leave while the next is computed, so only the last one's transfer shows."""
-    offer.advance(tokens, layers=layers if layers < depth else None)
+    offer.advance(tokens, layers=layers)
 
 
-def _fill(call: Call, job: Job, offer: Offer) -> Iterator[PrefillEvent]:
+def _fill(call: Call, job: Job, offer: Offer) -> Generator[PrefillEvent, None, PrefillEvent]:
     event = Computed(0)
     while event.tokens < offer.ticket.tokens:
         try:
@@ -85,4 +91,4 @@ def _fill(call: Call, job: Job, offer: Offer) -> Iterator[PrefillEvent]:
         call.backlog = offer.ticket.tokens - event.tokens
         yield PrefillEvent(watermark=Watermark(tokens=event.tokens))
     scores = [logprobs.to_proto() for logprobs in event.prompt_logprobs]
-    yield PrefillEvent(done=PrefillEvent.Done(prompt_logprobs=scores))
+    return PrefillEvent(done=PrefillEvent.Done(prompt_logprobs=scores))

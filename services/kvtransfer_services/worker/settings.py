@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from kvtransfer.errors import ConfigError
 from kvtransfer.rpc.channel import PEER_TIMEOUT
 from kvtransfer.rpc.server import THREADS
+from kvtransfer.rpc.trust import Address
 from kvtransfer_services.engine.settings import EngineSettings
 from kvtransfer_services.timeouts import SHUTDOWN_TIMEOUT, check_seconds
 
@@ -25,6 +26,8 @@ class WorkerSettings(EngineSettings):
     allow_lossy: bool = False
     token: str | None = field(default=None, repr=False)
     insecure: bool = False
+    store: str | None = None
+    store_timeout: float = 5.0
     max_requests: int = 256
     stall_timeout: float = 300.0
     """Seconds that a request may wait for space, for its KV or for its next token."""
@@ -43,5 +46,7 @@ class WorkerSettings(EngineSettings):
             raise ConfigError(
                 f"--max-requests is {self.max_requests}; it must be from 1 to {_MOST_REQUESTS}"
             )
-        check_seconds(self, "stall_timeout", "peer_timeout", "lease_ttl")
+        check_seconds(self, "stall_timeout", "peer_timeout", "lease_ttl", "store_timeout")
+        if self.store:
+            Address.parse(self.store)
         check_seconds(self, "shutdown_timeout", least=0)

@@ -1,9 +1,10 @@
 """What both roles do for a call: keep a job, and perhaps pull KV into its blocks."""
 
 import logging
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from kvtransfer import Connector, Prompt, Pull, Receipt, Ticket
 from kvtransfer.errors import PullCancelledError, QuarantinedError, TransferError
@@ -11,6 +12,7 @@ from kvtransfer_services.engine.engine import Engine
 from kvtransfer_services.engine.job import Job, Reserved
 from kvtransfer_services.worker.call import Call
 from kvtransfer_services.worker.counters import Counters
+from kvtransfer_services.worker.stored import Stored
 
 log = logging.getLogger(__name__)
 
@@ -21,18 +23,42 @@ class Work:
     connector: Connector
     counters: Counters
     call: Call
+    stored: Stored | None
     _pull: Pull | None = None
 
     def pull(self, ticket: Ticket, prompt: Prompt, held: Reserved, stop: int) -> Receipt:
         """The tokens that the blocks lack, up to `stop`."""
-        start, timeout = min(held.cached, stop), self.call.timeout
-        self._pull = self.connector.pull(
-            ticket, prompt, held.blocks, start=start, stop=stop, timeout=timeout
-        )
-        self.call.on_end(self._pull.cancel)
-        receipt = self._pull.result(timeout)
+        receipt = self._fetch(ticket, prompt, held, stop, self.call.timeout)
         self.counters.count_pull(receipt.tokens)
         return receipt
+
+    def load(self, prompt: Prompt, held: Reserved) -> Receipt | None:
+        """As much more of the prompt as the store has, but for its last token."""
+        began, last = time.monotonic(), len(prompt) - 1
+        if not self.stored or held.cached >= last:
+            return None
+        if not (ticket := self.stored.get(prompt, held.cached)):
+            return None
+        prefix = replace(prompt, tokens=prompt.tokens[: ticket.tokens])
+        left = max(began + self.stored.timeout - time.monotonic(), 0)
+        try:
+            receipt = self._fetch(ticket, prefix, held, min(len(prefix), last), left)
+        except PullCancelledError:
+            raise
+        except TransferError as error:
+            self.stored.fail(error)
+            return None
+        self.stored.count("loaded_tokens", receipt.tokens)
+        return replace(receipt, transport="store", seconds=time.monotonic() - began)
+
+    def _fetch(
+        self, ticket: Ticket, prompt: Prompt, held: Reserved, stop: int, timeout: float
+    ) -> Receipt:
+        self._pull = self.connector.pull(
+            ticket, prompt, held.blocks, start=min(held.cached, stop), stop=stop, timeout=timeout
+        )
+        self.call.on_end(self._pull.cancel)
+        return self._pull.result(timeout)
 
     @contextmanager
     def or_recompute(self) -> Iterator[None]:

@@ -30,6 +30,7 @@ from kvtransfer_services.worker.prefill import prefill
 from kvtransfer_services.worker.reports import Reporter
 from kvtransfer_services.worker.roster import Roster
 from kvtransfer_services.worker.settings import WorkerSettings
+from kvtransfer_services.worker.stored import Stored
 from kvtransfer_services.worker.work import Work
 
 _DRAIN_INTERVAL = 0.05
@@ -69,6 +70,9 @@ class Worker:
                 services=[Service(pb.DESCRIPTOR.services_by_name["Worker"], self)],
             )
             resources.callback(self.connector.close)
+            self._stored = Stored(settings, self.engine, self.connector) if settings.store else None
+            if self._stored:
+                resources.callback(self._stored.close)
             self._resources = resources.pop_all()
         self._opened.set()
 
@@ -115,7 +119,7 @@ class Worker:
             self._admit("prefill", request, context) as work,
         ):
             prefix = None if message is None else Ticket.from_proto(message)
-            yield from prefill(work, _prompt(request.prompt), prefix, scored)
+            yield from prefill(work, _prompt(request.prompt), prefix, scored, request.to_store)
 
     def Decode(self, request: pb.DecodeRequest, context: grpc.ServicerContext) -> Iterator[pb.Step]:
         scored, generates = _prompt_logprobs(request), request.HasField("sampling")
@@ -176,6 +180,7 @@ class Worker:
             instance=self._instance,
             max_requests=self._settings.max_requests,
             allow_lossy=self._settings.allow_lossy,
+            store=self._stored.counts if self._stored else {},
         )
 
     @contextmanager
@@ -218,7 +223,7 @@ class Worker:
 
     def _work(self, request_id: str, context: grpc.ServicerContext, backlog: int) -> Work:
         call = Call(request_id, context, self._settings.stall_timeout, backlog)
-        return Work(self.engine, self.connector, self._counters, call)
+        return Work(self.engine, self.connector, self._counters, call, self._stored)
 
 
 def _check(settings: WorkerSettings) -> Address:

@@ -88,7 +88,7 @@ def _serve(settings: str) -> None:
 
         def timed(offer: Offer, tokens: int, *, layers: int | None = None) -> None:
             # The watermark can be published only after this, so the hand-off is never understated.
-            if layers is None and tokens == offer.ticket.tokens:
+            if layers == worker.engine.layers and tokens == offer.ticket.tokens:
                 if device.type == "cuda":
                     torch.cuda.current_stream(device).synchronize()
                 print(time.monotonic(), flush=True)

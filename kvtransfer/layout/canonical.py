@@ -1,0 +1,62 @@
+"""The one form in which a store keeps a model's KV, whatever layout it came from."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from kvtransfer.errors import LayoutError
+from kvtransfer.keys import Prompt, block_keys, root_key
+from kvtransfer.layout.geometry import Group, KVLayout, Plane, Strides
+
+ENTRY_TOKENS = 256
+
+
+@dataclass(frozen=True)
+class Form:
+    """An entry is one block of `layout`: dense, as [layer][part][token][head][channel]."""
+
+    layout: KVLayout
+
+    @classmethod
+    def of(cls, whole: KVLayout) -> "Form":
+        """From any layout of the whole model. Windows are dropped, as an entry has every token."""
+        size = ENTRY_TOKENS * sum(plane.row_bytes for plane in whole.planes)
+        planes, offset = [], 0
+        for plane in sorted(whole.planes, key=lambda plane: plane.key):
+            if whole.groups[plane.group].state:
+                raise LayoutError(f"{plane} is recurrent state, which no run of tokens determines")
+            strides = Strides(
+                size, plane.row_bytes, plane.channels * plane.itemsize, plane.itemsize
+            )
+            what = plane.layer, plane.part, plane.dtype, plane.heads, plane.channels
+            planes.append(Plane(*what, 0, offset, strides, scale=plane.scale))
+            offset += ENTRY_TOKENS * plane.row_bytes
+        return cls(KVLayout(whole.model, (Group(ENTRY_TOKENS),), tuple(planes)))
+
+    @cached_property
+    def entry_bytes(self) -> int:
+        return self.layout.bytes_per_block
+
+    @cached_property
+    def _digest(self) -> str:
+        planes = [
+            [
+                p.layer,
+                p.part,
+                p.dtype,
+                p.heads.start,
+                p.heads.stop,
+                p.channels,
+                float(p.scale).hex(),
+            ]
+            for p in self.layout.planes
+        ]
+        return hashlib.sha256(json.dumps(planes).encode()).hexdigest()
+
+    def keys(self, prompt: Prompt | Sequence[int]) -> list[bytes]:
+        """One for each whole entry. They cover the form too, so equal keys mean equal bytes."""
+        prompt = Prompt.of(prompt)
+        root = root_key(self.layout.model, self._digest, prompt)
+        return block_keys(root, prompt.tokens, ENTRY_TOKENS)

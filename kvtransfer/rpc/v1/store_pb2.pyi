@@ -1,0 +1,81 @@
+from kvtransfer.rpc.v1 import connector_pb2 as _connector_pb2
+from kvtransfer.rpc.v1 import worker_pb2 as _worker_pb2
+from google.protobuf.internal import containers as _containers
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class Keys(_message.Message):
+    __slots__ = ("keys",)
+    KEYS_FIELD_NUMBER: _ClassVar[int]
+    keys: bytes
+    def __init__(self, keys: _Optional[bytes] = ...) -> None: ...
+
+class Stored(_message.Message):
+    __slots__ = ("tokens",)
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    tokens: int
+    def __init__(self, tokens: _Optional[int] = ...) -> None: ...
+
+class PutRequest(_message.Message):
+    __slots__ = ("form", "prompt", "ticket")
+    FORM_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_FIELD_NUMBER: _ClassVar[int]
+    TICKET_FIELD_NUMBER: _ClassVar[int]
+    form: bytes
+    prompt: _worker_pb2.Prompt
+    ticket: _connector_pb2.Ticket
+    def __init__(self, form: _Optional[bytes] = ..., prompt: _Optional[_Union[_worker_pb2.Prompt, _Mapping]] = ..., ticket: _Optional[_Union[_connector_pb2.Ticket, _Mapping]] = ...) -> None: ...
+
+class GetRequest(_message.Message):
+    __slots__ = ("form", "prompt", "start")
+    FORM_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_FIELD_NUMBER: _ClassVar[int]
+    START_FIELD_NUMBER: _ClassVar[int]
+    form: bytes
+    prompt: _worker_pb2.Prompt
+    start: int
+    def __init__(self, form: _Optional[bytes] = ..., prompt: _Optional[_Union[_worker_pb2.Prompt, _Mapping]] = ..., start: _Optional[int] = ...) -> None: ...
+
+class GetReply(_message.Message):
+    __slots__ = ("ticket",)
+    TICKET_FIELD_NUMBER: _ClassVar[int]
+    ticket: _connector_pb2.Ticket
+    def __init__(self, ticket: _Optional[_Union[_connector_pb2.Ticket, _Mapping]] = ...) -> None: ...
+
+class StatsRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class TierStats(_message.Message):
+    __slots__ = ("entries", "bytes", "limit", "hits", "errors")
+    ENTRIES_FIELD_NUMBER: _ClassVar[int]
+    BYTES_FIELD_NUMBER: _ClassVar[int]
+    LIMIT_FIELD_NUMBER: _ClassVar[int]
+    HITS_FIELD_NUMBER: _ClassVar[int]
+    ERRORS_FIELD_NUMBER: _ClassVar[int]
+    entries: int
+    bytes: int
+    limit: int
+    hits: int
+    errors: int
+    def __init__(self, entries: _Optional[int] = ..., bytes: _Optional[int] = ..., limit: _Optional[int] = ..., hits: _Optional[int] = ..., errors: _Optional[int] = ...) -> None: ...
+
+class StoreStats(_message.Message):
+    __slots__ = ("tiers", "misses", "leases")
+    class TiersEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: TierStats
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[TierStats, _Mapping]] = ...) -> None: ...
+    TIERS_FIELD_NUMBER: _ClassVar[int]
+    MISSES_FIELD_NUMBER: _ClassVar[int]
+    LEASES_FIELD_NUMBER: _ClassVar[int]
+    tiers: _containers.MessageMap[str, TierStats]
+    misses: int
+    leases: int
+    def __init__(self, tiers: _Optional[_Mapping[str, TierStats]] = ..., misses: _Optional[int] = ..., leases: _Optional[int] = ...) -> None: ...

@@ -1,0 +1,153 @@
+"""The disk tier: a file for each entry. The files are the only index, so none can go stale."""
+
+import logging
+import re
+import threading
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from itertools import chain
+from pathlib import Path
+
+from kvtransfer.client import TierStats
+from kvtransfer.errors import CorruptDataError, KVTransferError
+from kvtransfer.store.folder import Folder
+from kvtransfer.store.record import HEADER_BYTES, Header
+from kvtransfer.store.tree import ROOT, Tree
+
+log = logging.getLogger(__name__)
+
+
+class Disk:
+    name = "disk"
+
+    def __init__(self, path: Path, limit: int) -> None:
+        self.stats = TierStats(limit=limit)
+        self._folder, self._tree = Folder(path), Tree[int]()
+        # Lookups and reads take only the first, so they never wait for the device.
+        self._books, self._changing = threading.Lock(), threading.Lock()
+        self._failing = False
+        self._scan()
+        self._make_room(0, ROOT)
+
+    def _path(self, key: bytes) -> Path:
+        return self._folder.entries / key.hex()
+
+    def _scan(self) -> None:
+        children = defaultdict[bytes, list[Header]](list)
+        paths = (p for p in self._folder.entries.iterdir() if re.fullmatch("[0-9a-f]{64}", p.name))
+        written = {}
+        for path in paths:
+            try:
+                with path.open("rb", buffering=0) as file:
+                    header, status = Header.parse(file.read(HEADER_BYTES)), path.stat()
+                if (header.key.hex(), HEADER_BYTES + header.size) != (path.name, status.st_size):
+                    raise CorruptDataError("its name or its length is not what its header says")
+            except CorruptDataError as error:
+                self._report(f"{path} is damaged, since {error}")
+                self._unlink([bytes.fromhex(path.name)])
+            except OSError as error:
+                self._report(f"cannot read {path}: {error.strerror}")
+            else:
+                children[header.parent].append(header)
+                written[header.key] = status.st_mtime_ns
+        reached = children.pop(ROOT, [])
+        for header in reached:
+            self._list(header)
+            reached += children.pop(header.key, [])
+        for header in sorted(reached, key=lambda header: written[header.key]):
+            self._tree.use([header.key])
+        for orphan in chain.from_iterable(children.values()):
+            self._report(f"{self._path(orphan.key)} is removed, since its prefix is gone")
+            self._unlink([orphan.key])
+
+    def extend(self, keys: Sequence[bytes], known: int) -> int:
+        with self._books:
+            return max(len(self._tree.use(keys)), known)
+
+    def read(self, key: bytes, parent: bytes, payload: memoryview) -> bool:
+        if key not in self._tree:
+            return False
+        try:
+            with self._path(key).open("rb") as file:
+                header = Header.parse(file.read(HEADER_BYTES))
+                header.check(key, parent, payload[: file.readinto(payload)])
+                if header.size != len(payload):
+                    raise CorruptDataError(f"it has {header.size} bytes, not {len(payload)}")
+            return True
+        except (CorruptDataError, FileNotFoundError) as error:
+            with self._changing:
+                if key in self._tree:  # Or it was merely evicted meanwhile.
+                    self._report(f"{self._path(key)} is damaged, since {error}")
+                    self._unlink(self._remove(key))
+        except OSError as error:
+            self._report(f"cannot read {self._path(key)}: {error.strerror}")
+        return False
+
+    def write(self, key: bytes, parent: bytes, payload: memoryview) -> bool:
+        header = Header.of(key, parent, payload)
+        with self._changing:
+            if not self._tree.accepts(key, parent):
+                return key in self._tree
+            if not self._make_room(HEADER_BYTES + len(payload), parent):
+                return False
+            try:
+                self._folder.write(self._path(key), [bytes(header), payload])
+            except OSError as error:
+                self.stats.errors += 1
+                if not self._failing:
+                    log.warning("cannot write to %s: %s", self._folder.entries, error.strerror)
+                self._failing = True
+                return False
+            self._failing = False
+            self._list(header)
+        return True
+
+    def delete(self, keys: Sequence[bytes]) -> None:
+        with self._changing:
+            for key in keys:
+                if not self._unlink(self._remove(key)):
+                    raise KVTransferError(
+                        "an entry's file could not be removed; see the store's log"
+                    )
+
+    def close(self) -> None:
+        with self._changing:
+            self._folder.close()
+
+    def _make_room(self, size: int, parent: bytes) -> bool:
+        while self.stats.bytes + size > self.stats.limit >= size:
+            with self._books:
+                evicted = self._forget(self._tree.evict(lambda key, _: key == parent))
+            if not evicted:
+                break
+            self._unlink(evicted)
+        return self.stats.bytes + size <= self.stats.limit
+
+    def _list(self, header: Header) -> None:
+        with self._books:
+            self._tree.add(header.key, header.parent, HEADER_BYTES + header.size)
+            self.stats.entries += 1
+            self.stats.bytes += HEADER_BYTES + header.size
+
+    def _remove(self, key: bytes) -> list[bytes]:
+        with self._books:
+            return self._forget(self._tree.remove(key))
+
+    def _forget(self, removed: Mapping[bytes, int]) -> list[bytes]:
+        self.stats.entries -= len(removed)
+        self.stats.bytes -= sum(removed.values())
+        return list(removed)
+
+    def _unlink(self, keys: Sequence[bytes]) -> bool:
+        """Parents go first, so whatever a crash leaves behind is an orphan to the next scan."""
+        try:
+            for key in keys:
+                self._path(key).unlink(missing_ok=True)
+        except OSError as error:
+            self._report(f"cannot remove {error.filename}: {error.strerror}")
+            return False
+        return True
+
+    def _report(self, problem: str) -> None:
+        self.stats.errors += 1
+        log.warning("%s", problem)

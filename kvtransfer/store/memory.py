@@ -1,0 +1,83 @@
+"""The memory tier's books: which entry lies where, and who is using it. It touches no KV."""
+
+import threading
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from kvtransfer.client import TierStats
+from kvtransfer.store.arena import Arena
+from kvtransfer.store.tree import Tree, parent_of
+
+
+@dataclass(eq=False, slots=True)
+class Slot:
+    """An entry's place. It is reused only once it is neither listed nor used."""
+
+    offset: int
+    size: int
+    users: int = 1
+    listed: bool = False
+
+    @property
+    def block(self) -> int:
+        return self.offset // self.size
+
+
+class Memory:
+    def __init__(self, limit: int) -> None:
+        self.stats = TierStats(limit=limit)
+        self._arena, self._tree = Arena(limit), Tree[Slot]()
+        self._lock = threading.Lock()
+
+    def count(self, keys: Sequence[bytes]) -> int:
+        with self._lock:
+            return len(self._tree.use(keys))
+
+    def claim(self, keys: Sequence[bytes], size: int) -> tuple[list[Slot], int]:
+        """A slot for as many keys as fit, and how many hold their entry. Release them all."""
+        with self._lock:
+            slots = self._tree.use(keys)
+            for slot in slots:
+                slot.users += 1
+            held = len(slots)
+            while len(slots) < len(keys) and size * (len(slots) + 1) <= self.stats.limit:
+                if (offset := self._arena.take(size)) is not None:
+                    slots.append(Slot(offset, size))
+                    self.stats.bytes += size
+                elif not self._unlist(self._tree.evict(lambda _, slot: slot.users > 0).values()):
+                    break
+            return slots, held
+
+    def publish(self, keys: Sequence[bytes], slots: Sequence[Slot], first: int) -> None:
+        """The slots from `first` on are whole now. Of two copies of an entry, the first stays."""
+        with self._lock:
+            for index in range(first, len(slots)):
+                if self._tree.accepts(keys[index], parent_of(keys, index)):
+                    self._tree.add(keys[index], parent_of(keys, index), slots[index])
+                    slots[index].listed = True
+            self._tree.use(keys)
+            self.stats.entries = len(self._tree)
+
+    def release(self, slots: Iterable[Slot]) -> None:
+        with self._lock:
+            for slot in slots:
+                slot.users -= 1
+                self._free_if_unused(slot)
+
+    def delete(self, keys: Sequence[bytes]) -> None:
+        with self._lock:
+            for key in keys:
+                self._unlist(self._tree.remove(key).values())
+
+    def _unlist(self, slots: Iterable[Slot]) -> bool:
+        """Returns whether there were any."""
+        before, self.stats.entries = self.stats.entries, len(self._tree)
+        for slot in slots:
+            slot.listed = False
+            self._free_if_unused(slot)
+        return self.stats.entries < before
+
+    def _free_if_unused(self, slot: Slot) -> None:
+        if not (slot.users or slot.listed):
+            self._arena.give(slot.offset, slot.size)
+            self.stats.bytes -= slot.size

@@ -1,0 +1,83 @@
+"""The store's memory, and for each model a connector that sees it as a pool of entries."""
+
+import threading
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from google.protobuf.message import DecodeError
+
+from kvtransfer.cache import PagedCache
+from kvtransfer.cache.paged import allocate_bytes
+from kvtransfer.connector import Connector
+from kvtransfer.errors import InvalidRequestError, OverloadedError
+from kvtransfer.layout.canonical import Form
+from kvtransfer.rpc.codec import layout_from_proto
+from kvtransfer.rpc.v1 import layout_pb2
+
+MOST_POOLS = 8
+
+Open = Callable[[PagedCache, int], Connector]
+"""Makes a listening connector. Those open at once have different numbers below MOST_POOLS."""
+
+
+@dataclass(frozen=True, eq=False)
+class Pool:
+    form: Form
+    connector: Connector
+    number: int
+
+
+class Pools:
+    def __init__(self, size: int, open_connector: Open) -> None:
+        self._memory, self._file = allocate_bytes(size, "cpu", "lower --memory")
+        self.bytes = self._memory.numpy().data
+        self._open, self._pools = open_connector, OrderedDict[bytes, Pool]()
+        self._users, self._lock = Counter[Pool](), threading.Lock()
+
+    @property
+    def leases(self) -> int:
+        return sum(pool.connector.leases for pool in list(self._pools.values()))
+
+    @contextmanager
+    def use(self, form: bytes) -> Iterator[Pool]:
+        with self._lock:
+            pool = self._pools[form] = self._pools.get(form) or self._new(form)
+            self._pools.move_to_end(form)
+            self._users[pool] += 1
+        try:
+            yield pool
+        finally:
+            with self._lock:
+                self._users[pool] -= 1
+
+    def _new(self, message: bytes) -> Pool:
+        try:
+            form = Form.of(layout_from_proto(layout_pb2.Layout.FromString(message)))
+        except DecodeError:
+            raise InvalidRequestError("the form is not a serialised Layout") from None
+        size = form.entry_bytes
+        if size > len(self._memory):
+            raise OverloadedError(f"one entry takes {size:,} bytes; raise the store's --memory")
+        number = self._vacancy()
+        blocks = self._memory[: len(self._memory) // size * size].view(-1, size)
+        cache = PagedCache(form.layout, [blocks])
+        cache.file = self._file
+        return Pool(form, self._open(cache, number), number)
+
+    def _vacancy(self) -> int:
+        """Entries outlive their pool, so closing an idle one loses nothing."""
+        if free := set(range(MOST_POOLS)) - {pool.number for pool in self._pools.values()}:
+            return min(free)
+        for form, pool in self._pools.items():
+            if not (self._users[pool] or pool.connector.leases):
+                del self._pools[form], self._users[pool]
+                pool.connector.close()
+                return pool.number
+        raise OverloadedError(f"the store is busy with {MOST_POOLS} other models; retry")
+
+    def close(self) -> None:
+        with self._lock:
+            while self._pools:
+                self._pools.popitem()[1].connector.close()

@@ -1,0 +1,106 @@
+"""A backend as a tier: with our checksums, and a deadline that its client library may lack."""
+
+import logging
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, wait
+from functools import partial
+from threading import Semaphore, Thread
+from typing import TypeVar
+
+from kvtransfer.client import TierStats
+from kvtransfer.errors import CorruptDataError, PeerUnavailableError
+from kvtransfer.store.backends import TIMEOUT, Backend
+from kvtransfer.store.record import FORMAT, HEADER_BYTES, Header
+
+_CALLS = 2
+"""Values in transit at once. Each takes a few times its entry's size in memory."""
+_REST_SECONDS = 2.0
+"""For this long after a failure, the backend is a miss without being asked."""
+
+_Result = TypeVar("_Result")
+log = logging.getLogger(__name__)
+
+
+def _name(key: bytes) -> str:
+    return f"kvtransfer/{FORMAT}/{key.hex()}"
+
+
+class Remote:
+    name = "backend"
+
+    def __init__(self, backend: Backend) -> None:
+        self.stats = TierStats()
+        self._backend, self._failing = backend, False
+        # A full backend must still be read, and a lookup must not queue behind a transfer.
+        self._lanes = {kind: Semaphore(_CALLS) for kind in ("look up", "read", "write")}
+        self._rest_until = dict.fromkeys(self._lanes, 0.0)
+
+    def extend(self, keys: Sequence[bytes], known: int) -> int:
+        names = [_name(key) for key in keys[known:]]
+        found = self._call("look up", lambda: self._backend.has(names)) if names else None
+        return known + [*(found or ()), False].index(False)
+
+    def read(self, key: bytes, parent: bytes, payload: memoryview) -> bool:
+        if not (value := self._call("read", lambda: self._backend.get(_name(key)))):
+            return False
+        try:
+            if len(body := memoryview(value)[HEADER_BYTES:]) != len(payload):
+                raise CorruptDataError(f"it has {len(body)} bytes, not {len(payload)}")
+            Header.parse(value[:HEADER_BYTES]).check(key, parent, body)
+        except CorruptDataError as error:
+            self.stats.errors += 1
+            log.warning("%s in the backend is damaged, since %s", _name(key), error)
+            self._call("write", partial(self._delete, _name(key)))
+            return False
+        payload[:] = body
+        return True
+
+    def write(self, key: bytes, parent: bytes, payload: memoryview) -> bool:
+        def put() -> bool:
+            # Should this outlast its deadline and the slot be reused, the checksum would tell.
+            self._backend.put(_name(key), b"".join([header, payload]))
+            return True
+
+        header = bytes(Header.of(key, parent, payload))
+        return bool(self._call("write", put))
+
+    def delete(self, keys: Sequence[bytes]) -> None:
+        for name in map(_name, keys):
+            if not self._call("write", partial(self._delete, name)):
+                raise PeerUnavailableError("the store's backend did not delete the entries; retry")
+
+    def _delete(self, name: str) -> bool:
+        self._backend.delete(name)
+        return True
+
+    def close(self) -> None:
+        """Its calls run on daemon threads, so that one which hangs cannot hold up an exit."""
+
+    def _call(self, kind: str, work: Callable[[], _Result]) -> _Result | None:
+        """None if it failed."""
+
+        def run() -> None:
+            try:
+                future.set_result(work())
+            except Exception as error:  # Each client library has errors of its own.
+                future.set_exception(error)
+            finally:
+                lane.release()
+
+        lane, future = self._lanes[kind], Future[_Result]()
+        if time.monotonic() < self._rest_until[kind]:
+            return None
+        if lane.acquire(timeout=TIMEOUT):
+            Thread(target=run, name="kvtransfer-backend", daemon=True).start()
+            wait([future], TIMEOUT)
+        if future.done() and future.exception() is None:
+            self._failing &= kind != "write"
+            return future.result()
+        self.stats.errors += 1
+        self._rest_until[kind] = time.monotonic() + _REST_SECONDS
+        if not self._failing:
+            cause = future.exception() if future.done() else "it did not answer in time"
+            log.warning("cannot %s entries in the backend: %s", kind, cause)
+        self._failing = True
+        return None

@@ -1,0 +1,131 @@
+"""The store's operations. All bytes enter and leave through memory, by ordinary offers and pulls.
+
+So the connector's rules hold here too. An entry is listed only once its pull is confirmed by every
+source rank, and its slot is not reused while a lease or a pull can touch it.
+"""
+
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+
+from kvtransfer.client import StoreStats
+from kvtransfer.errors import OverloadedError
+from kvtransfer.keys import Prompt
+from kvtransfer.layout.canonical import ENTRY_TOKENS
+from kvtransfer.rpc.ticket import Ticket
+from kvtransfer.store.memory import Memory, Slot
+from kvtransfer.store.pools import Pools
+from kvtransfer.store.tier import Tier
+from kvtransfer.store.tree import parent_of
+
+_LOADERS = 4
+"""Entries read at once, so that a device has a queue and checksums overlap with it."""
+
+
+class Store:
+    def __init__(self, pools: Pools, tiers: Sequence[Tier]) -> None:
+        """`tiers` are those below memory, fastest first."""
+        self._pools, self._tiers, self._memory = pools, tiers, Memory(len(pools.bytes))
+        self._loaders = ThreadPoolExecutor(_LOADERS, "kvtransfer-load")
+        self._misses, self._counting = 0, threading.Lock()
+
+    def lookup(self, keys: Sequence[bytes]) -> int:
+        """How many entries can be had in a row."""
+        count = self._memory.count(keys)
+        for tier in self._tiers:
+            count = tier.extend(keys, count)
+        return count
+
+    def put(
+        self,
+        form: bytes,
+        prompt: Prompt,
+        ticket: Ticket,
+        on_abandon: Callable[[Callable[[], None]], object],
+    ) -> int:
+        """Returns how many of the prompt's tokens are stored. It may be fewer than were offered."""
+        with self._pools.use(form) as pool, ExitStack() as afterwards:
+            # Even where nothing is pulled, a wrong ticket is the caller's mistake.
+            ticket.check_matches(pool.form.layout.model, prompt.digest)
+            keys = pool.form.keys(prompt)
+            slots, held = self._memory.claim(keys, pool.form.entry_bytes)
+            release = partial(self._memory.release, slots)
+            if held == len(slots):
+                afterwards.callback(release)
+                pool.connector.release(ticket)
+                if keys and not slots:
+                    raise OverloadedError("all of the store's memory is being read; retry")
+            else:
+                try:
+                    blocks = [slot.block for slot in slots]
+                    start, stop = held * ENTRY_TOKENS, len(slots) * ENTRY_TOKENS
+                    pull = pool.connector.pull(ticket, prompt, blocks, start=start, stop=stop)
+                except BaseException:
+                    release()
+                    raise
+                afterwards.callback(pull.add_done_callback, lambda _: release())
+                on_abandon(pull.cancel)
+                pull.result()
+                self._memory.publish(keys, slots, held)
+            for tier in self._tiers:
+                self._write(tier, keys[: len(slots)], slots)
+        return len(slots) * ENTRY_TOKENS
+
+    def get(self, form: bytes, prompt: Prompt, start: int) -> Ticket | None:
+        ticket = self._offer(form, prompt, start)
+        with self._counting:
+            self._misses += ticket is None
+        return ticket
+
+    def _offer(self, form: bytes, prompt: Prompt, start: int) -> Ticket | None:
+        with self._pools.use(form) as pool, ExitStack() as unless_offered:
+            keys = pool.form.keys(prompt)
+            if (stored := self.lookup(keys)) * ENTRY_TOKENS <= start:
+                return None
+            slots, held = self._memory.claim(keys[:stored], pool.form.entry_bytes)
+            unless_offered.callback(self._memory.release, slots)
+            loads = self._loaders.map(partial(self._load, keys, slots), range(held, len(slots)))
+            found = slots[: held + [*loads, False].index(False)]
+            if len(found) > held:
+                self._memory.publish(keys, found, held)
+            if len(found) * ENTRY_TOKENS <= start:
+                return None
+            prefix = replace(prompt, tokens=prompt.tokens[: len(found) * ENTRY_TOKENS])
+            offer = pool.connector.offer(prefix, [slot.block for slot in found])
+            leased = unless_offered.pop_all()
+            offer.add_done_callback(lambda _: leased.close())
+        with self._counting:
+            self._memory.stats.hits += held
+        return offer.ticket
+
+    def delete(self, keys: Sequence[bytes]) -> None:
+        """From the slowest tier up, so that a get cannot bring an entry back."""
+        try:
+            with ExitStack() as every_tier:  # One that fails does not keep the others from it.
+                for tier in self._tiers:
+                    every_tier.callback(tier.delete, keys)
+        finally:
+            self._memory.delete(keys)
+
+    def stats(self) -> StoreStats:
+        tiers = {"memory": self._memory.stats} | {tier.name: tier.stats for tier in self._tiers}
+        return StoreStats(tiers, self._misses, self._pools.leases)
+
+    def _payload(self, slot: Slot) -> memoryview:
+        return self._pools.bytes[slot.offset : slot.offset + slot.size]
+
+    def _load(self, keys: Sequence[bytes], slots: Sequence[Slot], index: int) -> bool:
+        for tier in self._tiers:
+            if tier.read(keys[index], parent_of(keys, index), self._payload(slots[index])):
+                with self._counting:
+                    tier.stats.hits += 1
+                return True
+        return False
+
+    def _write(self, tier: Tier, keys: Sequence[bytes], slots: Sequence[Slot]) -> None:
+        for index in range(tier.extend(keys, 0), len(keys)):
+            if not tier.write(keys[index], parent_of(keys, index), self._payload(slots[index])):
+                break

@@ -1,0 +1,125 @@
+"""A store behind the Store service of store.proto."""
+
+import logging
+import signal
+import time
+from contextlib import ExitStack, closing, suppress
+from functools import partial
+from pathlib import Path
+from typing import Self
+
+import grpc
+
+from kvtransfer import Connector, PagedCache, Ticket
+from kvtransfer.connector.routes import check_transport, resolve_ucx_devices
+from kvtransfer.errors import InvalidRequestError
+from kvtransfer.kernels.cpu import CpuKernel
+from kvtransfer.layout.canonical import ENTRY_TOKENS
+from kvtransfer.rpc.codec import prompt_from_proto
+from kvtransfer.rpc.server import Server, Service, check_port
+from kvtransfer.rpc.trust import Address, Trust
+from kvtransfer.rpc.v1 import connector_pb2
+from kvtransfer.rpc.v1 import store_pb2 as pb
+from kvtransfer.store.backends import open_backend
+from kvtransfer.store.disk import Disk
+from kvtransfer.store.pools import Pools
+from kvtransfer.store.remote import Remote
+from kvtransfer.store.sizes import parse_size
+from kvtransfer.store.store import Store
+from kvtransfer.store.tier import Tier
+from kvtransfer_services.store.settings import StoreSettings
+
+_KEY_BYTES = 32
+
+log = logging.getLogger(__name__)
+
+
+class StoreDaemon:
+    def __init__(self, settings: StoreSettings) -> None:
+        trust, listen = (
+            Trust.of(settings.token, settings.insecure),
+            _listen(settings, settings.port),
+        )
+        check_port(listen, trust)
+        check_transport(settings.transport)
+        resolve_ucx_devices(settings.ucx_devices, listen, trust)
+        with ExitStack() as resources:
+            tiers: list[Tier] = []
+            if settings.backend:
+                tiers.append(Remote(open_backend(settings.backend, trust)))
+            if settings.disk:
+                limit = parse_size("--disk-size", settings.disk_size)
+                disk = Disk(Path(settings.disk).expanduser(), limit)
+                tiers.insert(0, resources.enter_context(closing(disk)))
+                log.info("%s holds %d entries", settings.disk, disk.stats.entries)
+            pools = Pools(parse_size("--memory", settings.memory), partial(_connector, settings))
+            self._store = Store(resources.enter_context(closing(pools)), tiers)
+            CpuKernel(1).close()  # It is compiled now, and not for the first request.
+            server = Server(listen, trust, [Service(pb.DESCRIPTOR.services_by_name["Store"], self)])
+            server.start()
+            resources.callback(server.stop)
+            self.address = str(_listen(settings, server.port))
+            self._resources = resources.pop_all()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._resources.close()
+
+    def Lookup(self, request: pb.Keys, context: object) -> pb.Stored:
+        return pb.Stored(tokens=self._store.lookup(_keys(request)) * ENTRY_TOKENS)
+
+    def Put(self, request: pb.PutRequest, context: grpc.ServicerContext) -> pb.Stored:
+        prompt, ticket = prompt_from_proto(request.prompt), Ticket.from_proto(request.ticket)
+        return pb.Stored(tokens=self._store.put(request.form, prompt, ticket, context.add_callback))
+
+    def Get(self, request: pb.GetRequest, context: object) -> pb.GetReply:
+        ticket = self._store.get(request.form, prompt_from_proto(request.prompt), request.start)
+        return pb.GetReply(ticket=ticket.to_proto() if ticket else None)
+
+    def Delete(self, request: pb.Keys, context: object) -> connector_pb2.Ack:
+        self._store.delete(_keys(request))
+        return connector_pb2.Ack()
+
+    def Stats(self, request: object, context: object) -> pb.StoreStats:
+        stats = self._store.stats()
+        tiers = {name: pb.TierStats(**vars(tier)) for name, tier in stats.tiers.items()}
+        return pb.StoreStats(tiers=tiers, misses=stats.misses, leases=stats.leases)
+
+
+def _keys(request: pb.Keys) -> list[bytes]:
+    if len(data := request.keys) % _KEY_BYTES:
+        raise InvalidRequestError(
+            f"{len(data)} bytes are no whole number of {_KEY_BYTES}-byte keys"
+        )
+    return [data[start : start + _KEY_BYTES] for start in range(0, len(data), _KEY_BYTES)]
+
+
+def _listen(settings: StoreSettings, port: int) -> Address:
+    return Address(settings.host.strip("[]"), port)
+
+
+def _connector(settings: StoreSettings, cache: PagedCache, number: int) -> Connector:
+    port = settings.pool_port and settings.pool_port + 2 * number
+    return Connector(
+        cache,
+        listen=str(_listen(settings, port)),
+        advertise_host=settings.advertise_host,
+        data_port=port and port + 1,
+        transport=settings.transport,
+        ucx_devices=settings.ucx_devices,
+        token=settings.token,
+        insecure=settings.insecure,
+        threads=settings.threads,
+    )
+
+
+def serve(settings: StoreSettings) -> None:
+    """Block until SIGINT or SIGTERM. A finished put is on disk, so nothing needs draining."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with suppress(KeyboardInterrupt), StoreDaemon(settings) as daemon:
+        log.info("store ready on %s", daemon.address)
+        while True:
+            time.sleep(0.2)  # A signal that lands on another thread ends no wait.
+    log.info("store stopped")

@@ -1,0 +1,119 @@
+"""A worker's use of a store. Whatever goes wrong there is a miss and a counter."""
+
+import logging
+import threading
+from collections import Counter
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from queue import Empty, Full, Queue
+
+from kvtransfer import Connector, Prompt, StoreClient, Ticket
+from kvtransfer.errors import DeadlineExceededError, KVTransferError, PeerUnavailableError
+from kvtransfer.layout.canonical import ENTRY_TOKENS
+from kvtransfer_services.engine.engine import Engine
+from kvtransfer_services.engine.job import Reserved
+from kvtransfer_services.worker.settings import WorkerSettings
+
+_BACKLOG = 64
+"""Prompts that wait to be written. They hold no blocks until their turn."""
+_TICK = 0.2
+_COUNTERS = ("loaded_tokens", "saved_tokens", "misses", "failures", "dropped")
+
+log = logging.getLogger(__name__)
+
+
+class Stored:
+    """Once the store has been slow or dead, no request asks it until it has answered a probe."""
+
+    def __init__(self, settings: WorkerSettings, engine: Engine, connector: Connector) -> None:
+        assert settings.store
+        self.timeout, self._stall_timeout = settings.store_timeout, settings.stall_timeout
+        self._engine, self._connector = engine, connector
+        self._client = StoreClient(settings.store, engine.cache.layout, token=settings.token)
+        self._backlog = Queue[Prompt](_BACKLOG)
+        self._counts, self._lock = Counter(dict.fromkeys(_COUNTERS, 0)), threading.Lock()
+        self._down, self._closed = False, threading.Event()
+        threading.Thread(target=self._write_behind, name="kvtransfer-store", daemon=True).start()
+
+    @property
+    def counts(self) -> dict[str, int]:
+        with self._lock:
+            return dict(self._counts)
+
+    def count(self, name: str, amount: int = 1) -> None:
+        with self._lock:
+            self._counts[name] += amount
+
+    def fail(self, error: KVTransferError) -> None:
+        self.count("failures")
+        if not self._down:
+            log.warning("going on without the store (%s): %s", error.reason, error)
+        self._down |= isinstance(error, PeerUnavailableError | DeadlineExceededError)
+
+    def get(self, prompt: Prompt, held: int) -> Ticket | None:
+        """A ticket for more of the prompt than is held."""
+        if len(prompt) // ENTRY_TOKENS * ENTRY_TOKENS <= held:
+            return None
+        ticket = None
+        try:
+            if not self._down:
+                ticket = self._client.get(prompt, start=held, timeout=self.timeout)
+        except KVTransferError as error:
+            self.fail(error)
+        self.count("misses", ticket is None)
+        return ticket
+
+    def save_later(self, prompt: Prompt) -> None:
+        if len(prompt) >= ENTRY_TOKENS:
+            try:
+                self._backlog.put_nowait(prompt)
+            except Full:
+                self.count("dropped")
+
+    def save(self, prompt: Prompt) -> None:
+        """Store as much of the prompt as the prefix cache holds."""
+        if self._down:
+            self.count("dropped")
+            return
+        try:
+            known = self._client.lookup(prompt, timeout=self.timeout)
+            if len(prompt) - known >= ENTRY_TOKENS:
+                self.count("saved_tokens", max(self._put(prompt, known) - known, 0))
+        except KVTransferError as error:
+            self.fail(error)
+
+    def _put(self, prompt: Prompt, known: int) -> int:
+        with ExitStack() as stack:
+            job = self._engine.hold(prompt)
+            stack.callback(job.close)
+            held = job.wait(self._stall_timeout)
+            if not isinstance(held, Reserved) or held.cached - known < ENTRY_TOKENS:
+                return known
+            prefix = replace(prompt, tokens=prompt.tokens[: held.cached])
+            offer = self._connector.offer(prefix, held.blocks, timeout=self._stall_timeout)
+            stack.callback(offer.revoke)
+            # The blocks come free when the store has read them, not when its disk has.
+            offer.add_done_callback(lambda _: job.close())
+            return self._client.put(prefix, offer.ticket, timeout=self._stall_timeout)
+
+    def _write_behind(self) -> None:
+        while not self._closed.is_set():
+            try:
+                self.save(self._backlog.get(timeout=_TICK))
+            except Empty:
+                pass
+            except Exception:
+                if not self._closed.is_set():
+                    log.exception("could not write to the store")
+            if self._down and self._backlog.empty():
+                self._probe()
+
+    def _probe(self) -> None:
+        with suppress(KVTransferError, ValueError):  # The second, once the channel is closed.
+            self._client.stats(timeout=self.timeout)
+            self._down = False
+            log.info("the store answers again")
+
+    def close(self) -> None:
+        self._closed.set()
+        self._client.close()

@@ -1,0 +1,93 @@
+"""Workers and a router with a store, as processes, against transformers."""
+
+import signal
+
+import pytest
+
+from tests.checkpoints import random_prompt, reference_tokens, write_checkpoint
+from tests.cluster import Cluster, Program, Router
+from tests.store.stores import start
+from tests.waiting import wait_until
+
+OPTIONS = ["--device", "cpu", "--threads", 1, "--num-blocks", 256]
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return write_checkpoint("deepseek_v3", tmp_path_factory.mktemp("model"))
+
+
+def ask(router, model, prompt, count=6):
+    """The cached tokens and the hand-off, once the answer has proved to be transformers'."""
+    answer = router.complete(prompt, max_tokens=count, ignore_eos=True)
+    assert answer["choices"][0]["token_ids"] == reference_tokens(model, prompt, count)
+    return answer["usage"]["prompt_tokens_details"]["cached_tokens"], answer["kv_transfer"]
+
+
+def counted(router, role, name):
+    return sum(worker["store"][name] for worker in router.workers(role))
+
+
+def test_a_restarted_cluster_with_other_block_sizes_computes_no_prefix_again(model, tmp_path):
+    prompt = random_prompt(500)
+    turn = [*prompt, *reference_tokens(model, prompt, 20), *random_prompt(100, seed=1)]
+
+    def up(block_size):
+        options = "--block-size", block_size, "--disk", tmp_path, "--memory", "16MiB", *OPTIONS
+        return Program("up", "--model", model, "--port", 0, *options)
+
+    with up(16) as first:
+        router = Router(first.wait_for(r"Serving on (\S+)/v1")[1])
+        assert ask(router, model, prompt, count=20)[0] == 0
+        # The second entry ends in generated tokens, which only decode has.
+        wait_until(lambda: len(list(tmp_path.glob("entries/" + "?" * 64))) == 2)
+        router.wait_until_idle()
+    wait_until(lambda: not first.family())
+
+    with up(24) as second:
+        router = Router(second.wait_for(r"Serving on (\S+)/v1")[1])
+        # The router knows that little is missing, so decode loads the rest itself.
+        cached, moved = ask(router, model, turn[:520])
+        assert (cached, moved["route"], moved["transport"]) == (512, "local", "store")
+        assert [router.total(role, "prompt_tokens_computed") for role in ("prefill", "decode")] == [
+            0,
+            8,
+        ]
+        cached, moved = ask(router, model, turn)
+        assert (cached, moved["route"]) == (512, "disaggregated")
+        assert counted(router, "prefill", "loaded_tokens") == 512
+        assert router.total("prefill", "prompt_tokens_computed") <= len(turn) - 512
+        router.wait_until_idle()
+
+
+def test_a_hand_off_through_the_store_alone_and_a_store_that_fails(opened, model):
+    store, address = start(opened, "--memory=16MiB")
+    options = [*OPTIONS, "--store", address, "--store-timeout", 3]
+    cluster = opened(Cluster(model, options=options, router=["--store", address, "--via-store"]))
+
+    def through_the_store(seed):
+        cached, moved = ask(cluster, model, random_prompt(530, seed))
+        assert (cached, moved["route"], moved["transport"]) == (0, "disaggregated", "store")
+        assert moved["tokens"] == 512
+
+    through_the_store(seed=1)
+    assert (
+        cluster.total("decode", "tokens_pulled"),
+        counted(cluster, "decode", "loaded_tokens"),
+    ) == (0, 512)
+    assert cluster.total("decode", "prompt_tokens_computed") == 18
+    assert ask(cluster, model, random_prompt(100))[1]["route"] == "local"
+
+    with store.frozen():
+        for seed in (2, 3):
+            assert ask(cluster, model, random_prompt(300, seed))[1]["route"] == "recomputed"
+        # Only the first request waited for it.
+        assert [counted(cluster, role, "failures") for role in ("prefill", "decode")] == [1, 1]
+    for role in ("prefill", "decode"):
+        cluster.programs[role][0].wait_for("the store answers again")
+    through_the_store(seed=4)
+
+    store.process.send_signal(signal.SIGKILL)
+    store.finish()
+    assert ask(cluster, model, random_prompt(300, seed=5))[1]["route"] == "recomputed"
+    cluster.wait_until_idle()
