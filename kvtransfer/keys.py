@@ -4,7 +4,7 @@ import hashlib
 import json
 import struct
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from kvtransfer.errors import InvalidRequestError
@@ -34,6 +34,9 @@ class Prompt:
 
     def __len__(self) -> int:
         return len(self.tokens)
+
+    def prefix(self, length: int) -> "Prompt":
+        return self if length >= len(self) else replace(self, tokens=self.tokens[:length])
 
     @cached_property
     def digest(self) -> bytes:

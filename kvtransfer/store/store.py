@@ -93,7 +93,7 @@ class Store:
                 self._memory.publish(keys, found, held)
             if len(found) * ENTRY_TOKENS <= start:
                 return None
-            prefix = replace(prompt, tokens=prompt.tokens[: len(found) * ENTRY_TOKENS])
+            prefix = prompt.prefix(len(found) * ENTRY_TOKENS)
             offer = pool.connector.offer(prefix, [slot.block for slot in found])
             leased = unless_offered.pop_all()
             offer.add_done_callback(lambda _: leased.close())

@@ -9,6 +9,7 @@ from kvtransfer_services.cli import (
     bench,
     bench_engine,
     bench_router,
+    bench_store,
     bench_trace,
     doctor,
     plan,
@@ -35,6 +36,7 @@ app.command()(plan.plan)
 app.command()(doctor.doctor)
 bench.app.command()(bench_engine.engine)
 bench.app.command()(bench_router.router)
+bench.app.command()(bench_store.store)
 bench.app.command()(bench_trace.trace)
 app.add_typer(bench.app, name="bench")
 

@@ -53,15 +53,9 @@ def transfer(
 
     from kvtransfer_services.bench.transfer import chart as charts
     from kvtransfer_services.bench.transfer.measure import Setting, measure
-    from kvtransfer_services.bench.transfer.peers import PEERS, tune
 
     if peers:
-        tune(tcp=transport == "zmq")
-    try:
-        for rival in rivals:
-            PEERS[rival].load()
-    except TransportUnavailableError as error:
-        raise ConfigError(f"--peers cannot run: {error}") from None
+        load_peers(rivals, tcp=transport == "zmq")
     results, reports = [], list[dict[str, Any]]()
     for name in names:
         results.append(measure(Setting(name, transport, device, threads, repeats, tokens, rivals)))
@@ -137,6 +131,17 @@ def overlap(
     ):
         print(f"{way}: first token in {first:,.0f} ms, {wait:,.0f} ms after prefill's end.")
     print(f"{result.hidden:.0%} of the transfer is hidden.")
+
+
+def load_peers(names: list[str], tcp: bool) -> None:
+    from kvtransfer_services.bench.transfer.peers import PEERS, tune
+
+    tune(tcp)
+    try:
+        for name in names:
+            PEERS[name].load()
+    except TransportUnavailableError as error:
+        raise ConfigError(f"--peers cannot run: {error}") from None
 
 
 def _shape(name: str) -> str:

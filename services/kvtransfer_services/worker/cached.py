@@ -14,7 +14,7 @@ def offer_cached(work: Work, prompt: Prompt) -> Generator[Ticket, None, None]:
         held = work.call.reserve(job)
         if not held.cached:
             return
-        start = replace(prompt, tokens=prompt.tokens[: held.cached])
+        start = prompt.prefix(held.cached)
         offer = work.connector.offer(start, held.blocks, timeout=work.call.timeout)
         try:
             work.call.on_end(offer.revoke)

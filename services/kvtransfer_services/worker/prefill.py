@@ -59,7 +59,7 @@ def _reserve(work: Work, job: Job, prompt: Prompt, prefix: Ticket | None) -> tup
     if not isinstance(reserved := job.wait(_PATIENCE), Reserved):
         work.connector.release(prefix)
         return work.call.reserve(job), 0
-    start = replace(prompt, tokens=prompt.tokens[: prefix.tokens])
+    start = prompt.prefix(prefix.tokens)
     with work.or_recompute():
         # A step that computes the last token is what enters the pulled ones in the prefix cache.
         return reserved, work.pull(prefix, start, reserved, min(len(start), len(prompt) - 1)).tokens

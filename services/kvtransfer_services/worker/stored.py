@@ -89,7 +89,7 @@ class Stored:
             held = job.wait(self._stall_timeout)
             if not isinstance(held, Reserved) or held.cached - known < ENTRY_TOKENS:
                 return known
-            prefix = replace(prompt, tokens=prompt.tokens[: held.cached])
+            prefix = prompt.prefix(held.cached)
             offer = self._connector.offer(prefix, held.blocks, timeout=self._stall_timeout)
             stack.callback(offer.revoke)
             # The blocks come free when the store has read them, not when its disk has.

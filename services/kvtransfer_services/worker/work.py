@@ -39,7 +39,7 @@ class Work:
             return None
         if not (ticket := self.stored.get(prompt, held.cached)):
             return None
-        prefix = replace(prompt, tokens=prompt.tokens[: ticket.tokens])
+        prefix = prompt.prefix(ticket.tokens)
         left = max(began + self.stored.timeout - time.monotonic(), 0)
         try:
             receipt = self._fetch(ticket, prefix, held, min(len(prefix), last), left)

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from kvtransfer import Connector, PagedCache
+from kvtransfer import Connector, PagedCache, Prompt
 from kvtransfer.errors import PeerUnavailableError
 from kvtransfer_services.bench.transfer import pattern
 from kvtransfer_services.bench.transfer.limits import serve_stream
@@ -47,11 +47,13 @@ def _serve(name: str, tokens: str, transport: str, device: str, threads: str) ->
     pattern.fill(cache)
     peers = {name: kind(cache) for name, kind in PEERS.items()}
     connector = Connector(cache, listen="127.0.0.1:0", transport=transport, threads=int(threads))
+
+    def offer(blocks: list[int], salt: str = "") -> str:
+        return bytes(connector.offer(Prompt(range(shape.tokens), salt), blocks).ticket).hex()
+
     with connector:
         services: dict[str, Any] = {
-            "offer": lambda blocks: bytes(
-                connector.offer(range(shape.tokens), blocks).ticket
-            ).hex(),
+            "offer": offer,
             "peer": lambda name: peers[name].serve(),
             "stream": serve_stream,
             "ready": lambda: True,

@@ -1,0 +1,97 @@
+"""`kvtransfer bench store`."""
+
+import json
+import os
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from queue import Empty, SimpleQueue
+from typing import Annotated, Literal
+
+import typer
+
+from kvtransfer_services.cli.bench import Json, load_peers
+from kvtransfer_services.cli.process import Child, stop
+from kvtransfer_services.cli.serving import DEMO_MODEL
+
+Work = Literal["memory", "disk", "lookup", "ttft"]
+
+
+def store(
+    work: Annotated[Work, typer.Argument(help="memory, disk, lookup or ttft.")],
+    folder: Annotated[Path | None, typer.Option(exists=True, help="On the disk to time.")] = None,
+    peers: Annotated[bool, typer.Option("--peers", help="With memory: also Mooncake.")] = False,
+    repeats: Annotated[int, typer.Option(min=1, help="Timed runs.")] = 9,
+    as_json: Json = False,
+) -> None:
+    """Time a get from the store's memory or disk, a lookup, or a stored prefix's first token."""
+    if peers:
+        from kvtransfer_services.bench import network
+
+        network.isolate(None)  # Mooncake listens on every address that it finds.
+        load_peers(["Mooncake"], tcp=True)
+    from kvtransfer_services.bench.store import gets, lookups
+
+    memory = f"--memory={gets.SHAPE.nbytes}"
+    if work == "memory":
+        with _daemon(memory) as (address, _):
+            figures = gets.from_memory(address, repeats, peers)
+    elif work == "disk":
+        with (
+            tempfile.TemporaryDirectory(dir=folder) as scratch,
+            _daemon(memory, f"--disk={scratch}/store") as (address, pid),
+        ):
+            figures = gets.from_disk(address, pid, Path(scratch), repeats)
+    else:
+        figures = lookups.lookups(repeats) if work == "lookup" else _first_token(repeats)
+    if as_json:
+        print(json.dumps(figures))
+        return
+    for name, value in figures.items():
+        print(f"{name:26} {value:,.3f}")
+
+
+@contextmanager
+def _daemon(*options: str) -> Iterator[tuple[str, int]]:
+    lines, line = SimpleQueue[str](), ""
+    child = Child("store", ["store", "--port=0", *options], os.environ, lambda _, at: lines.put(at))
+    try:
+        while "store ready on " not in line:
+            if failure := child.failure():
+                raise failure
+            try:
+                line = lines.get(timeout=0.1)
+            except Empty:
+                continue
+        yield line.split()[-1], child.process.pid
+    finally:
+        stop([child])
+
+
+def _first_token(repeats: int) -> dict[str, float]:
+    from rich.console import Console
+
+    from kvtransfer_services.bench.store.first_token import PREFIX, QUESTION, first_token
+    from kvtransfer_services.cli.cluster import Blueprint
+    from kvtransfer_services.cli.up import running
+    from kvtransfer_services.router.settings import RouterSettings
+    from kvtransfer_services.store.settings import StoreSettings
+    from kvtransfer_services.worker.settings import WorkerSettings
+
+    def complete(prompt: list[int]) -> int:
+        *_, last = cluster.client.complete("/v1/completions", {"prompt": prompt, "max_tokens": 1})
+        return int(last["usage"]["prompt_tokens_details"]["cached_tokens"])
+
+    def settle() -> None:
+        time.sleep(0.5)
+        while any(worker["blocks_in_use"] for worker in cluster.client.workers()):
+            time.sleep(0.1)
+
+    blocks = (PREFIX + QUESTION) // WorkerSettings.block_size + 1
+    worker = WorkerSettings(role="decode", model=DEMO_MODEL, port=0, num_blocks=blocks)
+    router, memory = RouterSettings(model=DEMO_MODEL, port=0), f"{max(repeats, 2) * 96}MiB"
+    blueprint = Blueprint(router, worker, store=StoreSettings(port=0, memory=memory))
+    with running(blueprint, Console(stderr=True)) as cluster:
+        return first_token(complete, settle, repeats)
