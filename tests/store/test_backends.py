@@ -10,6 +10,7 @@ from kvtransfer.layout.canonical import Form
 from kvtransfer.rpc.trust import Trust
 from kvtransfer.store.backends import open_backend
 from tests import configs
+from tests.cluster import Program
 from tests.ranks import RankProcess
 from tests.store.stores import LAYOUT, start, store, tokens
 
@@ -80,3 +81,11 @@ def test_a_bad_url_is_refused_without_being_repeated(url, message):
     with pytest.raises(ConfigError, match=message) as refusal:
         open_backend(url, Trust())
     assert "secret" not in str(refusal.value)
+
+
+@pytest.mark.backend
+@pytest.mark.parametrize("work", [["memory", "--peers"], ["disk"]], ids=["memory", "disk"])
+def test_the_benchmark_runs_and_verifies_its_gets(work):
+    with Program("bench", "store", *work, "--repeats=1") as bench:
+        assert bench.finish() == 0 and "of_limit" in bench.output
+        assert ("mooncake_gb_per_s" in bench.output) == ("--peers" in work)

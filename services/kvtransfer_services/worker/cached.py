@@ -1,7 +1,6 @@
 """Offers what the prefix cache holds of a prompt, so that another worker need not compute it."""
 
 from collections.abc import Generator
-from dataclasses import replace
 
 from kvtransfer import Prompt, Ticket
 from kvtransfer_services.worker.work import Work

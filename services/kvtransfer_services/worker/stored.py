@@ -4,7 +4,6 @@ import logging
 import threading
 from collections import Counter
 from contextlib import ExitStack, suppress
-from dataclasses import replace
 from queue import Empty, Full, Queue
 
 from kvtransfer import Connector, Prompt, StoreClient, Ticket
