@@ -118,7 +118,10 @@ class StoreClient:
             return _ticket(self._calls.get(prompt, start, timeout))
 
     def delete(self, prompt: _Prompt, *, start: int = 0, timeout: float = PEER_TIMEOUT) -> None:
-        """Delete the entries from that of token `start` on, and so all that continue them."""
+        """Delete the entries from that of token `start` on.
+
+        In memory and on disk, all that continue them go too. A backend keeps those, out of reach.
+        """
         with typed_errors(self._address):
             self._calls.delete(prompt, start, timeout)
 

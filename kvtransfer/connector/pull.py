@@ -44,6 +44,8 @@ class Receipt:
     """Read from the sources, in their dtype."""
     seconds: float
     """Without the wait for the source to fill its offer."""
+    converted: bool = False
+    """Whether any of it came in another dtype."""
 
 
 @dataclass(frozen=True)

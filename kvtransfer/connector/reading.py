@@ -122,7 +122,7 @@ class Reading:
         self._outcome.check()
         self._each(lambda share: share.peer.call("Confirm", share.reader, pb.Ack), shares)
         transport = "+".join(sorted({share.peer.transport for share in shares}))
-        return Receipt(transport, len(tokens), moved, time.monotonic() - began)
+        return Receipt(transport, len(tokens), moved, time.monotonic() - began, planner.converts)
 
     def _each(self, work: Callable[[_Share], object], shares: Sequence[_Share]) -> None:
         each(self._threads, work, shares, self._outcome.fail)

@@ -97,6 +97,7 @@ class Planner:
                 alike = likeness(holder.plane), likeness(plane)
                 pairs[holder.source, heads, converts, alike].append((holder.position, position))
 
+        self.converts = any(converts for _, _, converts, _ in pairs)
         # Routes between the same kinds of group share their runs.
         self._routes: dict[tuple[Group, Group, bool], list[_Route]] = defaultdict(list)
         for (source, heads, converts, _), members in pairs.items():

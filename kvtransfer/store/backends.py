@@ -1,7 +1,7 @@
 """Distributed stores that we stand on. Sharding, replication and eviction are theirs."""
 
+import threading
 from collections.abc import Callable, Sequence
-from functools import cached_property
 from importlib import import_module
 from types import ModuleType
 from typing import Any, Protocol
@@ -84,12 +84,17 @@ class Mooncake:
             options["devices"],
             parts.netloc if parts.port else f"{parts.netloc}:50051",
         )
+        self._connected: Any = None
+        self._connecting = threading.Lock()
 
-    @cached_property
+    @property
     def _client(self) -> Any:
-        client = self._module.MooncakeDistributedStore()
-        _check(client.setup(*self._setup), "reach its master")
-        return client
+        with self._connecting:
+            if self._connected is None:
+                client = self._module.MooncakeDistributedStore()
+                _check(client.setup(*self._setup), "reach its master")
+                self._connected = client
+            return self._connected
 
     def has(self, names: Sequence[str]) -> list[bool]:
         found = self._client.batch_is_exist(list(names))

@@ -1,5 +1,6 @@
 """The disk tier: a file for each entry. The files are the only index, so none can go stale."""
 
+import errno
 import logging
 import re
 import threading
@@ -13,6 +14,9 @@ from kvtransfer.errors import CorruptDataError, KVTransferError
 from kvtransfer.store.folder import Folder
 from kvtransfer.store.record import HEADER_BYTES, Header
 from kvtransfer.store.tree import ROOT, Tree
+
+_PASSING = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
+"""Errors that are no fault of the file."""
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +39,7 @@ class Disk:
     def _scan(self) -> None:
         children = defaultdict[bytes, list[Header]](list)
         paths = (p for p in self._folder.entries.iterdir() if re.fullmatch("[0-9a-f]{64}", p.name))
-        written = {}
+        written, all_read = {}, True
         for path in paths:
             try:
                 with path.open("rb", buffering=0) as file:
@@ -47,6 +51,7 @@ class Disk:
                 self._unlink([bytes.fromhex(path.name)])
             except OSError as error:
                 self._report(f"cannot read {path}: {error.strerror}")
+                all_read = False  # So an orphan's prefix may yet come back.
             else:
                 children[header.parent].append(header)
                 written[header.key] = status.st_mtime_ns
@@ -56,7 +61,7 @@ class Disk:
             reached += children.pop(header.key, [])
         for header in sorted(reached, key=lambda header: written[header.key]):
             self._tree.use([header.key])
-        for orphan in chain.from_iterable(children.values()):
+        for orphan in chain.from_iterable(children.values() if all_read else ()):
             self._report(f"{self._path(orphan.key)} is removed, since its prefix is gone")
             self._unlink([orphan.key])
 
@@ -74,13 +79,14 @@ class Disk:
                 if header.size != len(payload):
                     raise CorruptDataError(f"it has {header.size} bytes, not {len(payload)}")
             return True
-        except (CorruptDataError, FileNotFoundError) as error:
+        except (CorruptDataError, OSError) as error:
+            if getattr(error, "errno", None) in _PASSING:
+                self._report(f"cannot read {self._path(key)}: {error}")
+                return False
             with self._changing:
                 if key in self._tree:  # Or it was merely evicted meanwhile.
                     self._report(f"{self._path(key)} is damaged, since {error}")
                     self._unlink(self._remove(key))
-        except OSError as error:
-            self._report(f"cannot read {self._path(key)}: {error.strerror}")
         return False
 
     def write(self, key: bytes, parent: bytes, payload: memoryview) -> bool:
@@ -105,7 +111,7 @@ class Disk:
     def delete(self, keys: Sequence[bytes]) -> None:
         with self._changing:
             for key in keys:
-                if not self._unlink(self._remove(key)):
+                if not self._unlink(self._remove(key) or [key]):
                     raise KVTransferError(
                         "an entry's file could not be removed; see the store's log"
                     )

@@ -3,9 +3,10 @@
 import logging
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, wait
+from concurrent.futures import Future
+from contextlib import suppress
 from functools import partial
-from threading import Semaphore, Thread
+from threading import Event, Semaphore, Thread
 from typing import TypeVar
 
 from kvtransfer.client import TierStats
@@ -15,8 +16,7 @@ from kvtransfer.store.record import FORMAT, HEADER_BYTES, Header
 
 _CALLS = 2
 """Values in transit at once. Each takes a few times its entry's size in memory."""
-_REST_SECONDS = 2.0
-"""For this long after a failure, the backend is a miss without being asked."""
+_PROBE_SECONDS = 1.0
 
 _Result = TypeVar("_Result")
 log = logging.getLogger(__name__)
@@ -27,14 +27,17 @@ def _name(key: bytes) -> str:
 
 
 class Remote:
+    """After a failure, that kind of call is a miss until the backend has answered a probe."""
+
     name = "backend"
 
     def __init__(self, backend: Backend) -> None:
         self.stats = TierStats()
-        self._backend, self._failing = backend, False
+        self._backend, self._closed, self._warned = backend, Event(), set[str]()
         # A full backend must still be read, and a lookup must not queue behind a transfer.
-        self._lanes = {kind: Semaphore(_CALLS) for kind in ("look up", "read", "write")}
-        self._rest_until = dict.fromkeys(self._lanes, 0.0)
+        self._lanes = {kind: Semaphore(_CALLS) for kind in ("look up", "read", "write", "delete")}
+        self._down: set[str] = set()
+        Thread(target=self._probe, name="kvtransfer-backend", daemon=True).start()
 
     def extend(self, keys: Sequence[bytes], known: int) -> int:
         names = [_name(key) for key in keys[known:]]
@@ -51,7 +54,7 @@ class Remote:
         except CorruptDataError as error:
             self.stats.errors += 1
             log.warning("%s in the backend is damaged, since %s", _name(key), error)
-            self._call("write", partial(self._delete, _name(key)))
+            self._call("delete", partial(self._delete, _name(key)))
             return False
         payload[:] = body
         return True
@@ -67,7 +70,7 @@ class Remote:
 
     def delete(self, keys: Sequence[bytes]) -> None:
         for name in map(_name, keys):
-            if not self._call("write", partial(self._delete, name)):
+            if not self._call("delete", partial(self._delete, name)):
                 raise PeerUnavailableError("the store's backend did not delete the entries; retry")
 
     def _delete(self, name: str) -> bool:
@@ -75,32 +78,48 @@ class Remote:
         return True
 
     def close(self) -> None:
-        """Its calls run on daemon threads, so that one which hangs cannot hold up an exit."""
+        self._closed.set()
+
+    def _probe(self) -> None:
+        while not self._closed.wait(_PROBE_SECONDS):
+            if self._down:
+                with suppress(Exception):
+                    self._within_deadline("look up", lambda: self._backend.has([_name(b"")]))
+                    self._down.clear()
 
     def _call(self, kind: str, work: Callable[[], _Result]) -> _Result | None:
         """None if it failed."""
+        if kind in self._down:
+            return None
+        try:
+            result = self._within_deadline(kind, work)
+        except Exception as error:  # Each client library has errors of its own.
+            self.stats.errors += 1
+            self._down.add(kind)
+            if kind not in self._warned:
+                log.warning("cannot %s entries in the backend: %r", kind, error)
+            self._warned.add(kind)
+            return None
+        self._warned.discard(kind)
+        return result
+
+    def _within_deadline(self, kind: str, work: Callable[[], _Result]) -> _Result:
+        """On a daemon thread, so that a call which hangs cannot hold up an exit."""
 
         def run() -> None:
             try:
                 future.set_result(work())
-            except Exception as error:  # Each client library has errors of its own.
+            except Exception as error:
                 future.set_exception(error)
             finally:
                 lane.release()
 
-        lane, future = self._lanes[kind], Future[_Result]()
-        if time.monotonic() < self._rest_until[kind]:
-            return None
-        if lane.acquire(timeout=TIMEOUT):
+        lane, future, deadline = self._lanes[kind], Future[_Result](), time.monotonic() + TIMEOUT
+        if not lane.acquire(timeout=TIMEOUT):
+            raise TimeoutError
+        try:
             Thread(target=run, name="kvtransfer-backend", daemon=True).start()
-            wait([future], TIMEOUT)
-        if future.done() and future.exception() is None:
-            self._failing &= kind != "write"
-            return future.result()
-        self.stats.errors += 1
-        self._rest_until[kind] = time.monotonic() + _REST_SECONDS
-        if not self._failing:
-            cause = future.exception() if future.done() else "it did not answer in time"
-            log.warning("cannot %s entries in the backend: %s", kind, cause)
-        self._failing = True
-        return None
+        except RuntimeError:
+            lane.release()
+            raise
+        return future.result(deadline - time.monotonic())

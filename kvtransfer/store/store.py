@@ -4,6 +4,7 @@ So the connector's rules hold here too. An entry is listed only once its pull is
 source rank, and its slot is not reused while a lease or a pull can touch it.
 """
 
+import logging
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -23,13 +24,18 @@ from kvtransfer.store.tree import parent_of
 _LOADERS = 4
 """Entries read at once, so that a device has a queue and checksums overlap with it."""
 
+log = logging.getLogger(__name__)
+
 
 class Store:
     def __init__(self, pools: Pools, tiers: Sequence[Tier]) -> None:
         """`tiers` are those below memory, fastest first."""
         self._pools, self._tiers, self._memory = pools, tiers, Memory(len(pools.bytes))
         self._loaders = ThreadPoolExecutor(_LOADERS, "kvtransfer-load")
-        self._misses, self._counting = 0, threading.Lock()
+        # All start now: a load whose thread failed to start would run late, into a freed slot.
+        started = threading.Barrier(_LOADERS, timeout=60)
+        list(self._loaders.map(lambda _: started.wait(), range(_LOADERS)))
+        self._misses, self._deletes, self._counting = 0, 0, threading.Lock()
 
     def lookup(self, keys: Sequence[bytes]) -> int:
         """How many entries can be had in a row."""
@@ -50,6 +56,8 @@ class Store:
             # Even where nothing is pulled, a wrong ticket is the caller's mistake.
             ticket.check_matches(pool.form.layout.model, prompt.digest)
             keys = pool.form.keys(prompt)
+            if self._memory.count(keys) < len(keys):
+                pool.connector.renew(ticket)  # A dead ticket must evict nothing.
             slots, held = self._memory.claim(keys, pool.form.entry_bytes)
             release = partial(self._memory.release, slots)
             if held == len(slots):
@@ -81,15 +89,16 @@ class Store:
 
     def _offer(self, form: bytes, prompt: Prompt, start: int) -> Ticket | None:
         with self._pools.use(form) as pool, ExitStack() as unless_offered:
-            keys = pool.form.keys(prompt)
+            keys, deletes = pool.form.keys(prompt), self._deletes
             if (stored := self.lookup(keys)) * ENTRY_TOKENS <= start:
                 return None
             slots, held = self._memory.claim(keys[:stored], pool.form.entry_bytes)
             unless_offered.callback(self._memory.release, slots)
             loads = self._loaders.map(partial(self._load, keys, slots), range(held, len(slots)))
             found = slots[: held + [*loads, False].index(False)]
-            if len(found) > held:
-                self._memory.publish(keys, found, held)
+            with self._counting:
+                if len(found) > held and deletes == self._deletes:
+                    self._memory.publish(keys, found, held)
             if len(found) * ENTRY_TOKENS <= start:
                 return None
             prefix = prompt.prefix(len(found) * ENTRY_TOKENS)
@@ -101,12 +110,14 @@ class Store:
         return offer.ticket
 
     def delete(self, keys: Sequence[bytes]) -> None:
-        """From the slowest tier up, so that a get cannot bring an entry back."""
+        """Memory comes last, and no get that began before then may list what it loaded."""
         try:
             with ExitStack() as every_tier:  # One that fails does not keep the others from it.
                 for tier in self._tiers:
                     every_tier.callback(tier.delete, keys)
         finally:
+            with self._counting:
+                self._deletes += 1
             self._memory.delete(keys)
 
     def stats(self) -> StoreStats:
@@ -117,8 +128,14 @@ class Store:
         return self._pools.bytes[slot.offset : slot.offset + slot.size]
 
     def _load(self, keys: Sequence[bytes], slots: Sequence[Slot], index: int) -> bool:
+        """It never raises, or its get would free slots that other loads still write to."""
         for tier in self._tiers:
-            if tier.read(keys[index], parent_of(keys, index), self._payload(slots[index])):
+            try:
+                found = tier.read(keys[index], parent_of(keys, index), self._payload(slots[index]))
+            except Exception:
+                log.exception("could not read an entry from the %s", tier.name)
+                continue
+            if found:
                 with self._counting:
                     tier.stats.hits += 1
                 return True

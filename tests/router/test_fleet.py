@@ -33,6 +33,7 @@ def test_the_cluster_shows_current_counters(router, decode, model):
             "tokens_pulled": 0,
             "pull_failures": {"lease_expired": 3},
             "fallbacks": {},
+            "store": {},
         }
     ]
 

@@ -190,3 +190,32 @@ def test_sizes():
     for text in ("", "0", "-1GiB", "4 gigs", "1e9"):
         with pytest.raises(ConfigError, match="--memory is"):
             parse_size("--memory", text)
+
+
+def test_a_load_that_raises_is_a_miss(tmp_path, monkeypatch):
+    with store(disk=str(tmp_path)) as user:
+        user.put(tokens(1024))
+    read, second = Disk.read, Form.of(LAYOUT).keys(tokens(1024))[1]
+    monkeypatch.setattr(Disk, "read", lambda *given: read(*given) and 1 / (given[1] != second))
+    with store(disk=str(tmp_path)) as user:
+        assert user.get(tokens(1024)) == 256
+
+
+def test_a_get_does_not_bring_back_what_was_deleted_meanwhile(tmp_path, monkeypatch):
+    with store(disk=str(tmp_path)) as user:
+        user.put(tokens(256))
+    with store(disk=str(tmp_path)) as user:
+        read = Disk.read
+        monkeypatch.setattr(
+            Disk, "read", lambda *given: (read(*given), user.client.delete(tokens(256)))[0]
+        )
+        assert (user.get(tokens(256)), user.client.lookup(tokens(256))) == (256, 0)
+
+
+def test_an_unreadable_file_leaves_no_lasting_hole(tmp_path):
+    with store(entries=1, disk=str(tmp_path)) as user:
+        user.put(tokens(256))
+        user.put(tokens(256, first=1))
+        (path := path_of(tmp_path, tokens(256), 0)).unlink()
+        path.symlink_to(path)
+        assert user.get(tokens(256)) == user.client.lookup(tokens(256)) == 0

@@ -1,13 +1,16 @@
 """Workers and a router with a store, as processes, against transformers."""
 
 import signal
+from contextlib import closing
 
 import pytest
 
 from tests.checkpoints import random_prompt, reference_tokens, write_checkpoint
 from tests.cluster import Cluster, Program, Router
 from tests.store.stores import start
+from tests.store.stores import store as store_here
 from tests.waiting import wait_until
+from tests.worker.cluster import Node, read_answer
 
 OPTIONS = ["--device", "cpu", "--threads", 1, "--num-blocks", 256]
 
@@ -91,3 +94,13 @@ def test_a_hand_off_through_the_store_alone_and_a_store_that_fails(opened, model
     store.finish()
     assert ask(cluster, model, random_prompt(300, seed=5))[1]["route"] == "recomputed"
     cluster.wait_until_idle()
+
+
+def test_kv_of_another_dtype_is_not_stored_as_a_workers_own(model, opened):
+    shared = {"model": model, "store": opened(store_here(memory="16MiB")).address, "num_blocks": 64}
+    prefill = opened(closing(Node("prefill", dtype="bfloat16", block_size=16, **shared)))
+    decode = opened(closing(Node("decode", dtype="float32", block_size=16, **shared)))
+    prompt = random_prompt(300)
+    assert read_answer(decode.start_decode(prompt, prefill.prefill(prompt))).handoff.tokens == 299
+    wait_until(lambda: prefill.info.store["saved_tokens"] and decode.info.store["dropped"])
+    assert decode.info.store["saved_tokens"] == 0

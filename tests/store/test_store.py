@@ -24,6 +24,7 @@ from kvtransfer import (
 )
 from kvtransfer.store.pools import MOST_POOLS
 from tests.cells import Rank, Truth, gqa, mla
+from tests.ranks import write
 from tests.store.stores import ENTRY_BYTES, LAYOUT, User, store, tokens
 from tests.waiting import wait_until
 
@@ -82,13 +83,11 @@ def test_anything_else_that_kv_depends_on_is_a_miss(lower):
 def test_the_longest_prefix_is_found_and_a_put_pulls_only_what_is_new(lower):
     with store(**lower.settings) as user:
         assert (user.put(tokens(255)), user.put(tokens(600))) == (0, 512)
-        for tensor in user.connector.cache.tensors:
-            tensor.zero_()  # Were these pulled again, the gets below would see it.
-        assert (
-            user.client.put(tokens(512), user.connector.offer(tokens(512), user.tables).ticket)
-            == 512
-        )
-        assert user.put(tokens(1024)) == 1024
+        cache = user.connector.cache
+        write(cache, user.tables, range(1024), salt=0)
+        write(cache, user.tables, range(512), salt="were these pulled, the gets would see it")
+        offer = user.connector.offer(tokens(1024), user.tables)
+        assert user.client.put(tokens(1024), offer.ticket) == user.put(tokens(1024)) == 1024
         forked = [*tokens(700), *[7] * 400]
         assert [user.get(prompt) for prompt in (tokens(300), forked, tokens(2000))] == [
             256,
@@ -192,6 +191,16 @@ def test_a_wrong_ticket_stores_nothing(opened):
         with pytest.raises(errors.PromptMismatchError):
             user.client.put(tokens(256), user.connector.offer(tokens(256, 1), user.tables).ticket)
         wait_until(lambda: not user.tier("memory").bytes)
+
+
+def test_a_dead_ticket_evicts_nothing():
+    with store(entries=4) as user:
+        user.put(tokens(1024))
+        offer = user.connector.offer(tokens(1024, first=1), user.tables)
+        offer.revoke()
+        with pytest.raises(errors.LeaseRevokedError):
+            user.client.put(tokens(1024, first=1), offer.ticket)
+        assert user.get(tokens(1024)) == 1024
 
 
 def test_models_of_any_sizes_share_the_memory():

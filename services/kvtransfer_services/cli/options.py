@@ -51,7 +51,7 @@ _HELP = {
     "peer_timeout": "Seconds of silence after which a worker is given up.",
     "lease_ttl": "Seconds for which offered KV outlives the last renewal of its lease.",
     "store": "A store's host:port.",
-    "store_timeout": "Seconds that a request may spend loading from the store.",
+    "store_timeout": "Seconds that a request may wait for the store.",
     "via_store": "Hand KV from prefill to decode through the store alone.",
     "no_store": "Start no store.",
     "memory": "The size of the store's memory tier, all of which is taken at start-up.",

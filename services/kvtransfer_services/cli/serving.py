@@ -13,6 +13,7 @@ from kvtransfer_services.worker.settings import WorkerSettings
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 _TIERS = ("memory", "disk", "disk_size", "backend")
+_SHARED = ("insecure", "threads", "transport", "ucx_devices")
 _WORKER = options_of(WorkerSettings)
 # A local cluster's workers listen on loopback, on ports of its choosing.
 _LOCAL_WORKER = options_of(
@@ -68,7 +69,7 @@ def up(prefill_workers: int, decode_workers: int, no_store: bool, **values: Any)
 
     own_store = None
     if not (no_store or values["store"]):
-        own_store = StoreSettings(port=0, **{name: values[name] for name in _TIERS})
+        own_store = StoreSettings(port=0, **{name: values[name] for name in (*_TIERS, *_SHARED)})
         values["store"] = "127.0.0.1:0"  # Until it has a port.
     elif values["disk"] or values["backend"] or (no_store and values["store"]):
         raise ConfigError("give only one of --no-store, --store, and --disk or --backend")

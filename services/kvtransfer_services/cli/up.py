@@ -88,6 +88,7 @@ class _Progress:
     def __init__(self, console: Console) -> None:
         self._console = console
         self._doing: dict[str, str] = {}
+        self._store_ready = False
         self._spinner = Spinner("dots", style="cyan")
         self.threshold = logging.WARNING if console.is_terminal else logging.INFO
         """Lines of this level or above are printed."""
@@ -96,6 +97,7 @@ class _Progress:
         level = logging.NOTSET  # Such a line may be an error, which `Child.failure` reports once.
         if logged := _LOG_LINE.fullmatch(line):
             level, self._doing[name] = logging.getLevelNamesMapping()[logged[1]], logged[2]
+            self._store_ready |= logged[2].startswith("store ready")
         if level >= self.threshold:
             self._console.print(Text.assemble((f"{name:>9} | ", "dim"), line), soft_wrap=True)
 
@@ -113,7 +115,7 @@ class _Progress:
         self._console.print(self._table(cluster, states))
 
     def _stores(self, cluster: Cluster) -> dict[str, str]:
-        state = "ready" if self._doing.get("store", "").startswith("store ready") else "starting"
+        state = "ready" if self._store_ready else "starting"
         return {str(member.address): state for member in cluster.members if member.role == "store"}
 
     def _table(self, cluster: Cluster, states: Mapping[str, str]) -> Table:

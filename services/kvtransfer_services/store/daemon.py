@@ -3,6 +3,7 @@
 import logging
 import signal
 import time
+from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 from functools import partial
 from pathlib import Path
@@ -46,7 +47,8 @@ class StoreDaemon:
         with ExitStack() as resources:
             tiers: list[Tier] = []
             if settings.backend:
-                tiers.append(Remote(open_backend(settings.backend, trust)))
+                remote = Remote(open_backend(settings.backend, trust))
+                tiers.append(resources.enter_context(closing(remote)))
             if settings.disk:
                 limit = parse_size("--disk-size", settings.disk_size)
                 disk = Disk(Path(settings.disk).expanduser(), limit)
@@ -72,7 +74,12 @@ class StoreDaemon:
 
     def Put(self, request: pb.PutRequest, context: grpc.ServicerContext) -> pb.Stored:
         prompt, ticket = prompt_from_proto(request.prompt), Ticket.from_proto(request.ticket)
-        return pb.Stored(tokens=self._store.put(request.form, prompt, ticket, context.add_callback))
+
+        def on_abandon(cancel: Callable[[], None]) -> None:
+            if not context.add_callback(cancel):
+                cancel()
+
+        return pb.Stored(tokens=self._store.put(request.form, prompt, ticket, on_abandon))
 
     def Get(self, request: pb.GetRequest, context: object) -> pb.GetReply:
         ticket = self._store.get(request.form, prompt_from_proto(request.prompt), request.start)

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Generator, Iterator, Sequence
 from dataclasses import replace
 
-from kvtransfer import Handoff, Prompt, Sampling, Step, Ticket
+from kvtransfer import Handoff, Prompt, Receipt, Sampling, Step, Ticket
 from kvtransfer.errors import TransferError
 from kvtransfer.rpc.v1 import connector_pb2
 from kvtransfer_services.engine.job import Computed, Job, Reserved
@@ -42,7 +42,7 @@ def decode(
         if ticket is not None:
             handoff = _hand_off(work, job, context, ticket)
         elif loads and (receipt := work.load(context, work.call.reserve(job))):
-            handoff = Handoff("local", **vars(receipt))
+            handoff = _handoff("local", receipt)
         if ticket is not None or loads:
             job.resume(handoff.tokens, None)
         for step in _stream(work.call, job, n, handoff):
@@ -76,8 +76,12 @@ def _hand_off(work: Work, job: Job, context: Prompt, message: connector_pb2.Tick
         ticket = Ticket.from_proto(message)
         # The last token is computed here, because sampling needs its logits and not just its KV.
         receipt = work.pull(ticket, context, _reserve(work, job, ticket), len(context) - 1)
-        return Handoff("disaggregated", **vars(receipt))
+        return _handoff("disaggregated", receipt)
     return Handoff("recomputed")
+
+
+def _handoff(route: str, receipt: Receipt) -> Handoff:
+    return Handoff(route, receipt.transport, receipt.tokens, receipt.bytes, receipt.seconds)
 
 
 def _reserve(work: Work, job: Job, ticket: Ticket) -> Reserved:

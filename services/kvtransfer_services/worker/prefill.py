@@ -42,7 +42,7 @@ def prefill(
         yield PrefillEvent(ticket=offer.ticket.to_proto(), cached_tokens=cached)
         done = yield from _fill(work.call, job, offer)
         if work.stored:
-            (work.stored.save if to_store else work.stored.save_later)(prompt)
+            (work.stored.save_now if to_store else work.stored.save_later)(prompt)
         yield done
     except BaseException:
         offer.revoke()

@@ -7,7 +7,12 @@ from contextlib import ExitStack, suppress
 from queue import Empty, Full, Queue
 
 from kvtransfer import Connector, Prompt, StoreClient, Ticket
-from kvtransfer.errors import DeadlineExceededError, KVTransferError, PeerUnavailableError
+from kvtransfer.errors import (
+    DeadlineExceededError,
+    KVTransferError,
+    PeerUnavailableError,
+    QuarantinedError,
+)
 from kvtransfer.layout.canonical import ENTRY_TOKENS
 from kvtransfer_services.engine.engine import Engine
 from kvtransfer_services.engine.job import Reserved
@@ -16,6 +21,7 @@ from kvtransfer_services.worker.settings import WorkerSettings
 _BACKLOG = 64
 """Prompts that wait to be written. They hold no blocks until their turn."""
 _TICK = 0.2
+_SILENCES = (DeadlineExceededError, PeerUnavailableError, QuarantinedError)
 _COUNTERS = ("loaded_tokens", "saved_tokens", "misses", "failures", "dropped")
 
 log = logging.getLogger(__name__)
@@ -31,7 +37,7 @@ class Stored:
         self._client = StoreClient(settings.store, engine.cache.layout, token=settings.token)
         self._backlog = Queue[Prompt](_BACKLOG)
         self._counts, self._lock = Counter(dict.fromkeys(_COUNTERS, 0)), threading.Lock()
-        self._down, self._closed = False, threading.Event()
+        self._down, self._saving, self._closed = False, True, threading.Event()
         threading.Thread(target=self._write_behind, name="kvtransfer-store", daemon=True).start()
 
     @property
@@ -47,7 +53,7 @@ class Stored:
         self.count("failures")
         if not self._down:
             log.warning("going on without the store (%s): %s", error.reason, error)
-        self._down |= isinstance(error, PeerUnavailableError | DeadlineExceededError)
+        self._down |= isinstance(error, _SILENCES)
 
     def get(self, prompt: Prompt, held: int) -> Ticket | None:
         """A ticket for more of the prompt than is held."""
@@ -62,6 +68,12 @@ class Stored:
         self.count("misses", ticket is None)
         return ticket
 
+    def stop_saving(self) -> None:
+        """The prefix cache has taken KV of another dtype, which must not pass for this one's."""
+        if self._saving:
+            log.warning("this worker pulls KV of another dtype, so it will not write to the store")
+        self._saving = False
+
     def save_later(self, prompt: Prompt) -> None:
         if len(prompt) >= ENTRY_TOKENS:
             try:
@@ -69,7 +81,10 @@ class Stored:
             except Full:
                 self.count("dropped")
 
-    def save(self, prompt: Prompt) -> None:
+    def save_now(self, prompt: Prompt) -> None:
+        self._save(prompt, self.timeout)
+
+    def _save(self, prompt: Prompt, timeout: float) -> None:
         """Store as much of the prompt as the prefix cache holds."""
         if self._down:
             self.count("dropped")
@@ -77,28 +92,31 @@ class Stored:
         try:
             known = self._client.lookup(prompt, timeout=self.timeout)
             if len(prompt) - known >= ENTRY_TOKENS:
-                self.count("saved_tokens", max(self._put(prompt, known) - known, 0))
+                self.count("saved_tokens", max(self._put(prompt, known, timeout) - known, 0))
         except KVTransferError as error:
             self.fail(error)
 
-    def _put(self, prompt: Prompt, known: int) -> int:
+    def _put(self, prompt: Prompt, known: int, timeout: float) -> int:
         with ExitStack() as stack:
             job = self._engine.hold(prompt)
             stack.callback(job.close)
             held = job.wait(self._stall_timeout)
             if not isinstance(held, Reserved) or held.cached - known < ENTRY_TOKENS:
                 return known
+            if not self._saving:  # Asked only now that the blocks are held.
+                self.count("dropped")
+                return known
             prefix = prompt.prefix(held.cached)
             offer = self._connector.offer(prefix, held.blocks, timeout=self._stall_timeout)
             stack.callback(offer.revoke)
             # The blocks come free when the store has read them, not when its disk has.
             offer.add_done_callback(lambda _: job.close())
-            return self._client.put(prefix, offer.ticket, timeout=self._stall_timeout)
+            return self._client.put(prefix, offer.ticket, timeout=timeout)
 
     def _write_behind(self) -> None:
         while not self._closed.is_set():
             try:
-                self.save(self._backlog.get(timeout=_TICK))
+                self._save(self._backlog.get(timeout=_TICK), self._stall_timeout)
             except Empty:
                 pass
             except Exception:

@@ -30,6 +30,8 @@ class Work:
         """The tokens that the blocks lack, up to `stop`."""
         receipt = self._fetch(ticket, prompt, held, stop, self.call.timeout)
         self.counters.count_pull(receipt.tokens)
+        if self.stored and receipt.converted:
+            self.stored.stop_saving()
         return receipt
 
     def load(self, prompt: Prompt, held: Reserved) -> Receipt | None:
@@ -44,6 +46,9 @@ class Work:
         try:
             receipt = self._fetch(ticket, prefix, held, min(len(prefix), last), left)
         except PullCancelledError:
+            raise
+        except QuarantinedError as error:  # The blocks are of no use, so the router must retry.
+            self.stored.fail(error)
             raise
         except TransferError as error:
             self.stored.fail(error)
