@@ -199,9 +199,12 @@ def test_between_host_memory_and_a_gpu(opened, theirs, ours):
 
 def test_staging_does_not_grow_with_the_prompt(opened, transport):
     layout, tokens = KVLayout.from_parts("m", mla(16), block_size=64), 32768  # 604 MB
-    source = opened(RankProcess(layout, tokens))
+    patience = {"lease_ttl": 120, "peer_timeout": 120}  # Emulated RDMA moves a few MB a second.
+    source = opened(RankProcess(layout, tokens, **patience))
     blocks, tables = shuffled_tables(layout, tokens, seed=0)
-    connector = opened(connect(PagedCache.allocate(layout, blocks), transport=transport))
+    connector = opened(
+        connect(PagedCache.allocate(layout, blocks), transport=transport, **patience)
+    )
     ticket, processes = source.offer(tokens), [psutil.Process(), psutil.Process(source.process.pid)]
 
     def private_bytes():
@@ -209,7 +212,7 @@ def test_staging_does_not_grow_with_the_prompt(opened, transport):
 
     before, samples = private_bytes(), []
     pull = connector.pull(ticket, range(tokens), tables)
-    wait_until(lambda: samples.append(private_bytes()) or pull.done())
+    wait_until(lambda: samples.append(private_bytes()) or pull.done(), 600)
     assert pull.result().bytes == tokens * 16 * 1152
     assert max(sum(sample) for sample in samples) - sum(before) < 256 << 20
 
