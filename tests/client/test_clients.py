@@ -20,6 +20,7 @@ from kvtransfer import (
 from kvtransfer.errors import InvalidRequestError, PeerUnavailableError
 from tests.checkpoints import random_prompt, reference_tokens, write_checkpoint
 from tests.cluster import reserved_port
+from tests.waiting import wait_until
 from tests.worker.cluster import Node
 
 GREEDY = Sampling(max_tokens=6, ignore_eos=True)
@@ -126,4 +127,4 @@ def test_the_example_gives_the_text_of_transformers_alone(model, nodes, workers,
     printed = capsys.readouterr()
     assert printed.out == tokenizer.decode(reference_tokens(model, prompt, 20)) + "\n"
     assert f"tokens={len(prompt) - 1}," in printed.err
-    assert nodes[0].info.prompt_tokens_computed == before + len(prompt)
+    wait_until(lambda: nodes[0].info.prompt_tokens_computed == before + len(prompt))

@@ -57,7 +57,10 @@ def test_each_prefix_returns_to_its_workers_even_through_a_new_router(fleet, ask
     for asking in (router, stage.router(model=llama, **listed)):
         for question, at in enumerate([1, 1, 0, 1, 0, 0], 1):
             assert ask(asking, [*documents[at], question])[1:] == ("disaggregated", 10 * B)
-    assert counters(router, "prefill", "prompt_tokens_computed") == [10 * B + 7] * 2
+    assert counters(router, "prefill", "requests_total") == [7, 7]
+    # Decode needs no KV of a last token, so it may release prefill before that computes one.
+    for computed in counters(router, "prefill", "prompt_tokens_computed"):
+        assert 10 * B + 1 <= computed <= 10 * B + 7
     assert counters(router, "prefill", "tokens_pulled") == [0, 0]
     assert counters(router, "decode", "tokens_pulled") == [10 * B] * 2
 
@@ -79,7 +82,9 @@ def test_on_the_next_turn_prefill_fetches_what_decode_generated(fleet, ask, tran
     second = first + answer + random_prompt(3 * B)
     assert ask(router, second)[1:] == ("disaggregated", 7 * B)
     assert counters(router, "prefill", "tokens_pulled") == [5 * B]
-    assert counters(router, "prefill", "prompt_tokens_computed") == [len(second) - 5 * B]
+    wait_until(
+        lambda: counters(router, "prefill", "prompt_tokens_computed") == [len(second) - 5 * B]
+    )
     assert sorted(counters(router, "decode", "tokens_pulled")) == [0, (2 * B - 1) + 3 * B]
 
 
@@ -104,7 +109,7 @@ def test_samples_share_one_prefill_and_one_transfer(fleet):
     answer = router.complete(prompt, n=5, **fields)
     assert len({tuple(choice["token_ids"]) for choice in answer["choices"]}) == 5
     assert answer["kv_transfer"]["tokens"] == len(prompt) - 1
-    assert counters(router, "prefill", "prompt_tokens_computed") == [len(prompt)]
+    wait_until(lambda: counters(router, "prefill", "prompt_tokens_computed") == [len(prompt)])
     assert sorted(counters(router, "decode", "tokens_pulled")) == [0, len(prompt) - 1]
     assert sorted(counters(router, "decode", "prompt_tokens_computed")) == [0, 1]
     assert router.complete(prompt, **fields)["choices"] == answer["choices"][:1]
