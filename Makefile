@@ -11,7 +11,8 @@ isolated = @PATH="$$PATH:/usr/sbin:/sbin:$(CURDIR)/build/valkey/bin"; \
 
 export HF_HUB_DISABLE_TELEMETRY = 1
 
-.PHONY: demo setup check test test-chaos test-gpu test-network test-rdma test-store proto
+.PHONY: demo setup check proto test \
+	test-chaos test-deploy test-gpu test-network test-rdma test-store test-vllm
 
 demo: setup
 	$(BIN)/kvtransfer demo
@@ -38,7 +39,7 @@ test: setup
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
 test-chaos: setup
-	$(BIN)/python -m pytest -m chaos
+	$(isolated) $(BIN)/python -m pytest -m chaos
 
 # Mooncake listens on every address, so the servers get a network that holds only loopback.
 test-store: setup
@@ -50,6 +51,12 @@ test-store: setup
 
 test-network: setup
 	$(isolated) $(BIN)/python -m pytest -m network tests/network
+
+test-deploy: setup
+	tests/deploy/run $(BIN)/python
+
+test-vllm: setup
+	tests/vllm/run $(BIN)/python
 
 test-rdma: setup
 	$(BIN)/python -m tests.rdma.guest tests/transport -k ucx

@@ -25,6 +25,7 @@ _HELP = {
     "port": "The port to listen on; 0 picks a free one.",
     "advertise_host": "The host by which other workers reach this one, if it is not --host.",
     "data_port": "The port for packed KV, over zmq or ucx; 0 picks a free one.",
+    "http_port": "A port for /health and /ready over plain HTTP, which answers from the start.",
     "insecure": "Go beyond loopback without a cluster token.",
     "prefill": "A prefill worker's host:port, or a name that resolves to many. Repeat it for more.",
     "decode": "A decode worker's host:port, or a name that resolves to many. Repeat it for more.",
