@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from kvtransfer.keys import Prompt
     from kvtransfer.layout import Group, KVLayout, Part, Plane, Sharding, Strides
     from kvtransfer.rpc.ticket import Ticket
+    from kvtransfer.rpc.trust import Trust
 
 __all__ = [
     "AsyncStoreClient",
@@ -49,11 +50,12 @@ __all__ = [
     "StoreStats",
     "Strides",
     "Ticket",
+    "Trust",
     "WorkerClient",
     "WorkerInfo",
 ]
 
-_LIGHTEST_FIRST = ("keys", "layout", "rpc.ticket", "client", "cache", "connector")
+_LIGHTEST_FIRST = ("keys", "rpc.trust", "layout", "rpc.ticket", "client", "cache", "connector")
 
 
 def __getattr__(name: str) -> object:

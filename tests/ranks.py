@@ -10,7 +10,7 @@ import threading
 import psutil
 import torch
 
-from kvtransfer import Connector, PagedCache, Ticket
+from kvtransfer import Connector, PagedCache, Ticket, Trust
 from tests.waiting import wait_until
 
 # Children fork from a server that has done the slow imports, and has started no thread.
@@ -23,7 +23,7 @@ RDMA_PORT = os.environ.get("TEST_RDMA_PORT")
 
 
 def connect(cache, **options):
-    fabric = {"ucx_devices": RDMA_PORT, "insecure": True} if RDMA_PORT else {}
+    fabric = {"ucx_devices": RDMA_PORT, "trust": Trust(insecure=True)} if RDMA_PORT else {}
     return Connector(cache, **fabric | options)
 
 

@@ -16,7 +16,7 @@ from kvtransfer.keys import Prompt
 from kvtransfer.rpc.channel import PEER_TIMEOUT, dial_async
 from kvtransfer.rpc.status import typed_errors
 from kvtransfer.rpc.ticket import Ticket
-from kvtransfer.rpc.trust import Address
+from kvtransfer.rpc.trust import Address, Trust
 
 _TICKET_ON_ITS_WAY = 0.25
 _Value = TypeVar("_Value")
@@ -47,14 +47,14 @@ class AsyncPrefill:
 
 
 class AsyncWorkerClient:
-    """Create it in the event loop that will use it. The token defaults to KVTRANSFER_TOKEN."""
+    """Create it in the event loop that will use it. `trust` defaults to the environment's."""
 
     def __init__(
-        self, address: str, *, token: str | None = None, peer_timeout: float = PEER_TIMEOUT
+        self, address: str, *, trust: Trust | None = None, peer_timeout: float = PEER_TIMEOUT
     ) -> None:
-        self._address = Address.parse(address)
-        self._channel = dial_async(self._address, peer_timeout)
-        self._calls = Calls(self._address, self._channel, token, peer_timeout)
+        self._address, trust = Address.parse(address), trust or Trust.from_environment()
+        self._channel = dial_async(self._address, trust, peer_timeout)
+        self._calls = Calls(self._address, self._channel, trust, peer_timeout)
         self._releases: set[asyncio.Task[None]] = set()
 
     async def describe(self) -> WorkerInfo:

@@ -12,7 +12,7 @@ from kvtransfer.keys import Prompt
 from kvtransfer.rpc.channel import PEER_TIMEOUT, dial
 from kvtransfer.rpc.status import typed_errors
 from kvtransfer.rpc.ticket import Ticket
-from kvtransfer.rpc.trust import Address
+from kvtransfer.rpc.trust import Address, Trust
 
 REQUEST_TIMEOUT = 3600.0
 
@@ -38,14 +38,14 @@ class Prefill:
 
 
 class WorkerClient:
-    """Safe to share among threads. The token defaults to KVTRANSFER_TOKEN."""
+    """Safe to share among threads. `trust` defaults to the environment's."""
 
     def __init__(
-        self, address: str, *, token: str | None = None, peer_timeout: float = PEER_TIMEOUT
+        self, address: str, *, trust: Trust | None = None, peer_timeout: float = PEER_TIMEOUT
     ) -> None:
-        self._address = Address.parse(address)
-        self._channel = dial(self._address, peer_timeout)
-        self._calls = Calls(self._address, self._channel, token, peer_timeout)
+        self._address, trust = Address.parse(address), trust or Trust.from_environment()
+        self._channel = dial(self._address, trust, peer_timeout)
+        self._calls = Calls(self._address, self._channel, trust, peer_timeout)
 
     def describe(self) -> WorkerInfo:
         with typed_errors(self._address):

@@ -19,22 +19,22 @@ _encode = lru_cache(maxsize=16)(prompt_to_proto)
 class Calls:
     """Starts each call on a channel of either kind."""
 
-    def __init__(self, address: Address, channel: Any, token: str | None, timeout: float) -> None:
+    def __init__(self, address: Address, channel: Any, trust: Trust, timeout: float) -> None:
         self._address, self._timeout = address, timeout
-        self._metadata = Trust.of(token).metadata
+        self._trust = trust
         self._worker = worker_pb2_grpc.WorkerStub(channel)
         self._connector = connector_pb2_grpc.ConnectorStub(channel)
 
     def describe(self) -> Any:
         request = connector_pb2.DescribeRequest()
-        return self._worker.Describe(request, timeout=self._timeout, metadata=self._metadata)
+        return self._worker.Describe(request, timeout=self._timeout, metadata=self._trust.metadata)
 
     def watch(self) -> Any:
-        return self._worker.Watch(worker_pb2.WatchRequest(), metadata=self._metadata)
+        return self._worker.Watch(worker_pb2.WatchRequest(), metadata=self._trust.metadata)
 
     def offer_cached(self, prompt: Prompt | Sequence[int], timeout: float) -> Any:
         request = _encode(Prompt.of(prompt))
-        return self._worker.OfferCached(request, timeout=timeout, metadata=self._metadata)
+        return self._worker.OfferCached(request, timeout=timeout, metadata=self._trust.metadata)
 
     def prefill(
         self,
@@ -53,7 +53,7 @@ class Calls:
             prompt_logprobs=prompt_logprobs,
             ticket=ticket.to_proto() if ticket else None,
         )
-        return self._worker.Prefill(request, timeout=timeout, metadata=self._metadata)
+        return self._worker.Prefill(request, timeout=timeout, metadata=self._trust.metadata)
 
     def decode(
         self,
@@ -79,18 +79,20 @@ class Calls:
             )
         except (TypeError, ValueError) as error:
             raise InvalidRequestError(f"n or generated cannot be sent: {error}") from None
-        return self._worker.Decode(request, timeout=timeout, metadata=self._metadata)
+        return self._worker.Decode(request, timeout=timeout, metadata=self._trust.metadata)
 
     def drop(self, request_id: str, sample: int) -> Any:
         request = worker_pb2.DropRequest(request_id=request_id, sample=sample)
-        return self._worker.Drop(request, timeout=self._timeout, metadata=self._metadata)
+        return self._worker.Drop(request, timeout=self._timeout, metadata=self._trust.metadata)
 
     def release(self, ticket: Ticket) -> Any:
         if len(ticket.sources) != 1:
             raise InvalidTicketError("release a ticket of several ranks through a Connector")
         source = ticket.sources[0]
         request = connector_pb2.Reader(incarnation=source.incarnation, lease=source.lease)
-        return self._connector.Release(request, timeout=self._timeout, metadata=self._metadata)
+        return self._connector.Release(
+            request, timeout=self._timeout, metadata=self._trust.metadata
+        )
 
     def ticket_in(self, event: object) -> Ticket:
         if not isinstance(event, worker_pb2.PrefillEvent) or not event.HasField("ticket"):

@@ -53,13 +53,13 @@ def _ticket(reply: pb.GetReply) -> Ticket | None:
 class _Calls:
     """Starts each call on a channel of either kind."""
 
-    def __init__(self, channel: Any, layout: KVLayout, token: str | None) -> None:
+    def __init__(self, channel: Any, layout: KVLayout, trust: Trust) -> None:
         self._stub, self._form = StoreStub(channel), Form.of(layout)
         self._wire_form = layout_to_proto(self._form.layout).SerializeToString()
-        self._metadata = Trust.of(token).metadata
+        self._trust = trust
 
     def _start(self, method: str, request: object, timeout: float) -> Any:
-        return getattr(self._stub, method)(request, timeout=timeout, metadata=self._metadata)
+        return getattr(self._stub, method)(request, timeout=timeout, metadata=self._trust.metadata)
 
     def lookup(self, prompt: _Prompt, timeout: float) -> Any:
         return self._start("Lookup", pb.Keys(keys=b"".join(self._form.keys(prompt))), timeout)
@@ -89,16 +89,16 @@ def _checked(start: int, prompt: _Prompt) -> int:
 
 
 class StoreClient:
-    """Safe to share among threads. The token defaults to KVTRANSFER_TOKEN.
+    """Safe to share among threads. `trust` defaults to the environment's.
 
     `layout` is that of the whole model, unsharded, in any order and block size. Its dtype is the
     one that entries are kept in. The ranks that write and read them may have any other.
     """
 
-    def __init__(self, address: str, layout: KVLayout, *, token: str | None = None) -> None:
-        self._address = Address.parse(address)
-        self._channel = dial(self._address)
-        self._calls = _Calls(self._channel, layout, token)
+    def __init__(self, address: str, layout: KVLayout, *, trust: Trust | None = None) -> None:
+        self._address, trust = Address.parse(address), trust or Trust.from_environment()
+        self._channel = dial(self._address, trust)
+        self._calls = _Calls(self._channel, layout, trust)
 
     def lookup(self, prompt: _Prompt, *, timeout: float = PEER_TIMEOUT) -> int:
         """How many of the prompt's tokens are stored."""
@@ -142,10 +142,10 @@ class StoreClient:
 class AsyncStoreClient:
     """As StoreClient. Create it in the event loop that will use it."""
 
-    def __init__(self, address: str, layout: KVLayout, *, token: str | None = None) -> None:
-        self._address = Address.parse(address)
-        self._channel = dial_async(self._address)
-        self._calls = _Calls(self._channel, layout, token)
+    def __init__(self, address: str, layout: KVLayout, *, trust: Trust | None = None) -> None:
+        self._address, trust = Address.parse(address), trust or Trust.from_environment()
+        self._channel = dial_async(self._address, trust)
+        self._calls = _Calls(self._channel, layout, trust)
 
     async def lookup(self, prompt: _Prompt, *, timeout: float = PEER_TIMEOUT) -> int:
         with typed_errors(self._address):

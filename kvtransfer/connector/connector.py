@@ -44,8 +44,8 @@ class Connector:
         transport: What pulls use. "auto" takes the fastest that works; a name never falls back.
         ucx_devices: Such as "mlx5_0:1,mlx5_1:1". Beyond loopback, the default is UCX's own.
         allow_lossy: Accept KV whose conversion to this cache's dtype loses precision.
-        token: The cluster token. Defaults to KVTRANSFER_TOKEN.
-        insecure: Listen on, and dial, addresses beyond loopback without a token.
+        verify_checksums: Compare what each pull landed with the source's blocks, by checksum.
+        trust: The cluster token and TLS. Defaults to `Trust.from_environment()`.
         threads: For copies in host memory. Defaults to the cores, up to 8.
         peer_timeout: Seconds of silence after which a peer is given up.
         lease_ttl: Seconds for which a lease outlives its last renewal.
@@ -62,8 +62,8 @@ class Connector:
         transport: str = "auto",
         ucx_devices: str | None = None,
         allow_lossy: bool = False,
-        token: str | None = None,
-        insecure: bool = False,
+        verify_checksums: bool = False,
+        trust: Trust | None = None,
         threads: int | None = None,
         peer_timeout: float = PEER_TIMEOUT,
         lease_ttl: float = PEER_TIMEOUT,
@@ -72,10 +72,12 @@ class Connector:
         check_transport(transport)
         if not (0 < peer_timeout < 1e6 and 0 < lease_ttl < 1e6):
             raise ConfigError("peer_timeout and lease_ttl must be between 0 and a million seconds")
-        trust, bind = Trust.of(token, insecure), None if listen is None else Address.parse(listen)
+        trust = trust or Trust.from_environment()
+        bind = None if listen is None else Address.parse(listen)
         devices = resolve_ucx_devices(ucx_devices, bind, trust)
         self.cache, self._closed = cache, threading.Event()
         self._address: Address | None = None
+        self._server: Server | None = None
         with ExitStack() as opened:
             kernel = opened.enter_context(closing(kernel_for(cache.device, threads)))
             client = opened.enter_context(closing(ChunkClient(peer_timeout)))
@@ -87,7 +89,7 @@ class Connector:
                 self._routes.start(None)
             else:
                 leases = Service(pb.DESCRIPTOR.services_by_name["Connector"], self._lessor)
-                server = Server(bind, trust, [leases, *services])
+                server = self._server = Server(bind, trust, [leases, *services])
                 opened.callback(server.stop)
                 data = Address(bind.host, data_port)
                 chunks = ChunkServer(cache, data, self._lessor.authorize, peer_timeout)
@@ -192,6 +194,11 @@ class Connector:
     def release(self, ticket: Ticket) -> None:
         """Give back a ticket that will not be pulled, so that its source frees it at once."""
         self._puller.release(ticket)
+
+    def drain(self) -> None:
+        """Fail gRPC health checks from now on. Offers and pulls go on as before."""
+        if self._server:
+            self._server.drain()
 
     def close(self) -> None:
         """Revokes the offers, and cancels and drains the pulls."""

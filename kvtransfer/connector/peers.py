@@ -39,8 +39,8 @@ class Peer:
         self.address, self.incarnation = source.address, source.incarnation
         self.timeout, self.connected, self.lost = timeout, False, False
         self.users, self.last_used = 0, time.monotonic()
-        self._metadata = trust.metadata
-        self._channel = dial(self.address, timeout)
+        self._trust = trust
+        self._channel = dial(self.address, trust, timeout)
         self._stub = ConnectorStub(self._channel)
         self._shortcut: shortcut.ShortcutClient | None = None
         self._connecting = threading.Lock()
@@ -56,7 +56,7 @@ class Peer:
                 return reply.FromString(self._shortcut.call(method, request, timeout))
             with typed_errors(self.address):
                 invoke = getattr(self._stub, method)
-                answer: _Reply = invoke(request, timeout=timeout, metadata=self._metadata)
+                answer: _Reply = invoke(request, timeout=timeout, metadata=self._trust.metadata)
                 return answer
         except PeerUnavailableError:
             self.lost = True

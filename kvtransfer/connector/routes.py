@@ -23,7 +23,7 @@ def check_transport(name: str) -> None:
 
 def resolve_ucx_devices(given: str | None, listen: Address | None, trust: Trust) -> str:
     """UCX listens on every device that it is given, so the loopback rule holds for it too."""
-    trusting = trust.token is not None or trust.insecure
+    trusting = trust.beyond_loopback
     if given and given != "lo" and not trusting:
         raise ConfigError(
             f"refusing to open UCX devices {given} without a cluster token; "

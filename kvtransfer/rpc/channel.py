@@ -1,8 +1,11 @@
 """Client channels, with the options that keep every wait bounded."""
 
+from types import ModuleType
+from typing import Any
+
 import grpc
 
-from kvtransfer.rpc.trust import Address
+from kvtransfer.rpc.trust import Address, Trust
 
 PEER_TIMEOUT = 8.0
 """Seconds of silence after which a peer is given up."""
@@ -10,7 +13,7 @@ PEER_TIMEOUT = 8.0
 MAX_MESSAGE_BYTES = 64 << 20
 
 
-def _options(peer_timeout: float) -> list[tuple[str, int]]:
+def _options(peer_timeout: float) -> list[tuple[str, int | str]]:
     ping_ms = max(int(peer_timeout * 1000 / 4), 100)
     return [
         ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
@@ -29,9 +32,23 @@ def _options(peer_timeout: float) -> list[tuple[str, int]]:
     ]
 
 
-def dial(address: Address, peer_timeout: float = PEER_TIMEOUT) -> grpc.Channel:
-    return grpc.insecure_channel(f"dns:///{address}", _options(peer_timeout))
+def _open(api: ModuleType, address: Address, trust: Trust, peer_timeout: float) -> Any:
+    target, options = f"dns:///{address}", _options(peer_timeout)
+    if trust.certificates is None:
+        return api.insecure_channel(target, options)
+    if trust.tls_name:
+        options.append(("grpc.ssl_target_name_override", trust.tls_name))
+    chain, key, authority = trust.certificates
+    return api.secure_channel(target, grpc.ssl_channel_credentials(authority, key, chain), options)
 
 
-def dial_async(address: Address, peer_timeout: float = PEER_TIMEOUT) -> grpc.aio.Channel:
-    return grpc.aio.insecure_channel(f"dns:///{address}", _options(peer_timeout))
+def dial(address: Address, trust: Trust, peer_timeout: float = PEER_TIMEOUT) -> grpc.Channel:
+    channel: grpc.Channel = _open(grpc, address, trust, peer_timeout)
+    return channel
+
+
+def dial_async(
+    address: Address, trust: Trust, peer_timeout: float = PEER_TIMEOUT
+) -> grpc.aio.Channel:
+    channel: grpc.aio.Channel = _open(grpc.aio, address, trust, peer_timeout)
+    return channel

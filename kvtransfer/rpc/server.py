@@ -1,11 +1,10 @@
-"""A threaded gRPC server with the cluster token, typed errors, health and reflection."""
+"""A threaded gRPC server with the cluster token, TLS, typed errors, health and reflection."""
 
-import hmac
 import socket
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 import grpc
 from google.protobuf import message_factory
@@ -14,16 +13,20 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from kvtransfer.errors import ConfigError, KVTransferError, UnauthenticatedError
-from kvtransfer.rpc.channel import MAX_MESSAGE_BYTES
 from kvtransfer.rpc.status import abort
 from kvtransfer.rpc.trust import Address, Trust
 
 THREADS = 1024
 """Each call in progress holds a thread. They are started as needed."""
+MAX_REQUEST_BYTES = 16 << 20
+"""A prompt's tokens take up to three bytes each."""
+MAX_CONNECTIONS = 4096
 
 _OPTIONS = [
     ("grpc.so_reuseport", 0),  # Or a second daemon would quietly share a busy port.
-    ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
+    ("grpc.max_receive_message_length", MAX_REQUEST_BYTES),
+    ("grpc.max_allowed_incoming_connections", MAX_CONNECTIONS),
+    ("grpc.server_handshake_timeout_ms", 8000),
     ("grpc.http2.max_ping_strikes", 0),
     # Pings end the streams of a frozen client, and so free what they hold.
     ("grpc.keepalive_time_ms", 2000),
@@ -55,12 +58,45 @@ def check_port(address: Address, trust: Trust) -> None:
         ) from error
 
 
+def server_credentials(trust: Trust) -> grpc.ServerCredentials | None:
+    if trust.certificates is None:
+        return None
+    chain, key, authority = trust.certificates
+    if not (chain and key):
+        raise ConfigError("to listen with TLS, give --tls-cert and --tls-key")
+    clients = authority if trust.tls_mutual else None
+    return grpc.ssl_server_credentials([(key, chain)], clients, trust.tls_mutual)
+
+
+class _Gate(grpc.ServerInterceptor):
+    """Turns a stranger away by the call's headers, before any message of it is read."""
+
+    def __init__(self, trust: Trust) -> None:
+        self._trust = trust
+
+    def intercept_service(self, continuation: Any, call: grpc.HandlerCallDetails) -> Any:
+        header = str(dict(call.invocation_metadata).get("authorization", ""))
+        admitted = self._trust.accepts(header.removeprefix("Bearer "))
+        if admitted or call.method.startswith(f"/{health.SERVICE_NAME}/"):
+            return continuation(call)
+        return grpc.stream_stream_rpc_method_handler(self._refuse)
+
+    def _refuse(self, requests: object, context: grpc.ServicerContext) -> NoReturn:
+        message = "the cluster token is missing or wrong; give both sides one KVTRANSFER_TOKEN"
+        abort(context, UnauthenticatedError(message))
+
+
 class Server:
     def __init__(self, listen: Address, trust: Trust, services: list[Service]) -> None:
         check_port(listen, trust)  # gRPC's own error would not say why.
-        self._trust = trust
+        credentials = server_credentials(trust)
         self._threads = ThreadPoolExecutor(THREADS, thread_name_prefix="kvtransfer-rpc")
-        self._server = grpc.server(self._threads, options=_OPTIONS)
+        self._server = grpc.server(
+            self._threads,
+            interceptors=[_Gate(trust)],
+            options=_OPTIONS,
+            maximum_concurrent_rpcs=THREADS,
+        )
         self._health = health.HealthServicer()
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
         names = [service.descriptor.full_name for service in services]
@@ -75,39 +111,36 @@ class Server:
         listed = [*names, health.SERVICE_NAME, reflection.SERVICE_NAME]
         reflection.enable_server_reflection(listed, self._server)
         try:
-            self.port = self._server.add_insecure_port(str(listen))
+            if credentials is None:
+                self.port = self._server.add_insecure_port(str(listen))
+            else:
+                self.port = self._server.add_secure_port(str(listen), credentials)
         except RuntimeError as error:
             raise ConfigError(f"cannot listen on {listen}; choose another port") from error
 
     def start(self) -> None:
         self._server.start()
 
-    def stop(self) -> None:
+    def drain(self) -> None:
+        """Health checks fail from now on. Calls are still served."""
         self._health.enter_graceful_shutdown()
+
+    def stop(self) -> None:
+        self.drain()
         self._server.stop(grace=0.2).wait(5)
         self._threads.shutdown(wait=False)
-
-    def _authenticate(self, context: grpc.ServicerContext) -> None:
-        for name, wanted in self._trust.metadata:
-            given = next((value for key, value in context.invocation_metadata() if key == name), "")
-            if not hmac.compare_digest(str(given).encode(), wanted.encode()):
-                raise UnauthenticatedError(
-                    "the cluster token is missing or wrong; give both sides one KVTRANSFER_TOKEN"
-                )
 
     def _handler(
         self, method: MethodDescriptor, serve: Callable[[Any, grpc.ServicerContext], Any]
     ) -> "grpc.RpcMethodHandler[Any, Any]":
         def unary(request: Any, context: grpc.ServicerContext) -> Any:
             try:
-                self._authenticate(context)
                 return serve(request, context)
             except KVTransferError as error:
                 abort(context, error)
 
         def stream(request: Any, context: grpc.ServicerContext) -> Iterator[Any]:
             try:
-                self._authenticate(context)
                 yield from serve(request, context)
             except KVTransferError as error:
                 abort(context, error)

@@ -59,15 +59,17 @@ class Ticket:
         check_binding((self.model, self.prompt), (model, prompt))
 
     def signed(self, trust: Trust) -> "Ticket":
-        sources = (replace(s, signature=self._signature(s, trust)) for s in self.sources)
+        if not (tokens := trust.tokens):
+            return self
+        sources = (replace(s, signature=self._signature(s, tokens[0])) for s in self.sources)
         return replace(self, sources=tuple(sources))
 
     def check_trusted(self, trust: Trust) -> None:
         """Tickets pass through clients, so this comes before anything is dialled."""
+        tokens = trust.tokens
         for source in self.sources:
-            if trust.token and not hmac.compare_digest(
-                source.signature, self._signature(source, trust)
-            ):
+            genuine = (self._signature(source, token) for token in tokens)
+            if tokens and not any(hmac.compare_digest(source.signature, each) for each in genuine):
                 raise InvalidTicketError(
                     "the ticket was not signed with this cluster's token; "
                     "give both sides one KVTRANSFER_TOKEN"
@@ -78,11 +80,9 @@ class Ticket:
                     "set KVTRANSFER_TOKEN, or pass --insecure on a network that you trust"
                 )
 
-    def _signature(self, source: Source, trust: Trust) -> bytes:
-        if not trust.token:
-            return b""
+    def _signature(self, source: Source, token: str) -> bytes:
         alone = replace(self, sources=(replace(source, signature=b""),))
-        return hmac.digest(trust.token.encode(), bytes(alone), "sha256")
+        return hmac.digest(token.encode(), bytes(alone), "sha256")
 
     def to_proto(self) -> pb.Ticket:
         message = pb.Ticket(model=self.model, prompt=self.prompt, tokens=self.tokens)

@@ -1,14 +1,20 @@
-"""Addresses, and who may listen on or dial them."""
+"""Addresses, who may listen on or dial them, and how members of a cluster know each other."""
 
+import hashlib
+import hmac
 import ipaddress
 import os
 import re
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, fields
+from functools import cached_property
+from typing import Any
 
 from kvtransfer.errors import ConfigError
+from kvtransfer.rpc.credentials import Certificates, TokenFile, check_token
 
 # Strict, so that gRPC never reads an address as "unix:..." or another of its schemes.
 _ADDRESS = re.compile(r"(?:\[([0-9A-Fa-f:.]+)\]|([A-Za-z0-9_.-]+)):([0-9]{1,5})")
+_TRUE = ("1", "true", "t", "yes", "y", "on")
 
 
 @dataclass(frozen=True)
@@ -42,21 +48,71 @@ class Address:
 
 @dataclass(frozen=True)
 class Trust:
-    """Beyond loopback, a process needs the cluster token or an explicit `insecure`."""
+    """Beyond loopback, a process needs the cluster token or an explicit `insecure`.
+
+    Args:
+        token: The cluster token.
+        token_file: Holds the token instead, and is read again whenever it changes. Of two lines,
+            the first is sent and both are accepted.
+        insecure: Listen on, and dial, addresses beyond loopback without a token.
+        tls_cert: With `tls_key`, this process's certificate. Whatever listens needs one.
+        tls_ca: The authority that signed the peers' certificates. Defaults to the public ones.
+        tls_name: The name in the peers' certificates, if not the host that is dialled.
+        tls_mutual: Refuse callers without a certificate from `tls_ca`.
+
+    Any `tls_` value makes encryption a requirement, for calls and for KV.
+    """
 
     token: str | None = field(default=None, repr=False)
+    _: KW_ONLY
+    token_file: str | None = None
     insecure: bool = False
+    tls_cert: str | None = None
+    tls_key: str | None = None
+    tls_ca: str | None = None
+    tls_name: str | None = None
+    tls_mutual: bool = False
+
+    def __post_init__(self) -> None:
+        token = check_token((self.token or "").strip(), "the cluster token")
+        object.__setattr__(self, "token", token or None)
+        if token and self.token_file:
+            raise ConfigError("give either KVTRANSFER_TOKEN or --token-file, not both")
+        if self.tls_mutual and not (self.tls_cert and self.tls_ca):
+            raise ConfigError("--tls-mutual needs --tls-cert, --tls-key and --tls-ca")
+        _ = self.tokens, self.certificates  # A bad file is refused now, and not at the first call.
 
     @classmethod
-    def of(cls, token: str | None = None, insecure: bool = False) -> "Trust":
-        """Without a token, takes KVTRANSFER_TOKEN."""
-        token = (os.environ.get("KVTRANSFER_TOKEN", "") if token is None else token).strip()
-        if not (token.isascii() and token.isprintable()):
-            raise ConfigError("the cluster token must be printable ASCII")
-        return cls(token or None, insecure)
+    def from_environment(cls, **given: Any) -> "Trust":
+        """Takes what is not given from KVTRANSFER_TOKEN, KVTRANSFER_TLS_CERT and so on."""
+        for each in fields(cls):
+            name = f"KVTRANSFER_{each.name.upper()}"
+            if each.name not in given and (text := os.environ.get(name)):
+                given[each.name] = _truth(name, text) if each.type is bool else text
+        return cls(**given)
+
+    @cached_property
+    def _file(self) -> TokenFile | None:
+        return TokenFile(self.token_file) if self.token_file else None
+
+    @property
+    def tokens(self) -> tuple[str, ...]:
+        """Those that are accepted now. The first is sent."""
+        return self._file.tokens if self._file else (self.token,) if self.token else ()
+
+    @cached_property
+    def certificates(self) -> Certificates | None:
+        """None unless encryption is required."""
+        if self.tls_cert or self.tls_key or self.tls_ca or self.tls_name:
+            return Certificates.load(self.tls_cert, self.tls_key, self.tls_ca)
+        return None
+
+    @property
+    def beyond_loopback(self) -> bool:
+        return bool(self.token or self.token_file or self.insecure)
 
     def allows(self, address: Address) -> bool:
-        return address.is_loopback or self.token is not None or self.insecure
+        return address.is_loopback or self.beyond_loopback
 
     def check_bind(self, address: Address) -> None:
         if not self.allows(address):
@@ -67,5 +123,23 @@ class Trust:
 
     @property
     def metadata(self) -> tuple[tuple[str, str], ...]:
-        """What every gRPC call carries."""
-        return (("authorization", f"Bearer {self.token}"),) if self.token else ()
+        """What a gRPC call carries. Ask anew for each, since the token may rotate."""
+        return tuple(("authorization", f"Bearer {token}") for token in self.tokens[:1])
+
+    def accepts(self, bearer: str) -> bool:
+        """Whether that is a cluster token, or none is needed. The time taken reveals nothing."""
+        tokens, given = self.tokens, _digest(bearer)
+        matches = [hmac.compare_digest(given, _digest(token)) for token in tokens]
+        return any(matches) or not tokens
+
+
+def _digest(token: str) -> bytes:
+    """Of one length, so that a comparison does not reveal the token's."""
+    return hashlib.sha256(token.encode(errors="replace")).digest()
+
+
+def _truth(name: str, text: str) -> bool:
+    word = text.strip().lower()
+    if word not in (*_TRUE, "0", "false", "f", "no", "n", "off"):
+        raise ConfigError(f"{name} is {text!r}; it must be true or false")
+    return word in _TRUE

@@ -63,7 +63,7 @@ class Valkey:
 
 class Mooncake:
     def __init__(self, url: str, trust: Trust) -> None:
-        if not (trust.token or trust.insecure):
+        if not trust.beyond_loopback:
             raise ConfigError(
                 "Mooncake's client listens on every address, without authentication; "
                 "set KVTRANSFER_TOKEN, or pass --insecure, on a network that you trust"

@@ -4,6 +4,7 @@ import sys
 
 import pytest
 
+from kvtransfer import Trust
 from kvtransfer_services.cli import main, serving
 from kvtransfer_services.cli.options import invocation
 from kvtransfer_services.router import daemon
@@ -47,7 +48,12 @@ def test_an_option_beats_its_variable_which_beats_the_default(run, served):
 @pytest.mark.parametrize(
     ("command", "settings"),
     [
-        ("prefill", WorkerSettings(role="prefill", model="-m", port=0, threads=3, insecure=True)),
+        (
+            "prefill",
+            WorkerSettings(
+                role="prefill", model="-m", port=0, threads=3, trust=Trust("key", insecure=True)
+            ),
+        ),
         (
             "router",
             RouterSettings(model="m", prefill=["c:3"], decode=["a:1", "b:2"], api_key="key"),

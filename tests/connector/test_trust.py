@@ -20,7 +20,7 @@ TOKENS, TABLES = list(range(40)), [[3, 1, 2]]
 
 def test_with_one_token_on_both_sides_kv_moves(make_source, make_reader, transport, monkeypatch):
     monkeypatch.setenv("KVTRANSFER_TOKEN", "secret\n")
-    ticket = make_source(token="secret").offer(TOKENS, TABLES).ticket
+    ticket = make_source(trust=Trust("secret")).offer(TOKENS, TABLES).ticket
     assert b"secret" not in bytes(ticket)
     pull = make_reader(transport=transport).pull(Ticket.from_bytes(bytes(ticket)), TOKENS, TABLES)
     assert pull.result().transport == transport
@@ -35,7 +35,10 @@ def test_with_one_token_on_both_sides_kv_moves(make_source, make_reader, transpo
     ],
 )
 def test_without_the_same_token_nothing_moves(make_source, make_reader, theirs, ours, error):
-    offer, reader = make_source(token=theirs).offer(TOKENS, TABLES), make_reader(token=ours)
+    offer, reader = (
+        make_source(trust=Trust(theirs)).offer(TOKENS, TABLES),
+        make_reader(trust=Trust(ours)),
+    )
     with pytest.raises(error, match="KVTRANSFER_TOKEN"):
         reader.pull(offer.ticket, TOKENS, TABLES).result()
     reader.close()
@@ -43,8 +46,11 @@ def test_without_the_same_token_nothing_moves(make_source, make_reader, theirs, 
 
 
 def test_a_redirected_ticket_dials_nothing(make_source, make_reader):
-    ticket = make_source(token="secret").offer(TOKENS, TABLES).ticket
-    with socket.create_server(("127.0.0.1", 0)) as trap, make_reader(token="secret") as reader:
+    ticket = make_source(trust=Trust("secret")).offer(TOKENS, TABLES).ticket
+    with (
+        socket.create_server(("127.0.0.1", 0)) as trap,
+        make_reader(trust=Trust("secret")) as reader,
+    ):
         source = replace(ticket.sources[0], address=Address(*trap.getsockname()))
         redirected = replace(ticket, sources=(source,))
         with pytest.raises(errors.InvalidTicketError, match="not signed"):
@@ -77,7 +83,7 @@ def test_a_busy_port_is_named(make_source):
 
 
 def test_the_shortcut_needs_the_key_that_only_describe_gives(make_source):
-    source = make_source(token="secret").offer(TOKENS, TABLES).ticket.sources[0]
+    source = make_source(trust=Trust("secret")).offer(TOKENS, TABLES).ticket.sources[0]
     peer = Peer(source, Trust("secret"), timeout=5)
     described = peer.call("Describe", pb.DescribeRequest(), pb.Description)
     peer.close()
@@ -110,4 +116,4 @@ def test_bytes_that_are_no_ticket(data):
 
 
 def test_a_ticket_is_small(make_source):
-    assert len(bytes(make_source(token="secret").offer(TOKENS, TABLES).ticket)) < 200
+    assert len(bytes(make_source(trust=Trust("secret")).offer(TOKENS, TABLES).ticket)) < 200

@@ -2,6 +2,7 @@ import socket
 
 import pytest
 
+from kvtransfer import Trust
 from kvtransfer.layout import Checkpoint
 from tests.cluster import reserved_port
 from tests.router.fakes import MAX_MODEL_LEN
@@ -71,7 +72,7 @@ def test_a_worker_that_does_not_fit_gets_no_traffic_and_the_cluster_says_why(sta
         "KVTRANSFER_TOKEN": stage.worker("decode", token="another"),
     }
     fit = stage.worker("decode", token="ours")
-    router = stage.router(decode=[w.address for w in (*unfit.values(), fit)], token="ours")
+    router = stage.router(decode=[w.address for w in (*unfit.values(), fit)], trust=Trust("ours"))
     for _ in range(4):
         router.complete("a")
     assert len(fit.requests) == 4

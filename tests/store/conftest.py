@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from kvtransfer import Trust
 from tests.cluster import reserved_port
 from tests.waiting import wait_until
 
@@ -61,7 +62,9 @@ def _backend(kind, opened):
         wait_until(lambda: listens(port))
         lender = opened(running(sys.executable, "-c", _LENDER, f"127.0.0.1:{port}"))
         assert lender.stdout.readline() == b"0\n"
-    return Lower("backend", {"backend": f"{kind}://127.0.0.1:{port}", "insecure": True}, server)
+    return Lower(
+        "backend", {"backend": f"{kind}://127.0.0.1:{port}", "trust": Trust(insecure=True)}, server
+    )
 
 
 BACKENDS = [pytest.param(kind, marks=pytest.mark.backend) for kind in ("valkey", "mooncake")]

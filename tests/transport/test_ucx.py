@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from kvtransfer import KVLayout, PagedCache, Sharding
+from kvtransfer import KVLayout, PagedCache, Sharding, Trust
 from kvtransfer.errors import (
     ConfigError,
     LeaseExpiredError,
@@ -181,7 +181,7 @@ def test_auto_takes_rdma_to_another_host(opened, source, device, monkeypatch):
 def test_a_device_that_does_not_exist_is_named():
     with pytest.raises(ConfigError, match="--ucx-devices names nosuch0:1; this host has"):
         cache = PagedCache.allocate(SOURCE, 1)
-        connect(cache, transport="ucx", ucx_devices="nosuch0:1", insecure=True).close()
+        connect(cache, transport="ucx", ucx_devices="nosuch0:1", trust=Trust(insecure=True)).close()
 
 
 def test_an_idle_source_does_not_spin(opened):

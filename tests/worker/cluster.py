@@ -7,7 +7,7 @@ from kvtransfer.keys import Prompt
 from kvtransfer.rpc.channel import dial
 from kvtransfer.rpc.codec import prompt_to_proto
 from kvtransfer.rpc.ticket import Ticket
-from kvtransfer.rpc.trust import Address
+from kvtransfer.rpc.trust import Address, Trust
 from kvtransfer.rpc.v1 import worker_pb2, worker_pb2_grpc
 from kvtransfer_services.worker.settings import WorkerSettings
 from kvtransfer_services.worker.worker import Worker
@@ -39,8 +39,8 @@ class Node:
         self.worker = Worker(WorkerSettings(role=role, port=0, **defaults | settings))
         self.engine, self.connector = self.worker.engine, self.worker.connector
         poison(self.engine.cache)
-        self.client = WorkerClient(self.worker.address, token=settings.get("token"))
-        self._channel = dial(Address.parse(self.worker.address))
+        self.client = WorkerClient(self.worker.address, trust=settings.get("trust"))
+        self._channel = dial(Address.parse(self.worker.address), Trust())
         self.stub = worker_pb2_grpc.WorkerStub(self._channel)
         self.closed = False
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from kvtransfer import Prompt, Ticket
+from kvtransfer import Prompt, Ticket, Trust
 from tests.checkpoints import random_prompt, reference_tokens, write_checkpoint
 from tests.engine.driving import Gate, eventually, greedy
 from tests.worker.cluster import read_answer
@@ -88,7 +88,10 @@ def test_a_reader_may_finish_before_prefill_computes_the_last_token(start, llama
 
 
 def test_a_seeded_request_gives_the_same_tokens_by_either_route(start):
-    prefill, decode = start("prefill", token="secret"), start("decode", token="secret")
+    prefill, decode = (
+        start("prefill", trust=Trust("secret")),
+        start("decode", trust=Trust("secret")),
+    )
     sampling = replace(greedy(12), temperature=1.0, top_p=0.9, seed=7)
     with prefill.client.prefill(PROMPT) as offered:
         remote = list(decode.client.decode(PROMPT, sampling, offered.ticket))

@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, fields, replace
 
 from kvtransfer.errors import ConfigError
-from kvtransfer.rpc.trust import Address
+from kvtransfer.rpc.trust import Address, Trust
 from kvtransfer_services.cli.options import invocation, variable
 from kvtransfer_services.cli.process import Child, stop
 from kvtransfer_services.cli.router_client import RouterClient
@@ -104,9 +104,9 @@ def _environment() -> dict[str, str]:
     """Our options' variables are already in the settings, and may mean another thing to a child."""
     names = {
         field.name
-        for kind in (RouterSettings, WorkerSettings, StoreSettings)
+        for kind in (RouterSettings, WorkerSettings, StoreSettings, Trust)
         for field in fields(kind)
     }
-    spent = {variable(name) for name in names - {"token"}}
+    spent = {variable(name) for name in names}
     inherited = {name: value for name, value in os.environ.items() if name not in spent}
     return {"HF_HUB_DISABLE_PROGRESS_BARS": "1"} | inherited

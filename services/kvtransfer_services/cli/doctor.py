@@ -24,7 +24,10 @@ def doctor(
     as_json: Json = False,
 ) -> None:
     """Say which transports work within this host or towards a peer, and why the others don't."""
-    addresses, trust = [Address.parse(each) for each in peer], Trust.of(insecure=insecure)
+    addresses, trust = (
+        [Address.parse(each) for each in peer],
+        Trust.from_environment(insecure=insecure),
+    )
 
     from kvtransfer.connector.routes import resolve_ucx_devices
     from kvtransfer_services.doctor import host, links

@@ -1,15 +1,18 @@
 """The one settings mechanism.
 
 A setting is a field of a frozen dataclass, which gives its type, its default and its checks. Here
-it becomes the option `--field-name` and the variable `KVTRANSFER_FIELD_NAME`.
+it becomes the option `--field-name` and the variable `KVTRANSFER_FIELD_NAME`. A `Trust` stands for
+its own fields.
 """
 
-from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import MISSING, fields
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import MISSING, Field, fields
 from inspect import Parameter, Signature
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
+
+from kvtransfer.rpc.trust import Trust
 
 if TYPE_CHECKING:
     from _typeshed import DataclassInstance
@@ -27,6 +30,15 @@ _HELP = {
     "data_port": "The port for packed KV, over zmq or ucx; 0 picks a free one.",
     "http_port": "A port for /health and /ready over plain HTTP, which answers from the start.",
     "insecure": "Go beyond loopback without a cluster token.",
+    "token_file": "A file with the cluster token, or in a rotation two. Changes apply at once.",
+    "tls_cert": "This daemon's certificate, in PEM. With it, calls and KV must be encrypted.",
+    "tls_key": "The certificate's private key.",
+    "tls_ca": "The authority that signed the other daemons' certificates.",
+    "tls_name": "The name in the other daemons' certificates, if not the host that is dialled.",
+    "tls_mutual": "Refuse gRPC callers without a certificate from --tls-ca.",
+    "ssl_certfile": "The certificate for HTTPS, in PEM.",
+    "ssl_keyfile": "That certificate's private key.",
+    "ssl_ca_certs": "Refuse HTTPS clients without a certificate from this authority.",
     "prefill": "A prefill worker's host:port, or a name that resolves to many. Repeat it for more.",
     "decode": "A decode worker's host:port, or a name that resolves to many. Repeat it for more.",
     "policy": "cache-aware, least-load or round-robin.",
@@ -47,6 +59,7 @@ _HELP = {
     "transport": "auto, local, ucx or zmq. auto takes the fastest that works.",
     "ucx_devices": "The devices that ucx may use, such as mlx5_0:1,mlx5_1:1. By default, all.",
     "allow_lossy": "Accept KV whose conversion to this worker's dtype loses precision.",
+    "verify_checksums": "Compare all pulled KV with its source by checksum, on any transport.",
     "max_requests": "The most requests that a worker holds, running or waiting.",
     "stall_timeout": "Seconds that a request may wait for space, its KV or its next token.",
     "peer_timeout": "Seconds of silence after which a worker is given up.",
@@ -87,10 +100,15 @@ def option(
     )
 
 
+def _fields(settings: "type[DataclassInstance]") -> Iterator[Field[Any]]:
+    for field in fields(settings):
+        yield from fields(Trust) if field.type is Trust else [field]
+
+
 def options_of(settings: "type[DataclassInstance]", omit: Collection[str] = ()) -> list[Parameter]:
     return [
         option(field.name, field.type, field.default)
-        for field in fields(settings)
+        for field in _fields(settings)
         if field.name not in (*_NOT_OPTIONS, *omit)
     ]
 
@@ -108,8 +126,12 @@ def takes(*options: Parameter) -> Callable[[_Command], _Command]:
 
 
 def settings_from(kind: type[_Settings], values: Mapping[str, Any], **fixed: Any) -> _Settings:
-    given = {field.name: values[field.name] for field in fields(kind) if field.name in values}
-    return kind(**given | fixed)
+    def given(kind: "type[DataclassInstance]") -> dict[str, Any]:
+        return {field.name: values[field.name] for field in fields(kind) if field.name in values}
+
+    if any(field.type is Trust for field in fields(kind)):
+        fixed = {"trust": Trust.from_environment(**given(Trust))} | fixed
+    return kind(**given(kind) | fixed)
 
 
 def read_environment(command: Any) -> None:
@@ -125,8 +147,9 @@ def read_environment(command: Any) -> None:
 def invocation(settings: "DataclassInstance") -> tuple[list[str], dict[str, str]]:
     """The arguments, and for secrets the variables, that give another process these settings."""
     arguments, secrets = [], {}
-    for field in fields(settings):
-        value = getattr(settings, field.name)
+    flat = vars(settings) | vars(getattr(settings, "trust", settings))
+    for field in _fields(type(settings)):
+        value = flat[field.name]
         if value is None or value == field.default or field.name == "role":
             continue
         if field.name in ("token", "api_key", "backend"):

@@ -13,7 +13,7 @@ from kvtransfer_services.worker.settings import WorkerSettings
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 _TIERS = ("memory", "disk", "disk_size", "backend")
-_SHARED = ("insecure", "threads", "transport", "ucx_devices")
+_SHARED = ("threads", "transport", "ucx_devices", "verify_checksums")
 _WORKER = options_of(WorkerSettings)
 # A local cluster's workers listen on loopback, on ports of its choosing.
 _LOCAL_WORKER = options_of(
@@ -69,7 +69,10 @@ def up(prefill_workers: int, decode_workers: int, no_store: bool, **values: Any)
 
     own_store = None
     if not (no_store or values["store"]):
-        own_store = StoreSettings(port=0, **{name: values[name] for name in (*_TIERS, *_SHARED)})
+        shared = {name: values[name] for name in (*_TIERS, *_SHARED)}
+        own_store = StoreSettings(
+            port=0, trust=settings_from(RouterSettings, values).trust, **shared
+        )
         values["store"] = "127.0.0.1:0"  # Until it has a port.
     elif values["disk"] or values["backend"] or (no_store and values["store"]):
         raise ConfigError("give only one of --no-store, --store, and --disk or --backend")
@@ -88,22 +91,23 @@ def demo(prompt: str | None, max_tokens: int, **values: Any) -> None:
     from kvtransfer_services.cli.cluster import Blueprint
     from kvtransfer_services.cli.demo import show
 
-    front = RouterSettings(model=values["model"], port=0, min_remote_tokens=0)
-    show(Blueprint(front, _local_worker(values)), prompt, max_tokens)
+    worker = _local_worker(values)
+    front = RouterSettings(model=worker.model, port=0, min_remote_tokens=0, trust=worker.trust)
+    show(Blueprint(front, worker), prompt, max_tokens)
 
 
 def _local_worker(values: dict[str, Any]) -> WorkerSettings:
     loopback = {"host": WorkerSettings.host, "port": 0, "insecure": False}
-    return settings_from(WorkerSettings, values, role="decode", **loopback)
+    return settings_from(WorkerSettings, values | loopback, role="decode")
 
 
 def _work(settings: WorkerSettings) -> None:
     _log_to_stderr()
     from kvtransfer.rpc.server import check_port
-    from kvtransfer.rpc.trust import Address, Trust
+    from kvtransfer.rpc.trust import Address
 
     # Importing torch takes seconds, and a busy port need not wait for it.
-    check_port(Address(settings.host, settings.port), Trust.of(insecure=settings.insecure))
+    check_port(Address(settings.host, settings.port), settings.trust)
     from kvtransfer_services.worker.daemon import serve
 
     serve(settings)

@@ -17,7 +17,7 @@ from rich.text import Text
 from kvtransfer.errors import ConfigError, PeerUnavailableError
 from kvtransfer.layout import Checkpoint
 from kvtransfer.rpc.server import check_port
-from kvtransfer.rpc.trust import Address, Trust
+from kvtransfer.rpc.trust import Address
 from kvtransfer_services.cli.cluster import Blueprint, Cluster, launch
 from kvtransfer_services.router.settings import TOKENIZER_FILES
 
@@ -46,7 +46,7 @@ def keep_serving(blueprint: Blueprint) -> None:
 def running(blueprint: Blueprint, console: Console, follow_logs: bool = False) -> Iterator[Cluster]:
     """A cluster whose workers are all ready. In the block, SIGTERM acts as Ctrl-C."""
     router = blueprint.router
-    check_port(Address(router.host, router.port), Trust.of(router.token, router.insecure))
+    check_port(Address(router.host, router.port), router.trust)
     console.print(Text.assemble("Starting ", (router.model, "bold")))
     # Nothing needs cleaning up yet, and an exception would wait for the download's threads.
     signal.signal(signal.SIGINT, signal.SIG_DFL)

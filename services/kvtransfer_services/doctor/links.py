@@ -29,8 +29,9 @@ def towards(address: Address, device: str, trust: Trust, ucx_devices: str) -> li
     source, cache = Source(address, b"", b"", 0), PagedCache.allocate(_LAYOUT, 1, device)
     with closing(Peer(source, trust, PEER_TIMEOUT)) as peer:
         described = peer.call("Describe", pb.DescribeRequest(), pb.Description)
-    if trust.token:
-        with closing(Peer(source, Trust(), PEER_TIMEOUT)) as peer, suppress(UnauthenticatedError):
+    if trust.tokens:
+        stranger = replace(trust, token=None, token_file=None)
+        with closing(Peer(source, stranger, PEER_TIMEOUT)) as peer, suppress(UnauthenticatedError):
             peer.call("Describe", pb.DescribeRequest(), pb.Description)
             detail = "it has no token, so its tickets are refused here; give it KVTRANSFER_TOKEN"
             return [Finding("gRPC", False, detail)]

@@ -16,7 +16,7 @@ from fastapi import FastAPI, HTTPException
 
 from kvtransfer.errors import ConfigError
 from kvtransfer.rpc.server import check_port
-from kvtransfer.rpc.trust import Address, Trust
+from kvtransfer.rpc.trust import Address
 from kvtransfer_services.router.app import create_app
 from kvtransfer_services.router.settings import RouterSettings
 
@@ -63,7 +63,7 @@ def serve(settings: RouterSettings) -> None:
     for worker in (*settings.prefill, *settings.decode):
         Address.parse(worker)
     listen = Address(settings.host, settings.port)
-    check_port(listen, Trust.of(settings.token, settings.insecure))
+    check_port(listen, settings.trust)
     family = socket.AF_INET6 if ":" in listen.host else socket.AF_INET
     with socket.create_server((listen.host, listen.port), family=family) as listener:
         # Connections inherit this. Without it, a token could wait 40 ms for the last one's ACK.

@@ -114,7 +114,7 @@ class Fleet:
         for role, address in listed:
             if (role, address) not in self._workers:
                 client = AsyncWorkerClient(
-                    address, token=settings.token, peer_timeout=settings.peer_timeout
+                    address, trust=settings.trust, peer_timeout=settings.peer_timeout
                 )
                 worker = Worker(address=address, role=role, client=client, on_room=self.changed.set)
                 self._workers[role, address] = worker

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from kvtransfer.errors import ConfigError
 from kvtransfer.rpc.channel import PEER_TIMEOUT
-from kvtransfer.rpc.trust import Address
+from kvtransfer.rpc.trust import Address, Trust
 from kvtransfer_services.router.policy import policy_named
 from kvtransfer_services.timeouts import SHUTDOWN_TIMEOUT, check_seconds
 
@@ -30,8 +30,7 @@ class RouterSettings:
     peer_timeout: float = PEER_TIMEOUT
     shutdown_timeout: float = SHUTDOWN_TIMEOUT
     api_key: str | None = field(default=None, repr=False)
-    token: str | None = field(default=None, repr=False)
-    insecure: bool = False
+    trust: Trust = field(default_factory=Trust.from_environment)
 
     def __post_init__(self) -> None:
         if not 0 <= self.port < 1 << 16:

@@ -36,8 +36,8 @@ class StoredPrefixes:
     def _client(self, worker: Worker) -> AsyncStoreClient:
         assert self._settings.store and worker.info
         if worker.space not in self._clients:
-            address, token = self._settings.store, self._settings.token
-            self._clients[worker.space] = AsyncStoreClient(address, worker.info.layout, token=token)
+            address, trust = self._settings.store, self._settings.trust
+            self._clients[worker.space] = AsyncStoreClient(address, worker.info.layout, trust=trust)
         return self._clients[worker.space]
 
     async def close(self) -> None:

@@ -18,7 +18,7 @@ from kvtransfer.kernels.cpu import CpuKernel
 from kvtransfer.layout.canonical import ENTRY_TOKENS
 from kvtransfer.rpc.codec import prompt_from_proto
 from kvtransfer.rpc.server import Server, Service, check_port
-from kvtransfer.rpc.trust import Address, Trust
+from kvtransfer.rpc.trust import Address
 from kvtransfer.rpc.v1 import connector_pb2
 from kvtransfer.rpc.v1 import store_pb2 as pb
 from kvtransfer.store.backends import open_backend
@@ -37,10 +37,7 @@ log = logging.getLogger(__name__)
 
 class StoreDaemon:
     def __init__(self, settings: StoreSettings) -> None:
-        trust, listen = (
-            Trust.of(settings.token, settings.insecure),
-            _listen(settings, settings.port),
-        )
+        trust, listen = settings.trust, _listen(settings, settings.port)
         check_port(listen, trust)
         check_transport(settings.transport)
         resolve_ucx_devices(settings.ucx_devices, listen, trust)
@@ -116,8 +113,8 @@ def _connector(settings: StoreSettings, cache: PagedCache, number: int) -> Conne
         data_port=port and port + 1,
         transport=settings.transport,
         ucx_devices=settings.ucx_devices,
-        token=settings.token,
-        insecure=settings.insecure,
+        verify_checksums=settings.verify_checksums,
+        trust=settings.trust,
         threads=settings.threads,
     )
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from kvtransfer.errors import ConfigError
+from kvtransfer.rpc.trust import Trust
 from kvtransfer.store.sizes import parse_size
 
 
@@ -20,8 +21,8 @@ class StoreSettings:
     transport: str = "auto"
     ucx_devices: str | None = None
     threads: int | None = None
-    token: str | None = field(default=None, repr=False)
-    insecure: bool = False
+    verify_checksums: bool = False
+    trust: Trust = field(default_factory=Trust.from_environment)
 
     def __post_init__(self) -> None:
         parse_size("--memory", self.memory)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from kvtransfer.errors import ConfigError
 from kvtransfer.rpc.channel import PEER_TIMEOUT
 from kvtransfer.rpc.server import THREADS
-from kvtransfer.rpc.trust import Address
+from kvtransfer.rpc.trust import Address, Trust
 from kvtransfer_services.engine.settings import EngineSettings
 from kvtransfer_services.timeouts import SHUTDOWN_TIMEOUT, check_seconds
 
@@ -24,8 +24,8 @@ class WorkerSettings(EngineSettings):
     transport: str = "auto"
     ucx_devices: str | None = None
     allow_lossy: bool = False
-    token: str | None = field(default=None, repr=False)
-    insecure: bool = False
+    verify_checksums: bool = False
+    trust: Trust = field(default_factory=Trust.from_environment)
     store: str | None = None
     store_timeout: float = 5.0
     max_requests: int = 256

@@ -34,7 +34,7 @@ class Stored:
         assert settings.store
         self.timeout, self._stall_timeout = settings.store_timeout, settings.stall_timeout
         self._engine, self._connector = engine, connector
-        self._client = StoreClient(settings.store, engine.cache.layout, token=settings.token)
+        self._client = StoreClient(settings.store, engine.cache.layout, trust=settings.trust)
         self._backlog = Queue[Prompt](_BACKLOG)
         self._counts, self._lock = Counter(dict.fromkeys(_COUNTERS, 0)), threading.Lock()
         self._down, self._saving, self._closed = False, True, threading.Event()

@@ -17,8 +17,8 @@ from kvtransfer.errors import (
     OverloadedError,
 )
 from kvtransfer.rpc.codec import prompt_from_proto
-from kvtransfer.rpc.server import Service, check_port
-from kvtransfer.rpc.trust import Address, Trust
+from kvtransfer.rpc.server import Service, check_port, server_credentials
+from kvtransfer.rpc.trust import Address
 from kvtransfer.rpc.v1 import connector_pb2
 from kvtransfer.rpc.v1 import worker_pb2 as pb
 from kvtransfer_services.engine.engine import Engine
@@ -62,8 +62,8 @@ class Worker:
                 transport=settings.transport,
                 ucx_devices=settings.ucx_devices,
                 allow_lossy=settings.allow_lossy,
-                token=settings.token,
-                insecure=settings.insecure,
+                verify_checksums=settings.verify_checksums,
+                trust=settings.trust,
                 threads=settings.threads,
                 peer_timeout=settings.peer_timeout,
                 lease_ttl=settings.lease_ttl,
@@ -83,6 +83,7 @@ class Worker:
     def drain(self, seconds: float) -> int:
         """Take no new work, and wait for the calls and leases to end. Returns how many did not."""
         self._roster.draining = True
+        self.connector.drain()
         self._reporter.wake()
         deadline = time.monotonic() + seconds
         while left := len(self._roster.calls) + self.connector.leases:
@@ -229,7 +230,8 @@ class Worker:
 def _check(settings: WorkerSettings) -> Address:
     """Refuse now what the connector would refuse only after the weights had loaded."""
     check_transport(settings.transport)
-    host, trust = settings.host.strip("[]"), Trust.of(settings.token, settings.insecure)
+    host, trust = settings.host.strip("[]"), settings.trust
+    server_credentials(trust)
     for port in (settings.port, settings.data_port):
         check_port(Address(host, port), trust)
     resolve_ucx_devices(settings.ucx_devices, None, trust)
