@@ -12,7 +12,11 @@ from kvtransfer.rpc.v1 import worker_pb2 as pb
 
 MAX_LOGPROBS = 20
 """The most alternatives that a token's logprobs may list."""
+CALL_FIELD = "kvtransfer_call"
+"""Where, in the `kv_transfer_params` of a request to vLLM, a router names the call."""
 _UINT32 = 1 << 32
+_NO_BLOCKS = 16
+"""The tokens in a key, for a model that has only recurrent state."""
 
 
 def check_logprobs(name: str, count: int | None) -> None:
@@ -180,7 +184,9 @@ class Step:
 @dataclass(frozen=True, kw_only=True)
 class WorkerInfo:
     role: str
+    """One of "prefill", "decode" and "both"."""
     layout: KVLayout
+    """Of its first rank."""
     max_model_len: int
     blocks_total: int
     blocks_in_use: int
@@ -198,13 +204,25 @@ class WorkerInfo:
     allow_lossy: bool
     store: Mapping[str, int] = field(default_factory=dict)
     """What came of its use of a store. Empty if it has none."""
+    other_ranks: Sequence[KVLayout] = ()
+
+    @property
+    def layouts(self) -> tuple[KVLayout, ...]:
+        return (self.layout, *self.other_ranks)
+
+    @property
+    def block_size(self) -> int:
+        """How many tokens each key of its reports adds to the one before."""
+        return min((g.block_size for g in self.layout.groups if not g.state), default=_NO_BLOCKS)
 
     def to_proto(self) -> pb.WorkerInfo:
-        return pb.WorkerInfo(**_read(self, self, layout=layout_to_proto(self.layout)))
+        first, *others = map(layout_to_proto, self.layouts)
+        return pb.WorkerInfo(**_read(self, self, layout=first, other_ranks=others))
 
     @classmethod
     def from_proto(cls, message: pb.WorkerInfo) -> "WorkerInfo":
-        values = _read(cls, message, layout=layout_from_proto(message.layout))
+        first, *others = map(layout_from_proto, (message.layout, *message.other_ranks))
+        values = _read(cls, message, layout=first, other_ranks=tuple(others))
         values.update(
             {name: dict(values[name]) for name in ("pull_failures", "fallbacks", "store")}
         )

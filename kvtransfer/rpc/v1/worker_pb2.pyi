@@ -7,8 +7,20 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
+class Call(_message.Message):
+    __slots__ = ("name",)
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    def __init__(self, name: _Optional[str] = ...) -> None: ...
+
+class Handoffs(_message.Message):
+    __slots__ = ("handoffs",)
+    HANDOFFS_FIELD_NUMBER: _ClassVar[int]
+    handoffs: _containers.RepeatedCompositeFieldContainer[Handoff]
+    def __init__(self, handoffs: _Optional[_Iterable[_Union[Handoff, _Mapping]]] = ...) -> None: ...
+
 class WorkerInfo(_message.Message):
-    __slots__ = ("role", "layout", "max_model_len", "blocks_total", "blocks_in_use", "leases", "requests_total", "prompt_tokens_computed", "tokens_pulled", "pull_failures", "fallbacks", "instance", "max_requests", "allow_lossy", "store")
+    __slots__ = ("role", "layout", "max_model_len", "blocks_total", "blocks_in_use", "leases", "requests_total", "prompt_tokens_computed", "tokens_pulled", "pull_failures", "fallbacks", "instance", "max_requests", "allow_lossy", "store", "other_ranks")
     class PullFailuresEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -45,6 +57,7 @@ class WorkerInfo(_message.Message):
     MAX_REQUESTS_FIELD_NUMBER: _ClassVar[int]
     ALLOW_LOSSY_FIELD_NUMBER: _ClassVar[int]
     STORE_FIELD_NUMBER: _ClassVar[int]
+    OTHER_RANKS_FIELD_NUMBER: _ClassVar[int]
     role: str
     layout: _layout_pb2.Layout
     max_model_len: int
@@ -60,11 +73,14 @@ class WorkerInfo(_message.Message):
     max_requests: int
     allow_lossy: bool
     store: _containers.ScalarMap[str, int]
-    def __init__(self, role: _Optional[str] = ..., layout: _Optional[_Union[_layout_pb2.Layout, _Mapping]] = ..., max_model_len: _Optional[int] = ..., blocks_total: _Optional[int] = ..., blocks_in_use: _Optional[int] = ..., leases: _Optional[int] = ..., requests_total: _Optional[int] = ..., prompt_tokens_computed: _Optional[int] = ..., tokens_pulled: _Optional[int] = ..., pull_failures: _Optional[_Mapping[str, int]] = ..., fallbacks: _Optional[_Mapping[str, int]] = ..., instance: _Optional[str] = ..., max_requests: _Optional[int] = ..., allow_lossy: bool = ..., store: _Optional[_Mapping[str, int]] = ...) -> None: ...
+    other_ranks: _containers.RepeatedCompositeFieldContainer[_layout_pb2.Layout]
+    def __init__(self, role: _Optional[str] = ..., layout: _Optional[_Union[_layout_pb2.Layout, _Mapping]] = ..., max_model_len: _Optional[int] = ..., blocks_total: _Optional[int] = ..., blocks_in_use: _Optional[int] = ..., leases: _Optional[int] = ..., requests_total: _Optional[int] = ..., prompt_tokens_computed: _Optional[int] = ..., tokens_pulled: _Optional[int] = ..., pull_failures: _Optional[_Mapping[str, int]] = ..., fallbacks: _Optional[_Mapping[str, int]] = ..., instance: _Optional[str] = ..., max_requests: _Optional[int] = ..., allow_lossy: bool = ..., store: _Optional[_Mapping[str, int]] = ..., other_ranks: _Optional[_Iterable[_Union[_layout_pb2.Layout, _Mapping]]] = ...) -> None: ...
 
 class WatchRequest(_message.Message):
-    __slots__ = ()
-    def __init__(self) -> None: ...
+    __slots__ = ("caller",)
+    CALLER_FIELD_NUMBER: _ClassVar[int]
+    caller: str
+    def __init__(self, caller: _Optional[str] = ...) -> None: ...
 
 class Report(_message.Message):
     __slots__ = ("info", "stored", "evicted", "requests", "backlog", "draining")

@@ -27,7 +27,8 @@ if _version_not_supported:
 
 
 class WorkerStub(object):
-    """Served beside the worker's Connector, on the same port.
+    """Served beside the worker's Connector, on the same port. A vLLM worker takes its requests over
+    HTTP, and serves only Describe and Watch.
     """
 
     def __init__(self, channel):
@@ -69,7 +70,8 @@ class WorkerStub(object):
 
 
 class WorkerServicer(object):
-    """Served beside the worker's Connector, on the same port.
+    """Served beside the worker's Connector, on the same port. A vLLM worker takes its requests over
+    HTTP, and serves only Describe and Watch.
     """
 
     def Describe(self, request, context):
@@ -158,7 +160,8 @@ def add_WorkerServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Worker(object):
-    """Served beside the worker's Connector, on the same port.
+    """Served beside the worker's Connector, on the same port. A vLLM worker takes its requests over
+    HTTP, and serves only Describe and Watch.
     """
 
     @staticmethod
@@ -313,6 +316,129 @@ class Worker(object):
             '/kvtransfer.v1.Worker/OfferCached',
             kvtransfer_dot_rpc_dot_v1_dot_worker__pb2.Prompt.SerializeToString,
             kvtransfer_dot_rpc_dot_v1_dot_connector__pb2.Ticket.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+
+class CallsStub(object):
+    """What a vLLM worker's HTTP API cannot say or do. A router names a call in its request, as
+    "kv_transfer_params": {"kvtransfer_call": "<caller>/<unique>"}.
+    """
+
+    def __init__(self, channel):
+        """Constructor.
+
+        Args:
+            channel: A grpc.Channel.
+        """
+        self.Recount = channel.unary_unary(
+                '/kvtransfer.v1.Calls/Recount',
+                request_serializer=kvtransfer_dot_rpc_dot_v1_dot_worker__pb2.Call.SerializeToString,
+                response_deserializer=kvtransfer_dot_rpc_dot_v1_dot_worker__pb2.Handoffs.FromString,
+                _registered_method=True)
+        self.Abandon = channel.unary_unary(
+                '/kvtransfer.v1.Calls/Abandon',
+                request_serializer=kvtransfer_dot_rpc_dot_v1_dot_worker__pb2.Call.SerializeToString,
+                response_deserializer=kvtransfer_dot_rpc_dot_v1_dot_connector__pb2.Ack.FromString,
+                _registered_method=True)
+
+
+class CallsServicer(object):
+    """What a vLLM worker's HTTP API cannot say or do. A router names a call in its request, as
+    "kv_transfer_params": {"kvtransfer_call": "<caller>/<unique>"}.
+    """
+
+    def Recount(self, request, context):
+        """How the call's KV arrived, once its answer has ended. It can be asked once.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Abandon(self, request, context):
+        """Nobody will pull what the call has offered or is yet to offer.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+
+def add_CallsServicer_to_server(servicer, server):
+    rpc_method_handlers = {
+            'Recount': grpc.unary_unary_rpc_method_handler(
+                    servicer.Recount,
+                    request_deserializer=kvtransfer_dot_rpc_dot_v1_dot_worker__pb2.Call.FromString,
+                    response_serializer=kvtransfer_dot_rpc_dot_v1_dot_worker__pb2.Handoffs.SerializeToString,
+            ),
+            'Abandon': grpc.unary_unary_rpc_method_handler(
+                    servicer.Abandon,
+                    request_deserializer=kvtransfer_dot_rpc_dot_v1_dot_worker__pb2.Call.FromString,
+                    response_serializer=kvtransfer_dot_rpc_dot_v1_dot_connector__pb2.Ack.SerializeToString,
+            ),
+    }
+    generic_handler = grpc.method_handlers_generic_handler(
+            'kvtransfer.v1.Calls', rpc_method_handlers)
+    server.add_generic_rpc_handlers((generic_handler,))
+    server.add_registered_method_handlers('kvtransfer.v1.Calls', rpc_method_handlers)
+
+
+ # This class is part of an EXPERIMENTAL API.
+class Calls(object):
+    """What a vLLM worker's HTTP API cannot say or do. A router names a call in its request, as
+    "kv_transfer_params": {"kvtransfer_call": "<caller>/<unique>"}.
+    """
+
+    @staticmethod
+    def Recount(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvtransfer.v1.Calls/Recount',
+            kvtransfer_dot_rpc_dot_v1_dot_worker__pb2.Call.SerializeToString,
+            kvtransfer_dot_rpc_dot_v1_dot_worker__pb2.Handoffs.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Abandon(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvtransfer.v1.Calls/Abandon',
+            kvtransfer_dot_rpc_dot_v1_dot_worker__pb2.Call.SerializeToString,
+            kvtransfer_dot_rpc_dot_v1_dot_connector__pb2.Ack.FromString,
             options,
             channel_credentials,
             insecure,

@@ -1,0 +1,1 @@
+"""Our connector inside vLLM. Importing this package does not import vLLM."""

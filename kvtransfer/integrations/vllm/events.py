@@ -1,0 +1,107 @@
+"""From vLLM's cache events to the keys that our reports give, so that a router can route by them.
+
+vLLM names a block by a hash of its own, but an event also has the block's tokens and its parent.
+That is enough to chain our key onto the parent's.
+"""
+
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from kvtransfer.client import WorkerInfo
+from kvtransfer.keys import Prompt, block_keys, root_key
+
+_HASHES_PER_BLOCK = 4
+"""Bounds the books, should vLLM announce a block more often than it removes it."""
+
+
+@dataclass
+class _Block:
+    keys: list[bytes]
+    """Several, where a block of vLLM's spans ranks or is larger than another group's."""
+    copies: int = 0
+    """Requests that compute or load one prefix side by side each cache a copy."""
+
+
+class Translator:
+    """Calls `hear(key, stored)` as a key enters or leaves the cache. Pure."""
+
+    def __init__(self, info: WorkerInfo, hear: Callable[[bytes, bool], object]) -> None:
+        self._info, self._hear, self._size = info, hear, info.block_size
+        self._blocks = OrderedDict[tuple[int | None, Hashable], _Block]()
+        self._holders = Counter[bytes]()
+
+    def translate(self, events: Iterable[Any]) -> None:
+        for event in events:
+            match type(event).__name__:
+                case "BlockStored":
+                    self._store(event)
+                case "BlockRemoved":
+                    for name in event.block_hashes:
+                        self._remove((event.group_idx, name))
+                case "AllBlocksCleared":
+                    for name in list(self._blocks):
+                        self._forget(name)
+
+    def _store(self, event: Any) -> None:
+        """A router cannot know the keys of an image or of what follows it, so they are left out."""
+        size, names = event.block_size, event.block_hashes
+        # A sliding window skips blocks, and then nothing says which tokens are whose.
+        if not names or size % self._size or len(event.token_ids) != size * len(names):
+            return
+        extras = [list(each or ()) for each in event.extra_keys or [None] * len(names)]
+        extras = [each[1:] if event.lora_name else each for each in extras]
+        if event.parent_block_hash is None:
+            salt = extras[0].pop() if extras[0] and isinstance(extras[0][-1], str) else ""
+            layout, context = self._info.layout, Prompt((), salt, event.lora_name or "")
+            parent = root_key(layout.model, layout.planes[0].dtype, context)
+        elif known := self._blocks.get((event.group_idx, event.parent_block_hash)):
+            parent = known.keys[-1]
+        else:
+            return
+        for at, (name, media) in enumerate(zip(names, extras, strict=False)):
+            if media:
+                return
+            keys = block_keys(parent, event.token_ids[at * size : (at + 1) * size], self._size)
+            self._add((event.group_idx, name), keys)
+            parent = keys[-1]
+
+    def _add(self, name: tuple[int | None, Hashable], keys: list[bytes]) -> None:
+        if name not in self._blocks:
+            self._blocks[name] = _Block(keys)
+            self._holders.update(keys)
+            for key in keys:
+                self._hear(key, True)
+        self._blocks[name].copies += 1
+        if len(self._blocks) > _HASHES_PER_BLOCK * self._info.blocks_total:
+            self._forget(next(iter(self._blocks)))
+
+    def _remove(self, name: tuple[int | None, Hashable]) -> None:
+        if block := self._blocks.get(name):
+            block.copies -= 1
+            if not block.copies:
+                self._forget(name)
+
+    def _forget(self, name: tuple[int | None, Hashable]) -> None:
+        for key in self._blocks.pop(name).keys:
+            if others := self._holders.pop(key) - 1:
+                self._holders[key] = others
+            else:
+                self._hear(key, False)
+
+
+class Tap:
+    """Reads a block pool's events, and leaves them for vLLM to publish or not, as it was told.
+
+    Once a step, vLLM takes the pool's list of events and gives it a new one. So the list that the
+    pool had at our last look holds all that has happened since.
+    """
+
+    def __init__(self, pool: Any) -> None:
+        pool.enable_kv_cache_events = True
+        self._pool, self._batch = pool, pool.kv_event_queue
+
+    def take(self) -> list[Any]:
+        batch, self._batch = self._batch, self._pool.kv_event_queue
+        return [] if batch is self._batch else list(batch)
