@@ -1,12 +1,12 @@
 """A pool of blocks: a layout together with the tensors that it describes."""
 
-import os
 from collections.abc import Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from kvtransfer import host
 from kvtransfer.cache import memfd
 from kvtransfer.cache.registration import check_tensors, sharing_groups
 from kvtransfer.errors import ConfigError, LayoutError
@@ -77,7 +77,7 @@ def allocate_bytes(
     if device.type == "cuda" and not torch.cuda.is_available():
         raise ConfigError(f"device {device} was asked for, but torch sees no CUDA device")
     if device.type == "cpu":
-        if size > os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"):
+        if size > host.free_memory():
             raise ConfigError(too_big)
         if memfd.SUPPORTED:
             file = memfd.SharedFile(size)

@@ -25,6 +25,7 @@ from kvtransfer.rpc.ticket import Ticket
 from kvtransfer.rpc.trust import Address, Trust
 from kvtransfer.rpc.v1 import connector_pb2 as pb
 from kvtransfer.transport import Site
+from kvtransfer.transport.checksums import COURIER, Hasher
 from kvtransfer.transport.chunk_client import ChunkClient
 from kvtransfer.transport.chunk_server import ChunkServer
 
@@ -81,9 +82,13 @@ class Connector:
         with ExitStack() as opened:
             kernel = opened.enter_context(closing(kernel_for(cache.device, threads)))
             client = opened.enter_context(closing(ChunkClient(peer_timeout)))
-            self._routes = Routes(Site(cache, kernel, client, peer_timeout, devices), transport)
+            encrypts = trust.certificates is not None
+            site = Site(cache, kernel, client, peer_timeout, devices, encrypts)
+            self._routes = Routes(site, transport)
             self._lessor = Lessor(cache, kernel, self._routes, trust, lease_ttl)
-            self._puller = Puller(cache, kernel, self._routes, trust, peer_timeout, allow_lossy)
+            self._puller = Puller(
+                cache, kernel, self._routes, trust, peer_timeout, allow_lossy, verify_checksums
+            )
             opened.callback(self._puller.close)
             if bind is None:
                 self._routes.start(None)
@@ -92,7 +97,9 @@ class Connector:
                 server = self._server = Server(bind, trust, [leases, *services])
                 opened.callback(server.stop)
                 data = Address(bind.host, data_port)
-                chunks = ChunkServer(cache, data, self._lessor.authorize, peer_timeout)
+                chunks = ChunkServer(cache, data, self._lessor.authorize, peer_timeout, encrypts)
+                self._lessor.description.data.CopyFrom(chunks.port)
+                chunks.couriers[COURIER] = Hasher(cache, kernel)
                 self._routes.start(opened.enter_context(closing(chunks)))
                 if shortcut.SUPPORTED:
                     nearby = opened.enter_context(closing(shortcut.ShortcutServer(leases)))
@@ -218,5 +225,6 @@ def _advertised(bind: Address, host: str | None, port: int) -> Address:
             host = socket.gethostbyname(socket.gethostname())
         except OSError:
             host = socket.gethostname()
-        log.warning("tickets will name host %s; set --advertise-host to name another", host)
+        level = logging.WARNING if Address(host, port).is_loopback else logging.INFO
+        log.log(level, "tickets will name host %s; set --advertise-host to name another", host)
     return Address.parse(str(Address((host or bind.host).strip("[]"), port)))

@@ -25,7 +25,7 @@ from kvtransfer.rpc.codec import (
     watermark_from_proto,
     watermark_to_proto,
 )
-from kvtransfer.rpc.ticket import Source, Ticket
+from kvtransfer.rpc.ticket import MAX_TOKENS, Source, Ticket
 from kvtransfer.rpc.trust import Address, Trust
 from kvtransfer.rpc.v1 import connector_pb2 as pb
 
@@ -71,8 +71,10 @@ class Lessor:
         self, address: Address, prompt: Prompt | Sequence[int], blocks: Blocks, timeout: float
     ) -> Offer:
         layout, tokens, digest = self._cache.layout, len(prompt), digest_of(prompt)
-        if not tokens:
-            raise InvalidRequestError("an offer needs one or more tokens")
+        if not 0 < tokens <= MAX_TOKENS:
+            raise InvalidRequestError(
+                f"an offer has {tokens:,} tokens; it needs 1 to {MAX_TOKENS:,}"
+            )
         # A reader may compute the last token itself, so keep all that this token attends to.
         tables = block_tables(
             layout, self._cache.blocks, blocks, range(tokens), tokens - 1, self._cache.sharing

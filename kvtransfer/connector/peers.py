@@ -21,6 +21,8 @@ from kvtransfer.rpc.trust import Address, Trust
 from kvtransfer.rpc.v1 import connector_pb2 as pb
 from kvtransfer.rpc.v1.connector_pb2_grpc import ConnectorStub
 from kvtransfer.transport import Claim, Link, Remote, Sink
+from kvtransfer.transport.checksums import COURIER
+from kvtransfer.transport.chunk_client import ChunkLink
 
 _IDLE_SECONDS = 600
 _Reply = TypeVar("_Reply", bound=Message)
@@ -29,11 +31,12 @@ log = logging.getLogger(__name__)
 
 
 class Peer:
-    """One incarnation of one source rank. `remote` and `transport` come with `connect`."""
+    """One incarnation of one source rank. The attributes below come with `connect`."""
 
     remote: Remote
     transport: str
     link: Link
+    checksums: ChunkLink
 
     def __init__(self, source: Source, trust: Trust, timeout: float) -> None:
         self.address, self.incarnation = source.address, source.incarnation
@@ -72,7 +75,9 @@ class Peer:
         with self._connecting:
             if not self.connected:
                 layout = layout_from_proto(described.layout)
-                self.remote = Remote(self.address, layout, described.blocks)
+                self.remote = Remote(self.address, layout, described.blocks, described.data)
+                self.checksums = self.remote.chunks(routes.site, COURIER)
+                self._open.callback(self.checksums.close)
                 self.transport, self.link = routes.connect(self.remote, self._endpoint)
                 self._open.callback(self.link.close)
                 self._take_shortcut(described)

@@ -40,9 +40,10 @@ class Puller:
         trust: Trust,
         peer_timeout: float,
         allow_lossy: bool,
+        verify: bool,
     ) -> None:
         self._cache, self._kernel, self._routes = cache, kernel, routes
-        self._trust, self._allow_lossy = trust, allow_lossy
+        self._trust, self._allow_lossy, self._verify = trust, allow_lossy, verify
         self._peers = Peers(trust, peer_timeout)
         self._planner = lru_cache(maxsize=256)(self._new_planner)
         self._pulls = ThreadPoolExecutor(_PULLS, "kvtransfer-pull")
@@ -84,7 +85,7 @@ class Puller:
             planner = self._planner(*(peer.remote for peer in peers))
             if fence is not None:
                 fence.synchronize()  # Earlier work on these blocks must not run after we write.
-            reading = Reading(order, outcome, peers, self._calls)
+            reading = Reading(order, outcome, peers, self._calls, self._verify)
             return reading.run(planner, self._cache, self._kernel, began)
 
     def _connect(self, peers: list[Peer], ticket: Ticket, outcome: Outcome) -> None:

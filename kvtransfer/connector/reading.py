@@ -11,7 +11,7 @@ from typing import TypeVar
 from kvtransfer.cache import PagedCache
 from kvtransfer.connector.peers import Peer
 from kvtransfer.connector.pull import Outcome, Readers, Receipt
-from kvtransfer.errors import TicketReplayedError, TransferError
+from kvtransfer.errors import KVTransferError, TicketReplayedError
 from kvtransfer.kernels import Kernel
 from kvtransfer.layout import Ints
 from kvtransfer.plan import Move, Planner, Watermark, check_tables
@@ -19,6 +19,7 @@ from kvtransfer.rpc.codec import ints_from_bytes, watermark_from_proto, watermar
 from kvtransfer.rpc.ticket import Source, Ticket
 from kvtransfer.rpc.v1 import connector_pb2 as pb
 from kvtransfer.transport import Claim, Sink
+from kvtransfer.transport.checksums import verify
 
 _RENEW_SECONDS = 0.5
 """Renewals also test that a peer lives, so they come at least this often."""
@@ -73,18 +74,30 @@ class _Share:
     filled: Watermark = Watermark()
     read: Watermark = Watermark()
     moves: list[Move] = field(default_factory=list)
+    landed: list[Move] = field(default_factory=list)
+
+    @property
+    def claim(self) -> Claim:
+        return Claim(self.reader.lease, self.reader.pull, self.tables)
 
 
 def _release(share: _Share) -> None:
-    with suppress(TransferError):
+    with suppress(KVTransferError):
         share.peer.call("Release", share.reader, pb.Ack, patient=False)
+
+
+def _verify(share: _Share, sink: Sink) -> None:
+    hashes = (sink.converted or {}).items()
+    converted = {move: digest for move, digest in hashes if move.source == share.rank}
+    verify(share.peer.checksums, share.landed, converted, share.claim, sink)
 
 
 class Reading:
     def __init__(
-        self, order: Order, outcome: Outcome, peers: Sequence[Peer], threads: Executor
+        self, order: Order, outcome: Outcome, peers: Sequence[Peer], threads: Executor, verify: bool
     ) -> None:
         self._order, self._outcome, self._threads = order, outcome, threads
+        self._verifies = verify
         self._shares = [
             _Share(rank, peers[rank], reader_of(source, order.readers.pull, order.rank))
             for rank, source in enumerate(order.ticket.sources)
@@ -102,6 +115,7 @@ class Reading:
             self._outcome.writing,
             self._check,
             self._outcome.fail,
+            {} if self._verifies else None,
         )
         # Every rank is claimed and confirmed, even one that this reader needs nothing from.
         try:
@@ -119,6 +133,8 @@ class Reading:
                 self._check()
                 self._renew(slow[0], seen, wait=self._interval)
                 began += time.monotonic() - waiting
+        if self._verifies:
+            self._each(lambda share: _verify(share, sink), shares)
         self._outcome.check()
         self._each(lambda share: share.peer.call("Confirm", share.reader, pb.Ack), shares)
         transport = "+".join(sorted({share.peer.transport for share in shares}))
@@ -159,7 +175,8 @@ class Reading:
 
     def _read(self, share: _Share, sink: Sink) -> None:
         moves, share.moves = share.moves, []
-        share.peer.read(moves, Claim(share.reader.lease, share.reader.pull, share.tables), sink)
+        share.peer.read(moves, share.claim, sink)
+        share.landed += moves
 
     def _renew(self, share: _Share, seen: Watermark = Watermark(), wait: float = 0) -> None:
         """The source waits up to `wait` seconds for its watermark to move on from `seen`."""

@@ -40,7 +40,7 @@ def resolve_ucx_devices(given: str | None, listen: Address | None, trust: Trust)
 class Routes:
     def __init__(self, site: Site, choice: str) -> None:
         self.fallbacks = Counter[str]()
-        self._choice = choice
+        self.site, self._choice = site, choice
         self._transports = {name: kind(site) for name, kind in TRANSPORTS.items()}
         self._chunks: ChunkServer | None = None
         self._endpoints: dict[str, bytes] = {}
@@ -49,9 +49,11 @@ class Routes:
     def start(self, chunks: ChunkServer | None) -> None:
         """Set up now whatever will probably be used, so that no request pays for it."""
         self._chunks = chunks
-        for name, transport in self._transports.items():
+        if self.site.encrypts and getattr(self._transports.get(self._choice), "cleartext", False):
+            log.warning("transport %s sends KV unencrypted, although TLS is set", self._choice)
+        for name in self._transports:
             try:
-                transport.prepare(named=name == self._choice)
+                self._prepare(name, named=name == self._choice)
             except TransportUnavailableError as error:
                 if name == self._choice:
                     raise ConfigError(f"transport {name} cannot be used: {error}") from None
@@ -59,12 +61,22 @@ class Routes:
                 with suppress(TransportUnavailableError):
                     self.endpoint(name, named=name == self._choice)
 
+    def _prepare(self, name: str, named: bool) -> None:
+        """Only this side's own word lifts its requirement of encryption, never a reader's."""
+        transport = self._transports[name]
+        if self.site.encrypts and transport.cleartext and name != self._choice:
+            raise TransportUnavailableError(
+                "it cannot encrypt, and TLS is set; to send KV in the clear all the same, "
+                f"give both sides --transport {name}"
+            )
+        transport.prepare(named)
+
     def endpoint(self, name: str, named: bool) -> bytes:
         if name not in self._transports or self._chunks is None:
             raise TransportUnavailableError("it does not serve that transport")
         with self._lock:
             if name not in self._endpoints:
-                self._transports[name].prepare(named)
+                self._prepare(name, named)
                 self._endpoints[name] = self._transports[name].serve(self._chunks)
             return self._endpoints[name]
 
@@ -73,7 +85,7 @@ class Routes:
         named, refusals = self._choice != "auto", {}
         for name in [self._choice] if named else self._transports:
             try:
-                self._transports[name].prepare(named)
+                self._prepare(name, named)
                 link = self._transports[name].connect(remote, endpoint(name, named), named)
             except TransportUnavailableError as error:
                 refusals[name] = f"cannot read {remote.address} over {name}: {error}"

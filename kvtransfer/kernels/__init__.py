@@ -1,9 +1,8 @@
 """Run a plan: one kernel for each kind of device."""
 
-import os
-
 import torch
 
+from kvtransfer import host
 from kvtransfer.errors import ConfigError
 from kvtransfer.kernels.base import Kernel
 
@@ -23,4 +22,4 @@ def kernel_for(device: torch.device, threads: int | None = None) -> Kernel:
         raise ConfigError(f"threads is {threads}; it must be 1 or more")
     from kvtransfer.kernels.cpu import CpuKernel
 
-    return CpuKernel(threads or min(os.cpu_count() or 1, _DEFAULT_THREADS))
+    return CpuKernel(threads or min(host.cores(), _DEFAULT_THREADS))

@@ -19,6 +19,8 @@ from kvtransfer.plan.selection import Selection, likeness
 from kvtransfer.plan.watermark import EVERY_LAYER
 
 _PLANES_PER_CHUNK = 8
+MAX_RUNS = 1 << 15
+"""In one chunk, so that a request for it stays small however short its runs are."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,11 +41,13 @@ class Move:
     def chunks(self, limit: int) -> Iterator["Move"]:
         """The same cells in parts of at most `limit` bytes on either side, or of one row."""
         rows = max(limit // max(self.src.row.nbytes, self.dst.row.nbytes), 1)
-        if len(self.src) * self.runs.rows <= rows:
+        if len(self.src) * self.runs.rows <= rows and len(self.runs) <= MAX_RUNS:
             yield self
             return
         # Several planes to a chunk fill it evenly, and share one short list of runs.
         share = max(rows // min(len(self.src), _PLANES_PER_CHUNK), 1)
+        if len(self.runs) > MAX_RUNS:
+            share = min(share, MAX_RUNS)
         parts = self.runs.split(share, self.dst.group)
         step = rows // parts[0].rows
         for first in range(0, len(self.src), step):

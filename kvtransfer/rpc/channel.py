@@ -19,6 +19,8 @@ def _options(peer_timeout: float) -> list[tuple[str, int | str]]:
         ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
         ("grpc.enable_http_proxy", 0),
         ("grpc.enable_retries", 0),
+        # A name that moved would otherwise stay lost for 30 s.
+        ("grpc.dns_min_time_between_resolutions_ms", 1000),
         # Channels would otherwise share connections, and with them a dead peer's back-off.
         ("grpc.use_local_subchannel_pool", 1),
         ("grpc.initial_reconnect_backoff_ms", 100),

@@ -2,11 +2,14 @@
 
 import numpy as np
 
-from kvtransfer.errors import InvalidRequestError
+from kvtransfer.errors import InvalidRequestError, LayoutError
 from kvtransfer.keys import Prompt
 from kvtransfer.layout import Group, Ints, KVLayout, Plane, Strides
 from kvtransfer.plan import Watermark
 from kvtransfer.rpc.v1 import connector_pb2, layout_pb2, worker_pb2
+
+MAX_PLANES = 1 << 14
+"""In one rank's layout. With the most ranks and tokens, this bounds a plan."""
 
 
 def layout_to_proto(layout: KVLayout) -> layout_pb2.Layout:
@@ -20,6 +23,8 @@ def layout_to_proto(layout: KVLayout) -> layout_pb2.Layout:
 
 
 def layout_from_proto(message: layout_pb2.Layout) -> KVLayout:
+    if (count := max(len(message.planes), len(message.groups))) > MAX_PLANES:
+        raise LayoutError(f"a layout has {count:,} planes or groups; the most is {MAX_PLANES:,}")
     groups = tuple(
         Group(g.block_size, g.interleave, g.ranks, g.rank, g.window or None, g.state)
         for g in message.groups

@@ -25,7 +25,6 @@ MAX_CONNECTIONS = 4096
 _OPTIONS = [
     ("grpc.so_reuseport", 0),  # Or a second daemon would quietly share a busy port.
     ("grpc.max_receive_message_length", MAX_REQUEST_BYTES),
-    ("grpc.max_allowed_incoming_connections", MAX_CONNECTIONS),
     ("grpc.server_handshake_timeout_ms", 8000),
     ("grpc.http2.max_ping_strikes", 0),
     # Pings end the streams of a frozen client, and so free what they hold.
@@ -94,7 +93,7 @@ class Server:
         self._server = grpc.server(
             self._threads,
             interceptors=[_Gate(trust)],
-            options=_OPTIONS,
+            options=[*_OPTIONS, ("grpc.max_allowed_incoming_connections", MAX_CONNECTIONS)],
             maximum_concurrent_rpcs=THREADS,
         )
         self._health = health.HealthServicer()

@@ -15,7 +15,8 @@ from kvtransfer.errors import (
 from kvtransfer.rpc.trust import Address, Trust
 from kvtransfer.rpc.v1 import connector_pb2 as pb
 
-_MAX_SOURCES = 4096
+MAX_SOURCES = 1024
+MAX_TOKENS = 1 << 22
 
 
 @dataclass(frozen=True)
@@ -92,8 +93,11 @@ class Ticket:
 
     @classmethod
     def from_proto(cls, message: pb.Ticket) -> "Ticket":
-        if not (message.tokens and 1 <= len(message.sources) <= _MAX_SOURCES):
-            raise InvalidTicketError("the ticket is malformed: it needs tokens and sources")
+        if not (0 < message.tokens <= MAX_TOKENS and 0 < len(message.sources) <= MAX_SOURCES):
+            raise InvalidTicketError(
+                f"the ticket is malformed: it needs 1 to {MAX_TOKENS:,} tokens, "
+                f"and 1 to {MAX_SOURCES:,} sources"
+            )
         if not all(0 < source.ttl < float("inf") for source in message.sources):
             raise InvalidTicketError("the ticket is malformed: a ttl must be positive and finite")
         try:

@@ -6,11 +6,13 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from kvtransfer.cache import PagedCache
+from kvtransfer.errors import TransportUnavailableError
 from kvtransfer.kernels import Kernel
 from kvtransfer.layout import KVLayout
 from kvtransfer.plan import Move
 from kvtransfer.rpc.trust import Address
-from kvtransfer.transport.chunk_client import ChunkClient
+from kvtransfer.rpc.v1.connector_pb2 import DataPort
+from kvtransfer.transport.chunk_client import ChunkClient, ChunkLink
 from kvtransfer.transport.chunk_server import ChunkServer
 from kvtransfer.transport.chunk_wire import Claim
 from kvtransfer.transport.sink import Sink
@@ -25,6 +27,8 @@ class Site:
     chunks: ChunkClient
     peer_timeout: float
     ucx_devices: str
+    encrypts: bool
+    """Whether KV must be encrypted on a network."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,6 +38,13 @@ class Remote:
     address: Address
     layout: KVLayout
     blocks: int
+    data: DataPort
+
+    def chunks(self, site: Site, courier: str) -> ChunkLink:
+        """A new link to its data port."""
+        if site.encrypts and not self.data.curve_key:
+            raise TransportUnavailableError("its data port does not encrypt")
+        return ChunkLink(site.chunks, self.address.host, self.data, courier)
 
 
 class Link(ABC):
@@ -66,6 +77,8 @@ class Transport(ABC):
     """
 
     name: ClassVar[str]
+    cleartext: ClassVar[bool] = False
+    """It crosses a network, and cannot encrypt."""
 
     def __init__(self, site: Site) -> None:
         self.site = site

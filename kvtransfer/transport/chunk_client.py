@@ -4,6 +4,7 @@ It keeps a few requests ahead, so that the source's packing, the network and our
 in a bounded amount of memory.
 """
 
+import secrets
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -13,24 +14,29 @@ from typing import Any
 
 import zmq
 from google.protobuf.message import DecodeError
+from zmq.utils.monitor import recv_monitor_message
 
 from kvtransfer.errors import (
     CorruptDataError,
     LeaseLostError,
     OverloadedError,
     PeerUnavailableError,
+    TransportUnavailableError,
     from_reason,
 )
 from kvtransfer.plan import Move
 from kvtransfer.rpc.codec import ints_to_bytes
 from kvtransfer.rpc.trust import Address
 from kvtransfer.rpc.v1 import transport_pb2 as pb
-from kvtransfer.transport.chunk_wire import Claim, checksum, open_socket
+from kvtransfer.rpc.v1.connector_pb2 import DataPort
+from kvtransfer.transport.chunk_gate import FULL, present_key
+from kvtransfer.transport.chunk_wire import MAX_CHUNK_BYTES, Claim, checksum, open_socket
 from kvtransfer.transport.credit import POLL_SECONDS, Credit
 
 # Chunks asked for and not yet landed. The middle bound keeps a silent peer from taking them all.
 _PER_READ, _PER_SOURCE, _IN_ALL = 4, 8, 32
 _IDLE_LANES = 16
+_VERDICTS = zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_HANDSHAKE_FAILED_AUTH
 
 Land = Callable[[Move, memoryview], None]
 
@@ -58,10 +64,13 @@ class _Lane:
 class ChunkLink:
     """The connections to one source's data port."""
 
-    def __init__(self, client: ChunkClient, address: Address, transport: str) -> None:
-        self._client, self.address, self._transport = client, address, transport
+    def __init__(self, client: ChunkClient, host: str, port: DataPort, transport: str) -> None:
+        if not 0 < port.port < 1 << 16:
+            raise TransportUnavailableError("it names no data port")
+        self._client, self._port, self._transport = client, port, transport
+        self.address = Address(host, port.port)
         self._credit = Credit(_PER_SOURCE, client.peer_timeout)
-        client.ports.add(address.port)
+        client.ports.add(port.port)
         self._idle: list[_Lane] = []
 
     def fetch(
@@ -71,7 +80,7 @@ class ChunkLink:
         lane = None
         with suppress(IndexError):
             lane = self._idle.pop()
-        lane = lane or self._connect()
+        lane = lane or self._connect(check)
         try:
             self._exchange(lane, deque(chunks), claim, check, land)
         except BaseException:
@@ -86,16 +95,35 @@ class ChunkLink:
 
     def ping(self) -> None:
         """Ask for a chunk of no lease. The refusal is an answer."""
-        lane = self._connect()
+        lane = self._connect(lambda: None)
         with lane.socket, suppress(LeaseLostError):
             request = pb.ChunkRequest(id=1, transport=self._transport).SerializeToString()
             lane.socket.send(request)
             self._receive(lane, request, lambda: None)
 
-    def _connect(self) -> _Lane:
-        socket = open_socket(self._client.context, zmq.DEALER, self.address.host)
+    def _connect(self, check: Callable[[], None]) -> _Lane:
+        """It waits for the handshake, since ZMQ would show a refusal only as silence."""
+        socket = open_socket(self._client.context, zmq.DEALER, self.address.host, MAX_CHUNK_BYTES)
         socket.sndhwm = 0  # At its mark a send would block. Credit is our bound.
-        socket.connect(f"tcp://{self.address}")
+        try:
+            present_key(socket, self._port)
+            # The default address is made of the descriptor, which a closed socket may still hold.
+            events = socket.get_monitor_socket(_VERDICTS, f"inproc://{secrets.token_hex(8)}")
+            try:
+                socket.connect(f"tcp://{self.address}")
+                self._await(events, check)
+                verdict = recv_monitor_message(events)
+            finally:
+                socket.disable_monitor()
+                events.close(linger=0)
+            if verdict["event"] != zmq.EVENT_HANDSHAKE_SUCCEEDED:
+                why = "it has too many" if verdict["value"] == FULL else "it has another key now"
+                raise PeerUnavailableError(
+                    f"the data port {self.address} refused the connection: {why}"
+                )
+        except BaseException:
+            socket.close()
+            raise
         return _Lane(socket)
 
     def _exchange(
@@ -152,15 +180,18 @@ class ChunkLink:
             counts=ints_to_bytes(chunk.runs.counts),
         ).SerializeToString()
 
-    def _receive(self, lane: _Lane, request: bytes, check: Callable[[], None]) -> memoryview:
+    def _await(self, socket: "zmq.Socket[bytes]", check: Callable[[], None]) -> None:
         deadline = time.monotonic() + self._client.peer_timeout
-        while not lane.socket.poll(int(POLL_SECONDS * 1000)):
+        while not socket.poll(int(POLL_SECONDS * 1000)):
             check()
             if time.monotonic() > deadline:
                 raise PeerUnavailableError(
                     f"the data port {self.address} did not answer in time; if a firewall is in "
                     "the way, give the source a fixed --data-port and open it"
                 )
+
+    def _receive(self, lane: _Lane, request: bytes, check: Callable[[], None]) -> memoryview:
+        self._await(lane.socket, check)
         frames = lane.socket.recv_multipart(copy=False)
         try:
             reply = pb.ChunkReply.FromString(frames[0].bytes)

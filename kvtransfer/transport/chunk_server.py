@@ -23,7 +23,13 @@ from kvtransfer.plan import Copy, End, Runs, Selection, Watermark
 from kvtransfer.rpc.codec import ints_from_bytes
 from kvtransfer.rpc.trust import Address
 from kvtransfer.rpc.v1 import transport_pb2 as pb
-from kvtransfer.transport.chunk_wire import MAX_CHUNK_BYTES, checksum, open_socket
+from kvtransfer.transport.chunk_gate import Gate
+from kvtransfer.transport.chunk_wire import (
+    MAX_CHUNK_BYTES,
+    MAX_REQUEST_BYTES,
+    checksum,
+    open_socket,
+)
 from kvtransfer.transport.sink import pack
 
 Authorize = Callable[[bytes, bytes], tuple[Sequence[Ints], Watermark]]
@@ -62,7 +68,12 @@ class Courier(Protocol):
 
 class ChunkServer:
     def __init__(
-        self, cache: PagedCache, listen: Address, authorize: Authorize, peer_timeout: float
+        self,
+        cache: PagedCache,
+        listen: Address,
+        authorize: Authorize,
+        peer_timeout: float,
+        encrypt: bool,
     ) -> None:
         self._cache, self.authorize = cache, authorize
         self._select = lru_cache(maxsize=256)(
@@ -72,21 +83,24 @@ class ChunkServer:
         )
         self.couriers: dict[str, Courier] = {}
         self._context: zmq.Context[Any] = zmq.Context()
-        self._socket = open_socket(self._context, zmq.ROUTER, listen.host)
+        self._socket = open_socket(self._context, zmq.ROUTER, listen.host, MAX_REQUEST_BYTES)
         # Replies beyond the mark are dropped. Only a reader that ignores its credit reaches it.
         self._socket.rcvhwm, self._socket.sndhwm = 8, 64
         # Heartbeats drop a frozen reader, and so free the buffers that wait for it.
         self._socket.heartbeat_ivl = max(int(peer_timeout * 250), 1)
         self._socket.heartbeat_timeout = max(int(peer_timeout * 750), 1)
+        self._socket.handshake_ivl = max(int(peer_timeout * 1000), 1)
+        self.port = Gate(self._socket, encrypt).keys
         try:
             host = listen.host if ":" in listen.host else socket.gethostbyname(listen.host)
             self._socket.bind(f"tcp://{Address(host, listen.port)}")
         except (OSError, zmq.ZMQError) as error:
-            self._context.destroy()
+            self._socket.close()
+            self._context.term()
             raise ConfigError(
                 f"cannot listen on {listen} for data: {error.strerror}; choose another data port"
             ) from error
-        self.port = int(self._socket.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
+        self.port.port = int(self._socket.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
         self._thread = threading.Thread(target=self._serve, name="kvtransfer-data", daemon=True)
         self._thread.start()
 

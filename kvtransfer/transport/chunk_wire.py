@@ -15,6 +15,8 @@ from kvtransfer.layout import Ints
 
 MAX_CHUNK_BYTES = 32 << 20
 """A chunk is never less than one row, and a row of recurrent state can take megabytes."""
+MAX_REQUEST_BYTES = 1 << 20
+"""Enough for a chunk's most runs and a layout's most planes."""
 
 
 @dataclass(frozen=True)
@@ -31,9 +33,11 @@ def checksum(request: bytes, payload: Any) -> int:
     return xxhash.xxh3_64_intdigest(payload, xxhash.xxh3_64_intdigest(request))
 
 
-def open_socket(context: "zmq.Context[Any]", kind: int, host: str) -> "zmq.Socket[bytes]":
+def open_socket(
+    context: "zmq.Context[Any]", kind: int, host: str, most: int
+) -> "zmq.Socket[bytes]":
     socket: zmq.Socket[bytes] = context.socket(kind)
     socket.linger = 0
     socket.ipv6 = ":" in host
-    socket.maxmsgsize = MAX_CHUNK_BYTES
+    socket.maxmsgsize = most
     return socket

@@ -57,7 +57,8 @@ class LocalTransport(Transport):
                 "containers on one host need to share their PID and IPC namespaces"
             )
         own = _served.get(source.beacon.name)
-        if own is not None and (own.device, own.layout) == (self.site.cache.device, remote.layout):
+        described = self.site.cache.device, remote.layout, remote.blocks
+        if own is not None and (own.device, own.layout, own.blocks) == described:
             held = ExitStack()
             held.callback([own].clear)  # Keeps its memory until the link closes.
             return _LocalLink(own.addresses, _read_mapped, alive, held)

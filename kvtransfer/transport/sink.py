@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 import torch
+import xxhash
 from torch import Tensor
 
 from kvtransfer.cache import PagedCache
@@ -28,6 +29,15 @@ def pack(selection: Selection, runs: Runs, source: End, address: int) -> Copy:
     return Copy(source, packed, runs.counts, selection.row)
 
 
+def staging(size: int, device: torch.device) -> Tensor:
+    """Host memory that the device's kernel can address. torch reuses pinned buffers."""
+    return torch.empty(size, dtype=torch.uint8, pin_memory=device.type == "cuda")
+
+
+def digest(packed: Tensor) -> bytes:
+    return xxhash.xxh3_64_digest(packed.cpu().numpy().data)
+
+
 @dataclass(frozen=True)
 class Sink:
     cache: PagedCache
@@ -39,6 +49,8 @@ class Sink:
     """Raises once the pull has ended, and renews its leases when they are due."""
     fail: Callable[[BaseException], None]
     """Ends the pull, for a transport that cannot raise because a write is still in flight."""
+    converted: dict[Move, bytes] | None = None
+    """If given, it gets the digest of the source's bytes for each move that is converted."""
 
     def read(self, moves: Sequence[Move], addresses: Ints, tables: Sequence[Ints]) -> None:
         """Land moves from a pool that this device can address."""
@@ -64,6 +76,8 @@ class Sink:
                 with _converting, self.kernel.stream():
                     packed = torch.empty(move.nbytes, dtype=torch.uint8, device=self.cache.device)
                     self.kernel.run([pack(move.src, move.runs, source, packed.data_ptr())])
+                    if self.converted is not None:
+                        self.converted[move] = digest(packed)
                     converted = convert(packed, move.src, move.dst)
                     self._scatter(move, converted)
 

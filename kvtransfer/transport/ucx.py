@@ -21,7 +21,6 @@ from kvtransfer.errors import (
 )
 from kvtransfer.layout import Ints
 from kvtransfer.plan import Copy, Move
-from kvtransfer.rpc.trust import Address
 from kvtransfer.rpc.v1 import transport_pb2 as pb
 from kvtransfer.transport import rdma
 from kvtransfer.transport.base import Link, Remote, Site, Transport
@@ -59,6 +58,7 @@ class _Registered:
 
 class UcxTransport(Transport):
     name = "ucx"
+    cleartext = True
 
     def __init__(self, site: Site) -> None:
         super().__init__(site)
@@ -88,7 +88,6 @@ class UcxTransport(Transport):
             device=self._started.device,
             tensors=self.site.cache.addresses.tolist(),
             slots=slots,
-            port=chunks.port,
         ).SerializeToString()
 
     def connect(self, remote: Remote, endpoint: bytes, named: bool) -> Link:
@@ -96,7 +95,7 @@ class UcxTransport(Transport):
         source, before = pb.UcxEndpoint.FromString(endpoint), rdma.tcp_received(())
         if len(source.tensors) != len(remote.layout.tensors):
             raise TransportUnavailableError("its endpoint does not match its layout")
-        chunks = ChunkLink(self.site.chunks, Address(remote.address.host, source.port), self.name)
+        chunks = remote.chunks(self.site, self.name)
         link = None
         try:
             link = _UcxLink(self._started, source, chunks, self.site.peer_timeout)

@@ -8,27 +8,19 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-import torch
 import zmq
 from torch import Tensor
 
 from kvtransfer.errors import CorruptDataError, OverloadedError
 from kvtransfer.plan import Move
-from kvtransfer.rpc.trust import Address
-from kvtransfer.rpc.v1 import transport_pb2 as pb
 from kvtransfer.transport.base import Link, Remote, Site, Transport
 from kvtransfer.transport.chunk_client import ChunkLink
 from kvtransfer.transport.chunk_server import Chunk, ChunkServer
 from kvtransfer.transport.chunk_wire import Claim
-from kvtransfer.transport.sink import Sink
+from kvtransfer.transport.sink import Sink, staging
 
 _CHUNK_BYTES = 4 << 20
 _STAGING_BYTES = 64 << 20
-
-
-def _staging(size: int, device: torch.device) -> Tensor:
-    """Host memory that the device's kernel can address. torch reuses pinned buffers."""
-    return torch.empty(size, dtype=torch.uint8, pin_memory=device.type == "cuda")
 
 
 class ZmqTransport(Transport):
@@ -41,11 +33,10 @@ class ZmqTransport(Transport):
 
     def serve(self, chunks: ChunkServer) -> bytes:
         chunks.couriers[self.name] = _Sender(self.site)
-        return pb.ZmqEndpoint(port=chunks.port).SerializeToString()
+        return b""
 
     def connect(self, remote: Remote, endpoint: bytes, named: bool) -> Link:
-        address = Address(remote.address.host, pb.ZmqEndpoint.FromString(endpoint).port)
-        return _ZmqLink(ChunkLink(self.site.chunks, address, self.name))
+        return _ZmqLink(remote.chunks(self.site, self.name))
 
 
 @dataclass(eq=False)
@@ -83,7 +74,7 @@ class _Sender:
         self._slots = [slot for slot in self._slots if not slot.free]
         if size + sum(len(slot.buffer) for slot in self._slots) > _STAGING_BYTES:
             raise OverloadedError("every staging buffer is in use")
-        self._slots.append(_Slot(_staging(size, self._site.cache.device)))
+        self._slots.append(_Slot(staging(size, self._site.cache.device)))
         return self._slots[-1]
 
 
@@ -97,7 +88,7 @@ class _ZmqLink(Link):
                 raise CorruptDataError(f"a chunk has {len(payload)} bytes, not {chunk.nbytes}")
             address = np.frombuffer(payload, np.uint8).ctypes.data
             if sink.cache.device.type == "cuda":
-                pinned = _staging(len(payload), sink.cache.device)
+                pinned = staging(len(payload), sink.cache.device)
                 address = ctypes.memmove(pinned.data_ptr(), address, len(payload))
             sink.unpack(chunk, address)
 

@@ -1,8 +1,5 @@
 """What `zmq` does with damaged bytes, with requests past their lease, and with a queue."""
 
-import socket
-import threading
-from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 import numpy as np
@@ -11,11 +8,11 @@ import pytest
 from kvtransfer import Connector, KVLayout, PagedCache
 from kvtransfer.errors import CorruptDataError, TransferError
 from kvtransfer.plan import Runs
-from kvtransfer.rpc.trust import Address
 from kvtransfer.transport.chunk_client import ChunkLink
 from kvtransfer.transport.zmq import _Sender
 from tests.cells import mla
 from tests.ranks import holds, write
+from tests.stranger import tap_next_data_connection
 from tests.waiting import wait_until
 
 LAYOUT = KVLayout.from_parts("m", mla())
@@ -34,39 +31,12 @@ def reader(opened):
     return opened(Connector(PagedCache.allocate(LAYOUT, 4), transport="zmq"))
 
 
-@contextmanager
-def flipping_proxy(target, position):
-    """Relays one connection, and flips a bit at that position of what the target sends."""
-
-    def relay(src, dst, flip):
-        with suppress(OSError):
-            while data := bytearray(src.recv(1 << 16)):
-                if 0 <= flip < len(data):
-                    data[flip] ^= 1
-                flip -= len(data)
-                dst.sendall(data)
-
-    def serve():
-        with listener.accept()[0] as near, socket.create_connection(target) as far:
-            threading.Thread(target=relay, args=(far, near, position), daemon=True).start()
-            relay(near, far, -1)
-
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        threading.Thread(target=serve, daemon=True).start()
-        yield Address(*listener.getsockname())
-
-
 def test_a_flipped_bit_fails_the_pull_and_not_the_next(source, reader, opened, monkeypatch):
-    connect = ChunkLink._connect
+    def flip(data, offset):
+        if 0 <= 50_000 - offset < len(data):
+            data[50_000 - offset] ^= 1
 
-    def through_proxy(link):
-        real = link.address
-        link.address = opened(flipping_proxy((real.host, real.port), position=50_000))
-        lane, link.address = connect(link), real
-        monkeypatch.undo()
-        return lane
-
-    monkeypatch.setattr(ChunkLink, "_connect", through_proxy)
+    tap_next_data_connection(monkeypatch, opened, flip)
     offer = source.offer(range(40), TABLES)
     with pytest.raises(CorruptDataError, match="checksum"):
         reader.pull(offer.ticket, range(40), TABLES).result()

@@ -37,16 +37,28 @@ class DescribeRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class Description(_message.Message):
-    __slots__ = ("incarnation", "layout", "blocks", "shortcut")
+    __slots__ = ("incarnation", "layout", "blocks", "shortcut", "data")
     INCARNATION_FIELD_NUMBER: _ClassVar[int]
     LAYOUT_FIELD_NUMBER: _ClassVar[int]
     BLOCKS_FIELD_NUMBER: _ClassVar[int]
     SHORTCUT_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
     incarnation: bytes
     layout: _layout_pb2.Layout
     blocks: int
     shortcut: Shortcut
-    def __init__(self, incarnation: _Optional[bytes] = ..., layout: _Optional[_Union[_layout_pb2.Layout, _Mapping]] = ..., blocks: _Optional[int] = ..., shortcut: _Optional[_Union[Shortcut, _Mapping]] = ...) -> None: ...
+    data: DataPort
+    def __init__(self, incarnation: _Optional[bytes] = ..., layout: _Optional[_Union[_layout_pb2.Layout, _Mapping]] = ..., blocks: _Optional[int] = ..., shortcut: _Optional[_Union[Shortcut, _Mapping]] = ..., data: _Optional[_Union[DataPort, _Mapping]] = ...) -> None: ...
+
+class DataPort(_message.Message):
+    __slots__ = ("port", "key", "curve_key")
+    PORT_FIELD_NUMBER: _ClassVar[int]
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    CURVE_KEY_FIELD_NUMBER: _ClassVar[int]
+    port: int
+    key: bytes
+    curve_key: bytes
+    def __init__(self, port: _Optional[int] = ..., key: _Optional[bytes] = ..., curve_key: _Optional[bytes] = ...) -> None: ...
 
 class ConnectRequest(_message.Message):
     __slots__ = ("transport", "named")

@@ -51,25 +51,17 @@ class Placement(_message.Message):
     offset: int
     def __init__(self, segment: _Optional[int] = ..., offset: _Optional[int] = ...) -> None: ...
 
-class ZmqEndpoint(_message.Message):
-    __slots__ = ("port",)
-    PORT_FIELD_NUMBER: _ClassVar[int]
-    port: int
-    def __init__(self, port: _Optional[int] = ...) -> None: ...
-
 class UcxEndpoint(_message.Message):
-    __slots__ = ("metadata", "device", "tensors", "slots", "port")
+    __slots__ = ("metadata", "device", "tensors", "slots")
     METADATA_FIELD_NUMBER: _ClassVar[int]
     DEVICE_FIELD_NUMBER: _ClassVar[int]
     TENSORS_FIELD_NUMBER: _ClassVar[int]
     SLOTS_FIELD_NUMBER: _ClassVar[int]
-    PORT_FIELD_NUMBER: _ClassVar[int]
     metadata: bytes
     device: int
     tensors: _containers.RepeatedScalarFieldContainer[int]
     slots: int
-    port: int
-    def __init__(self, metadata: _Optional[bytes] = ..., device: _Optional[int] = ..., tensors: _Optional[_Iterable[int]] = ..., slots: _Optional[int] = ..., port: _Optional[int] = ...) -> None: ...
+    def __init__(self, metadata: _Optional[bytes] = ..., device: _Optional[int] = ..., tensors: _Optional[_Iterable[int]] = ..., slots: _Optional[int] = ...) -> None: ...
 
 class ChunkRequest(_message.Message):
     __slots__ = ("id", "lease", "pull", "planes", "head_start", "head_stop", "starts", "counts", "transport", "landed")

@@ -31,6 +31,9 @@ def transfer(
     peers: Annotated[
         bool, typer.Option("--peers", help="Also run NIXL, and beside zmq Mooncake.")
     ] = False,
+    verify_checksums: Annotated[
+        bool, typer.Option("--verify-checksums", help="As for a worker.")
+    ] = False,
     link_speed: Annotated[float | None, typer.Option(min=0.01, max=1000, help=_LINK)] = None,
     chart: Annotated[Path | None, typer.Option(help="Also draw a .png or .svg file.")] = None,
     as_json: Json = False,
@@ -58,7 +61,10 @@ def transfer(
         load_peers(rivals, tcp=transport == "zmq")
     results, reports = [], list[dict[str, Any]]()
     for name in names:
-        results.append(measure(Setting(name, transport, device, threads, repeats, tokens, rivals)))
+        setting = Setting(
+            name, transport, device, threads, repeats, tokens, rivals, verify_checksums
+        )
+        results.append(measure(setting))
         reports.append(asdict(results[-1]))
         if not as_json:
             charts.show(results[-1])

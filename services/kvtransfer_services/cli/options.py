@@ -68,7 +68,7 @@ _HELP = {
     "store_timeout": "Seconds that a request may wait for the store.",
     "via_store": "Hand KV from prefill to decode through the store alone.",
     "no_store": "Start no store.",
-    "memory": "The size of the store's memory tier, all of which is taken at start-up.",
+    "memory": "The store's memory tier, all taken at start-up. By default 4GiB, or half the free.",
     "disk": "A folder for the store's disk tier.",
     "disk_size": "The most that the disk tier may hold.",
     "backend": "A store that several share: valkey://HOST:PORT or mooncake://HOST:PORT.",

@@ -37,7 +37,9 @@ def towards(address: Address, device: str, trust: Trust, ucx_devices: str) -> li
             return [Finding("gRPC", False, detail)]
     source = replace(source, incarnation=described.incarnation)
     with closing(kernel_for(cache.device)) as kernel, closing(ChunkClient(PEER_TIMEOUT)) as chunks:
-        site = Site(cache, kernel, chunks, PEER_TIMEOUT, ucx_devices)
+        site = Site(
+            cache, kernel, chunks, PEER_TIMEOUT, ucx_devices, trust.certificates is not None
+        )
         return [_try(name, site, Peer(source, trust, PEER_TIMEOUT)) for name in TRANSPORTS]
 
 

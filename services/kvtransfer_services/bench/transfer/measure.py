@@ -34,6 +34,7 @@ class Setting:
     repeats: int
     tokens: int | None = None
     peers: Sequence[str] = ()
+    verify_checksums: bool = False
 
 
 @dataclass(frozen=True)
@@ -124,7 +125,12 @@ def measure(setting: Setting) -> Result:
         stack.callback(source.close)
         blocks = shape.pool_blocks(shape.destination)
         cache = PagedCache.allocate(shape.destination, blocks, setting.device)
-        connector = Connector(cache, transport=setting.transport, threads=setting.threads)
+        connector = Connector(
+            cache,
+            transport=setting.transport,
+            threads=setting.threads,
+            verify_checksums=setting.verify_checksums,
+        )
         requests = _Requests(shape, stack.enter_context(connector), source)
         source.ask("ready")
         staging = requests.checked(
