@@ -21,7 +21,7 @@ from kvtransfer.plan import Blocks, block_tables
 from kvtransfer.rpc import shortcut
 from kvtransfer.rpc.channel import PEER_TIMEOUT
 from kvtransfer.rpc.server import Server, Service
-from kvtransfer.rpc.ticket import Ticket
+from kvtransfer.rpc.ticket import Source, Ticket
 from kvtransfer.rpc.trust import Address, Trust
 from kvtransfer.rpc.v1 import connector_pb2 as pb
 from kvtransfer.transport import Site
@@ -123,6 +123,11 @@ class Connector:
         return str(self._address) if self._address else None
 
     @property
+    def source(self) -> Source | None:
+        """Its part of every ticket, but for the lease and the signature, if it listens."""
+        return self._lessor.source(self._address) if self._address else None
+
+    @property
     def leases(self) -> int:
         """How many offers are not done yet."""
         return len(self._lessor)
@@ -138,19 +143,22 @@ class Connector:
         blocks: Blocks,
         *,
         filled: int | None = None,
+        lease: bytes | None = None,
         timeout: float = _TIMEOUT,
     ) -> Offer:
         """Lease the blocks that hold a prompt's KV to whoever brings the offer's ticket.
 
         `filled` says how many tokens are written so far, if not all; see `Offer.advance`.
         However often it is renewed, the lease ends after `timeout` seconds.
+        A scheduler that must write the ticket before its ranks answer names the `lease` itself,
+        with 16 random bytes that it never uses again.
         """
         if self._address is None or self._closed.is_set():
             raise ConfigError("only an open connector with a `listen` address can offer")
         filled = len(prompt) if filled is None else filled
         if not 0 <= filled <= len(prompt):
             raise InvalidRequestError(f"cannot fill {filled} of {len(prompt)} offered tokens")
-        offer = self._lessor.offer(self._address, prompt, blocks, timeout)
+        offer = self._lessor.offer(self._address, prompt, blocks, timeout, lease)
         offer.advance(filled)
         if self._closed.is_set():  # Since we looked, and perhaps too early to revoke this one.
             offer.revoke()

@@ -67,8 +67,16 @@ class Lessor:
             for lease in ended:
                 self._endings.pop(lease.id).set_result(lease.state.value)
 
+    def source(self, address: Address, lease_id: bytes = b"") -> Source:
+        return Source(address, self.description.incarnation, lease_id, self._ttl)
+
     def offer(
-        self, address: Address, prompt: Prompt | Sequence[int], blocks: Blocks, timeout: float
+        self,
+        address: Address,
+        prompt: Prompt | Sequence[int],
+        blocks: Blocks,
+        timeout: float,
+        lease_id: bytes | None = None,
     ) -> Offer:
         layout, tokens, digest = self._cache.layout, len(prompt), digest_of(prompt)
         if not 0 < tokens <= MAX_TOKENS:
@@ -80,11 +88,13 @@ class Lessor:
             layout, self._cache.blocks, blocks, range(tokens), tokens - 1, self._cache.sharing
         )
         deadline = time.monotonic() + timeout
-        lease = Lease(secrets.token_bytes(16), digest, tokens, tables, deadline)
-        ended = self._endings[lease.id] = Future()
+        lease = Lease(lease_id or secrets.token_bytes(16), digest, tokens, tables, deadline)
+        ended = Future[str]()
+        if self._endings.setdefault(lease.id, ended) is not ended:
+            raise InvalidRequestError("that lease is in use; draw a new one for each offer")
         with self._leases() as table:
             table.open(lease)
-        source = Source(address, self.description.incarnation, lease.id, self._ttl)
+        source = self.source(address, lease.id)
         ticket = Ticket(layout.model, digest, tokens, (source,)).signed(self._trust)
         return Offer(
             ticket, ended, partial(self._advance, lease.id), partial(self._revoke, lease.id)
