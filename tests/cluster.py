@@ -98,8 +98,8 @@ def reserved_port():
 class Router:
     """A running router, as its clients see it."""
 
-    def __init__(self, url):
-        self.url = url
+    def __init__(self, url, token=None):
+        self.url, self._admin = url, {"Authorization": f"Bearer {token}"} if token else {}
         self.http = httpx.Client(base_url=url, timeout=120, trust_env=False)
 
     def complete(self, prompt, **fields):
@@ -110,7 +110,7 @@ class Router:
         return response.json()
 
     def workers(self, role=None):
-        workers = self.http.get("/cluster").json()["workers"]
+        workers = self.http.get("/cluster", headers=self._admin).json()["workers"]
         return [worker for worker in workers if role in (None, worker["role"])]
 
     def states(self):

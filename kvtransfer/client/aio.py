@@ -1,7 +1,7 @@
 """The asyncio client of a worker. It mirrors the blocking one."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine, Sequence
 from contextlib import aclosing, asynccontextmanager, suppress
 from functools import partial
 from typing import Any, Self, TypeVar
@@ -100,10 +100,12 @@ class AsyncWorkerClient:
             if spent:
                 events.cancel()
             else:
-                # In its own task, so that it outlives a cancelled caller and delays no other.
-                task = asyncio.create_task(self._give_back(events, opening))
-                self._releases.add(task)
-                task.add_done_callback(self._releases.discard)
+                self._release_later(self._give_back(events, opening))
+
+    def _release_later(self, release: Coroutine[None, None, None]) -> None:
+        """In its own task, so that it outlives a cancelled caller and delays no other."""
+        self._releases.add(task := asyncio.create_task(release))
+        task.add_done_callback(self._releases.discard)
 
     async def _open(self, events: Any) -> AsyncPrefill:
         with typed_errors(self._address):

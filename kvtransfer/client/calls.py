@@ -23,14 +23,24 @@ class Calls:
         self._address, self._timeout = address, timeout
         self._trust = trust
         self._worker = worker_pb2_grpc.WorkerStub(channel)
+        self._named = worker_pb2_grpc.CallsStub(channel)
         self._connector = connector_pb2_grpc.ConnectorStub(channel)
 
     def describe(self) -> Any:
         request = connector_pb2.DescribeRequest()
         return self._worker.Describe(request, timeout=self._timeout, metadata=self._trust.metadata)
 
-    def watch(self) -> Any:
-        return self._worker.Watch(worker_pb2.WatchRequest(), metadata=self._trust.metadata)
+    def watch(self, caller: str = "") -> Any:
+        request = worker_pb2.WatchRequest(caller=caller)
+        return self._worker.Watch(request, metadata=self._trust.metadata)
+
+    def recount(self, name: str) -> Any:
+        request = worker_pb2.Call(name=name)
+        return self._named.Recount(request, timeout=self._timeout, metadata=self._trust.metadata)
+
+    def abandon(self, name: str) -> Any:
+        request = worker_pb2.Call(name=name)
+        return self._named.Abandon(request, timeout=self._timeout, metadata=self._trust.metadata)
 
     def offer_cached(self, prompt: Prompt | Sequence[int], timeout: float) -> Any:
         request = _encode(Prompt.of(prompt))

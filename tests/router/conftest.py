@@ -5,15 +5,15 @@ import warnings
 from contextlib import ExitStack
 
 import pytest
-import uvicorn
 
 from kvtransfer.layout import Checkpoint
 from kvtransfer_services.router import fleet
-from kvtransfer_services.router.app import create_app
+from kvtransfer_services.router.daemon import Server
 from kvtransfer_services.router.settings import TOKENIZER_FILES, RouterSettings
 from kvtransfer_services.router.tokenizer import Tokenizer
 from tests.checkpoints import SMOLLM2, write_checkpoint
 from tests.cluster import Router
+from tests.router.fake_vllm import FakeVllm
 from tests.router.fakes import FakeWorker
 from tests.waiting import wait_until
 
@@ -55,22 +55,26 @@ class Stage(ExitStack):
         self.callback(worker.server.stop)
         return worker
 
+    def vllm(self, role, **options):
+        return self.enter_context(FakeVllm(role, self._model, **options))
+
     def router(self, *workers, **settings):
         """Returns once it has heard of every worker."""
         for role in ("prefill", "decode"):
             settings.setdefault(role, [w.address for w in workers if w.role == role])
         settings.setdefault("min_remote_tokens", 0)
-        app = create_app(RouterSettings(**{"model": self._model} | settings))
-        server = uvicorn.Server(uvicorn.Config(app, log_config=None, timeout_graceful_shutdown=1))
+        settings = RouterSettings(**{"model": self._model, "shutdown_timeout": 0} | settings)
+        server = Server(settings)
         listener = self.enter_context(socket.create_server(("127.0.0.1", 0)))
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         thread = threading.Thread(target=server.run, args=[[listener]])
         thread.start()
         self.callback(thread.join)
         self.callback(setattr, server, "should_exit", True)
-        router = Router(f"http://127.0.0.1:{listener.getsockname()[1]}")
+        port, tokens = listener.getsockname()[1], settings.trust.tokens
+        router = Router(f"http://127.0.0.1:{port}", *tokens[:1])
         self.enter_context(router.http)
-        if key := settings.get("api_key"):
+        if key := settings.api_key:
             router.http.headers["Authorization"] = f"Bearer {key}"
         wait_until(lambda: "unknown" not in router.states())
         return router
@@ -128,3 +132,19 @@ def client(openai, router):
     warnings.filterwarnings("ignore", "deprecated$", DeprecationWarning)
     with openai.OpenAI(base_url=f"{router.url}/v1", api_key="unused", max_retries=0) as client:
         yield client
+
+
+@pytest.fixture
+def records(monkeypatch):
+    """What the name `workers.test` resolves to. With none, the lookup fails."""
+    hosts, real = [], socket.getaddrinfo
+
+    def getaddrinfo(host, *rest, **options):
+        if host != "workers.test":
+            return real(host, *rest, **options)
+        if not (now := list(hosts)):
+            raise socket.gaierror(socket.EAI_NONAME, "Name or service not known")
+        return [found for each in now for found in real(each, *rest, **options)]
+
+    monkeypatch.setattr(socket, "getaddrinfo", getaddrinfo)
+    return hosts

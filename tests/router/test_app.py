@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from kvtransfer import Trust
 from kvtransfer.client import Sampling
 from tests.router.fakes import BYTES_PER_TOKEN, EOS, MAX_MODEL_LEN
 
@@ -178,6 +179,26 @@ def test_the_api_key_guards_all_but_the_probes(stage):
         assert {path: router.http.get(path).status_code for path in statuses} == statuses
         refused = router.http.post("/v1/completions", json={"prompt": "a"})
         assert (refused.status_code, refused.json()["error"]["code"]) == (401, "invalid_api_key")
+
+
+def test_only_the_cluster_token_shows_addresses_once_there_is_one(stage, tmp_path, caplog):
+    (file := tmp_path / "token").write_text("new-token\nold-token")
+    worker = stage.worker("decode", token="new-token")
+    router = stage.router(worker, api_key="sesame", trust=Trust(token_file=str(file)))
+
+    def statuses(path):
+        bearers = ("none", "sesame", "new-token", "old-token")
+        asked = (router.http.get(path, headers={"Authorization": f"Bearer {b}"}) for b in bearers)
+        return [response.status_code for response in asked]
+
+    assert statuses("/cluster") == [401, 401, 200, 200]
+    assert statuses("/v1/models") == [401, 200, 401, 401]
+    for path in ("/health", "/ready", "/metrics", "/openapi.json"):
+        assert statuses(path) == [200] * 4
+        assert worker.address not in router.http.get(path).text
+    file.write_text("new-token")
+    assert statuses("/cluster") == [401, 401, 200, 401]
+    assert not any(secret in caplog.text for secret in ("sesame", "new-token", "old-token"))
 
 
 def test_the_openapi_document_describes_the_bodies(router):

@@ -34,7 +34,7 @@ def test_those_who_stay_out_leave_a_fleet_in_which_every_pair_works(model, fleet
     listed = []
     for size, (role, dtype, *lossy) in enumerate((each.split(":") for each in fleet.split()), 1):
         layout = KVLayout.from_model(model, block_size=16 * size, dtype=dtype)
-        listed.append((role, kind_of(role, layout, bool(lossy))))
+        listed.append((role, kind_of(role, (layout,), bool(lossy))))
     reasons = misfits(layout.model, listed)
     assert [at for at, reason in enumerate(reasons) if reason] == left_out
     assert all("dtype" in reason for reason in reasons if reason)

@@ -13,7 +13,7 @@ def test_a_router_process_serves_without_torch_and_stops_cleanly(stage, model):
         "KVTRANSFER_TOKEN": "secret",
     }
     with Program("router", "--port", 0, "--shutdown-timeout", 0.1, env=env) as program:
-        router = Router(program.wait_for(r"serving on (\S+)\n")[1])
+        router = Router(program.wait_for(r"serving on (\S+)\n")[1], "secret")
         stage.enter_context(router.http)
         wait_until(lambda: router.states() == ["ready", "ready"])
         assert router.complete("one two")["choices"][0]["text"] == "one two"

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from kvtransfer import errors
-from kvtransfer_services.router import guard
+from kvtransfer_services.router import limits
 from tests.router.fakes import MAX_MODEL_LEN
 
 IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
@@ -77,7 +77,7 @@ def test_a_malformed_body_gets_an_error_object(router, content):
 
 
 def test_too_large_a_body_is_refused(router, monkeypatch):
-    monkeypatch.setattr(guard, "MAX_BODY_BYTES", 1 << 20)
+    monkeypatch.setattr(limits, "MAX_BODY_BYTES", 1 << 20)
     response = router.http.post("/v1/completions", json={"prompt": "a" * (1 << 20)})
     assert response.status_code == 413
     assert response.json()["error"]["message"] == "the body is larger than 1 MiB"

@@ -1,7 +1,7 @@
 import pytest
 
 from kvtransfer import errors
-from kvtransfer_services.router import dispatch
+from kvtransfer_services.router.choice import BACKOFF
 from tests.cluster import reserved_port
 from tests.router.fakes import EOS
 from tests.router.requests import begin, chunks, read, tokens_of
@@ -46,13 +46,13 @@ def test_a_stop_string_and_a_character_span_the_move(router, decode, reference):
     decode.script = reference.encode("你好 🦙 one two three")
     [choice] = router.complete("a", max_tokens=99, stop="ne tw")["choices"]
     assert choice["text"] == "你好 🦙 o"
-    assert len(decode.requests) == len(choice["token_ids"]) > len(dispatch.BACKOFF) + 1
+    assert len(decode.requests) == len(choice["token_ids"]) > len(BACKOFF) + 1
 
 
 def test_retries_are_bounded(router, decode):
     decode.error = errors.PeerUnavailableError("gone")
     assert router.http.post("/v1/completions", json={"prompt": "a"}).status_code == 503
-    assert len(decode.requests) == len(dispatch.BACKOFF) + 1
+    assert len(decode.requests) == len(BACKOFF) + 1
 
 
 def test_a_request_that_is_wrong_is_not_retried(router, decode):

@@ -1,7 +1,3 @@
-import socket
-
-import pytest
-
 from kvtransfer import Trust
 from kvtransfer.layout import Checkpoint
 from tests.cluster import reserved_port
@@ -121,22 +117,6 @@ def test_a_draining_worker_gets_no_new_request(stage):
     for _ in range(2):
         router.complete("a")
     assert not leaving.requests
-
-
-@pytest.fixture
-def records(monkeypatch):
-    """What the name `workers.test` resolves to. With none, the lookup fails."""
-    hosts, real = [], socket.getaddrinfo
-
-    def getaddrinfo(host, *rest, **options):
-        if host != "workers.test":
-            return real(host, *rest, **options)
-        if not (now := list(hosts)):
-            raise socket.gaierror(socket.EAI_NONAME, "Name or service not known")
-        return [found for each in now for found in real(each, *rest, **options)]
-
-    monkeypatch.setattr(socket, "getaddrinfo", getaddrinfo)
-    return hosts
 
 
 def listed(router):

@@ -29,6 +29,10 @@ class Blueprint:
         for role, count, least in (("prefill", self.prefill, 0), ("decode", self.decode, 1)):
             if count < least:
                 raise ConfigError(f"--{role} is {count}; it must be {least} or more")
+        if self.router.ssl_ca_certs:
+            raise ConfigError(
+                "--ssl-ca-certs would keep `up` itself from its router; run `kvtransfer router`"
+            )
 
     def workers(self, cores: int) -> dict[str, WorkerSettings]:
         """By name. They divide the cores, since a worker's idle OpenMP threads spin on theirs."""
@@ -82,7 +86,7 @@ def launch(blueprint: Blueprint, on_line: Callable[[str, str], None]) -> Iterato
             router = replace(
                 blueprint.router, prefill=found["prefill"], decode=found["decode"], store=store
             )
-            client = RouterClient(start("router", "router", router), router.api_key)
+            client = RouterClient(start("router", "router", router), router)
             yield Cluster(tuple(members), client)
         finally:
             stop([member.child for member in members])

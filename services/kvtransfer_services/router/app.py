@@ -1,10 +1,8 @@
 """The router's HTTP routes."""
 
 import asyncio
-import secrets
-import time
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, nullcontext
 
 from fastapi import APIRouter, FastAPI, Request
 from fastapi.exceptions import RequestValidationError
@@ -13,21 +11,19 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 
 from kvtransfer.client import WorkerInfo
-from kvtransfer.errors import KVTransferError
 from kvtransfer.layout import Checkpoint
-from kvtransfer_services.router.dispatch import Dispatcher
-from kvtransfer_services.router.errors import ErrorBody, UnknownModelError, failure_of
+from kvtransfer_services.router.choice import Chooser
+from kvtransfer_services.router.embedded import routes as embedded_routes
+from kvtransfer_services.router.errors import ErrorBody, response_to
 from kvtransfer_services.router.fleet import Fleet
 from kvtransfer_services.router.generation import Generator
 from kvtransfer_services.router.guard import Guard
 from kvtransfer_services.router.logprobs import Json
 from kvtransfer_services.router.metrics import Metrics
-from kvtransfer_services.router.replies import ChatReply, CompletionReply, Reply
-from kvtransfer_services.router.responses import GeneratedResponse
-from kvtransfer_services.router.route import BodyRoute
-from kvtransfer_services.router.schema import ChatRequest, CompletionRequest, GenerationRequest
+from kvtransfer_services.router.responses import Answers
 from kvtransfer_services.router.settings import RouterSettings
 from kvtransfer_services.router.tokenizer import Tokenizer
+from kvtransfer_services.router.vllm.routes import routes as vllm_routes
 from kvtransfer_services.router.worker import Worker
 
 _COUNTERS = (
@@ -44,66 +40,36 @@ _COUNTERS = (
 )
 
 
-def create_app(settings: RouterSettings) -> FastAPI:
+def create_app(settings: RouterSettings, answers: Answers) -> FastAPI:
     checkpoint = Checkpoint.open(settings.model)
     fleet = Fleet(settings, checkpoint.fingerprint)
-    dispatcher = Dispatcher(fleet, settings)
+    chooser = Chooser(fleet, settings)
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
-        async with fleet:
+        async with fleet, chooser.stored or nullcontext():
             yield
-        if dispatcher.stored:
-            await dispatcher.stored.close()
 
     async def refuse(_: Request, error: Exception) -> Response:
-        return failure_of(error).response()
+        return response_to(error)
 
-    # The documentation pages would load their scripts from another site.
-    app = FastAPI(title="kvtransfer", lifespan=lifespan, docs_url=None, redoc_url=None)
-    for kind in (KVTransferError, RequestValidationError, HTTPException, Exception):
+    # The documentation pages would load their scripts from another site, and a redirect would go
+    # to whichever host the client had named.
+    app = FastAPI(
+        title="kvtransfer", lifespan=lifespan, docs_url=None, redoc_url=None, redirect_slashes=False
+    )
+    for kind in (RequestValidationError, HTTPException):
         app.add_exception_handler(kind, refuse)
-    app.add_middleware(Guard, key=settings.api_key)
-    app.state.generator = generator = Generator(Tokenizer(checkpoint), dispatcher)
-    app.include_router(_openai_routes(settings.model, generator))
-    app.include_router(_operator_routes(fleet, dispatcher.metrics))
+    app.add_middleware(Guard, key=settings.api_key, trust=settings.trust)
+    if settings.drives_vllm:
+        openai = vllm_routes(chooser, answers)
+    else:
+        generator = Generator(Tokenizer(checkpoint), chooser)
+        openai = embedded_routes(settings.model, generator, answers)
+    errors: dict[int | str, Json] = {status: {"model": ErrorBody} for status in ("4XX", "5XX")}
+    app.include_router(openai, prefix="/v1", responses=errors)
+    app.include_router(_operator_routes(fleet, chooser.metrics))
     return app
-
-
-def _openai_routes(model: str, generator: Generator) -> APIRouter:
-    routes = APIRouter(prefix="/v1", responses={s: {"model": ErrorBody} for s in ("4XX", "5XX")})
-    card = {"id": model, "object": "model", "created": int(time.time()), "owned_by": "kvtransfer"}
-
-    def check_model(asked: str | None) -> None:
-        if asked not in (None, model):
-            raise UnknownModelError(f"the model {asked!r} is not served here; ask for {model!r}")
-
-    async def answer(request: GenerationRequest, kind: type[Reply]) -> Response:
-        check_model(request.model)
-        request_id = f"{kind.ID_PREFIX}-{secrets.token_hex(16)}"
-        orders = await generator.orders(request, request_id)
-        reply = kind(request_id, model, generator.tokenizer, request, orders)
-        return GeneratedResponse(reply, generator.run(request, orders), request.stream)
-
-    async def completions(request: CompletionRequest) -> Response:
-        return await answer(request, CompletionReply)
-
-    async def chat_completions(request: ChatRequest) -> Response:
-        return await answer(request, ChatReply)
-
-    for path, endpoint in (("/completions", completions), ("/chat/completions", chat_completions)):
-        routes.add_api_route(path, endpoint, methods=["POST"], route_class_override=BodyRoute)
-
-    @routes.get("/models")
-    async def models() -> Json:
-        return {"object": "list", "data": [card]}
-
-    @routes.get("/models/{name:path}")
-    async def one_model(name: str) -> Json:
-        check_model(name)
-        return card
-
-    return routes
 
 
 def _operator_routes(fleet: Fleet, metrics: Metrics) -> APIRouter:
@@ -128,7 +94,7 @@ def _operator_routes(fleet: Fleet, metrics: Metrics) -> APIRouter:
         workers = fleet.workers
         rows = list(map(_row, workers, await asyncio.gather(*map(fleet.describe, workers))))
         for (role, name), reason in fleet.unresolved.items():
-            named = {"address": name, "role": role, "state": "unreachable", "reason": reason}
+            named = {"address": str(name), "role": role, "state": "unreachable", "reason": reason}
             rows.append(named | dict.fromkeys(("model", "indexed_blocks", *_COUNTERS)))
         return {"workers": rows}
 

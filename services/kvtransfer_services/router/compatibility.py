@@ -15,8 +15,13 @@ class Kind:
     """All that decides whether a worker fits. Workers that are alike share one, from `kind_of`."""
 
     role: str
-    layout: KVLayout
+    layouts: tuple[KVLayout, ...]
+    """One for each rank."""
     allow_lossy: bool
+
+    @property
+    def model(self) -> str:
+        return self.layouts[0].model
 
 
 kind_of = lru_cache(maxsize=256)(Kind)
@@ -24,7 +29,7 @@ kind_of = lru_cache(maxsize=256)(Kind)
 
 def misfits(fingerprint: str, listed: Sequence[tuple[str, Kind]]) -> list[str | None]:
     """For each worker, given with the role that it is listed under: why it may not serve, if so."""
-    model = agreed_model(fingerprint, (kind.layout.model for _, kind in listed))
+    model = agreed_model(fingerprint, (kind.model for _, kind in listed))
     alone = [_misfit(role, kind, model) for role, kind in listed]
     kinds = Counter(kind for (_, kind), reason in zip(listed, alone, strict=True) if not reason)
     together = _strangers(kinds)
@@ -46,8 +51,8 @@ def agreed_model(own: str, reported: Iterable[str]) -> str:
 def _misfit(role: str, kind: Kind, model: str) -> str | None:
     if kind.role != role:
         return f"its role is {kind.role}, not {role}; list it under --{kind.role}"
-    if kind.layout.model != model:
-        return f"its model is {kind.layout.model}, not {model}; load one checkpoint everywhere"
+    if kind.model != model:
+        return f"its model is {kind.model}, not {model}; load one checkpoint everywhere"
     return None
 
 
@@ -78,7 +83,8 @@ def _strangers(workers: Counter[Kind]) -> dict[Kind, str]:
 def _obstacle(source: Kind, reader: Kind) -> str | None:
     """The planner has the last word on what can move, so it is asked."""
     try:
-        Planner([source.layout], reader.layout, allow_lossy=reader.allow_lossy)
+        for layout in reader.layouts:
+            Planner(source.layouts, layout, allow_lossy=reader.allow_lossy)
     except TransferError as error:
         return f"KV cannot move from prefill to decode: {error}"
     return None

@@ -8,16 +8,20 @@ import os
 import resource
 import signal
 import socket
+import ssl
 from contextlib import suppress
+from functools import partial
 from types import FrameType
+from typing import cast
 
 import uvicorn
-from fastapi import FastAPI, HTTPException
 
 from kvtransfer.errors import ConfigError
 from kvtransfer.rpc.server import check_port
 from kvtransfer.rpc.trust import Address
 from kvtransfer_services.router.app import create_app
+from kvtransfer_services.router.connection import Connection
+from kvtransfer_services.router.responses import Answers
 from kvtransfer_services.router.settings import RouterSettings
 
 log = logging.getLogger(__name__)
@@ -29,21 +33,26 @@ _FAREWELL_SECONDS = 2
 """For a client to read that its request was ended."""
 
 
-class _Server(uvicorn.Server):
+class Server(uvicorn.Server):
     """Requests may finish after SIGTERM, and not after Ctrl-C. The others get an error object."""
 
-    def __init__(self, app: FastAPI, grace: float) -> None:
+    def __init__(self, settings: RouterSettings) -> None:
+        self._answers, self._grace = Answers(), settings.shutdown_timeout
+        tls = _tls(settings)
         config = uvicorn.Config(
-            app,
+            create_app(settings, self._answers),
+            http=cast(type[Connection], partial(Connection, {})),
+            ws="none",
             log_config=None,
             access_log=False,
             backlog=_BACKLOG,
             proxy_headers=False,
             timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-            timeout_graceful_shutdown=math.ceil(grace) + _FAREWELL_SECONDS,
+            timeout_graceful_shutdown=math.ceil(self._grace) + _FAREWELL_SECONDS,
         )
+        config.load()
+        config.ssl = tls
         super().__init__(config)
-        self._abort, self._grace = app.state.generator.abort, grace
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         if sig == signal.SIGINT:
@@ -51,8 +60,7 @@ class _Server(uvicorn.Server):
         super().handle_exit(sig, frame)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        stopping = HTTPException(503, "the router is stopping; try again")
-        asyncio.get_running_loop().call_later(self._grace, self._abort, stopping)
+        asyncio.get_running_loop().call_later(self._grace, self._answers.abort)
         await super().shutdown(sockets)
 
 
@@ -60,24 +68,44 @@ def serve(settings: RouterSettings) -> None:
     """Block until SIGINT or SIGTERM."""
     if not settings.decode:
         raise ConfigError("the router has no decode worker; name one with --decode HOST:PORT")
-    for worker in (*settings.prefill, *settings.decode):
-        Address.parse(worker)
     listen = Address(settings.host, settings.port)
     check_port(listen, settings.trust)
     family = socket.AF_INET6 if ":" in listen.host else socket.AF_INET
     with socket.create_server((listen.host, listen.port), family=family) as listener:
         # Connections inherit this. Without it, a token could wait 40 ms for the last one's ACK.
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        log.info("loading the tokenizer of %s", settings.model)
-        server = _Server(create_app(settings), settings.shutdown_timeout)
+        needed = "config" if settings.drives_vllm else "tokenizer"
+        log.info("loading the %s of %s", needed, settings.model)
+        server = Server(settings)
         if not (listen.is_loopback or settings.api_key):
             log.warning("anyone who reaches %s can send requests; set --api-key", listen.host)
-        log.info("serving on http://%s", Address(listen.host, listener.getsockname()[1]))
+        scheme = "https" if settings.ssl_certfile else "http"
+        log.info("serving on %s://%s", scheme, Address(listen.host, listener.getsockname()[1]))
         _prepare_process()
         # Once it has shut down, uvicorn raises the signal again. Either one is a clean exit.
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         with suppress(KeyboardInterrupt):
             server.run([listener])
+
+
+def _tls(settings: RouterSettings) -> ssl.SSLContext | None:
+    cert, key, authority = settings.ssl_certfile, settings.ssl_keyfile, settings.ssl_ca_certs
+    if not (cert and key):
+        return None
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    try:
+        problem = (
+            f"--ssl-certfile {cert} and --ssl-keyfile {key} must be a PEM certificate and its key, "
+            "without a passphrase"
+        )
+        context.load_cert_chain(os.path.expanduser(cert), os.path.expanduser(key), "")
+        if authority:
+            problem = f"--ssl-ca-certs {authority} must hold a PEM certificate"
+            context.load_verify_locations(os.path.expanduser(authority))
+            context.verify_mode = ssl.CERT_REQUIRED
+    except OSError as error:
+        raise ConfigError(f"{problem}: {error.strerror}") from None
+    return context
 
 
 def _prepare_process() -> None:

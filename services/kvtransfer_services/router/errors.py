@@ -1,18 +1,21 @@
 """The one mapping from our errors to HTTP statuses and OpenAI's error objects."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from fastapi.exceptions import RequestValidationError
-from fastapi.responses import JSONResponse
+from fastapi.responses import JSONResponse, Response
 from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 
 from kvtransfer.errors import InvalidRequestError, OverloadedError, TransferError
 
 log = logging.getLogger(__name__)
+
+_QUOTED = 256
+"""The most characters of a client's own text that an error repeats."""
 
 
 class FieldError(InvalidRequestError):
@@ -24,7 +27,17 @@ class FieldError(InvalidRequestError):
 
 
 class UnknownModelError(InvalidRequestError):
-    pass
+    def __init__(self, asked: str, served: Sequence[str]) -> None:
+        names = " or ".join(map(repr, served))
+        super().__init__(f"the model {asked[:_QUOTED]!r} is not served here; ask for {names}")
+
+
+class Refusal(Exception):
+    """A vLLM worker's verdict on a request. It may quote the prompt, so it is never logged."""
+
+    def __init__(self, status: int, body: bytes, headers: Mapping[str, str]) -> None:
+        super().__init__(f"it refused the request with status {status}")
+        self.response = Response(body, status, headers)
 
 
 class WrongApiKeyError(InvalidRequestError):
@@ -61,6 +74,10 @@ class Failure:
         return JSONResponse(self.body, self.status, self.headers)
 
 
+def response_to(error: Exception) -> Response:
+    return error.response if isinstance(error, Refusal) else failure_of(error).response()
+
+
 def failure_of(error: Exception) -> Failure:
     """A client reads what is wrong with its request. Other errors name workers: they are logged."""
     match error:
@@ -88,7 +105,7 @@ def failure_of(error: Exception) -> Failure:
 
 
 def _malformed(problem: Mapping[str, Any]) -> Failure:
-    field = ".".join(map(str, problem["loc"]))
+    field = ".".join(map(str, problem["loc"]))[:_QUOTED]
     if problem["type"] == "extra_forbidden":
         return Failure(400, f"{field} is not supported; omit it", "unsupported_parameter", field)
     message = problem["msg"].removeprefix("Value error, ")

@@ -9,10 +9,10 @@ from typing import Self
 
 from kvtransfer.client import AsyncWorkerClient, WorkerInfo
 from kvtransfer.errors import KVTransferError, PeerUnavailableError
-from kvtransfer.rpc.trust import Address
-from kvtransfer_services.router import discovery
 from kvtransfer_services.router.compatibility import misfits
+from kvtransfer_services.router.discovery import Target
 from kvtransfer_services.router.settings import RouterSettings
+from kvtransfer_services.router.vllm.client import VllmClient
 from kvtransfer_services.router.worker import Claim, Worker
 
 log = logging.getLogger(__name__)
@@ -22,7 +22,7 @@ REDIAL_INTERVAL = 0.25
 LOOKUP_INTERVAL = 2.0
 DESCRIBE_TIMEOUT = 2.0
 
-Listing = tuple[str, str]
+Listing = tuple[str, Target]
 """A role, and an address or a name."""
 
 
@@ -31,8 +31,7 @@ class Fleet:
 
     def __init__(self, settings: RouterSettings, fingerprint: str) -> None:
         self._settings, self._fingerprint = settings, fingerprint
-        targets = [(role, target) for role in ROLES for target in getattr(settings, role)]
-        self._found: dict[Listing, list[str]] = {target: [] for target in targets}
+        self._found: dict[Listing, list[Target]] = {listing: [] for listing in settings.listings}
         self._listed: set[Listing] = set()
         self._workers: dict[Listing, Worker] = {}
         self._watches: dict[Worker, asyncio.Task[None]] = {}
@@ -49,7 +48,7 @@ class Fleet:
 
     async def __aenter__(self) -> Self:
         for role, target in self._found:
-            if discovery.is_name(Address.parse(target)):
+            if target.is_name:
                 self.unresolved[role, target] = "it is being looked up"
                 self._lookups.append(asyncio.create_task(self._look_up(role, target)))
             else:
@@ -85,39 +84,39 @@ class Fleet:
     async def describe(self, worker: Worker) -> WorkerInfo | None:
         """Its counters as they are now, without waiting long for a frozen worker."""
         # One that is no longer listed may be closed at any moment, and must not be kept from it.
-        if worker.info and not worker.silence and (worker.role, worker.address) in self._listed:
+        if worker.info and not worker.silence and worker.listing in self._listed:
             with suppress(TimeoutError, KVTransferError):
                 async with asyncio.timeout(DESCRIBE_TIMEOUT):
                     with Claim(worker, 0, seats=0):
                         worker.info = await worker.client.describe()
         return None if worker.silence else worker.info
 
-    async def _look_up(self, role: str, name: str) -> None:
+    async def _look_up(self, role: str, name: Target) -> None:
         listing = role, name
         while True:
             try:
-                self._found[listing] = await discovery.resolve(Address.parse(name))
+                self._found[listing] = await name.resolve()
                 self.unresolved.pop(listing, None)
             except OSError as error:
                 # An outage of the name server must not take workers that still answer.
                 kept = [a for a in self._found[listing] if not self._workers[role, a].silence]
                 self._found[listing] = kept
-                if not kept:
-                    self.unresolved[listing] = f"the name does not resolve: {error}"
+                reason = f"the name does not resolve: {error}"
+                if not kept and reason != self.unresolved.get(listing):
+                    log.info("waiting for %s workers at %s: %s", role, name, reason)
+                    self.unresolved[listing] = reason
             await self._reconcile()
             await asyncio.sleep(LOOKUP_INTERVAL)
 
     async def _reconcile(self) -> None:
         """Watch each listed address, and let go of the others once their requests have ended."""
         listed = [(role, at) for (role, _), found in self._found.items() for at in found]
-        self._listed, settings = set(listed), self._settings
-        for role, address in listed:
-            if (role, address) not in self._workers:
-                client = AsyncWorkerClient(
-                    address, trust=settings.trust, peer_timeout=settings.peer_timeout
-                )
-                worker = Worker(address=address, role=role, client=client, on_room=self.changed.set)
-                self._workers[role, address] = worker
+        self._listed = set(listed)
+        for role, target in listed:
+            if (role, target) not in self._workers:
+                client = self._dial(target)
+                worker = Worker(target=target, role=role, client=client, on_room=self.changed.set)
+                self._workers[role, target] = worker
                 self._watches[worker] = asyncio.create_task(self._watch(worker))
         unlisted = self._workers.keys() - self._listed
         gone = [self._workers.pop(each) for each in unlisted if not self._workers[each].claims]
@@ -126,6 +125,12 @@ class Fleet:
             log.info("%s worker %s has left", worker.role, worker.address)
             self._watches.pop(worker).cancel()
         await asyncio.gather(*(worker.client.close() for worker in gone))
+
+    def _dial(self, target: Target) -> AsyncWorkerClient:
+        trust, peer_timeout = self._settings.trust, self._settings.peer_timeout
+        if target.scheme:
+            return VllmClient(target, trust, peer_timeout)
+        return AsyncWorkerClient(str(target), trust=trust, peer_timeout=peer_timeout)
 
     async def _watch(self, worker: Worker) -> None:
         while True:
@@ -158,7 +163,7 @@ class Fleet:
                 continue
             elif worker.draining:
                 worker.become("draining", "it was told to stop")
-            elif (worker.role, worker.address) not in self._listed:
+            elif worker.listing not in self._listed:
                 worker.become("draining", "its name no longer resolves to it")
             elif reason := unfit[worker]:
                 worker.become("incompatible", reason)

@@ -7,8 +7,10 @@ from dataclasses import dataclass, field, replace
 
 from kvtransfer.client import Step
 from kvtransfer.keys import Prompt
-from kvtransfer_services.router.dispatch import Dispatcher
+from kvtransfer_services.router.choice import Chooser
+from kvtransfer_services.router.dispatch import dispatch
 from kvtransfer_services.router.errors import FieldError
+from kvtransfer_services.router.limits import check_choices
 from kvtransfer_services.router.order import Order
 from kvtransfer_services.router.schema import GenerationRequest
 from kvtransfer_services.router.tokenizer import Tokenizer
@@ -16,7 +18,6 @@ from kvtransfer_services.router.writer import Delta, Writer
 
 PROMPTS_AT_ONCE = 64
 """Bounds the calls that one request with many prompts holds open on the workers."""
-MAX_CHOICES = 4096
 _QUICK_CHARACTERS = 8192
 """A longer text is tokenized on a thread, so that it stalls no stream."""
 
@@ -24,25 +25,15 @@ _QUICK_CHARACTERS = 8192
 @dataclass(frozen=True)
 class Generator:
     tokenizer: Tokenizer
-    dispatcher: Dispatcher
+    chooser: Chooser
     _running: set[asyncio.Task[None]] = field(default_factory=set)
-    _open: set[asyncio.Queue[Delta | Exception]] = field(default_factory=set)
-
-    def abort(self, error: Exception) -> None:
-        """End every request in progress with this error."""
-        for results in self._open:
-            results.put_nowait(error)
 
     async def orders(self, request: GenerationRequest, request_id: str) -> list[Order]:
         """Checks every prompt before any runs, while a status can still be sent."""
-        limit = self.dispatcher.fleet.max_model_len
+        limit = self.chooser.fleet.max_model_len
         self._check_ids("stop_token_ids", request.stop_token_ids)
         self._check_ids("logit_bias", map(int, request.logit_bias))
-        if (choices := len(request.prompts) * request.n) > MAX_CHOICES:
-            raise FieldError(
-                "prompt",
-                f"prompt and n make {choices} choices; the most is {MAX_CHOICES}",
-            )
+        check_choices(len(request.prompts), request.n)
         if request.characters > _QUICK_CHARACTERS:
             prompts = await asyncio.to_thread(request.tokenize, self.tokenizer)
         else:
@@ -101,7 +92,6 @@ class Generator:
             self._running.add(task)
             task.add_done_callback(self._running.discard)
         unfinished = len(orders) * request.n
-        self._open.add(results)
         try:
             while unfinished:
                 result = await results.get()
@@ -110,7 +100,6 @@ class Generator:
                 unfinished -= result.finish_reason is not None
                 yield result
         finally:
-            self._open.remove(results)
             # A finished call is read to its end: only then has the worker freed its seat.
             for task in tasks if unfinished else ():
                 task.cancel()
@@ -134,4 +123,4 @@ class Generator:
                     results.put_nowait(writer.write(replace(step, handoff=None)))
             return delta.finish_reason is not None
 
-        await self.dispatcher.run(order, sink, is_new=index == 0)
+        await dispatch(self.chooser, order, sink, is_new=index == 0)

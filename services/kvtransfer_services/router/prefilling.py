@@ -58,9 +58,7 @@ async def prefill(
     """`holder` is a decode worker to fetch the prompt's start from, as far as it has it."""
     tokens = len(order.context)
     async with AsyncExitStack() as stack:
-        claim = stack.enter_context(Claim(worker, tokens - cached))
-        worker.computed += tokens - cached
-        stack.callback(worker.expect(order.chains[worker.space]))
+        claim = stack.enter_context(worker.prefilling(order, cached))
         # The worker gives its own ticket only after it has pulled the holder's.
         async with _offer(holder, order) as prefix:
             call = await stack.enter_async_context(

@@ -8,6 +8,7 @@ from typing import ClassVar
 from kvtransfer.client import Handoff
 from kvtransfer_services.router.logprobs import Json, Shapes
 from kvtransfer_services.router.order import Order
+from kvtransfer_services.router.responses import kv_transfer
 from kvtransfer_services.router.schema import GenerationRequest
 from kvtransfer_services.router.tokenizer import Tokenizer
 from kvtransfer_services.router.writer import Delta, Scored
@@ -102,19 +103,8 @@ class Reply(ABC):
         }
 
     def _kv_transfer(self) -> Json:
-        """Sums over the prompts. Where their routes differ, a recompute is never hidden."""
-        handoffs = self._handoffs
-        routes = {handoff.route for handoff in handoffs}
-        if len(handoffs) > len(self._orders):  # One had to carry on at another worker.
-            routes.add("recomputed")
-        total = Handoff(
-            route=next((r for r in ("recomputed", "disaggregated") if r in routes), "local"),
-            transport=",".join(sorted({h.transport for h in handoffs if h.transport})) or None,
-            tokens=sum(handoff.tokens for handoff in handoffs),
-            bytes=sum(handoff.bytes for handoff in handoffs),
-            seconds=sum(handoff.seconds for handoff in handoffs),
-        )
-        return vars(total)
+        moved = len(self._handoffs) > len(self._orders)  # One carried on at another worker.
+        return kv_transfer([*self._handoffs, *[Handoff("recomputed")] * moved])
 
 
 class CompletionReply(Reply):

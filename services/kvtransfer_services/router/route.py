@@ -23,7 +23,7 @@ class BodyRoute(APIRoute):
 
         async def handle(request: Request) -> Response:
             try:
-                asked = body.model_validate(await _json_object(request))
+                asked = body.model_validate(await json_object(request))
             except ValidationError as error:
                 raise RequestValidationError(error.errors()) from None
             response: Response = await self.endpoint(asked)
@@ -32,7 +32,7 @@ class BodyRoute(APIRoute):
         return handle
 
 
-async def _json_object(request: Request) -> dict[str, Any]:
+async def json_object(request: Request) -> dict[str, Any]:
     # A web page can post any other type to a router on its visitor's machine, without asking.
     if not request.headers.get("Content-Type", "").lower().startswith("application/json"):
         raise InvalidRequestError("the body must be JSON, with Content-Type: application/json")

@@ -2,14 +2,17 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Self
 
 from kvtransfer.client import AsyncWorkerClient, Report, WorkerInfo
 from kvtransfer_services.router.balancer import Standing
 from kvtransfer_services.router.compatibility import Kind, kind_of
+from kvtransfer_services.router.discovery import Target
 from kvtransfer_services.router.index import Chain, KeySpace, PrefixIndex
+from kvtransfer_services.router.order import Order
 
 log = logging.getLogger(__name__)
 
@@ -20,7 +23,7 @@ of them is on its way. A program's next turn can be faster than that report."""
 
 @dataclass(eq=False, kw_only=True)
 class Worker(Standing):
-    address: str
+    target: Target
     role: str
     client: AsyncWorkerClient
     on_room: Callable[[], None]
@@ -37,14 +40,23 @@ class Worker(Standing):
     claims: int = 0
     _others: tuple[int, int] = (0, 0)
 
+    @property
+    def address(self) -> str:
+        return str(self.target)
+
+    @property
+    def listing(self) -> tuple[str, Target]:
+        return self.role, self.target
+
     def hear(self, report: Report) -> bool:
         """Returns whether its state may have changed."""
         if info := report.info:
             # It may have restarted, and we may have missed changes: this report replaces them all.
             layout, self.index, self.silence = info.layout, PrefixIndex(), None
-            self.info, self.kind = info, kind_of(info.role, layout, info.allow_lossy)
+            role = self.role if info.role == "both" else info.role
+            self.info, self.kind = info, kind_of(role, info.layouts, info.allow_lossy)
             self.uses_store = bool(info.store)
-            self.space = KeySpace(layout.model, layout.planes[0].dtype, layout.groups[0].block_size)
+            self.space = KeySpace(layout.model, layout.planes[0].dtype, info.block_size)
         self.index.update(report.stored, report.evicted)
         (requests, backlog), self._others = self._others, (report.requests, report.backlog)
         self.requests += report.requests - requests
@@ -61,7 +73,7 @@ class Worker(Standing):
         if state not in ("unreachable", "incompatible"):
             log.info("%s worker %s is %s", self.role, self.address, state)
         elif self.info is None:  # Daemons start in any order, so this is no cause for alarm.
-            log.info("waiting for %s worker %s; /cluster says why", self.role, self.address)
+            log.info("waiting for %s worker %s: %s", self.role, self.address, reason)
         else:
             log.warning("%s worker %s is %s: %s", self.role, self.address, state, reason)
 
@@ -74,6 +86,18 @@ class Worker(Standing):
         """Count a prompt as cached here, until shortly after the result is called."""
         forget = self.index.expect(chain)
         return lambda: asyncio.get_running_loop().call_later(LINGER, forget)
+
+    @contextmanager
+    def prefilling(self, order: Order, cached: int) -> Iterator["Claim"]:
+        """Keep the books of a prefill that it is given."""
+        lacking = len(order.context) - cached
+        self.computed += lacking
+        settle = self.expect(order.chains[self.space])
+        try:
+            with Claim(self, lacking) as claim:
+                yield claim
+        finally:
+            settle()
 
 
 class Claim:

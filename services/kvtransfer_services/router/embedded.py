@@ -1,0 +1,57 @@
+"""The OpenAI routes in front of embedded workers, for which the router reads and writes text."""
+
+import secrets
+import time
+from contextlib import aclosing
+
+from fastapi import APIRouter
+from fastapi.responses import JSONResponse, Response
+
+from kvtransfer_services.router.errors import UnknownModelError
+from kvtransfer_services.router.generation import Generator
+from kvtransfer_services.router.logprobs import Json
+from kvtransfer_services.router.replies import ChatReply, CompletionReply, Reply
+from kvtransfer_services.router.responses import Answer, AnswerResponse, Answers, event
+from kvtransfer_services.router.route import BodyRoute
+from kvtransfer_services.router.schema import ChatRequest, CompletionRequest, GenerationRequest
+
+
+def routes(model: str, generator: Generator, answers: Answers) -> APIRouter:
+    routes = APIRouter()
+    card = {"id": model, "object": "model", "created": int(time.time()), "owned_by": "kvtransfer"}
+
+    def check_model(asked: str | None) -> None:
+        if asked not in (None, model):
+            raise UnknownModelError(asked, [model])
+
+    async def answer(request: GenerationRequest, kind: type[Reply]) -> Answer:
+        check_model(request.model)
+        request_id = f"{kind.ID_PREFIX}-{secrets.token_hex(16)}"
+        orders = await generator.orders(request, request_id)
+        reply = kind(request_id, model, generator.tokenizer, request, orders)
+        async with aclosing(generator.run(request, orders)) as deltas:
+            if request.stream:
+                async for delta in deltas:
+                    yield b"".join(map(event, reply.chunks(delta)))
+            else:
+                yield JSONResponse(reply.whole([delta async for delta in deltas]))
+
+    async def completions(request: CompletionRequest) -> Response:
+        return AnswerResponse(answers, answer(request, CompletionReply))
+
+    async def chat_completions(request: ChatRequest) -> Response:
+        return AnswerResponse(answers, answer(request, ChatReply))
+
+    for path, endpoint in (("/completions", completions), ("/chat/completions", chat_completions)):
+        routes.add_api_route(path, endpoint, methods=["POST"], route_class_override=BodyRoute)
+
+    @routes.get("/models")
+    async def models() -> Json:
+        return {"object": "list", "data": [card]}
+
+    @routes.get("/models/{name:path}")
+    async def one_model(name: str) -> Json:
+        check_model(name)
+        return card
+
+    return routes

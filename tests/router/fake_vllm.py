@@ -1,0 +1,176 @@
+"""A vLLM without a model: its HTTP API, around our real Describer."""
+
+import asyncio
+import json
+import threading
+import uuid
+from types import SimpleNamespace
+
+from aiohttp import web
+
+from kvtransfer import Trust
+from kvtransfer.client import Handoff, WorkerInfo
+from kvtransfer.integrations.vllm.describe import Describer
+from kvtransfer.layout import KVLayout, Sharding
+from kvtransfer.rpc.trust import Address
+from tests.router.vllm_events import BlockStored, Pool
+
+WORDS = ["one", " two", " three"]
+MOVED = Handoff("disaggregated", "zmq", 7, 700, 0.5)
+MAX_MODEL_LEN = 2048
+
+
+class FakeVllm:
+    """Answers with WORDS. A token is a byte of the prompt."""
+
+    def __init__(self, role, model, *, dtype=None, tp=1, tls=None, trust=None, **options):
+        self.role, self._tls, self._trust = role, tls, trust or Trust()
+        self._host, self._port = options.pop("host", "127.0.0.1"), options.pop("port", 0)
+        self._kv_port = options.pop("kv_port", 0)
+        first, *others = (
+            KVLayout.from_model(model, block_size=16, dtype=dtype, sharding=Sharding(tp=tp), rank=r)
+            for r in range(tp)
+        )
+        self._options = {"role": options.pop("says", role), "layout": first, "other_ranks": others}
+        self._options |= {"instance": uuid.uuid4().hex, "max_requests": 256, "allow_lossy": False}
+        self._options |= {"max_model_len": MAX_MODEL_LEN} | options
+        self.reset()
+
+    def reset(self):
+        self.bodies, self.headers, self.tokenized = [], [], []
+        self.running, self.leases = set(), set()
+        self.hang_after = None
+        """After this many events, or before a whole reply, a request waits to be aborted."""
+        self.frozen = False
+        self.instead = None
+        """Given the body, returns another reply, or other events."""
+
+    def __enter__(self):
+        self._pool, listen = Pool(), Address(self._host, self._kv_port)
+        self.describer = Describer(listen, self._trust, self._info, self._pool)
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever)
+        self._thread.start()
+        port = self._run(self._listen())
+        scheme = "https" if self._tls else "http"
+        self.address = f"{scheme}://{self._host}:{port}?kv_port={self.describer.port}"
+        return self
+
+    def __exit__(self, *_):
+        self.kill()
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
+        self._loop.close()
+
+    def kill(self):
+        async def kill():
+            for connection in self._runner.server.connections if self._runner.server else ():
+                connection.transport and connection.transport.abort()
+            await self._runner.cleanup()
+
+        self._run(kill())
+        self.describer.close()
+
+    def cache(self, text, **fields):
+        tokens = list(text.encode())[: len(text) // 16 * 16]
+        names = [uuid.uuid4().int for _ in range(len(tokens) // 16)]
+        self._pool.kv_event_queue.append(BlockStored(names, None, tokens, **fields))
+        self._pool.take_events()
+        self.describer.stepped()
+
+    def _run(self, work):
+        return asyncio.run_coroutine_threadsafe(work, self._loop).result()
+
+    def _info(self):
+        return WorkerInfo(
+            blocks_total=1024,
+            blocks_in_use=len(self.running),
+            leases=len(self.leases),
+            requests_total=len(self.bodies),
+            prompt_tokens_computed=0,
+            tokens_pulled=0,
+            pull_failures={},
+            fallbacks={},
+            **self._options,
+        )
+
+    async def _listen(self):
+        @web.middleware
+        async def thawed(request, handler):
+            while self.frozen:
+                await asyncio.sleep(0.01)
+            return await handler(request)
+
+        app = web.Application(client_max_size=1 << 30, middlewares=[thawed])
+        app.router.add_get("/health", self._health)
+        app.router.add_get("/v1/models", self._models)
+        app.router.add_post("/tokenize", self._tokenize)
+        app.router.add_post("/v1/{route:.*}", self._generate)
+        self._runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.01)
+        await self._runner.setup()
+        await web.TCPSite(self._runner, self._host, self._port, ssl_context=self._tls).start()
+        return self._runner.addresses[0][1]
+
+    async def _health(self, request):
+        return web.Response()
+
+    async def _models(self, request):
+        cards = [{"id": "served", "parent": None}, {"id": "sql", "parent": "served"}]
+        return web.json_response({"object": "list", "data": cards})
+
+    async def _tokenize(self, request):
+        self.tokenized.append(body := await request.json())
+        text = body["prompt"] if "prompt" in body else json.dumps(body["messages"])
+        return web.json_response({"tokens": list(str(text).encode())})
+
+    async def _generate(self, http):
+        self.bodies.append(body := await http.json())
+        self.headers.append(http.headers)
+        params, name = body["kv_transfer_params"], uuid.uuid4().hex
+        request = SimpleNamespace(
+            request_id=name, kv_transfer_params=params, num_prompt_tokens=8, num_computed_tokens=0
+        )
+        self.running.add(name)
+        self.describer.began(request)
+        try:
+            reply = self.instead and self.instead(body)
+            if isinstance(reply, web.Response):
+                return reply
+            ticket = None
+            if params.get("do_remote_decode"):
+                self.leases.add(name)
+                self.describer.offered(request, lambda: self.leases.discard(name))
+                ticket = {"do_remote_prefill": True, "ticket": f"secret of {self.address}"}
+            elif params.get("do_remote_prefill"):
+                self.describer.arrived(request, MOVED)
+            if body.get("stream"):
+                return await self._stream(http, reply or events(body))
+            await self._hang(0)
+            choice = {"index": 0, "text": "".join(WORDS), "finish_reason": "length"}
+            return web.json_response({"choices": [choice], "kv_transfer_params": ticket})
+        finally:
+            self.describer.ended(request)
+            self.running.discard(name)
+
+    async def _stream(self, http, events):
+        response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+        await response.prepare(http)
+        await response.write(b": keep-alive\n\n")
+        for sent, event in enumerate(events):
+            await self._hang(sent)
+            await response.write(f"data: {json.dumps(event)}\n\n".encode())
+        await response.write(b"data: [DONE]\n\n")
+        return response
+
+    async def _hang(self, sent):
+        while self.hang_after == sent:
+            await asyncio.sleep(0.01)
+
+
+def events(body):
+    for word in WORDS:
+        reason = "length" if word == WORDS[-1] else None
+        for index in range(body.get("n", 1)):
+            yield {"choices": [{"index": index, "text": word, "finish_reason": reason}]}
+    if body.get("stream_options", {}).get("include_usage"):
+        yield {"choices": [], "usage": {"completion_tokens": len(WORDS)}}
