@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from kvtransfer.errors import LayoutError
@@ -20,20 +20,28 @@ class Form:
     layout: KVLayout
 
     @classmethod
-    def of(cls, whole: KVLayout) -> "Form":
-        """From any layout of the whole model. Windows are dropped, as an entry has every token."""
-        size = ENTRY_TOKENS * sum(plane.row_bytes for plane in whole.planes)
+    def of(cls, *ranks: KVLayout) -> "Form":
+        """From layouts that cover the model. Windows are dropped, as an entry has every token."""
+        whole: dict[tuple[int, str], Plane] = {}
+        for layout in ranks:
+            for plane in layout.planes:
+                if layout.groups[plane.group].state:
+                    raise LayoutError(
+                        f"{plane} is recurrent state, which no run of tokens determines"
+                    )
+                ours, seen = plane.heads, whole.get(plane.key, plane).heads
+                heads = range(min(ours.start, seen.start), max(ours.stop, seen.stop))
+                whole[plane.key] = plane if heads == ours else replace(plane, heads=heads)
+        size = ENTRY_TOKENS * sum(plane.row_bytes for plane in whole.values())
         planes, offset = [], 0
-        for plane in sorted(whole.planes, key=lambda plane: plane.key):
-            if whole.groups[plane.group].state:
-                raise LayoutError(f"{plane} is recurrent state, which no run of tokens determines")
+        for _, plane in sorted(whole.items()):
             strides = Strides(
                 size, plane.row_bytes, plane.channels * plane.itemsize, plane.itemsize
             )
             what = plane.layer, plane.part, plane.dtype, plane.heads, plane.channels
             planes.append(Plane(*what, 0, offset, strides, scale=plane.scale))
             offset += ENTRY_TOKENS * plane.row_bytes
-        return cls(KVLayout(whole.model, (Group(ENTRY_TOKENS),), tuple(planes)))
+        return cls(KVLayout(ranks[0].model, (Group(ENTRY_TOKENS),), tuple(planes)))
 
     @cached_property
     def entry_bytes(self) -> int:

@@ -27,7 +27,7 @@ class Checkpoint:
     """The hub's revision. None for a local folder."""
 
     @classmethod
-    def open(cls, model: str | os.PathLike[str]) -> "Checkpoint":
+    def open(cls, model: str | os.PathLike[str], revision: str | None = None) -> "Checkpoint":
         """Fetches nothing but config.json. A path may name the folder or the file."""
         name = os.fspath(model)
         path, commit = Path(name).expanduser(), None
@@ -37,7 +37,7 @@ class Checkpoint:
             from huggingface_hub import hf_hub_download
 
             with _hub_errors(name):
-                path = Path(hf_hub_download(name, "config.json"))
+                path = Path(hf_hub_download(name, "config.json", revision=revision))
             commit = path.parent.name
         return cls(name, path.parent, _text_config(path), commit)
 
@@ -48,7 +48,7 @@ class Checkpoint:
 
     @cached_property
     def fingerprint(self) -> str:
-        return fingerprint(self.config, self.commit or f"local-{_digest(self.folder)}")
+        return fingerprint(self.config, self.commit or f"local-{weights_digest(self.folder)}")
 
     def download(self, patterns: Sequence[str]) -> Path:
         """The folder, once it holds the matching files of this revision."""
@@ -91,7 +91,7 @@ def _text_config(path: Path) -> dict[str, Any]:
     return dict(config)
 
 
-def _digest(folder: Path) -> str:
+def weights_digest(folder: Path) -> str:
     """A cheap digest of the weights: their sizes, and a sample from the middle of every tensor."""
     digest = hashlib.sha256()
     paths = sorted(folder.glob("*.safetensors")) or sorted(

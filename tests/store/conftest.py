@@ -46,7 +46,7 @@ def listens(port):
     return False
 
 
-def _backend(kind, opened):
+def start_backend(kind, opened):
     assert [name for _, name in socket.if_nameindex()] == ["lo"], "run `make test-store`"
     with reserved_port() as port, reserved_port() as metrics:
         pass  # Nothing else runs in this network.
@@ -72,11 +72,11 @@ BACKENDS = [pytest.param(kind, marks=pytest.mark.backend) for kind in ("valkey",
 
 @pytest.fixture(params=BACKENDS)
 def backend(request, opened):
-    return _backend(request.param, opened)
+    return start_backend(request.param, opened)
 
 
 @pytest.fixture(params=["disk", *BACKENDS])
 def lower(request, opened, tmp_path):
     if request.param == "disk":
         return Lower("disk", {"disk": str(tmp_path / "kv")})
-    return _backend(request.param, opened)
+    return start_backend(request.param, opened)

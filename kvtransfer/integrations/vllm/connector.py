@@ -1,0 +1,174 @@
+"""vLLM's connector interface. It builds one of these in its scheduler, and one in each rank."""
+
+import logging
+from collections.abc import Iterable
+from typing import Any
+
+from torch import Tensor
+from vllm.distributed.kv_transfer.kv_connector.v1.base import (
+    KVConnectorBase_V1,
+    KVConnectorRole,
+    KVConnectorTransferResults,
+    SupportsHMA,
+)
+from vllm.distributed.parallel_state import get_pp_group, get_tp_group
+from vllm.v1.metrics.cache_hit_source import CacheHitSource
+
+from kvtransfer.integrations.vllm.identity import fingerprint_of
+from kvtransfer.integrations.vllm.layouts import translate
+from kvtransfer.integrations.vllm.messages import Introduction, Orders, Report
+from kvtransfer.integrations.vllm.metrics import Metrics, Stats
+from kvtransfer.integrations.vllm.rank import Rank
+from kvtransfer.integrations.vllm.scheduler import Scheduler
+from kvtransfer.integrations.vllm.settings import Settings, check_supported
+from kvtransfer.integrations.vllm.stored import check_storable
+
+log = logging.getLogger(__name__)
+
+
+class KVTransferConnector(KVConnectorBase_V1, SupportsHMA):
+    _rank: Rank
+    _scheduler: Scheduler
+
+    def __init__(self, vllm_config: Any, role: KVConnectorRole, kv_cache_config: Any) -> None:
+        super().__init__(vllm_config, role, kv_cache_config)
+        _log_as_vllm_does()
+        check_supported(vllm_config)
+        self._settings = Settings.of(vllm_config)
+
+    @classmethod
+    def kv_cache_access(cls, kv_transfer_config: Any) -> Any:
+        """`local` exports the pool by CUDA IPC, and `ucx` registers it."""
+        from vllm.config.kv_transfer import KVCacheAccess  # It is as new as this method.
+
+        return KVCacheAccess.LEGACY_IPC | KVCacheAccess.REGISTERS
+
+    def shutdown(self) -> None:
+        for half in ("_rank", "_scheduler"):
+            if hasattr(self, half):
+                getattr(self, half).close()
+
+    # In each rank.
+
+    supports_transfer_polling = True
+
+    def register_kv_caches(self, kv_caches: dict[str, Tensor]) -> None:
+        config, tp = self._vllm_config, get_tp_group()
+        rank = get_pp_group().rank_in_group * tp.world_size + tp.rank_in_group
+        cache = translate(config, self._kv_cache_config, kv_caches, fingerprint_of(config), rank)
+        layout = cache.cache.layout
+        if self._settings.store:
+            check_storable(layout)
+        for order in {plane.opaque for plane in layout.planes if plane.opaque}:
+            log.warning("pages of %s are opaque: they move only between equal geometries", order)
+        self._rank = Rank(config, self._settings, cache, rank)
+
+    def get_handshake_metadata(self) -> Introduction:
+        return self._rank.introduce()
+
+    def start_load_kv(self, forward_context: object, **kwargs: object) -> None:
+        self._rank.begin(self._get_connector_metadata())
+
+    def wait_for_layer_load(self, layer_name: str) -> None:
+        """A request runs only once all of its KV has been confirmed."""
+
+    def save_kv_layer(self, *args: object, **kwargs: object) -> None:
+        """A full CUDA graph would skip this, so offers are made by the step."""
+
+    def wait_for_save(self) -> None:
+        self._rank.offer()
+
+    def get_transfer_results(self, finished_req_ids: set[str]) -> KVConnectorTransferResults:
+        if not get_pp_group().is_last_rank:  # With a drafter, only its stage gets wait_for_save.
+            self._rank.offer()
+        return self._rank.results(finished_req_ids)
+
+    def build_connector_worker_meta(self) -> Report | None:
+        return self._rank.report()
+
+    # In the scheduler.
+
+    def set_xfer_handshake_metadata_pp_aware(
+        self, metadata: dict[tuple[int, int], Introduction]
+    ) -> None:
+        ranks = [metadata[place] for place in sorted(metadata)]
+        manager = self._kv_cache_manager
+        self._scheduler = Scheduler(self._vllm_config, self._settings, manager, ranks)
+
+    def on_new_request(self, request: Any) -> None:
+        self._scheduler.add(request)
+
+    def get_num_new_matched_tokens(
+        self, request: Any, num_computed_tokens: int
+    ) -> tuple[int | None, bool]:
+        tokens = self._scheduler.loads.match(request.request_id, num_computed_tokens)
+        return tokens, bool(tokens)
+
+    def get_loaded_kv_cache_group_ids(self, request: Any) -> tuple[int, ...]:
+        """None, or vLLM would not zero the blocks, of which a pull fills only the tokens' rows.
+
+        Where a model needs that, it is queued before the pull starts, and the pull waits for it.
+        """
+        return ()
+
+    def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
+        self._scheduler.loads.start(request.request_id, blocks, num_external_tokens)
+
+    def get_external_cache_hit_sources(
+        self, request: Any, num_external_tokens: int
+    ) -> dict[CacheHitSource, int]:
+        stored = self._scheduler.loads[request.request_id].stored
+        source = CacheHitSource.EXTERNAL_UNSPECIFIED if stored else CacheHitSource.P2P
+        return {source: num_external_tokens} if num_external_tokens else {}
+
+    def build_connector_meta(self, scheduler_output: Any) -> Orders:
+        return self._scheduler.order(scheduler_output)
+
+    def update_connector_output(self, connector_output: Any) -> None:
+        if report := connector_output.kv_connector_worker_meta:
+            self._scheduler.hear(report)
+
+    def request_finished_all_groups(
+        self, request: Any, block_ids: object
+    ) -> tuple[bool, dict[str, Any]]:
+        """vLLM may always free the request, since a lease holds its own references."""
+        return False, self._scheduler.finish(request)
+
+    request_finished = request_finished_all_groups
+
+    def has_pending_push_work(self) -> bool:
+        """Only a step can tell the scheduler that a lease has ended."""
+        return len(self._scheduler.offers) > 0
+
+    def take_events(self) -> Iterable[Any]:
+        self._scheduler.describer.stepped()
+        return ()
+
+    def reset_cache(self) -> bool:
+        if self._scheduler.stored:
+            self._scheduler.stored.stop()
+        return True
+
+    def get_kv_connector_stats(self) -> Stats | None:
+        if self.role is not KVConnectorRole.SCHEDULER:
+            return None
+        return self._scheduler.tally.take(len(self._scheduler.offers))
+
+    # In the API server.
+
+    @classmethod
+    def build_kv_connector_stats(cls, data: dict[str, Any] | None = None) -> Stats:
+        return Stats(data or {})
+
+    @classmethod
+    def build_prom_metrics(
+        cls, vllm_config: Any, metric_types: Any, labelnames: Any, per_engine_labelvalues: Any
+    ) -> Metrics:
+        return Metrics(vllm_config, metric_types, labelnames, per_engine_labelvalues)
+
+
+def _log_as_vllm_does() -> None:
+    ours, theirs = logging.getLogger("kvtransfer"), logging.getLogger("vllm")
+    if theirs.handlers and not ours.handlers:
+        ours.handlers, ours.propagate = list(theirs.handlers), False
+        ours.setLevel(theirs.level)

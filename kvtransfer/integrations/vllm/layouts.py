@@ -1,0 +1,155 @@
+"""One rank's cache in vLLM, as a layout over the same memory."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+import vllm
+from torch import Tensor
+
+from kvtransfer.cache import PagedCache
+from kvtransfer.errors import LayoutError, UnsupportedModelError
+from kvtransfer.integrations.vllm.groups import group_of, specs_of
+from kvtransfer.integrations.vllm.pages import Layer, Piece, pieces_of
+from kvtransfer.layout import Group, KVLayout, Plane, Sharding, Strides
+from kvtransfer.plan.selection import ABSENT
+
+Tables = Sequence[Sequence[int]]
+"""A block table for each of vLLM's groups."""
+
+_USUAL_NAME = re.compile(r"model\.layers\.\d+\.self_attn\.(attn|indexer\.k_cache)")
+_HEAD_COUNTS = re.compile(r'(?:key_value_heads|kv_heads?)\w*": (\d+|\[)')
+_FIX_ORDER = "set VLLM_KV_CACHE_LAYOUT to LBNHC or LBHNC"
+
+
+@dataclass(frozen=True)
+class Translation:
+    cache: PagedCache
+    groups: Mapping[int, Group]
+    """Those with layers on this rank, by vLLM's numbers and in its scheduler's blocks."""
+    split: int
+    """How many blocks the kernels, and so the layout, make of each of the scheduler's."""
+
+    def tables(self, tables: Tables) -> Tables:
+        ours = [np.array(tables[number], np.int64)[:, None] for number in self.groups]
+        parts = np.arange(self.split)
+        return [
+            np.where(t == ABSENT, ABSENT, t * self.split + parts).ravel().tolist() for t in ours
+        ]
+
+
+def translate(
+    config: Any, cache_config: Any, views: Mapping[str, Tensor], model: str, rank: int
+) -> Translation:
+    """`model` is the fingerprint. Ranks count as in `Sharding`."""
+    parallel, modules = config.parallel_config, config.compilation_config.static_forward_context
+    sharding = Sharding(
+        tp=parallel.tensor_parallel_size,
+        dcp=parallel.decode_context_parallel_size,
+        interleave=parallel.cp_kv_cache_interleave_size,
+    )
+    rank, total = rank % sharding.tp, _total_heads(config.model_config)
+    # A layer that reads another's cache has a view, but no memory of its own.
+    owners = {name for tensor in cache_config.kv_cache_tensors for name in tensor.layers}
+    groups, planes, tensors = dict[int, Group](), list[Plane](), list[Tensor]()
+    for number, group in enumerate(cache_config.kv_cache_groups):
+        for name, spec in specs_of(group).items():
+            if name in owners:
+                groups[number] = groups.get(number) or group_of(group, sharding, rank)
+                layer = Layer(name, spec, modules[name], views[name])
+                heads = _heads(spec, sharding, rank, total)
+                planes += _planes(layer, heads, sharding, rank, len(tensors), len(groups) - 1)
+                tensors.append(_bytes(layer))
+    if not tensors:
+        raise UnsupportedModelError("this model keeps no KV cache; drop --kv-transfer-config")
+    if len({len(tensor) for tensor in tensors}) > 1:
+        raise LayoutError(
+            "the attention kernels split the blocks of some layers and not of others; "
+            "choose a --block-size that they all take as it is, such as 64"
+        )
+    split = len(tensors[0]) // cache_config.num_blocks
+    ours = tuple(replace(each, block_size=each.block_size // split) for each in groups.values())
+    replica = sharding.replica(rank, 1 if config.model_config.use_mla else total or sharding.tp)
+    layout = KVLayout(model, ours, tuple(planes), *replica)
+    return Translation(PagedCache(layout, tensors), groups, split)
+
+
+def _total_heads(model: Any) -> int | None:
+    """The KV heads of every layer, unless the config hints that layers differ."""
+    total = int(model.get_total_num_kv_heads())
+    named = set(_HEAD_COUNTS.findall(json.dumps(model.hf_text_config.to_dict(), default=str)))
+    alike = named <= {str(total)} and not model.model_arch_config.per_layer_overrides
+    return total if alike else None
+
+
+def _heads(spec: Any, sharding: Sharding, rank: int, total: int | None) -> range | None:
+    """None if a rank has one head, and nothing says which other ranks have the same."""
+    if spec.max_tp_shards == 1:
+        return range(spec.num_kv_heads)
+    if spec.num_kv_heads > 1 or sharding.tp == 1:
+        return range(rank * spec.num_kv_heads, (rank + 1) * spec.num_kv_heads)
+    return sharding.heads(rank, total, dcp=1) if total and total <= sharding.tp else None
+
+
+def _planes(
+    layer: Layer, heads: range | None, sharding: Sharding, rank: int, tensor: int, group: int
+) -> list[Plane]:
+    if "PrefixLM" in type(layer.module).__name__:
+        raise UnsupportedModelError(
+            f"{layer.name} attends to later tokens, so no prefix of its cache can be reused"
+        )
+    pieces, opaque = pieces_of(layer) if heads else None, ""
+    if pieces is None:
+        pieces, opaque = [_whole_page(layer)], _order(layer)
+    if heads is None:
+        heads, opaque = range(rank, rank + 1), f"{opaque} at tp {sharding.tp}"
+    # A drafter's layers, or two in one block, may have the same number.
+    number = int(next(iter(re.findall(r"\.(\d+)\.", f".{layer.name}.")), 0))
+    prefix = "" if _USUAL_NAME.fullmatch(layer.name) else f"{layer.name}."
+    return [
+        Plane(
+            number, prefix + part, dtype, heads, channels, tensor, at, strides, group, scale, opaque
+        )
+        for part, dtype, channels, at, strides, scale in pieces
+    ]
+
+
+def _order(layer: Layer) -> str:
+    """All that might decide how an unknown page is arranged."""
+    _, heads, tokens, _ = layer.view.shape
+    outer = "tokens" if min(heads, tokens) > 1 and layer.strides.slot > layer.strides.head else ""
+    words = layer.backend, getattr(layer.module, "isa", ""), layer.view.dtype, layer.cache_dtype
+    name = " ".join(str(word).removeprefix("torch.") for word in words if word)
+    return f"{name} by {outer or 'heads'} in vLLM {vllm.__version__}"
+
+
+def _whole_page(layer: Layer) -> Piece:
+    page, tokens, heads = layer.view[0], layer.view.shape[2], layer.spec.num_kv_heads
+    channels, rest = divmod(page.nbytes, tokens * heads)
+    if rest or _span(layer) != page.nbytes:
+        raise LayoutError(
+            f"kvtransfer does not know the pages of {layer.backend}, and can move them whole "
+            f"only if they have no gaps; {_FIX_ORDER}"
+        )
+    strides = Strides(layer.strides.block, heads * channels, channels, 1)
+    return Piece("page", "uint8", channels, 0, strides)
+
+
+def _span(layer: Layer) -> int:
+    """The bytes from a block's first to its last."""
+    axes = zip(layer.view.shape[1:], layer.view.stride()[1:], strict=True)
+    return (1 + sum((size - 1) * stride for size, stride in axes)) * layer.view.itemsize
+
+
+def _bytes(layer: Layer) -> Tensor:
+    """The layer's memory as `[blocks, bytes]`, a shape that claims nothing."""
+    view, block = layer.view, layer.strides.block
+    if _span(layer) > block:
+        raise LayoutError(f"{layer.name} keeps its heads outside its blocks; {_FIX_ORDER}")
+    start, shape = view.storage_offset() * view.itemsize, (len(view), _span(layer))
+    raw = torch.empty(0, dtype=torch.uint8, device=view.device)
+    return raw.set_(view.untyped_storage(), start, shape, (block, 1))

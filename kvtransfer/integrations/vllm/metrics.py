@@ -1,0 +1,111 @@
+"""Our counters, from the scheduler to vLLM's log and its /metrics."""
+
+import threading
+from collections import Counter, defaultdict
+from typing import Any
+
+import prometheus_client
+from vllm.distributed.kv_transfer.kv_connector.v1.metrics import (
+    KVConnectorPromMetrics,
+    KVConnectorStats,
+)
+
+from kvtransfer.client import Handoff
+
+_COUNTERS = {
+    "pulls": ("transport", "Pulls that every rank confirmed."),
+    "pulled_tokens": ("transport", "Tokens that were pulled instead of computed."),
+    "pulled_bytes": ("transport", "Bytes that those pulls read, over all ranks."),
+    "pull_failures": ("reason", "Tickets that gave no KV."),
+    "offers": ("outcome", "Leases that have ended."),
+    "fallbacks": ("transport", "Peers for which a rank passed over a transport."),
+    "store": ("event", "The store's loaded_tokens, saved_tokens, misses, failures and dropped."),
+}
+_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10)
+
+
+class Stats(KVConnectorStats):
+    """`data` has lists only: counts as (name, label, amount), pulls' seconds, and open leases."""
+
+    data: dict[str, list[Any]]
+
+    def reset(self) -> None:
+        self.data = {}
+
+    def is_empty(self) -> bool:
+        return not self.data
+
+    def aggregate(self, other: "Stats") -> "Stats":
+        names = self.data | other.data
+        return Stats({name: self.data.get(name, []) + other.data.get(name, []) for name in names})
+
+    def reduce(self) -> dict[str, int | float]:
+        totals = Counter[str]()
+        for name, label, amount in self.data.get("counts", ()):
+            totals[f"{name}[{label}]"] += amount
+        seconds = self.data.get("seconds")
+        mean = {"mean_pull_ms": round(1000 * sum(seconds) / len(seconds), 2)} if seconds else {}
+        return {**totals, **mean, "leases": self.data.get("leases", [0])[-1]}
+
+
+class Tally:
+    """Safe to share among threads."""
+
+    def __init__(self) -> None:
+        self._totals = defaultdict[str, Counter[str]](Counter)
+        self._news = defaultdict[str, list[Any]](list)
+        self._leases, self._lock = 0, threading.Lock()
+
+    def count(self, name: str, label: str, amount: int = 1) -> None:
+        if amount:
+            with self._lock:
+                self._totals[name][label] += amount
+                self._news["counts"].append((name, label, int(amount)))
+
+    def pulled(self, handoff: Handoff) -> None:
+        transport = handoff.transport or ""
+        self.count("pulls", transport)
+        self.count("pulled_tokens", transport, handoff.tokens)
+        self.count("pulled_bytes", transport, handoff.bytes)
+        if transport == "store":
+            self.count("store", "loaded_tokens", handoff.tokens)
+        with self._lock:
+            self._news["seconds"].append(handoff.seconds)
+
+    def totals(self, name: str) -> dict[str, int]:
+        with self._lock:
+            return dict(self._totals[name])
+
+    def take(self, leases: int) -> Stats | None:
+        """What has changed since the last call."""
+        if not self._news and leases == self._leases:
+            return None
+        with self._lock:
+            news, self._news, self._leases = self._news, defaultdict(list), leases
+        return Stats({**news, "leases": [leases]})
+
+
+class Metrics(KVConnectorPromMetrics):
+    def __init__(
+        self, config: Any, kinds: dict[type, Any], labels: list[str], engines: dict[int, list[Any]]
+    ) -> None:
+        super().__init__(config, kinds, labels, engines)
+        self._counters = {
+            name: kinds[prometheus_client.Counter](f"vllm:kvtransfer_{name}", text, [*labels, by])
+            for name, (by, text) in _COUNTERS.items()
+        }
+        self._seconds = kinds[prometheus_client.Histogram](
+            "vllm:kvtransfer_pull_seconds", "The slowest rank's time.", labels, buckets=_BUCKETS
+        )
+        self._leases = kinds[prometheus_client.Gauge](
+            "vllm:kvtransfer_leases", "Open leases.", labels, multiprocess_mode="mostrecent"
+        )
+
+    def observe(self, transfer_stats_data: dict[str, Any], engine_idx: int = 0) -> None:
+        engine = self.per_engine_labelvalues[engine_idx]
+        for name, label, amount in transfer_stats_data.get("counts", ()):
+            self._counters[name].labels(*engine, label).inc(amount)
+        for seconds in transfer_stats_data.get("seconds", ()):
+            self._seconds.labels(*engine).observe(seconds)
+        for leases in transfer_stats_data.get("leases", ()):
+            self._leases.labels(*engine).set(leases)

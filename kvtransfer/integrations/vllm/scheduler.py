@@ -1,0 +1,139 @@
+"""The half in vLLM's scheduler: it decides what each request offers, loads and stores."""
+
+import logging
+import secrets
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from vllm.v1.request import RequestStatus
+
+from kvtransfer.client import WorkerInfo
+from kvtransfer.integrations.vllm.describe import Describer
+from kvtransfer.integrations.vllm.identity import prompt_of
+from kvtransfer.integrations.vllm.loads import Load, Loads
+from kvtransfer.integrations.vllm.messages import Introduction, Orders, Report
+from kvtransfer.integrations.vllm.metrics import Tally
+from kvtransfer.integrations.vllm.offers import Offers
+from kvtransfer.integrations.vllm.params import params_of, reply
+from kvtransfer.integrations.vllm.settings import Settings
+from kvtransfer.integrations.vllm.stored import Stored
+from kvtransfer.layout.canonical import ENTRY_TOKENS
+from kvtransfer.rpc.ticket import Ticket
+from kvtransfer.rpc.trust import Trust
+
+_ROLES = {"kv_producer": "prefill", "kv_consumer": "decode", "kv_both": "both"}
+_COMPLETED = (RequestStatus.FINISHED_STOPPED, RequestStatus.FINISHED_LENGTH_CAPPED)
+_STORE_EVENTS = ("loaded_tokens", "saved_tokens", "misses", "failures", "dropped")
+_FEWEST_REQUESTS = 256
+
+log = logging.getLogger(__name__)
+
+
+class Scheduler:
+    def __init__(
+        self, config: Any, settings: Settings, manager: Any, ranks: Sequence[Introduction]
+    ) -> None:
+        self._config, self._settings, self._pool = config, settings, manager.block_pool
+        self._layouts, self._instance = [rank.layout for rank in ranks], secrets.token_hex(16)
+        self._role, trust = _ROLES[config.kv_transfer_config.kv_role], Trust.from_environment()
+        self._requests = self._computed = 0
+        self._tickets: dict[str, Ticket | None] = {}
+        """Of the requests that another instance will decode."""
+        self.tally, self.stored = Tally(), None
+        if store := settings.store:
+            self.stored = Stored(store, settings.store_timeout, self._layouts, trust, self.tally)
+        self.offers = Offers(manager, ranks, trust, self.tally)
+        self.describer = Describer(settings.address(config), trust, self._describe, self._pool)
+        self.loads = Loads(manager, ranks, self.stored, trust, self.tally, self.describer.arrived)
+        pulls = self._role != "prefill" or store
+        if pulls and config.kv_transfer_config.kv_load_failure_policy != "recompute":
+            log.warning(
+                "a request whose pull fails will get an error; to compute its prompt instead, "
+                'add "kv_load_failure_policy": "recompute" to --kv-transfer-config'
+            )
+
+    def add(self, request: Any) -> None:
+        self._requests += 1
+        self.describer.began(request)
+        params = params_of(request)
+        prompt = prompt_of(request) if params or self.stored else None
+        self.loads.add(request, prompt, pulls=self._role != "prefill")
+        if prompt and self._role != "decode" and params.get("do_remote_decode"):
+            self._tickets[request.request_id] = None
+
+    def order(self, step: Any) -> Orders:
+        """The step that ends a prompt also offers it, so the lease is open before the reply."""
+        running = step.scheduled_cached_reqs
+        computed = dict(zip(running.req_ids, running.num_computed_tokens, strict=True))
+        computed |= {new.req_id: new.num_computed_tokens for new in step.scheduled_new_reqs}
+        for request_id, before in computed.items():
+            load, scheduled = self.loads[request_id], step.num_scheduled_tokens[request_id]
+            left = max(load.request.num_prompt_tokens - before, 0)
+            self._computed += min(left, scheduled)
+            if 0 < left <= scheduled and request_id in self._tickets and load.prompt:
+                if earlier := self._tickets[request_id]:  # It was preempted since.
+                    self.offers.revoke(earlier)
+                self._tickets[request_id] = self.offers.open(request_id, load.prompt)
+        orders = Orders()
+        self.offers.order(orders)
+        self.loads.order(orders)
+        return orders
+
+    def hear(self, report: Report) -> None:
+        self.offers.hear(report)
+        self.loads.hear(report)
+        for transport, peers in report.fallbacks.items():
+            self.tally.count("fallbacks", transport, peers)
+
+    def finish(self, request: Any) -> dict[str, Any]:
+        """Returns the reply's `kv_transfer_params`."""
+        load = self.loads.remove(request.request_id)
+        ticket = self._tickets.pop(request.request_id, None)
+        if request.status in _COMPLETED:
+            self._save(load)
+        elif ticket:
+            self.offers.revoke(ticket)
+            ticket = None
+        if ticket:
+            self.describer.offered(request, partial(self.loads.release, ticket))
+        self.describer.ended(request)
+        return reply(load.handoff, ticket)
+
+    def close(self) -> None:
+        self.describer.close()
+        if self.stored:
+            self.stored.close()
+
+    def _save(self, load: Load) -> None:
+        """The prompt and the answer, but no token that is still in flight or was only drafted."""
+        request = load.request
+        settled = request.num_computed_tokens - request.num_in_flight_tokens
+        tokens = min(settled, request.num_tokens - 1) // ENTRY_TOKENS * ENTRY_TOKENS
+        if self.stored and load.prompt and tokens > load.stored and self.stored.takes():
+            prompt = replace(load.prompt, tokens=request.all_token_ids[:tokens])
+            put = partial(self.stored.put, prompt, load.stored, self.offers.revoke)
+            self.offers.open(request.request_id, prompt, on_open=put)
+
+    def _describe(self) -> WorkerInfo:
+        blocks, totals = self._pool.num_gpu_blocks - 1, self.tally.totals  # One is vLLM's null.
+        pulled = totals("pulled_tokens")
+        return WorkerInfo(
+            role=self._role,
+            layout=self._layouts[0],
+            other_ranks=tuple(self._layouts[1:]),
+            max_model_len=self._config.model_config.max_model_len,
+            blocks_total=blocks,
+            blocks_in_use=blocks - self._pool.get_num_free_blocks(),
+            leases=len(self.offers),
+            requests_total=self._requests,
+            prompt_tokens_computed=self._computed,
+            tokens_pulled=sum(pulled.values()) - pulled.get("store", 0),
+            pull_failures=totals("pull_failures"),
+            fallbacks=totals("fallbacks"),
+            instance=self._instance,
+            max_requests=max(2 * self._config.scheduler_config.max_num_seqs, _FEWEST_REQUESTS),
+            allow_lossy=self._settings.allow_lossy,
+            store=dict.fromkeys(_STORE_EVENTS, 0) | totals("store") if self.stored else {},
+        )

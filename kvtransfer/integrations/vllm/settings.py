@@ -1,0 +1,67 @@
+"""The options in `kv_connector_extra_config`, and the ports that follow from `kv_port`."""
+
+import os
+from typing import Any, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from kvtransfer.errors import ConfigError
+from kvtransfer.rpc.channel import PEER_TIMEOUT
+from kvtransfer.rpc.trust import Address
+
+_LAST_PORT = 65535
+
+
+class Settings(BaseModel):
+    """Trust is not among them: it comes from the environment, and never from a command line."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    host: str = "127.0.0.1"
+    advertise_host: str | None = None
+    transport: str = "auto"
+    ucx_devices: str | None = None
+    allow_lossy: bool = False
+    verify_checksums: bool = False
+    threads: int | None = Field(None, ge=1)
+    peer_timeout: float = PEER_TIMEOUT
+    lease_ttl: float = PEER_TIMEOUT
+    store: str | None = None
+    store_timeout: float = Field(5.0, gt=0, lt=1e6)
+
+    @classmethod
+    def of(cls, config: Any) -> Self:
+        """What vLLM's config does not give comes from KVTRANSFER_<OPTION>."""
+        found = {name: os.environ.get(f"KVTRANSFER_{name.upper()}") for name in cls.model_fields}
+        given = {name: text for name, text in found.items() if text}
+        try:
+            settings = cls(**given | config.kv_transfer_config.kv_connector_extra_config)
+        except ValidationError as error:
+            problem = error.errors()[0]
+            raise ConfigError(
+                f"option {problem['loc'][0]} of kv_connector_extra_config: {problem['msg']}; "
+                f"the options are {', '.join(cls.model_fields)}"
+            ) from None
+        if settings.store:
+            Address.parse(settings.store)
+        return settings
+
+    def address(self, config: Any, rank: int | None = None) -> Address:
+        """The scheduler's, or a rank's for its leases. The rank's data takes the next port."""
+        parallel, first = config.parallel_config, config.kv_transfer_config.kv_port
+        span = 1 + 2 * parallel.tensor_parallel_size * parallel.pipeline_parallel_size
+        port = first + parallel.data_parallel_index * span
+        if first < 1 or port + span - 1 > _LAST_PORT:
+            raise ConfigError(f"kv_port is {first}; this engine needs {span} ports from {port} on")
+        return Address(self.host.strip("[]"), port if rank is None else port + 1 + 2 * rank)
+
+
+def check_supported(config: Any) -> None:
+    if config.model_config.enable_sleep_mode:
+        raise ConfigError(
+            "sleep mode takes away memory that peers have mapped; drop --enable-sleep-mode"
+        )
+    if config.parallel_config.prefill_context_parallel_size > 1:
+        raise ConfigError(
+            "prefill context parallelism is not supported; drop --prefill-context-parallel-size"
+        )

@@ -1,0 +1,55 @@
+"""An instance takes most of a minute to start, so tests share them, each with its own prompts."""
+
+import importlib.util
+from contextlib import ExitStack
+
+import pytest
+
+from tests.checkpoints import SMOLLM2
+from tests.store.conftest import start_backend
+from tests.store.stores import start
+from tests.vllm.instances import Instance, started
+from tests.vllm.models import MLA_OPTIONS, write_mla
+
+if importlib.util.find_spec("vllm") is None:  # These import it.
+    collect_ignore = ["test_layouts.py", "test_scheduler.py", "test_start.py"]
+
+SMOL_OPTIONS = [
+    *("--served-model-name", "smol", "--max-model-len", 2048),
+    *("--enable-auto-tool-choice", "--tool-call-parser", "hermes"),
+]
+
+
+@pytest.fixture(scope="session")
+def smol():
+    """SmolLM2's prefill and decode in bfloat16, each with its rank in a process of its own."""
+    apart = {"VLLM_ENABLE_V1_MULTIPROCESSING": "1"}
+    roles = "kv_producer", "kv_consumer"
+    with started(*(Instance(SMOLLM2, role, *SMOL_OPTIONS, env=apart) for role in roles)) as pair:
+        yield pair
+
+
+@pytest.fixture(scope="session")
+def half():
+    """SmolLM2's decode in float16, which was not allowed to convert."""
+    with Instance(SMOLLM2, "kv_consumer", *SMOL_OPTIONS, "--dtype", "float16") as decode:
+        yield decode.ready()
+
+
+@pytest.fixture(scope="session")
+def mooncake_stores():
+    """The addresses of two stores that share nothing but a Mooncake Store."""
+    with ExitStack() as stack:
+        backend = start_backend("mooncake", stack.enter_context).settings["backend"]
+        options = "--memory", "64MiB", "--backend", backend, "--insecure"
+        yield [start(stack.enter_context, *options)[1] for _ in range(2)]
+
+
+@pytest.fixture(scope="session")
+def mla(tmp_path_factory, mooncake_stores):
+    """A small MLA model's prefill and decode. Prompts of 256 tokens or more reach the stores."""
+    model = write_mla(tmp_path_factory.mktemp("mla"))
+    pairs = zip(("kv_producer", "kv_consumer"), mooncake_stores, strict=True)
+    instances = [Instance(model, r, *MLA_OPTIONS, store=s, store_timeout=60) for r, s in pairs]
+    with started(*instances) as pair:
+        yield pair

@@ -1,0 +1,196 @@
+"""Real vLLM servers on the CPU, started through its command line as a user starts them."""
+
+import json
+import os
+import random
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+import httpx
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.waiting import wait_until
+
+START_SECONDS = 600
+_ROOT = Path(__file__).parents[2]
+_PORTS = 10
+ENVIRONMENT = {
+    "PYTHONPATH": os.pathsep.join([str(_ROOT), str(_ROOT / "services")]),
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "UCX_NET_DEVICES": "lo",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "OMP_NUM_THREADS": "1",
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # One rank then shares its scheduler's process.
+}
+_OPTIONS = [
+    *("--host", "127.0.0.1", "--enforce-eager", "--gpu-memory-utilization", 0.01),
+    *("--max-model-len", 1024, "--max-num-seqs", 16, "--kv-cache-memory-bytes", 128 << 20),
+    "--enable-prompt-tokens-details",
+]
+_taken = set()
+
+
+def free_ports():
+    """The first of some free ports in a row, below those that the system hands out."""
+    while True:
+        first = random.SystemRandom().randrange(20_000, 32_000, _PORTS)
+        with suppress(OSError), ExitStack() as probes:
+            for port in range(first, first + _PORTS):
+                probes.enter_context(socket.socket()).bind(("127.0.0.1", port))
+            if first not in _taken:
+                _taken.add(first)
+                return first
+
+
+class Server:
+    """A program of this environment that serves OpenAI's API. Leaving its block kills it."""
+
+    def __init__(self, port, program, *arguments, env=None):
+        self.url = f"http://127.0.0.1:{port}"
+        self.http = httpx.Client(base_url=self.url, timeout=120, trust_env=False)
+        self._folder = tempfile.TemporaryDirectory()
+        self._log = Path(self._folder.name, "output")
+        with self._log.open("w") as log:
+            self.process = subprocess.Popen(
+                [Path(sys.executable).with_name(program), *map(str, arguments)],
+                env=os.environ | ENVIRONMENT | (env or {}),
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=subprocess.STDOUT,
+                process_group=0,
+            )
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.kill()
+        self.http.close()
+        self._folder.cleanup()
+
+    @property
+    def output(self):
+        return self._log.read_text()
+
+    def ready(self):
+        def healthy():
+            assert self.process.poll() is None, self.output
+            with suppress(httpx.TransportError):
+                return self.http.get("/health").status_code == 200
+            return False
+
+        # Connecting to a closed port is far cheaper than a failed request.
+        wait_until(lambda: self.process.poll() is not None or self._listens(), START_SECONDS)
+        wait_until(healthy, START_SECONDS)
+        return self
+
+    def _listens(self):
+        with socket.socket() as probe:
+            return not probe.connect_ex(("127.0.0.1", self.http.base_url.port))
+
+    def signal(self, number):
+        """To all of its processes."""
+        with suppress(ProcessLookupError):
+            os.killpg(self.process.pid, number)
+
+    def kill(self):
+        if self.process.returncode is None:
+            self.signal(signal.SIGKILL)
+            self.process.wait()
+
+    @contextmanager
+    def frozen(self):
+        self.signal(signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            self.signal(signal.SIGCONT)
+
+    def post(self, prompt, **fields):
+        body = {"prompt": prompt, "temperature": 0, "max_tokens": 12, "ignore_eos": True}
+        return self.http.post("/v1/completions", json=body | {"return_token_ids": True} | fields)
+
+    def complete(self, prompt, **fields):
+        """A greedy completion, with its token ids."""
+        response = self.post(prompt, **fields)
+        assert response.status_code == 200, f"{response.text}\n{self.output[-8000:]}"
+        return response.json()
+
+
+class Instance(Server):
+    """`vllm serve` with our connector, whose options are the keywords. Call `ready` on it."""
+
+    def __init__(self, model, role, *options, env=None, **extra):
+        port = free_ports()
+        self.model, self.kv_port = model, port + 1
+        config = {
+            "kv_connector": "KVTransferConnector",
+            "kv_connector_module_path": "kvtransfer.integrations.vllm",
+            "kv_role": role,
+            "kv_port": self.kv_port,
+            "kv_load_failure_policy": "recompute",
+            "kv_connector_extra_config": {"lease_ttl": 30} | extra,  # Tests share few cores.
+        }
+        options = *_OPTIONS, "--port", port, "--kv-transfer-config", json.dumps(config), *options
+        super().__init__(port, "vllm", "serve", model, *options, env=env)
+
+    def prefill(self, prompt, **fields):
+        """The first leg. Returns what the second takes as `kv_transfer_params`."""
+        fields |= {"max_tokens": 1, "kv_transfer_params": {"do_remote_decode": True}}
+        return self.complete(prompt, **fields)["kv_transfer_params"]
+
+    def warm(self, prompt, **fields):
+        """The tokens of this instance alone, once it has the prompt in its prefix cache."""
+        self.complete(prompt, **fields | {"max_tokens": 1})
+        return tokens_of(self.complete(prompt, **fields))
+
+    def metric(self, name, **labels):
+        """The sum of the samples of `vllm:NAME` that have those labels."""
+        return sum(
+            sample.value
+            for family in text_string_to_metric_families(self.http.get("/metrics").text)
+            for sample in family.samples
+            if sample.name == f"vllm:{name}" and labels.items() <= sample.labels.items()
+        )
+
+    def wait_idle(self, timeout=20):
+        """No block is in use and no lease remains. The default is less than a lease's life."""
+        names = "kv_cache_usage_perc", "kvtransfer_leases", "num_requests_waiting"
+        wait_until(lambda: not any(map(self.metric, names)), timeout)
+
+
+@contextmanager
+def started(*servers):
+    """They start side by side."""
+    with ExitStack() as stack:
+        for server in servers:
+            stack.enter_context(server)
+        yield [server.ready() for server in servers]
+
+
+def tokens_of(reply):
+    return reply["choices"][0]["token_ids"]
+
+
+def handoff_of(reply):
+    return reply["kv_transfer_params"]["kv_transfer"]
+
+
+@contextmanager
+def vllm_router(prefill, decode):
+    port = free_ports()
+    options = [
+        *("--vllm-pd-disaggregation", "--prefill", prefill.url, "--decode", decode.url),
+        *("--port", port, "--prometheus-host", "127.0.0.1", "--prometheus-port", port + 1),
+        *("--policy", "round_robin", "--worker-startup-check-interval", 1),
+    ]
+    with Server(port, "vllm-router", *options) as router:
+        yield router.ready()
