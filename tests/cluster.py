@@ -17,24 +17,26 @@ from prometheus_client.parser import text_string_to_metric_families
 from tests.waiting import wait_until
 
 START_SECONDS = 180
-_ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parent.parent
 
 
-class Program:
-    """One run of `kvtransfer`. Leaving its block kills it, if it still runs."""
+def environment(**more):
+    """This process's, in which Python finds this tree."""
+    roots = [str(ROOT), str(ROOT / "services"), os.environ.get("PYTHONPATH")]
+    return os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, roots))} | more
 
-    def __init__(self, *arguments, env=None, prefix=()):
-        self.arguments = arguments
+
+class Process:
+    """A command whose output is kept. Leaving its block kills it, if it still runs."""
+
+    def __init__(self, command, env=os.environ, stdin=subprocess.DEVNULL):
         self._folder = tempfile.TemporaryDirectory()
         self._log = Path(self._folder.name, "output")
-        self._mark = uuid.uuid4().hex
-        roots = [str(_ROOT), str(_ROOT / "services"), os.environ.get("PYTHONPATH")]
-        ours = {"PYTHONPATH": os.pathsep.join(filter(None, roots)), "TEST_RUN": self._mark}
         with self._log.open("w") as log:
             self.process = subprocess.Popen(
-                [*prefix, sys.executable, "-m", "kvtransfer_services", *map(str, arguments)],
-                env=os.environ | ours | (env or {}),
-                stdin=subprocess.DEVNULL,
+                list(map(str, command)),
+                env=env,
+                stdin=stdin,
                 stdout=log,
                 stderr=subprocess.STDOUT,
                 process_group=0,
@@ -51,7 +53,7 @@ class Program:
 
     @property
     def output(self):
-        return self._log.read_text()
+        return self._log.read_text(errors="replace")
 
     def check_running(self):
         assert self.process.poll() is None, self.output
@@ -64,6 +66,15 @@ class Program:
 
     def finish(self):
         return self.process.wait(START_SECONDS)
+
+
+class Program(Process):
+    """One run of `kvtransfer`."""
+
+    def __init__(self, *arguments, env=None, prefix=()):
+        self.arguments, self._mark = arguments, uuid.uuid4().hex
+        command = [*prefix, sys.executable, "-m", "kvtransfer_services", *arguments]
+        super().__init__(command, environment(TEST_RUN=self._mark, **env or {}))
 
     def press_ctrl_c(self):
         os.killpg(self.process.pid, signal.SIGINT)

@@ -15,7 +15,7 @@ from kvtransfer_services.worker.settings import WorkerSettings
 @pytest.fixture
 def run(monkeypatch):
     """Runs the program in this process, and returns its exit status."""
-    monkeypatch.setattr(serving, "_log_to_stderr", lambda: None)
+    monkeypatch.setattr(serving, "_become_daemon", lambda: None)
 
     def run(*arguments, **env):
         monkeypatch.setattr(sys, "argv", ["kvtransfer", *map(str, arguments)])
@@ -83,6 +83,8 @@ def test_settings_reach_a_child_with_no_secret_among_its_arguments(run, served, 
         ("router --model m --decode 127.0.0.1:1 --max-queued -1", "--max-queued is -1"),
         ("router --model m --decode 127.0.0.1:1 --queue-timeout nan", "--queue-timeout is nan"),
         ("decode --model m --port 1 --shutdown-timeout -1", "--shutdown-timeout is -1"),
+        ("decode --model m --port 0 --http-port 0", "--http-port is 0"),
+        ("store --port 0 --http-port 70000", "--http-port is 70000"),
         ("up --model m --decode 0", "--decode is 0"),
         ("up --model m --port 70000", "--port is 70000"),
         ("demo --max-tokens 0", "--max-tokens is 0"),

@@ -1,12 +1,10 @@
 import json
-import os
 from pathlib import Path
 
 import pytest
 import torch
 
 from kvtransfer.errors import ConfigError, UnsupportedModelError
-from kvtransfer_services.engine import memory
 from kvtransfer_services.engine.resolve import resolve
 from kvtransfer_services.engine.settings import EngineSettings
 
@@ -86,19 +84,6 @@ def test_the_default_pool_follows_free_memory_and_is_logged(llama, start, monkey
         assert start(llama, num_blocks=None).pool.total == blocks
         assert f"has {blocks} blocks of 16 tokens" in caplog.text
         assert f"max_model_len is {16 * blocks}" in caplog.text
-
-
-def test_a_container_limit_bounds_free_memory(tmp_path, monkeypatch):
-    monkeypatch.setattr(memory, "_CGROUP", tmp_path)
-    (tmp_path / "memory.stat").write_text("anon 300\nfile 5000\nshmem 200\n")
-    (tmp_path / "memory.max").write_text("9000\n")
-    assert memory.free_bytes(torch.device("cpu")) == 8500
-    (tmp_path / "memory.max").write_text("max\n")
-    assert (
-        9000
-        < memory.free_bytes(torch.device("cpu"))
-        < os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    )
 
 
 def test_the_default_dtype_suits_the_device(device, resolved):

@@ -8,6 +8,7 @@ import pytest
 
 from kvtransfer import WorkerClient
 from kvtransfer.errors import ConfigError
+from kvtransfer_services.monitor import Monitor
 from kvtransfer_services.worker.daemon import serve
 from kvtransfer_services.worker.settings import WorkerSettings
 from tests.checkpoints import random_prompt, reference_tokens
@@ -17,10 +18,12 @@ PROMPT = random_prompt(40)
 DAEMON = """
 import logging, sys
 from kvtransfer_services.worker.settings import WorkerSettings
+from kvtransfer_services.monitor import Monitor
 assert "torch" not in sys.modules
 from kvtransfer_services.worker.daemon import serve
 logging.basicConfig(level=logging.INFO, format="%(message)s")
-serve(WorkerSettings(role="prefill", model=sys.argv[1], device=sys.argv[2], port=0, num_blocks=8))
+model, device = sys.argv[1:]
+serve(WorkerSettings(role="prefill", model=model, device=device, port=0, num_blocks=8), Monitor())
 assert "transformers" not in sys.modules
 """
 
@@ -65,7 +68,10 @@ def test_a_busy_port_is_reported_before_the_model_is_opened(flag, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as occupant:
         port = occupant.getsockname()[1]
         with pytest.raises(ConfigError, match=f"{port}: Address already in use"):
-            serve(WorkerSettings(role="decode", model=str(tmp_path), **{"port": 0, flag: port}))
+            serve(
+                WorkerSettings(role="decode", model=str(tmp_path), **{"port": 0, flag: port}),
+                Monitor(),
+            )
 
 
 @pytest.mark.parametrize(
@@ -81,4 +87,7 @@ def test_a_busy_port_is_reported_before_the_model_is_opened(flag, tmp_path):
 )
 def test_bad_settings_are_reported_before_the_model_is_opened(settings, message, tmp_path):
     with pytest.raises(ConfigError, match=message):
-        serve(WorkerSettings(**{"role": "decode", "model": str(tmp_path), "port": 0} | settings))
+        serve(
+            WorkerSettings(**{"role": "decode", "model": str(tmp_path), "port": 0} | settings),
+            Monitor(),
+        )

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, fields, replace
 
+from kvtransfer import host
 from kvtransfer.errors import ConfigError
 from kvtransfer.rpc.trust import Address, Trust
 from kvtransfer_services.cli.options import invocation, variable
@@ -79,7 +80,7 @@ def launch(blueprint: Blueprint, on_line: Callable[[str, str], None]) -> Iterato
             store = str(start("store", "store", blueprint.store)) if blueprint.store else None
             store = store or blueprint.worker.store
             found: dict[str, list[str]] = {"prefill": [], "decode": []}
-            for name, worker in blueprint.workers(len(os.sched_getaffinity(0))).items():
+            for name, worker in blueprint.workers(host.cores()).items():
                 found[worker.role].append(
                     str(start(name, worker.role, replace(worker, store=store)))
                 )
@@ -93,14 +94,14 @@ def launch(blueprint: Blueprint, on_line: Callable[[str, str], None]) -> Iterato
 
 
 @contextmanager
-def free_port(host: str) -> Iterator[int]:
+def free_port(on: str) -> Iterator[int]:
     """A free port, held so that no one else is given it while a child takes seconds to start.
 
     The child can still listen there, because this socket allows reuse and never listens itself.
     """
-    with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as holder:
+    with socket.socket(socket.AF_INET6 if ":" in on else socket.AF_INET) as holder:
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        holder.bind((host, 0))
+        holder.bind((on, 0))
         yield holder.getsockname()[1]
 
 

@@ -1,14 +1,20 @@
 """The commands that serve a model: the four daemons, and the two that start them together."""
 
 import logging
+import os
+import signal
 import sys
-from typing import Any
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any
 
 from kvtransfer.errors import ConfigError
 from kvtransfer_services.cli.options import option, options_of, settings_from, takes
 from kvtransfer_services.router.settings import RouterSettings
 from kvtransfer_services.store.settings import StoreSettings
 from kvtransfer_services.worker.settings import WorkerSettings
+
+if TYPE_CHECKING:
+    from kvtransfer_services.monitor import Monitor
 
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -17,7 +23,7 @@ _SHARED = ("threads", "transport", "ucx_devices", "verify_checksums")
 _WORKER = options_of(WorkerSettings)
 # A local cluster's workers listen on loopback, on ports of its choosing.
 _LOCAL_WORKER = options_of(
-    WorkerSettings, omit=("host", "port", "advertise_host", "data_port", "insecure")
+    WorkerSettings, omit=("host", "port", "advertise_host", "data_port", "http_port", "insecure")
 )
 
 
@@ -37,7 +43,7 @@ def decode(**values: Any) -> None:
 def router(**values: Any) -> None:
     """Serve the OpenAI API in front of running workers."""
     settings = settings_from(RouterSettings, values)
-    _log_to_stderr()
+    _become_daemon()
     from kvtransfer_services.router.daemon import serve
 
     serve(settings)
@@ -47,10 +53,10 @@ def router(**values: Any) -> None:
 def store(**values: Any) -> None:
     """Keep KV in memory and on disk, for workers of any layout."""
     settings = settings_from(StoreSettings, values)
-    _log_to_stderr()
-    from kvtransfer_services.store.daemon import serve
+    with _monitored(settings) as monitor:
+        from kvtransfer_services.store.daemon import serve
 
-    serve(settings)
+        serve(settings, monitor)
 
 
 @takes(
@@ -102,19 +108,27 @@ def _local_worker(values: dict[str, Any]) -> WorkerSettings:
 
 
 def _work(settings: WorkerSettings) -> None:
-    _log_to_stderr()
+    with _monitored(settings) as monitor:
+        from kvtransfer_services.worker.daemon import serve
+
+        serve(settings, monitor)
+
+
+def _monitored(settings: WorkerSettings | StoreSettings) -> "AbstractContextManager[Monitor]":
+    """Importing torch takes seconds, and neither a probe nor a busy port need wait for it."""
+    _become_daemon()
     from kvtransfer.rpc.server import check_port
     from kvtransfer.rpc.trust import Address
+    from kvtransfer_services.monitor import monitored
 
-    # Importing torch takes seconds, and a busy port need not wait for it.
-    check_port(Address(settings.host, settings.port), settings.trust)
-    from kvtransfer_services.worker.daemon import serve
-
-    serve(settings)
+    check_port(Address(host := settings.host.strip("[]"), settings.port), settings.trust)
+    return monitored(host, settings.http_port, settings.trust)
 
 
-def _log_to_stderr() -> None:
-    """Our progress, and only the warnings of the libraries."""
+def _become_daemon() -> None:
+    # A container's first process would ignore the signal until it had a handler of its own.
+    signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
+    # Our progress, and only the warnings of the libraries.
     logging.basicConfig(
         stream=sys.stderr, format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S"
     )

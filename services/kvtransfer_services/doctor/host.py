@@ -37,7 +37,8 @@ def _locked_memory() -> Finding:
         "locked memory",
         False,
         f"limited to {limit / 2**20:g} MiB, and RDMA locks the whole pool; "
-        "run `ulimit -l unlimited`, or give the container the IPC_LOCK capability",
+        "run `ulimit -l unlimited`, or lift the container's memlock limit (IPC_LOCK serves only "
+        "root)",
     )
 
 

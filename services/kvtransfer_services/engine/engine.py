@@ -15,7 +15,7 @@ from queue import SimpleQueue
 
 import torch
 
-from kvtransfer import PagedCache
+from kvtransfer import PagedCache, host
 from kvtransfer.client import Sampling, Step
 from kvtransfer.client.values import check_logprobs
 from kvtransfer.errors import ConfigError, KVTransferError
@@ -41,8 +41,7 @@ _CLOSE_TIMEOUT = 60.0
 class Engine:
     def __init__(self, settings: EngineSettings) -> None:
         resolved = resolve(settings)
-        if settings.threads:
-            torch.set_num_threads(settings.threads)
+        torch.set_num_threads(settings.threads or min(torch.get_num_threads(), host.cores()))
         if resolved.device.type == "cpu":
             keep_freed_memory()
         self.limits = _limits(settings, resolved)
@@ -53,6 +52,8 @@ class Engine:
             self.pool, settings.max_num_seqs, settings.max_num_batched_tokens
         )
         self.prompt_tokens_computed = 0
+        self.failure: KVTransferError | None = None
+        """Why it has stopped for good. Only a new process can serve again."""
         self._jobs: dict[Request, Job] = {}
         self._orders: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="kvtransfer-engine", daemon=True)
@@ -137,12 +138,19 @@ class Engine:
     # All that follows runs on the engine's thread.
 
     def _run(self) -> None:
-        with _on(self.cache.device):
-            self._loop()
+        try:
+            with _on(self.cache.device):
+                self._loop()
+        except Exception as error:
+            log.exception("the engine has failed")
+            self.failure = KVTransferError(f"the engine has failed: {error}")
+            for job in self._jobs.values():
+                job.post(self.failure)
 
     def _loop(self) -> None:
         spans: list[Span] = []
         while True:
+            _check_device(self.cache.device)
             # With nothing to run, only an order can change that, so sleep until one comes.
             idle = not spans
             while idle or not self._orders.empty():
@@ -236,6 +244,12 @@ def _on(device: torch.device) -> AbstractContextManager[object]:
     return torch.cuda.device(device if device.type == "cuda" else -1)
 
 
+def _check_device(device: torch.device) -> None:
+    """A kernel's fault, in a step or in a transfer, fails every later CUDA call of the process."""
+    if device.type == "cuda":
+        torch.cuda.current_stream(device).query()
+
+
 def _limits(settings: EngineSettings, resolved: Resolved) -> Limits:
     if resolved.max_model_len == resolved.model.max_positions:
         remedy = "use a model with a longer context"
@@ -262,12 +276,14 @@ def _load(settings: EngineSettings, resolved: Resolved) -> tuple[Runner, PagedCa
             f"{device} ran out of memory; lower --num-blocks, or choose another --device"
         ) from error
     log.info(
-        "the KV pool on %s has %d blocks of %d tokens (%.0f MiB of %s); max_model_len is %d",
+        "the KV pool on %s has %d blocks of %d tokens (%.0f MiB of %s); max_model_len is %d; "
+        "threads: %d",
         device,
         blocks,
         settings.block_size,
         blocks * resolved.layout.bytes_per_block / 2**20,
         resolved.layout.planes[0].dtype,
         resolved.max_model_len,
+        torch.get_num_threads(),
     )
     return runner, cache

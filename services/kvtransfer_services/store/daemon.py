@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import Self
 
 import grpc
+import torch
 
-from kvtransfer import Connector, PagedCache, Ticket
+from kvtransfer import Connector, PagedCache, Ticket, host
 from kvtransfer.connector.routes import check_transport, resolve_ucx_devices
 from kvtransfer.errors import InvalidRequestError
 from kvtransfer.kernels.cpu import CpuKernel
@@ -28,9 +29,11 @@ from kvtransfer.store.remote import Remote
 from kvtransfer.store.sizes import parse_size
 from kvtransfer.store.store import Store
 from kvtransfer.store.tier import Tier
+from kvtransfer_services.monitor import Monitor
 from kvtransfer_services.store.settings import StoreSettings
 
 _KEY_BYTES = 32
+_DEFAULT_MEMORY = 4 << 30
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +54,7 @@ class StoreDaemon:
                 disk = Disk(Path(settings.disk).expanduser(), limit)
                 tiers.insert(0, resources.enter_context(closing(disk)))
                 log.info("%s holds %d entries", settings.disk, disk.stats.entries)
-            pools = Pools(parse_size("--memory", settings.memory), partial(_connector, settings))
+            pools = Pools(_memory(settings), partial(_connector, settings))
             self._store = Store(resources.enter_context(closing(pools)), tiers)
             CpuKernel(1).close()  # It is compiled now, and not for the first request.
             server = Server(listen, trust, [Service(pb.DESCRIPTOR.services_by_name["Store"], self)])
@@ -100,6 +103,14 @@ def _keys(request: pb.Keys) -> list[bytes]:
     return [data[start : start + _KEY_BYTES] for start in range(0, len(data), _KEY_BYTES)]
 
 
+def _memory(settings: StoreSettings) -> int:
+    if settings.memory is not None:
+        return parse_size("--memory", settings.memory)
+    size = min(_DEFAULT_MEMORY, max(host.free_memory() // 2, 1))
+    log.info("the memory tier takes %d MiB", size >> 20)
+    return size
+
+
 def _listen(settings: StoreSettings, port: int) -> Address:
     return Address(settings.host.strip("[]"), port)
 
@@ -119,11 +130,17 @@ def _connector(settings: StoreSettings, cache: PagedCache, number: int) -> Conne
     )
 
 
-def serve(settings: StoreSettings) -> None:
+def serve(settings: StoreSettings, monitor: Monitor) -> None:
     """Block until SIGINT or SIGTERM. A finished put is on disk, so nothing needs draining."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    torch.set_num_threads(settings.threads or min(torch.get_num_threads(), host.cores()))
+    monitor.wait_for("its tiers")
     with suppress(KeyboardInterrupt), StoreDaemon(settings) as daemon:
+        monitor.become("ready")
         log.info("store ready on %s", daemon.address)
-        while True:
-            time.sleep(0.2)  # A signal that lands on another thread ends no wait.
+        try:
+            while True:
+                time.sleep(0.2)  # A signal that lands on another thread ends no wait.
+        finally:
+            monitor.become("draining")
     log.info("store stopped")

@@ -11,13 +11,14 @@ from kvtransfer.store.sizes import parse_size
 class StoreSettings:
     port: int
     """0 picks a free port."""
-    memory: str = "4GiB"
+    memory: str | None = None
     disk: str | None = None
     disk_size: str = "100GiB"
     backend: str | None = field(default=None, repr=False)
     host: str = "127.0.0.1"
     advertise_host: str | None = None
     pool_port: int = 0
+    http_port: int | None = None
     transport: str = "auto"
     ucx_devices: str | None = None
     threads: int | None = None
@@ -25,7 +26,8 @@ class StoreSettings:
     trust: Trust = field(default_factory=Trust.from_environment)
 
     def __post_init__(self) -> None:
-        parse_size("--memory", self.memory)
+        if self.memory is not None:
+            parse_size("--memory", self.memory)
         parse_size("--disk-size", self.disk_size)
         for flag, port, most in (
             ("--port", self.port, 65535),

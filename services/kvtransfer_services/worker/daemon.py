@@ -4,6 +4,7 @@ import logging
 import signal
 import time
 
+from kvtransfer_services.monitor import Monitor
 from kvtransfer_services.worker.settings import WorkerSettings
 from kvtransfer_services.worker.worker import Worker
 
@@ -16,19 +17,25 @@ class _Terminated(KeyboardInterrupt):
     pass
 
 
-def serve(settings: WorkerSettings) -> None:
+def serve(settings: WorkerSettings, monitor: Monitor) -> None:
     """Block until a signal: SIGTERM drains first, and SIGINT stops at once.
 
-    What the user must fix is raised as a ConfigError.
+    What the user must fix is raised as a ConfigError. A failed engine's error is raised too, so
+    that routers go elsewhere and the supervisor starts a new process.
     """
     previous = {number: signal.signal(number, _interrupt) for number in _SIGNALS}
     try:
+        monitor.wait_for("the model")
         with Worker(settings) as worker:
             try:
+                monitor.become("ready")
                 log.info("%s worker ready on %s", settings.role, worker.address)
-                while True:
+                while not worker.engine.failure:
                     time.sleep(0.2)  # A signal that lands on another thread ends no wait.
+                monitor.become("failed")
+                raise worker.engine.failure
             except _Terminated:
+                monitor.become("draining")
                 _drain(worker, settings)
     except KeyboardInterrupt:
         pass

@@ -21,6 +21,7 @@ class WorkerSettings(EngineSettings):
     host: str = "127.0.0.1"
     advertise_host: str | None = None
     data_port: int = 0
+    http_port: int | None = None
     transport: str = "auto"
     ucx_devices: str | None = None
     allow_lossy: bool = False

@@ -4,6 +4,7 @@ import logging
 import threading
 from collections import Counter
 from contextlib import ExitStack, suppress
+from functools import partial
 from queue import Empty, Full, Queue
 
 from kvtransfer import Connector, Prompt, StoreClient, Ticket
@@ -34,11 +35,21 @@ class Stored:
         assert settings.store
         self.timeout, self._stall_timeout = settings.store_timeout, settings.stall_timeout
         self._engine, self._connector = engine, connector
-        self._client = StoreClient(settings.store, engine.cache.layout, trust=settings.trust)
+        dial = partial(StoreClient, settings.store, engine.cache.layout, trust=settings.trust)
+        self._client = dial()
         self._backlog = Queue[Prompt](_BACKLOG)
         self._counts, self._lock = Counter(dict.fromkeys(_COUNTERS, 0)), threading.Lock()
         self._down, self._saving, self._closed = False, True, threading.Event()
         threading.Thread(target=self._write_behind, name="kvtransfer-store", daemon=True).start()
+        threading.Thread(target=self._greet, args=[dial(), settings.store], daemon=True).start()
+
+    def _greet(self, client: StoreClient, address: str) -> None:
+        """On a channel of its own, since one that has failed then fails its calls for a while."""
+        try:
+            with client:
+                client.stats(timeout=self.timeout)
+        except KVTransferError as error:
+            log.info("waiting for the store %s, and serving without it: %s", address, error)
 
     @property
     def counts(self) -> dict[str, int]:

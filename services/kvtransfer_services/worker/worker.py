@@ -10,6 +10,7 @@ from typing import Self
 import grpc
 
 from kvtransfer import Connector, Prompt, Sampling, Ticket, WorkerInfo
+from kvtransfer.client.reports import Reporter
 from kvtransfer.connector.routes import check_transport, resolve_ucx_devices
 from kvtransfer.errors import (
     InvalidRequestError,
@@ -27,7 +28,6 @@ from kvtransfer_services.worker.call import Call
 from kvtransfer_services.worker.counters import Counters
 from kvtransfer_services.worker.decode import decode, score
 from kvtransfer_services.worker.prefill import prefill
-from kvtransfer_services.worker.reports import Reporter
 from kvtransfer_services.worker.roster import Roster
 from kvtransfer_services.worker.settings import WorkerSettings
 from kvtransfer_services.worker.stored import Stored

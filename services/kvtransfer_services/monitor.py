@@ -1,0 +1,109 @@
+"""A daemon's plain HTTP port, for probes. It loads no torch, so it answers from the start."""
+
+import json
+import socket
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from http.server import BaseHTTPRequestHandler
+from socketserver import ThreadingTCPServer
+from typing import Any
+
+from kvtransfer.errors import ConfigError
+from kvtransfer.rpc.server import check_port
+from kvtransfer.rpc.trust import Address, Trust
+
+_CONNECTIONS = 64
+_PATIENCE = 2.0
+"""Seconds for a client to say what it wants."""
+
+
+@dataclass(frozen=True)
+class Page:
+    status: int
+    body: bytes
+    content_type: str = "application/json"
+
+
+class Monitor:
+    """What a daemon says of itself. It asks for no token, so no page may hold a secret."""
+
+    def __init__(self) -> None:
+        self.pages: dict[str, Callable[[], Page]] = {"/health": self._health, "/ready": self._ready}
+        self._state: Mapping[str, object] = {"status": "waiting", "waiting_for": ["torch"]}
+
+    def wait_for(self, what: str) -> None:
+        self._state = {"status": "waiting", "waiting_for": [what]}
+
+    def become(self, status: str) -> None:
+        """One of "ready", "draining" and "failed"."""
+        self._state = {"status": status}
+
+    def _health(self) -> Page:
+        failed = self._state["status"] == "failed"
+        return _verdict(not failed, self._state if failed else {"status": "ok"})
+
+    def _ready(self) -> Page:
+        state = self._state
+        return _verdict(state["status"] == "ready", state)
+
+
+def _verdict(good: bool, body: Mapping[str, object]) -> Page:
+    return Page(200 if good else 503, json.dumps(body).encode())
+
+
+@contextmanager
+def monitored(host: str, port: int | None, trust: Trust) -> Iterator[Monitor]:
+    """Without a port, nobody hears the monitor."""
+    monitor = Monitor()
+    if port is None:
+        yield monitor
+        return
+    if not 0 < port < 1 << 16:
+        raise ConfigError(f"--http-port is {port}; it must be from 1 to 65535")
+    check_port(listen := Address(host, port), trust)
+    with _Server(listen, monitor) as server:
+        threading.Thread(target=server.serve_forever, name="kvtransfer-http", daemon=True).start()
+        try:
+            yield monitor
+        finally:
+            server.shutdown()
+
+
+class _Server(ThreadingTCPServer):
+    allow_reuse_address = daemon_threads = True
+    request_queue_size = _CONNECTIONS
+
+    def __init__(self, listen: Address, monitor: Monitor) -> None:
+        self.address_family = socket.AF_INET6 if ":" in listen.host else socket.AF_INET
+        self.monitor, self._seats = monitor, threading.Semaphore(_CONNECTIONS)
+        super().__init__((listen.host, listen.port), _Handler)
+
+    def verify_request(self, *_: Any) -> bool:
+        return self._seats.acquire(blocking=False)
+
+    def finish_request(self, *connection: Any) -> None:
+        try:
+            with suppress(OSError):  # A prober hangs up when it has waited long enough.
+                super().finish_request(*connection)
+        finally:
+            self._seats.release()
+
+
+class _Handler(BaseHTTPRequestHandler):
+    server: _Server
+    timeout = _PATIENCE
+
+    def do_GET(self) -> None:
+        pages = self.server.monitor.pages
+        make = pages.get(self.path.partition("?")[0])
+        page = make() if make else Page(404, json.dumps({"pages": list(pages)}).encode())
+        self.send_response(page.status)
+        self.send_header("Content-Type", page.content_type)
+        self.send_header("Content-Length", str(len(page.body)))
+        self.end_headers()
+        self.wfile.write(page.body)
+
+    def log_message(self, *_: Any) -> None:
+        """Probes come every few seconds."""
