@@ -12,7 +12,7 @@ isolated = @PATH="$$PATH:/usr/sbin:/sbin:$(CURDIR)/build/valkey/bin"; \
 export HF_HUB_DISABLE_TELEMETRY = 1
 
 .PHONY: demo setup check proto test \
-	test-chaos test-deploy test-gpu test-network test-rdma test-store test-vllm
+	test-chaos test-deploy test-gpu test-network test-rdma test-store test-thorough test-vllm
 
 demo: setup
 	$(BIN)/kvtransfer demo
@@ -54,6 +54,9 @@ test-network: setup
 
 test-deploy: setup
 	tests/deploy/run $(BIN)/python
+
+test-thorough: setup
+	$(BIN)/python -m pytest -m thorough --numprocesses 2 --timeout 1800
 
 test-vllm: setup
 	tests/vllm/run $(BIN)/python

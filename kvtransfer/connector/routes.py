@@ -8,6 +8,8 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 
+from google.protobuf.message import DecodeError
+
 from kvtransfer.errors import ConfigError, TransportUnavailableError
 from kvtransfer.rpc.trust import Address, Trust
 from kvtransfer.transport import TRANSPORTS, Link, Remote, Site, rdma
@@ -87,7 +89,7 @@ class Routes:
             try:
                 self._prepare(name, named)
                 link = self._transports[name].connect(remote, endpoint(name, named), named)
-            except TransportUnavailableError as error:
+            except (TransportUnavailableError, DecodeError) as error:
                 refusals[name] = f"cannot read {remote.address} over {name}: {error}"
                 continue
             for refusal in refusals.values():

@@ -197,11 +197,12 @@ class ChunkLink:
             reply = pb.ChunkReply.FromString(frames[0].bytes)
         except DecodeError:
             reply = pb.ChunkReply()
-        if reply.reason:
-            raise from_reason(reply.reason, reply.message)
         payload = frames[-1].buffer
-        if (reply.id, reply.checksum) != (lane.landed + 1, checksum(request, payload)):
+        expected = lane.landed + 1, checksum(request + reply.reason.encode(), payload)
+        if (reply.id, reply.checksum) != expected:
             raise CorruptDataError(f"a chunk from {self.address} failed its checksum")
+        if reply.reason:
+            raise from_reason(reply.reason, str(payload, errors="replace"))
         return payload
 
     def close(self) -> None:

@@ -121,14 +121,13 @@ class ChunkServer:
             if not request.id:
                 return
             payload: Any = courier.deliver(self._check(connection, request))
-            reply.checksum = checksum(data, payload)
         except Exception as error:  # Whatever one request does, the others are still served.
             if isinstance(error, DecodeError):
                 error = CorruptDataError("a request for a chunk was damaged on its way")
             elif not isinstance(error, KVTransferError):
                 log.exception("could not pack a chunk")
-            reply.reason, reply.message = getattr(error, "reason", "transfer"), str(error)
-            payload = b""
+            reply.reason, payload = getattr(error, "reason", "transfer"), str(error).encode()
+        reply.checksum = checksum(data + reply.reason.encode(), payload)
         self._socket.send_multipart([connection, reply.SerializeToString(), payload])
 
     def _check(self, connection: bytes, request: pb.ChunkRequest) -> Chunk:

@@ -57,8 +57,9 @@ class LocalTransport(Transport):
                 "containers on one host need to share their PID and IPC namespaces"
             )
         own = _served.get(source.beacon.name)
-        described = self.site.cache.device, remote.layout, remote.blocks
-        if own is not None and (own.device, own.layout, own.blocks) == described:
+        if own is not None and own.device == self.site.cache.device:
+            if (own.layout, own.blocks) != (remote.layout, remote.blocks):
+                raise TransportUnavailableError("it names a pool of ours, and describes another")
             held = ExitStack()
             held.callback([own].clear)  # Keeps its memory until the link closes.
             return _LocalLink(own.addresses, _read_mapped, alive, held)

@@ -88,13 +88,11 @@ class ChunkRequest(_message.Message):
     def __init__(self, id: _Optional[int] = ..., lease: _Optional[bytes] = ..., pull: _Optional[bytes] = ..., planes: _Optional[bytes] = ..., head_start: _Optional[int] = ..., head_stop: _Optional[int] = ..., starts: _Optional[bytes] = ..., counts: _Optional[bytes] = ..., transport: _Optional[str] = ..., landed: _Optional[int] = ...) -> None: ...
 
 class ChunkReply(_message.Message):
-    __slots__ = ("id", "checksum", "reason", "message")
+    __slots__ = ("id", "checksum", "reason")
     ID_FIELD_NUMBER: _ClassVar[int]
     CHECKSUM_FIELD_NUMBER: _ClassVar[int]
     REASON_FIELD_NUMBER: _ClassVar[int]
-    MESSAGE_FIELD_NUMBER: _ClassVar[int]
     id: int
     checksum: int
     reason: str
-    message: str
-    def __init__(self, id: _Optional[int] = ..., checksum: _Optional[int] = ..., reason: _Optional[str] = ..., message: _Optional[str] = ...) -> None: ...
+    def __init__(self, id: _Optional[int] = ..., checksum: _Optional[int] = ..., reason: _Optional[str] = ...) -> None: ...
