@@ -43,9 +43,9 @@ def _rebuild(failed: Any, peer: object) -> errors.KVTransferError:
         return errors.PeerUnavailableError(f"{peer} did not answer in time")
     if failed.code() == StatusCode.RESOURCE_EXHAUSTED:
         # gRPC gives one code to too many calls, which passes, and to a message that never fits.
-        oversized = "larger than max" in failed.details()
-        kind = errors.InvalidRequestError if oversized else errors.OverloadedError
-        return kind(f"{peer} refused the call: {failed.details()}")
+        if "larger than max" in failed.details():  # Clients see this one, so it names no peer.
+            return errors.InvalidRequestError(f"a call is too large: {failed.details()}")
+        return errors.OverloadedError(f"{peer} refused the call: {failed.details()}")
     if failed.code() in (StatusCode.UNAVAILABLE, StatusCode.CANCELLED, StatusCode.UNIMPLEMENTED):
         return errors.PeerUnavailableError(f"{peer} is unavailable: {failed.details()}")
     return errors.KVTransferError(f"{peer} failed with {failed.code().name}: {failed.details()}")

@@ -36,7 +36,7 @@ class Node:
 
     def __init__(self, role, **settings):
         defaults = DEFAULTS | {"num_blocks": 20, "lease_ttl": 600}
-        self.worker = Worker(WorkerSettings(role=role, port=0, **defaults | settings))
+        self.worker = Worker(WorkerSettings(role=role, **{"port": 0} | defaults | settings))
         self.engine, self.connector = self.worker.engine, self.worker.connector
         poison(self.engine.cache)
         self.client = WorkerClient(self.worker.address, trust=settings.get("trust"))

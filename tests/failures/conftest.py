@@ -1,0 +1,1 @@
+from tests.worker.conftest import llama, start  # noqa: F401
