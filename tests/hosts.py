@@ -41,6 +41,7 @@ class Network(ExitStack):
 class Host:
     def __init__(self, pid, number):
         self.address, self.link = f"192.0.2.{number}", f"host{number}"
+        self.namespace = f"/proc/{pid}/ns/net"
         self.enter = ["nsenter", f"--target={pid}", "--net", "--preserve-credentials"]
         """The words that run a command on it."""
         outside = f"link add {self.link} up master hub type veth peer eth0 netns {pid}"

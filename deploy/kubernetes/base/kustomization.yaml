@@ -1,0 +1,28 @@
+# A router, the two roles of worker, and a store. Apply one of the overlays.
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+
+resources:
+  - router.yaml
+  - prefill.yaml
+  - decode.yaml
+  - store.yaml
+  - network-policy.yaml
+
+labels:
+  - pairs:
+      app.kubernetes.io/name: kvtransfer
+    includeSelectors: true
+
+# Every daemon's environment. Any option can be set here as KVTRANSFER_<OPTION>.
+configMapGenerator:
+  - name: kvtransfer
+    literals:
+      - KVTRANSFER_MODEL=HuggingFaceTB/SmolLM2-135M-Instruct
+      - KVTRANSFER_STORE=store:7100
+      - KVTRANSFER_TOKEN_FILE=/run/kvtransfer/token
+
+patches:
+  - path: daemon.yaml
+    target:
+      kind: Deployment|StatefulSet

@@ -1,0 +1,148 @@
+"""Clients that keep routers busy, and compare every answer with transformers' in float32."""
+
+import http.client
+import random
+import threading
+import time
+from collections import Counter, deque
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from json import loads
+from uuid import uuid4
+
+from tests.checkpoints import random_prompt, reference_logits, reference_tokens
+from tests.router.requests import begin
+from tests.waiting import wait_until
+
+_NEAR_TIE = 1e-3
+"""Between log-probabilities. Rounding stays well below it, and wrong KV does not."""
+
+
+@dataclass(frozen=True)
+class Turn:
+    prompt: list
+    tokens: list
+    logprobs: list
+
+
+def conversations(model, count):
+    """Of two turns each. None has a near-tie, so each has exactly one right answer."""
+    found, draw = [], random.Random(0)
+    while len(found) < count:
+        turns, prompt = [], []
+        for longest in (400, 200):
+            prompt = [*prompt, *random_prompt(draw.randrange(40, longest), draw.random())]
+            tokens = reference_tokens(model, prompt, draw.randrange(2, 20))
+            logits = reference_logits(model, prompt + tokens[:-1])[len(prompt) - 1 :]
+            best, second = logits.log_softmax(-1).topk(2).values.T
+            if (best - second).min() > _NEAR_TIE:
+                turns.append(Turn(prompt, tokens, best.tolist()))
+            prompt = prompt + tokens
+        if len(turns) == 2:
+            found.append(turns)
+    return found
+
+
+class Load:
+    """Half of the requests are new, and the others repeat or continue an earlier one.
+
+    Most are streamed, and some clients hang up after the first token.
+    """
+
+    def __init__(self, routers, conversations, seed=0, patience=60):
+        self.counts = Counter()
+        """Whole answers, by route and by transport too; and what else became of requests."""
+        self.problems, self.slowest = [], 0.0
+        self.open = Counter()
+        """The requests in progress at each router."""
+        self.lives = dict.fromkeys(routers, 0)
+        """Add one as a router is stopped and one once it is back. Only then may its calls break."""
+        self._conversations, self._draw = conversations, random.Random(seed)
+        self._patience, self._lock = patience, threading.Lock()
+        self._earlier = deque(maxlen=100)
+
+    @contextmanager
+    def running(self, clients):
+        stop = threading.Event()
+
+        def client():
+            while not stop.is_set():
+                self._request()
+
+        with ThreadPoolExecutor(clients) as pool:
+            running = [pool.submit(client) for _ in range(clients)]
+            try:
+                yield self
+            finally:
+                stop.set()
+        for each in running:
+            each.result()
+
+    def check(self):
+        assert not self.problems, f"{len(self.problems)} problems, the first: {self.problems[:5]}"
+
+    def await_answers(self, count):
+        goal = self.counts["answers"] + count
+        wait_until(lambda: self.check() or self.counts["answers"] >= goal, 10 * self._patience)
+
+    def _choose(self):
+        draw = self._draw
+        if self._earlier and draw.random() < 0.5:
+            turns, salt = draw.choice(self._earlier)
+            turn = draw.choice(turns)
+        else:
+            self._earlier.append((turns := draw.choice(self._conversations), salt := uuid4().hex))
+            turn = turns[0]
+        router = draw.choice([router for router, life in self.lives.items() if life % 2 == 0])
+        [way] = draw.choices(["stream", "whole", "hang up"], [16, 3, 1])
+        return router, self.lives[router], turn, salt, way
+
+    def _request(self):
+        with self._lock:
+            router, life, turn, salt, way = self._choose()
+            self.open[router] += 1
+        began, chunks, broken = time.monotonic(), [], None
+        try:
+            chunks.extend(self._ask(router, turn, salt, way))
+        except (OSError, http.client.HTTPException) as error:
+            broken = error
+        with self._lock:
+            self.open[router] -= 1
+            self.slowest = max(self.slowest, seconds := time.monotonic() - began)
+            outcome = "hang" if seconds >= self._patience else _judge(turn, chunks, way)
+            if outcome == "error" and self.lives[router] != life:
+                outcome = "broken by a stopped router"
+            self.counts[outcome] += 1
+            if outcome == "answers":
+                moved = chunks[-1]["kv_transfer"]
+                self.counts.update([moved["route"], f"over {moved['transport']}"])
+            elif outcome in ("wrong", "hang", "error"):
+                self.problems.append((time.strftime("%T"), outcome, broken or chunks[-1:]))
+
+    def _ask(self, router, turn, salt, way):
+        fields = {"prompt": turn.prompt, "max_tokens": len(turn.tokens), "cache_salt": salt}
+        fields |= {"temperature": 0, "ignore_eos": True, "logprobs": 0, "stream": way != "whole"}
+        with begin(router, **fields) as connection:
+            connection.sock.settimeout(self._patience)
+            for line in connection.getresponse():
+                if (text := line.removeprefix(b"data: ")).startswith(b"{"):
+                    yield loads(text)
+                    if way == "hang up":
+                        return
+
+
+def _judge(turn, chunks, way):
+    """Even the start of an answer that broke must be right."""
+    choices = [choice for chunk in chunks for choice in chunk.get("choices", ())]
+    tokens = [token for choice in choices for token in choice["token_ids"]]
+    scores = [choice["logprobs"] for choice in choices if choice["logprobs"]]
+    logprobs = [each for score in scores for each in score["token_logprobs"]]
+    close = (abs(a - b) < _NEAR_TIE for a, b in zip(logprobs, turn.logprobs, strict=False))
+    if tokens != turn.tokens[: len(tokens)] or len(logprobs) != len(tokens) or not all(close):
+        return "wrong"
+    if way == "hang up" and tokens:
+        return "hung up"
+    if not chunks or "kv_transfer" not in chunks[-1]:
+        return "error"
+    return "answers" if tokens == turn.tokens else "wrong"
