@@ -5,7 +5,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from tests.checkpoints import SMOLLM2
+from tests.checkpoints import SMOLLM2, write_checkpoint
 from tests.store.conftest import start_backend
 from tests.store.stores import start
 from tests.vllm.instances import Instance, started
@@ -46,10 +46,21 @@ def mooncake_stores():
 
 
 @pytest.fixture(scope="session")
-def mla(tmp_path_factory, mooncake_stores):
+def mla(latent, mooncake_stores):
     """A small MLA model's prefill and decode. Prompts of 256 tokens or more reach the stores."""
-    model = write_mla(tmp_path_factory.mktemp("mla"))
     pairs = zip(("kv_producer", "kv_consumer"), mooncake_stores, strict=True)
-    instances = [Instance(model, r, *MLA_OPTIONS, store=s, store_timeout=60) for r, s in pairs]
+    instances = [Instance(latent, r, *MLA_OPTIONS, store=s, store_timeout=60) for r, s in pairs]
     with started(*instances) as pair:
         yield pair
+
+
+@pytest.fixture(scope="session")
+def gqa(tmp_path_factory):
+    """For engines that run no model: four layers of four KV heads."""
+    sizes = {"num_hidden_layers": 4, "num_attention_heads": 8, "num_key_value_heads": 4}
+    return write_checkpoint("llama", tmp_path_factory.mktemp("gqa"), head_dim=32, **sizes)
+
+
+@pytest.fixture(scope="session")
+def latent(tmp_path_factory):
+    return write_mla(tmp_path_factory.mktemp("latent"))

@@ -18,7 +18,7 @@ from tests.waiting import wait_until
 
 START_SECONDS = 600
 _ROOT = Path(__file__).parents[2]
-_PORTS = 10
+_PORTS = 20
 ENVIRONMENT = {
     "PYTHONPATH": os.pathsep.join([str(_ROOT), str(_ROOT / "services")]),
     "VLLM_NO_USAGE_STATS": "1",

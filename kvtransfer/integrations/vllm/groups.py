@@ -13,8 +13,8 @@ _SLIDING = {"SlidingWindowSpec", "SlidingWindowMLASpec", "SlidingWindowManager"}
 def specs_of(group: Any) -> dict[str, Any]:
     """Each layer's spec, by its name."""
     holder = group if hasattr(group, "manager_config") else group.kv_cache_spec
-    specs = getattr(holder, "kv_cache_specs", None)
-    return {name: specs[name] if specs else holder for name in group.layer_names}
+    specs = getattr(holder, "kv_cache_specs", dict.fromkeys(group.layer_names, holder))
+    return {name: specs[name] for name in group.layer_names if name in specs}
 
 
 def group_of(group: Any, sharding: Sharding, rank: int) -> Group:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from vllm.utils import deep_gemm
 
 from kvtransfer.layout import Strides, dtype_name
 
@@ -116,10 +117,13 @@ def _indexer(layer: Layer) -> list[Piece] | None:
     usual = content == strides.slot == values + scale
     if not usual or getattr(layer.module, "uses_shuffled_layout", False):
         return None
-    scales = strides._replace(slot=scale, channel=scale)
+    # On some GPUs, later releases keep four exponents in place of the float32.
+    exponents = getattr(deep_gemm, "mqa_logits_use_mx_scales", bool)()
+    dtype, channels = ("uint8", scale) if exponents else ("float32", 1)
+    scales = strides._replace(slot=scale, channel=scale // channels)
     return [
         Piece("indexer", "float8_e4m3fn", values, 0, strides._replace(slot=values)),
-        Piece("indexer_scale", "float32", 1, tokens * values, scales),
+        Piece("indexer_scale", dtype, channels, tokens * values, scales),
     ]
 
 
@@ -141,7 +145,6 @@ _LATENT = [
     "FlashAttnMLASparseFA4Backend",
     "FlashInferMLABackend",
     "FlashInferMLASparseSM90Backend",
-    "FlashInferMLASparseSM120Backend",
     "FlashInferMLASparseTRTLLMBackend",
     "FlashMLABackend",
     "FlashMLASparseBackend",

@@ -1,8 +1,10 @@
 """The options in `kv_connector_extra_config`, and the ports that follow from `kv_port`."""
 
+import logging
 import os
 from typing import Any, Self
 
+import vllm
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from kvtransfer.errors import ConfigError
@@ -10,6 +12,10 @@ from kvtransfer.rpc.channel import PEER_TIMEOUT
 from kvtransfer.rpc.trust import Address
 
 _LAST_PORT = 65535
+_NEWEST = (0, 35)
+"""The last release of vLLM whose pages and scheduler were checked against this code."""
+
+log = logging.getLogger(__name__)
 
 
 class Settings(BaseModel):
@@ -57,6 +63,13 @@ class Settings(BaseModel):
 
 
 def check_supported(config: Any) -> None:
+    if vllm.__version_tuple__[:2] > _NEWEST:
+        log.warning(
+            "kvtransfer knows the pages of vLLM up to %d.%d; with %s, compare its answers with "
+            "a single instance's before you serve",
+            *_NEWEST,
+            vllm.__version__,
+        )
     if config.model_config.enable_sleep_mode:
         raise ConfigError(
             "sleep mode takes away memory that peers have mapped; drop --enable-sleep-mode"

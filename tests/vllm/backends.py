@@ -1,0 +1,137 @@
+"""vLLM's attention backends, as far as a CPU can run them: their specs, and how they write KV.
+
+Their own code cuts a page into K and V. Only the CUDA kernel that it ends in is stood in for.
+"""
+
+import sys
+from types import SimpleNamespace
+from unittest import mock
+
+import torch
+from vllm.model_executor.layers.attention.mla_attention import MLAAttention
+from vllm.model_executor.models.deepseek_v2 import DeepseekV32IndexerCache
+from vllm.v1.attention.backend import AttentionType
+from vllm.v1.attention.backends.registry import AttentionBackendEnum
+from vllm.v1.kv_cache_interface import FullAttentionSpec, SlidingWindowSpec, get_kv_quant_mode
+from vllm.v1.worker.utils import customize_attention_spec
+
+HEAD_SIZE = 32
+FP8 = torch.float8_e4m3fn
+
+_ABSENT = [
+    "flashinfer",
+    *(f"flashinfer.{name}" for name in ("decode", "prefill", "utils", "cascade")),
+]
+sys.modules.update({name: mock.MagicMock(__spec__=None) for name in _ABSENT})
+try:
+    FLASHINFER = AttentionBackendEnum.FLASHINFER.get_class()
+finally:
+    for name in _ABSENT:
+        del sys.modules[name]
+
+
+def backend_of(name):
+    return FLASHINFER if name == "FLASHINFER" else AttentionBackendEnum[name].get_class()
+
+
+def true_values(seeds, layer, part, heads, channels):
+    """`[tokens, heads, channels]` of small integers, which every dtype here holds exactly."""
+    cell = torch.tensor(list(heads))[:, None] * 1009 + torch.arange(channels) + layer * 100_003
+    mixed = (seeds[:, None, None] + cell * 7919 + part * 31) * 48271 % 2147483647
+    return (mixed * 16807 % 2147483647 // 1024 % 15 + 1).to(torch.bfloat16)
+
+
+def _scatter(key, value, key_cache, value_cache, slots, dtype, k_scale, v_scale):
+    for new, cache, scale in ((key, key_cache, k_scale), (value, value_cache, v_scale)):
+        if dtype == "fp8":
+            new, cache = (new / scale).to(FP8).view(torch.uint8), cache.view(torch.uint8)
+        cache[slots // cache.shape[1], slots % cache.shape[1]] = new
+
+
+class Attention:
+    def __init__(self, backend, layer, heads, cache_dtype, window=None, isa="vec"):
+        self.backend, self.layer, self.heads, self.window = backend, layer, heads, window
+        self.kv_cache_dtype = self.cache_dtype = cache_dtype
+        self._k_scale_float, self._v_scale_float = (0.5, 0.25) if cache_dtype == "fp8" else (1, 1)
+        self._k_scale, self._v_scale = map(torch.tensor, (self._k_scale_float, self._v_scale_float))
+        if backend.get_name() == "CPU_ATTN":
+            self.isa = isa
+
+    def get_attn_backend(self):
+        return self.backend
+
+    def get_kv_cache_spec(self, config):
+        fields = {
+            "block_size": config.cache_config.block_size,
+            "num_kv_heads": len(self.heads),
+            "head_size": HEAD_SIZE,
+            "dtype": torch.uint8 if self.cache_dtype == "fp8" else torch.bfloat16,
+            "kv_quant_mode": get_kv_quant_mode(self.cache_dtype),
+        }
+        if self.window:
+            return SlidingWindowSpec(sliding_window=self.window, **fields)
+        return FullAttentionSpec(**fields)
+
+    def write(self, view, slots, seeds):
+        key, value = (
+            true_values(seeds, self.layer, part, self.heads, HEAD_SIZE) for part in (0, 1)
+        )
+        impl = mock.Mock(
+            attn_type=AttentionType.DECODER,
+            head_size=HEAD_SIZE,
+            kv_cache_dtype=self.cache_dtype,
+            cache_dtype=self.cache_dtype,
+            fp8_dtype=FP8,
+            kv_sharing_target_layer_name=None,
+            is_kvcache_nvfp4=False,
+            _is_per_token_head_quant=False,
+            nvfp4_fa2=False,
+        )
+        update = self.backend.get_impl_cls().do_kv_cache_update
+        kernels = {
+            "reshape_and_cache_flash": _scatter,
+            "triton_reshape_and_cache_flash": _scatter,
+            "torch": SimpleNamespace(
+                ops=mock.Mock(_C_cache_ops=mock.Mock(reshape_and_cache_flash=_scatter))
+            ),
+        }
+        with mock.patch.dict(update.__globals__, kernels):
+            update(impl, self, key, value, view, slots)
+
+
+class Latent(Attention):
+    sliding_window, indexer, non_causal_multi_token_decode, head_size = None, None, False, 576
+    get_kv_cache_spec = MLAAttention.get_kv_cache_spec
+
+    def write(self, view, slots, seeds):
+        row = true_values(seeds, self.layer, 0, [0], 576)[:, 0]
+        if self.cache_dtype == "fp8":
+            row = (row / self._k_scale).to(FP8).view(torch.uint8)
+        elif self.cache_dtype == "fp8_ds_mla":
+            scales = torch.tensor([0.5, 1, 2, 4]).expand(len(row), 4).contiguous()
+            latent = (row[:, :512] / scales.repeat_interleave(128, 1)).to(FP8)
+            parts = latent, scales, row[:, 512:].contiguous()
+            row = torch.cat([part.view(torch.uint8) for part in parts], 1)
+        view[slots // view.shape[2], 0, slots % view.shape[2]] = row
+
+
+class Indexer:
+    window, head_dim, dtype = None, 132, torch.uint8
+    get_kv_cache_spec = DeepseekV32IndexerCache.get_kv_cache_spec
+    get_attn_backend = DeepseekV32IndexerCache.get_attn_backend
+
+    def __init__(self, layer, config):
+        self.layer, self.cache_config = layer, config.cache_config
+
+    def write(self, view, slots, seeds):
+        """At the byte offsets that vLLM's kernel computes."""
+        pages, size = view[:, 0].flatten(1), view.shape[2]
+        blocks, rows = slots[:, None] // size, slots[:, None] % size
+        values = true_values(seeds, self.layer, 2, [0], 129)[:, 0]
+        pages[blocks, rows * 128 + torch.arange(128)] = values[:, :128].to(FP8).view(torch.uint8)
+        scales = values[:, 128:].float().view(torch.uint8)
+        pages[blocks, size * 128 + rows * 4 + torch.arange(4)] = scales
+
+
+def spec_of(module, config):
+    return customize_attention_spec(module.get_attn_backend(), module.get_kv_cache_spec(config))

@@ -1,0 +1,255 @@
+"""vLLM's real scheduler, cache planning and allocation around our connector, without a model.
+
+This reaches what the CPU build cannot run, such as GPU backends, PP and DCP, and lets a test choose
+the order of events. In place of a forward pass, each step checks all the KV that the step would
+attend to, and writes that of its new tokens.
+"""
+
+import copy
+import zlib
+from contextlib import ExitStack, contextmanager
+from functools import cache
+from itertools import accumulate, count
+from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
+
+import torch
+from vllm import SamplingParams
+from vllm.config import KVTransferConfig
+from vllm.distributed.kv_transfer.kv_connector.utils import KVOutputAggregator
+from vllm.distributed.kv_transfer.kv_connector.v1 import KVConnectorRole
+from vllm.distributed.utils import get_pp_indices
+from vllm.engine.arg_utils import EngineArgs
+from vllm.utils.hashing import sha256
+from vllm.v1.attention.backends.utils import get_dcp_local_seq_lens
+from vllm.v1.core import kv_cache_utils as planning
+from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.kv_cache_layout import KVCacheLayout
+from vllm.v1.outputs import ModelRunnerOutput
+from vllm.v1.request import Request, RequestStatus
+from vllm.v1.worker import kv_connector_model_runner_mixin as runner
+from vllm.v1.worker.utils import allocate_kv_cache
+
+from kvtransfer.integrations.vllm import connector as ours
+from tests.vllm.backends import Attention, Indexer, Latent, backend_of, spec_of
+from tests.vllm.instances import free_ports
+from tests.waiting import wait_until
+
+planning.init_none_hash(sha256)
+_names = map(str, count())
+
+
+@cache
+def _config(model):
+    arguments = EngineArgs(model, dtype="bfloat16", max_model_len=1024, enforce_eager=True)
+    return arguments.create_engine_config()
+
+
+def config_of(model, role="kv_both", **extra):
+    config = copy.deepcopy(_config(model))
+    config.kv_transfer_config = KVTransferConfig(
+        kv_connector="KVTransferConnector",
+        kv_connector_module_path="kvtransfer.integrations.vllm",
+        kv_role=role,
+        kv_port=free_ports(),
+        kv_load_failure_policy="recompute",
+        kv_connector_extra_config={"transport": "local", "lease_ttl": 60, "threads": 1} | extra,
+    )
+    return config
+
+
+def _context(request):
+    lora = request.lora_request
+    weights = lora and Path(lora.lora_path, "adapter_model.bin").read_bytes()
+    images = [(each.identifier, each.mm_position.offset) for each in request.mm_features]
+    return zlib.crc32(repr((request.cache_salt, weights, images)).encode())
+
+
+class Engine:
+    def __init__(
+        self,
+        model,
+        backend="FLASH_ATTN",
+        *,
+        tp=1,
+        pp=1,
+        dcp=1,
+        interleave=1,
+        block=16,
+        kernel_block=None,
+        blocks=100,
+        order="LBNHC",
+        dtype="auto",
+        window=None,
+        isa="vec",
+        **extra,
+    ):
+        self.config = config = config_of(model, **extra)
+        self.parallel = parallel = config.parallel_config
+        parallel.tensor_parallel_size, parallel.pipeline_parallel_size = tp, pp
+        parallel.decode_context_parallel_size = dcp
+        parallel.cp_kv_cache_interleave_size = interleave
+        config.model_config.max_model_len = 128 if blocks < 100 else 400
+        settings = config.cache_config
+        settings.block_size, settings.num_gpu_blocks_override = block, blocks
+        settings.kv_cache_layout, settings.enable_prefix_caching = order, True
+        config.scheduler_config.enable_chunked_prefill = True
+        config.scheduler_config.max_num_batched_tokens = 200
+        config.scheduler_config.max_num_scheduled_tokens = 200
+        self._layer = lambda *place: self._layers(backend, dtype, window, isa, *place)
+        self.ranks = [self._rank(stage, rank) for stage in range(pp) for rank in range(tp)]
+        specs = [{n: spec_of(m, config) for n, m in rank.modules.items()} for rank in self.ranks]
+        plans = planning.get_kv_cache_configs(config, specs, [1 << 30] * len(specs))
+        self.replies, self.requests, self.computed = {}, {}, {}
+        with ExitStack() as stack:
+            for rank, plan in zip(self.ranks, plans, strict=True):
+                self._start(stack, rank, plan, KVCacheLayout[order], kernel_block or block)
+            self._start_scheduler(stack, planning.generate_scheduler_kv_cache_config(plans))
+            self._stack = stack.pop_all()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self._stack.close()
+
+    def _layers(self, backend, dtype, window, isa, layer, rank):
+        name, model = f"model.layers.{layer}.self_attn", self.config.model_config
+        if model.use_mla:
+            yield f"{name}.attn", Latent(backend_of(backend), layer, [0], dtype)
+            if "SPARSE" in backend:
+                yield f"{name}.indexer.k_cache", Indexer(layer, self.config)
+            return
+        total, tp = model.get_total_num_kv_heads(), self.parallel.tensor_parallel_size
+        each = model.get_num_kv_heads(self.parallel)
+        first = rank // max(tp // total, 1) * each  # As vLLM shards the weights of K and V.
+        window = window if layer % 2 else None
+        heads = range(first, first + each)
+        yield f"{name}.attn", Attention(backend_of(backend), layer, heads, dtype, window, isa)
+
+    def _rank(self, stage, rank):
+        depth = self.config.model_config.hf_text_config.num_hidden_layers
+        layers = range(*get_pp_indices(depth, stage, self.parallel.pipeline_parallel_size))
+        modules = dict(pair for layer in layers for pair in self._layer(layer, rank))
+        return SimpleNamespace(stage=stage, rank=rank, modules=modules)
+
+    @contextmanager
+    def _as(self, rank):
+        last = rank.stage == self.parallel.pipeline_parallel_size - 1
+        tp = SimpleNamespace(rank_in_group=rank.rank, world_size=self.parallel.tensor_parallel_size)
+        pp = SimpleNamespace(rank_in_group=rank.stage, is_last_rank=last)
+        with (
+            mock.patch.multiple(ours, get_tp_group=lambda: tp, get_pp_group=lambda: pp),
+            mock.patch.multiple(
+                runner, get_kv_transfer_group=lambda: rank.connector, get_forward_context=dict
+            ),
+        ):
+            yield
+
+    def _start(self, stack, rank, plan, order, kernel_block):
+        sizes = [kernel_block] * len(plan.kv_cache_groups)
+        rank.views = allocate_kv_cache(plan, torch.device("cpu"), order, sizes)
+        rank.groups = {n: at for at, g in enumerate(plan.kv_cache_groups) for n in g.layer_names}
+        storage = next(iter(rank.views.values())).untyped_storage()
+        rank.memory = torch.empty(0, dtype=torch.uint8).set_(storage)
+        rank.connector = ours.KVTransferConnector(self.config, KVConnectorRole.WORKER, plan)
+        stack.callback(rank.connector.shutdown)
+        self.config.compilation_config.static_forward_context = rank.modules
+        with self._as(rank):
+            rank.connector.register_kv_caches(rank.views)
+
+    def _start_scheduler(self, stack, plan):
+        self.config.cache_config.num_gpu_blocks = plan.num_blocks
+        size, hashed = planning.resolve_kv_cache_block_sizes(plan, self.config)
+        grammars = mock.Mock(**{"should_advance.return_value": False})
+        self.scheduler = Scheduler(self.config, plan, grammars, size, hashed)
+        stack.callback(self.scheduler.shutdown)
+        ranks = {(r.stage, r.rank): r.connector.get_handshake_metadata() for r in self.ranks}
+        self.scheduler.connector.set_xfer_handshake_metadata_pp_aware(ranks)
+        self._hasher = planning.get_request_block_hasher(hashed, sha256)
+        self._aggregator = KVOutputAggregator(len(self.ranks))
+
+    def add(self, prompt, params=None, max_tokens=3, **fields):
+        name = next(_names)
+        sampling = SamplingParams(max_tokens=max_tokens, extra_args={"kv_transfer_params": params})
+        request = Request(name, list(prompt), sampling, None, block_hasher=self._hasher, **fields)
+        self.requests[name], self.computed[name] = request, 0
+        self.scheduler.add_request(request)
+        return name
+
+    def abort(self, name):
+        self.scheduler.finish_requests(name, RequestStatus.FINISHED_ABORTED)
+
+    def step(self):
+        """As vLLM's loop, which rests while the scheduler says that it has no work."""
+        if not self.scheduler.has_requests():
+            return
+        step, outputs = self.scheduler.schedule(), []
+        names = list(step.num_scheduled_tokens)
+        sampled = [[] if self.requests[name].is_prefill_chunk else [7] for name in names]
+        for rank in self.ranks:
+            hooks = runner.KVConnectorModelRunnerMixin._get_kv_connector_output(step)
+            with self._as(rank), hooks as output:
+                for name, tokens in step.num_scheduled_tokens.items():
+                    self._forward(rank, self.requests[name], tokens)
+            places = {name: at for at, name in enumerate(names)}
+            outputs.append(ModelRunnerOutput(names, places, sampled, kv_connector_output=output))
+        for name, tokens in step.num_scheduled_tokens.items():
+            self.computed[name] += tokens
+        output = self._aggregator.aggregate(outputs)
+        for batch in self.scheduler.update_from_output(step, output).values():
+            finished = [each for each in batch.outputs if each.finish_reason is not None]
+            self.replies |= {each.request_id: each.kv_transfer_params for each in finished}
+
+    def _forward(self, rank, request, new):
+        stop, dcp = request.num_computed_tokens, self.parallel.decode_context_parallel_size
+        seeds = accumulate(
+            request.all_token_ids, lambda a, b: (a * 31 + b) % 999_983, initial=_context(request)
+        )
+        seeds, interleave = torch.tensor(list(seeds)[1:]), self.parallel.cp_kv_cache_interleave_size
+        rows = get_dcp_local_seq_lens(
+            torch.arange(stop + 1), dcp, rank.rank % dcp, interleave
+        ).long()
+        tables = self.scheduler.kv_cache_manager.get_block_ids(request.request_id)
+        size = self.config.cache_config.block_size
+
+        def write(name, first, last):
+            tokens = torch.arange(first, last)
+            tokens = tokens[rows[tokens + 1] > rows[tokens]]
+            table = torch.tensor(tables[rank.groups[name]])
+            slots = table[rows[tokens] // size] * size + rows[tokens] % size
+            if len(tokens):
+                rank.modules[name].write(rank.views[name], slots, seeds[tokens])
+
+        for name, module in rank.modules.items():
+            # Writing the true KV of the tokens that it already has must change nothing.
+            before, start = rank.views[name].clone(), stop - new
+            write(name, max(start - (module.window or stop + 1) + 1, 0), start)
+            same = torch.equal(before, rank.views[name])
+            assert same, f"{name} has wrong KV in stage {rank.stage}, rank {rank.rank}"
+            write(name, start, stop)
+
+    def until(self, condition):
+        return wait_until(lambda: self.step() or condition())
+
+    def finish(self, name):
+        """The reply's `kv_transfer_params`."""
+        self.until(lambda: name in self.replies)
+        return self.replies[name]
+
+    def prefill(self, prompt, **fields):
+        return self.finish(self.add(prompt, {"do_remote_decode": True}, max_tokens=1, **fields))
+
+    def decode(self, prompt, params=None, **fields):
+        return self.finish(self.add(prompt, params, **fields))["kv_transfer"]
+
+    @property
+    def blocks_in_use(self):
+        pool = self.scheduler.kv_cache_manager.block_pool
+        return pool.num_gpu_blocks - 1 - pool.get_num_free_blocks()
+
+    def drain(self):
+        """The leases' own deadline is further off than this one's."""
+        self.until(lambda: not self.scheduler.has_requests())
+        assert self.blocks_in_use == 0
