@@ -9,6 +9,7 @@ from kvtransfer.errors import InvalidRequestError, InvalidTicketError, PeerUnava
 from kvtransfer.keys import Prompt
 from kvtransfer.rpc.codec import prompt_to_proto
 from kvtransfer.rpc.ticket import Ticket
+from kvtransfer.rpc.tracing import metadata
 from kvtransfer.rpc.trust import Address, Trust
 from kvtransfer.rpc.v1 import connector_pb2, connector_pb2_grpc, worker_pb2, worker_pb2_grpc
 
@@ -28,23 +29,23 @@ class Calls:
 
     def describe(self) -> Any:
         request = connector_pb2.DescribeRequest()
-        return self._worker.Describe(request, timeout=self._timeout, metadata=self._trust.metadata)
+        return self._worker.Describe(request, timeout=self._timeout, metadata=metadata(self._trust))
 
     def watch(self, caller: str = "") -> Any:
         request = worker_pb2.WatchRequest(caller=caller)
-        return self._worker.Watch(request, metadata=self._trust.metadata)
+        return self._worker.Watch(request, metadata=metadata(self._trust))
 
     def recount(self, name: str) -> Any:
         request = worker_pb2.Call(name=name)
-        return self._named.Recount(request, timeout=self._timeout, metadata=self._trust.metadata)
+        return self._named.Recount(request, timeout=self._timeout, metadata=metadata(self._trust))
 
     def abandon(self, name: str) -> Any:
         request = worker_pb2.Call(name=name)
-        return self._named.Abandon(request, timeout=self._timeout, metadata=self._trust.metadata)
+        return self._named.Abandon(request, timeout=self._timeout, metadata=metadata(self._trust))
 
     def offer_cached(self, prompt: Prompt | Sequence[int], timeout: float) -> Any:
         request = _encode(Prompt.of(prompt))
-        return self._worker.OfferCached(request, timeout=timeout, metadata=self._trust.metadata)
+        return self._worker.OfferCached(request, timeout=timeout, metadata=metadata(self._trust))
 
     def prefill(
         self,
@@ -63,7 +64,7 @@ class Calls:
             prompt_logprobs=prompt_logprobs,
             ticket=ticket.to_proto() if ticket else None,
         )
-        return self._worker.Prefill(request, timeout=timeout, metadata=self._trust.metadata)
+        return self._worker.Prefill(request, timeout=timeout, metadata=metadata(self._trust))
 
     def decode(
         self,
@@ -89,11 +90,11 @@ class Calls:
             )
         except (TypeError, ValueError) as error:
             raise InvalidRequestError(f"n or generated cannot be sent: {error}") from None
-        return self._worker.Decode(request, timeout=timeout, metadata=self._trust.metadata)
+        return self._worker.Decode(request, timeout=timeout, metadata=metadata(self._trust))
 
     def drop(self, request_id: str, sample: int) -> Any:
         request = worker_pb2.DropRequest(request_id=request_id, sample=sample)
-        return self._worker.Drop(request, timeout=self._timeout, metadata=self._trust.metadata)
+        return self._worker.Drop(request, timeout=self._timeout, metadata=metadata(self._trust))
 
     def release(self, ticket: Ticket) -> Any:
         if len(ticket.sources) != 1:
@@ -101,7 +102,7 @@ class Calls:
         source = ticket.sources[0]
         request = connector_pb2.Reader(incarnation=source.incarnation, lease=source.lease)
         return self._connector.Release(
-            request, timeout=self._timeout, metadata=self._trust.metadata
+            request, timeout=self._timeout, metadata=metadata(self._trust)
         )
 
     def ticket_in(self, event: object) -> Ticket:

@@ -12,6 +12,7 @@ from kvtransfer.rpc.channel import PEER_TIMEOUT, dial, dial_async
 from kvtransfer.rpc.codec import layout_to_proto, prompt_to_proto
 from kvtransfer.rpc.status import typed_errors
 from kvtransfer.rpc.ticket import Ticket
+from kvtransfer.rpc.tracing import metadata
 from kvtransfer.rpc.trust import Address, Trust
 from kvtransfer.rpc.v1 import store_pb2 as pb
 from kvtransfer.rpc.v1.store_pb2_grpc import StoreStub
@@ -59,7 +60,7 @@ class _Calls:
         self._trust = trust
 
     def _start(self, method: str, request: object, timeout: float) -> Any:
-        return getattr(self._stub, method)(request, timeout=timeout, metadata=self._trust.metadata)
+        return getattr(self._stub, method)(request, timeout=timeout, metadata=metadata(self._trust))
 
     def lookup(self, prompt: _Prompt, timeout: float) -> Any:
         return self._start("Lookup", pb.Keys(keys=b"".join(self._form.keys(prompt))), timeout)

@@ -17,6 +17,7 @@ from kvtransfer.rpc.channel import dial
 from kvtransfer.rpc.codec import layout_from_proto
 from kvtransfer.rpc.status import typed_errors
 from kvtransfer.rpc.ticket import Source
+from kvtransfer.rpc.tracing import metadata
 from kvtransfer.rpc.trust import Address, Trust
 from kvtransfer.rpc.v1 import connector_pb2 as pb
 from kvtransfer.rpc.v1.connector_pb2_grpc import ConnectorStub
@@ -59,7 +60,7 @@ class Peer:
                 return reply.FromString(self._shortcut.call(method, request, timeout))
             with typed_errors(self.address):
                 invoke = getattr(self._stub, method)
-                answer: _Reply = invoke(request, timeout=timeout, metadata=self._trust.metadata)
+                answer: _Reply = invoke(request, timeout=timeout, metadata=metadata(self._trust))
                 return answer
         except PeerUnavailableError:
             self.lost = True

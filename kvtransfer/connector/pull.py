@@ -119,7 +119,8 @@ class Pull:
         error is QuarantinedError, and the blocks are safe only once the pull is done.
         """
         try:
-            self._outcome.decided.result(timeout)
+            if not self.done():  # Its callbacks run before anyone else hears of the decision.
+                self._outcome.decided.result(timeout)
         except TimeoutError:
             self._outcome.decide(DeadlineExceededError(f"the pull took more than {timeout:g} s"))
         except BaseException:

@@ -13,6 +13,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from kvtransfer.errors import ConfigError, KVTransferError, UnauthenticatedError
+from kvtransfer.rpc import tracing
 from kvtransfer.rpc.status import abort
 from kvtransfer.rpc.trust import Address, Trust
 
@@ -85,6 +86,10 @@ class _Gate(grpc.ServerInterceptor):
         abort(context, UnauthenticatedError(message))
 
 
+def _trace(context: grpc.ServicerContext) -> None:
+    tracing.adopt(str(dict(context.invocation_metadata()).get(tracing.HEADER, "")))
+
+
 class Server:
     def __init__(self, listen: Address, trust: Trust, services: list[Service]) -> None:
         check_port(listen, trust)  # gRPC's own error would not say why.
@@ -133,12 +138,14 @@ class Server:
         self, method: MethodDescriptor, serve: Callable[[Any, grpc.ServicerContext], Any]
     ) -> "grpc.RpcMethodHandler[Any, Any]":
         def unary(request: Any, context: grpc.ServicerContext) -> Any:
+            _trace(context)
             try:
                 return serve(request, context)
             except KVTransferError as error:
                 abort(context, error)
 
         def stream(request: Any, context: grpc.ServicerContext) -> Iterator[Any]:
+            _trace(context)
             try:
                 yield from serve(request, context)
             except KVTransferError as error:

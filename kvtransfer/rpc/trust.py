@@ -121,11 +121,6 @@ class Trust:
                 "token; set KVTRANSFER_TOKEN, or pass --insecure on a network that you trust"
             )
 
-    @property
-    def metadata(self) -> tuple[tuple[str, str], ...]:
-        """What a gRPC call carries. Ask anew for each, since the token may rotate."""
-        return tuple(("authorization", f"Bearer {token}") for token in self.tokens[:1])
-
     def accepts(self, bearer: str) -> bool:
         """Whether that is a cluster token, or none is needed. The time taken reveals nothing."""
         tokens, given = self.tokens, _digest(bearer)

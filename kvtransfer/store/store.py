@@ -12,6 +12,7 @@ from contextlib import ExitStack
 from functools import partial
 
 from kvtransfer.client import StoreStats
+from kvtransfer.connector import Pull
 from kvtransfer.errors import OverloadedError
 from kvtransfer.keys import Prompt
 from kvtransfer.layout.canonical import ENTRY_TOKENS
@@ -49,7 +50,7 @@ class Store:
         form: bytes,
         prompt: Prompt,
         ticket: Ticket,
-        on_abandon: Callable[[Callable[[], None]], object],
+        on_pull: Callable[[Pull], object],
     ) -> int:
         """Returns how many of the prompt's tokens are stored. It may be fewer than were offered."""
         with self._pools.use(form) as pool, ExitStack() as afterwards:
@@ -74,7 +75,7 @@ class Store:
                     release()
                     raise
                 afterwards.callback(pull.add_done_callback, lambda _: release())
-                on_abandon(pull.cancel)
+                on_pull(pull)
                 pull.result()
                 self._memory.publish(keys, slots, held)
             for tier in self._tiers:

@@ -15,7 +15,7 @@ from kvtransfer_services.worker.settings import WorkerSettings
 @pytest.fixture
 def run(monkeypatch):
     """Runs the program in this process, and returns its exit status."""
-    monkeypatch.setattr(serving, "_become_daemon", lambda: None)
+    monkeypatch.setattr(serving, "_become_daemon", lambda *_: None)
 
     def run(*arguments, **env):
         monkeypatch.setattr(sys, "argv", ["kvtransfer", *map(str, arguments)])

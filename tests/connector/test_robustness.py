@@ -1,6 +1,7 @@
 """Pulls on a host that is slow or out of threads, and pulls that race."""
 
 import threading
+from queue import SimpleQueue
 
 import numpy as np
 import pytest
@@ -96,3 +97,11 @@ def test_credit_that_never_comes_back_is_not_waited_for_without_end():
         credit.take(lambda: None)
     credit.give()
     assert credit.take(None) and not credit.take(None)
+
+
+def test_a_pulls_callback_can_read_its_result(make_source, make_reader):
+    offer, results = make_source().offer(range(40), [3, 1, 2], filled=0), SimpleQueue()
+    pull = make_reader().pull(offer.ticket, range(40), [3, 1, 2])
+    pull.add_done_callback(lambda done: results.put(done.result(60).tokens))
+    offer.advance(40)
+    assert results.get(timeout=30) == 40

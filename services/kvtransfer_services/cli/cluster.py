@@ -112,6 +112,6 @@ def _environment() -> dict[str, str]:
         for kind in (RouterSettings, WorkerSettings, StoreSettings, Trust)
         for field in fields(kind)
     }
-    spent = {variable(name) for name in names}
+    spent = {variable(name) for name in (*names, "log_format", "log_level")}
     inherited = {name: value for name, value in os.environ.items() if name not in spent}
     return {"HF_HUB_DISABLE_PROGRESS_BARS": "1"} | inherited

@@ -1,13 +1,12 @@
 """The commands that serve a model: the four daemons, and the two that start them together."""
 
-import logging
 import os
 import signal
-import sys
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
 from kvtransfer.errors import ConfigError
+from kvtransfer_services import logs
 from kvtransfer_services.cli.options import option, options_of, settings_from, takes
 from kvtransfer_services.router.settings import RouterSettings
 from kvtransfer_services.store.settings import StoreSettings
@@ -20,7 +19,8 @@ DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 _TIERS = ("memory", "disk", "disk_size", "backend")
 _SHARED = ("threads", "transport", "ucx_devices", "verify_checksums")
-_WORKER = options_of(WorkerSettings)
+_LOGS = option("log_format", logs.Format, "text"), option("log_level", logs.Level, "info")
+_WORKER = (*options_of(WorkerSettings), *_LOGS)
 # A local cluster's workers listen on loopback, on ports of its choosing.
 _LOCAL_WORKER = options_of(
     WorkerSettings, omit=("host", "port", "advertise_host", "data_port", "http_port", "insecure")
@@ -30,28 +30,31 @@ _LOCAL_WORKER = options_of(
 @takes(*_WORKER)
 def prefill(**values: Any) -> None:
     """Run a worker that computes prompts and offers their KV."""
+    _become_daemon("prefill", values)
     _work(settings_from(WorkerSettings, values, role="prefill"))
 
 
 @takes(*_WORKER)
 def decode(**values: Any) -> None:
     """Run a worker that pulls a prompt's KV and generates from it."""
+    _become_daemon("decode", values)
     _work(settings_from(WorkerSettings, values, role="decode"))
 
 
-@takes(*options_of(RouterSettings))
+@takes(*options_of(RouterSettings), *_LOGS)
 def router(**values: Any) -> None:
     """Serve the OpenAI API in front of running workers."""
+    _become_daemon("router", values)
     settings = settings_from(RouterSettings, values)
-    _become_daemon()
     from kvtransfer_services.router.daemon import serve
 
     serve(settings)
 
 
-@takes(*options_of(StoreSettings))
+@takes(*options_of(StoreSettings), *_LOGS)
 def store(**values: Any) -> None:
     """Keep KV in memory and on disk, for workers of any layout."""
+    _become_daemon("store", values)
     settings = settings_from(StoreSettings, values)
     with _monitored(settings) as monitor:
         from kvtransfer_services.store.daemon import serve
@@ -116,7 +119,6 @@ def _work(settings: WorkerSettings) -> None:
 
 def _monitored(settings: WorkerSettings | StoreSettings) -> "AbstractContextManager[Monitor]":
     """Importing torch takes seconds, and neither a probe nor a busy port need wait for it."""
-    _become_daemon()
     from kvtransfer.rpc.server import check_port
     from kvtransfer.rpc.trust import Address
     from kvtransfer_services.monitor import monitored
@@ -125,12 +127,7 @@ def _monitored(settings: WorkerSettings | StoreSettings) -> "AbstractContextMana
     return monitored(host, settings.http_port, settings.trust)
 
 
-def _become_daemon() -> None:
+def _become_daemon(name: str, values: dict[str, Any]) -> None:
     # A container's first process would ignore the signal until it had a handler of its own.
     signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
-    # Our progress, and only the warnings of the libraries.
-    logging.basicConfig(
-        stream=sys.stderr, format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S"
-    )
-    for package in ("kvtransfer", "kvtransfer_services"):
-        logging.getLogger(package).setLevel(logging.INFO)
+    logs.start(name, values["log_format"], values["log_level"])

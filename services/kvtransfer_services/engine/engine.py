@@ -7,6 +7,7 @@ steps. So a block is never freed, or handed to a pull, while a step may still wr
 import logging
 import secrets
 import threading
+import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
@@ -51,7 +52,8 @@ class Engine:
         self.scheduler = Scheduler(
             self.pool, settings.max_num_seqs, settings.max_num_batched_tokens
         )
-        self.prompt_tokens_computed = 0
+        self.prompt_tokens_computed = self.prompt_tokens_cached = 0
+        self.busy_seconds = 0.0
         self.failure: KVTransferError | None = None
         """Why it has stopped for good. Only a new process can serve again."""
         self._jobs: dict[Request, Job] = {}
@@ -159,9 +161,13 @@ class Engine:
                 order()
                 idle = False
             for request in self.scheduler.admit():
+                if request.generated == request.resumed:  # Or it is back from a preemption.
+                    self.prompt_tokens_cached += request.cached
                 self._jobs[request].post(Reserved(tuple(request.blocks), request.computed))
             if spans := self.scheduler.schedule():
+                began = time.monotonic()
                 self._step(spans)
+                self.busy_seconds += time.monotonic() - began
 
     def _add(self, request: Request, job: Job) -> None:
         self._jobs[request] = job

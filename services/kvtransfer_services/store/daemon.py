@@ -3,7 +3,7 @@
 import logging
 import signal
 import time
-from collections.abc import Callable
+from collections.abc import Iterator
 from contextlib import ExitStack, closing, suppress
 from functools import partial
 from pathlib import Path
@@ -11,10 +11,11 @@ from typing import Self
 
 import grpc
 import torch
+from prometheus_client.core import Metric
 
-from kvtransfer import Connector, PagedCache, Ticket, host
+from kvtransfer import Connector, PagedCache, Pull, Ticket, host
 from kvtransfer.connector.routes import check_transport, resolve_ucx_devices
-from kvtransfer.errors import InvalidRequestError
+from kvtransfer.errors import InvalidRequestError, KVTransferError
 from kvtransfer.kernels.cpu import CpuKernel
 from kvtransfer.layout.canonical import ENTRY_TOKENS
 from kvtransfer.rpc.codec import prompt_from_proto
@@ -29,11 +30,19 @@ from kvtransfer.store.remote import Remote
 from kvtransfer.store.sizes import parse_size
 from kvtransfer.store.store import Store
 from kvtransfer.store.tier import Tier
+from kvtransfer_services.metrics import Pulls, counter, gauge, publish
 from kvtransfer_services.monitor import Monitor
 from kvtransfer_services.store.settings import StoreSettings
 
 _KEY_BYTES = 32
 _DEFAULT_MEMORY = 4 << 30
+_TIER_METRICS = (
+    (gauge, "entries", "entries", "Entries that a tier holds."),
+    (gauge, "bytes", "bytes", "Their size."),
+    (gauge, "limit_bytes", "limit", "The most that a tier may hold, or 0 if it is not known."),
+    (counter, "hits", "hits", "Entries that gets found in a tier, and in no faster one."),
+    (counter, "errors", "errors", "Failed reads and writes, and damaged entries."),
+)
 
 log = logging.getLogger(__name__)
 
@@ -44,6 +53,7 @@ class StoreDaemon:
         check_port(listen, trust)
         check_transport(settings.transport)
         resolve_ucx_devices(settings.ucx_devices, listen, trust)
+        self._pulls = Pulls()
         with ExitStack() as resources:
             tiers: list[Tier] = []
             if settings.backend:
@@ -69,20 +79,43 @@ class StoreDaemon:
     def __exit__(self, *_: object) -> None:
         self._resources.close()
 
+    def collect(self) -> Iterator[Metric]:
+        """For Prometheus."""
+        stats = self._store.stats()
+        for kind, name, field, meaning in _TIER_METRICS:
+            values = {tier: getattr(each, field) for tier, each in stats.tiers.items()}
+            yield kind(f"store_{name}", meaning, values, "tier")
+        yield counter("store_misses", "Gets that found nothing new.", stats.misses)
+        yield gauge("leases", "Offers that have not ended.", stats.leases)
+        yield from self._pulls.collect()
+
+    def _count(self, pull: Pull) -> None:
+        try:
+            self._pulls.count(pull.result())
+        except KVTransferError as error:
+            self._pulls.fail(error)
+
+    # The Store service of store.proto.
+
     def Lookup(self, request: pb.Keys, context: object) -> pb.Stored:
         return pb.Stored(tokens=self._store.lookup(_keys(request)) * ENTRY_TOKENS)
 
     def Put(self, request: pb.PutRequest, context: grpc.ServicerContext) -> pb.Stored:
         prompt, ticket = prompt_from_proto(request.prompt), Ticket.from_proto(request.ticket)
 
-        def on_abandon(cancel: Callable[[], None]) -> None:
-            if not context.add_callback(cancel):
-                cancel()
+        def watch(pull: Pull) -> None:
+            pull.add_done_callback(self._count)
+            if not context.add_callback(pull.cancel):
+                pull.cancel()
 
-        return pb.Stored(tokens=self._store.put(request.form, prompt, ticket, on_abandon))
+        stored = self._store.put(request.form, prompt, ticket, watch)
+        log.debug("put of %d tokens: %d are stored", len(prompt), stored)
+        return pb.Stored(tokens=stored)
 
     def Get(self, request: pb.GetRequest, context: object) -> pb.GetReply:
-        ticket = self._store.get(request.form, prompt_from_proto(request.prompt), request.start)
+        prompt = prompt_from_proto(request.prompt)
+        ticket = self._store.get(request.form, prompt, request.start)
+        log.debug("get of %d tokens: %d are offered", len(prompt), ticket.tokens if ticket else 0)
         return pb.GetReply(ticket=ticket.to_proto() if ticket else None)
 
     def Delete(self, request: pb.Keys, context: object) -> connector_pb2.Ack:
@@ -136,6 +169,7 @@ def serve(settings: StoreSettings, monitor: Monitor) -> None:
     torch.set_num_threads(settings.threads or min(torch.get_num_threads(), host.cores()))
     monitor.wait_for("its tiers")
     with suppress(KeyboardInterrupt), StoreDaemon(settings) as daemon:
+        publish(monitor, daemon)
         monitor.become("ready")
         log.info("store ready on %s", daemon.address)
         try:

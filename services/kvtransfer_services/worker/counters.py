@@ -1,14 +1,15 @@
 """What a worker has done since it started. They show which path its requests took."""
 
 import threading
-from collections import Counter
+
+from kvtransfer_services.metrics import Pulls
 
 
 class Counters:
     def __init__(self) -> None:
         self.requests = 0
         self.tokens_pulled = 0
-        self.pull_failures = Counter[str]()
+        self.pulls = Pulls()
         self._lock = threading.Lock()
 
     def count_request(self) -> None:
@@ -18,7 +19,3 @@ class Counters:
     def count_pull(self, tokens: int) -> None:
         with self._lock:
             self.tokens_pulled += tokens
-
-    def count_failure(self, reason: str) -> None:
-        with self._lock:
-            self.pull_failures[reason] += 1

@@ -4,6 +4,7 @@ import logging
 import signal
 import time
 
+from kvtransfer_services.metrics import publish
 from kvtransfer_services.monitor import Monitor
 from kvtransfer_services.worker.settings import WorkerSettings
 from kvtransfer_services.worker.worker import Worker
@@ -28,6 +29,7 @@ def serve(settings: WorkerSettings, monitor: Monitor) -> None:
         monitor.wait_for("the model")
         with Worker(settings) as worker:
             try:
+                publish(monitor, worker)
                 monitor.become("ready")
                 log.info("%s worker ready on %s", settings.role, worker.address)
                 while not worker.engine.failure:

@@ -1,4 +1,4 @@
-"""A worker's use of a store. Whatever goes wrong there is a miss and a counter."""
+"""A worker's use of a store. Its failures are counted, and cost only a recompute."""
 
 import logging
 import threading
@@ -15,6 +15,7 @@ from kvtransfer.errors import (
     QuarantinedError,
 )
 from kvtransfer.layout.canonical import ENTRY_TOKENS
+from kvtransfer.rpc.tracing import REQUEST_ID
 from kvtransfer_services.engine.engine import Engine
 from kvtransfer_services.engine.job import Reserved
 from kvtransfer_services.worker.settings import WorkerSettings
@@ -37,7 +38,7 @@ class Stored:
         self._engine, self._connector = engine, connector
         dial = partial(StoreClient, settings.store, engine.cache.layout, trust=settings.trust)
         self._client = dial()
-        self._backlog = Queue[Prompt](_BACKLOG)
+        self._backlog = Queue[tuple[Prompt, str]](_BACKLOG)
         self._counts, self._lock = Counter(dict.fromkeys(_COUNTERS, 0)), threading.Lock()
         self._down, self._saving, self._closed = False, True, threading.Event()
         threading.Thread(target=self._write_behind, name="kvtransfer-store", daemon=True).start()
@@ -88,7 +89,7 @@ class Stored:
     def save_later(self, prompt: Prompt) -> None:
         if len(prompt) >= ENTRY_TOKENS:
             try:
-                self._backlog.put_nowait(prompt)
+                self._backlog.put_nowait((prompt, REQUEST_ID.get()))
             except Full:
                 self.count("dropped")
 
@@ -127,9 +128,11 @@ class Stored:
     def _write_behind(self) -> None:
         while not self._closed.is_set():
             try:
-                self._save(self._backlog.get(timeout=_TICK), self._stall_timeout)
+                prompt, request_id = self._backlog.get(timeout=_TICK)
+                REQUEST_ID.set(request_id)
+                self._save(prompt, self._stall_timeout)
             except Empty:
-                pass
+                REQUEST_ID.set("")
             except Exception:
                 if not self._closed.is_set():
                     log.exception("could not write to the store")

@@ -63,7 +63,15 @@ class Work:
             ticket, prompt, held.blocks, start=min(held.cached, stop), stop=stop, timeout=timeout
         )
         self.call.on_end(self._pull.cancel)
-        return self._pull.result(timeout)
+        receipt = self._pull.result(timeout)
+        self.counters.pulls.count(receipt)
+        log.debug(
+            "pulled %d tokens over %s in %.1f ms",
+            receipt.tokens,
+            receipt.transport,
+            receipt.seconds * 1e3,
+        )
+        return receipt
 
     @contextmanager
     def or_recompute(self) -> Iterator[None]:
@@ -73,13 +81,11 @@ class Work:
         except PullCancelledError:
             raise
         except QuarantinedError as error:
-            self.counters.count_failure(error.reason)
+            self.counters.pulls.fail(error)
             raise
         except TransferError as error:
-            self.counters.count_failure(error.reason)
-            log.warning(
-                "recomputing request %r (%s): %s", self.call.request_id, error.reason, error
-            )
+            self.counters.pulls.fail(error)
+            log.warning("recomputing the prompt (%s): %s", error.reason, error)
 
     def close(self, job: Job) -> None:
         if self._pull is None:

@@ -1,5 +1,6 @@
 """A worker: one engine, one connector over its cache, and the Worker service on their port."""
 
+import logging
 import secrets
 import threading
 import time
@@ -8,6 +9,7 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from typing import Self
 
 import grpc
+from prometheus_client.core import Metric
 
 from kvtransfer import Connector, Prompt, Sampling, Ticket, WorkerInfo
 from kvtransfer.client.reports import Reporter
@@ -17,6 +19,7 @@ from kvtransfer.errors import (
     InvalidTicketError,
     OverloadedError,
 )
+from kvtransfer.rpc import tracing
 from kvtransfer.rpc.codec import prompt_from_proto
 from kvtransfer.rpc.server import Service, check_port, server_credentials
 from kvtransfer.rpc.trust import Address
@@ -27,6 +30,7 @@ from kvtransfer_services.worker.cached import offer_cached
 from kvtransfer_services.worker.call import Call
 from kvtransfer_services.worker.counters import Counters
 from kvtransfer_services.worker.decode import decode, score
+from kvtransfer_services.worker.metrics import describe
 from kvtransfer_services.worker.prefill import prefill
 from kvtransfer_services.worker.roster import Roster
 from kvtransfer_services.worker.settings import WorkerSettings
@@ -38,6 +42,8 @@ _CACHED_OFFERS = 128
 """Each holds a thread of the server."""
 
 _Request = pb.PrefillRequest | pb.DecodeRequest
+
+log = logging.getLogger(__name__)
 
 
 class Worker:
@@ -79,6 +85,11 @@ class Worker:
     @property
     def address(self) -> str:
         return str(self.connector.address)
+
+    def collect(self) -> Iterator[Metric]:
+        """For Prometheus."""
+        yield from describe(self._info(), self.engine, self._roster.calls)
+        yield from self._counters.pulls.collect()
 
     def drain(self, seconds: float) -> int:
         """Take no new work, and wait for the calls and leases to end. Returns how many did not."""
@@ -176,7 +187,7 @@ class Worker:
             requests_total=self._counters.requests,
             prompt_tokens_computed=self.engine.prompt_tokens_computed,
             tokens_pulled=self._counters.tokens_pulled,
-            pull_failures=dict(self._counters.pull_failures),
+            pull_failures=dict(self._counters.pulls.failures),
             fallbacks=self.connector.fallbacks,
             instance=self._instance,
             max_requests=self._settings.max_requests,
@@ -216,6 +227,8 @@ class Worker:
             raise InvalidRequestError(
                 f"this worker's role is {self._settings.role}; send the request to a {role} worker"
             )
+        tracing.adopt(tracing.REQUEST_ID.get() or request.request_id)
+        log.debug("%s of %d tokens", role, len(request.prompt.tokens))
         work = self._work(request.request_id, context, len(request.prompt.tokens))
         with self._roster.seat(work.call):
             self._counters.count_request()
