@@ -45,7 +45,9 @@ def _encode(values: Tensor, dtype: str) -> Tensor:
         return values.clamp(-limit, limit).to(target).view(torch.uint8)
     tiles = values[..., :_LATENT].unflatten(-1, (-1, SCALE_TILE))
     scales = tiles.abs().amax(-1) / torch.finfo(torch.float8_e4m3fn).max
-    scales = scales.clamp_min(torch.finfo(torch.float32).tiny)
+    # Up to a power of two, as vLLM writes them and as some of its kernels assume.
+    mantissas, exponents = torch.frexp(scales.clamp_min(torch.finfo(torch.float32).tiny))
+    scales = ((exponents - (mantissas == 0.5).int() + 127) << 23).view(torch.float32)
     latent = _encode((tiles / scales[..., None]).flatten(-2), "float8_e4m3fn")
     rope = _encode(values[..., _LATENT:], "bfloat16")
     return torch.cat([latent, _encode(scales, "float32"), rope], -1)

@@ -36,7 +36,7 @@ def specs(request, tmp_path):
 def parse(monkeypatch, tmp_path):
     """Gives the settings that a container's daemon would be started with."""
     found = []
-    monkeypatch.setattr(serving, "_become_daemon", lambda: None)
+    monkeypatch.setattr(serving, "_become_daemon", lambda *_: None)
     monkeypatch.setattr(serving, "_monitored", lambda _: nullcontext())
     monkeypatch.setattr(serving, "_work", found.append)
     monkeypatch.setattr(router, "serve", found.append)

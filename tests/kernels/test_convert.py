@@ -116,7 +116,8 @@ def test_to_deepseeks_656_byte_rows_and_back(device, transfer):
         values, row, again = (rows(at, layer, "latent")[:, 0] for at in (source, small, back))
         tiles, codes = values[:, :512].float().view(-1, 4, 128), row[:, :512].view(-1, 4, 128)
         scales = row[:, 512:528].view(torch.float32)[..., None]
-        torch.testing.assert_close(scales, tiles.abs().amax(-1, True) / 448, rtol=2e-7, atol=1e-37)
+        least = (tiles.double().abs().amax(-1, True) / 448).clamp_min(2.0**-126)
+        assert torch.equal(scales.double(), least.log2().ceil().exp2())
         assert_nearest_fp8(codes[::40], (tiles / scales)[::40])
         assert torch.equal(row[:, 528:].view(torch.bfloat16), values[:, 512:])
         assert torch.equal(again[:, :512], (from_fp8(codes) * scales).flatten(1).bfloat16())
