@@ -1,8 +1,8 @@
 """What the blocking and the asyncio client share: their settings and their requests."""
 
 from collections.abc import Sequence
-from functools import lru_cache
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from kvtransfer.client.values import Sampling, check_logprobs
 from kvtransfer.errors import InvalidRequestError, InvalidTicketError, PeerUnavailableError
@@ -13,8 +13,14 @@ from kvtransfer.rpc.tracing import metadata
 from kvtransfer.rpc.trust import Address, Trust
 from kvtransfer.rpc.v1 import connector_pb2, connector_pb2_grpc, worker_pb2, worker_pb2_grpc
 
-# A prompt goes to prefill and then to decode, and its tokens are most of the work of either call.
-_encode = lru_cache(maxsize=16)(prompt_to_proto)
+_encoded: WeakKeyDictionary[Prompt, worker_pb2.Prompt] = WeakKeyDictionary()
+
+
+def _encode(prompt: Prompt) -> worker_pb2.Prompt:
+    """It goes to prefill and then to decode, and its tokens are most of the work of either call."""
+    if (message := _encoded.get(prompt)) is None:
+        _encoded[prompt] = message = prompt_to_proto(prompt)
+    return message
 
 
 class Calls:

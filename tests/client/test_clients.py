@@ -1,7 +1,9 @@
 """A program that uses only the public interface, against real workers."""
 
 import asyncio
+import gc
 import runpy
+import weakref
 from pathlib import Path
 
 import pytest
@@ -18,6 +20,7 @@ from kvtransfer import (
     WorkerClient,
 )
 from kvtransfer.errors import InvalidRequestError, PeerUnavailableError
+from kvtransfer.keys import Prompt
 from tests.checkpoints import random_prompt, reference_tokens, write_checkpoint
 from tests.cluster import reserved_port
 from tests.waiting import wait_until
@@ -128,3 +131,17 @@ def test_the_example_gives_the_text_of_transformers_alone(model, nodes, workers,
     assert printed.out == tokenizer.decode(reference_tokens(model, prompt, 20)) + "\n"
     assert f"tokens={len(prompt) - 1}," in printed.err
     wait_until(lambda: nodes[0].info.prompt_tokens_computed == before + len(prompt))
+
+
+def test_a_long_prompt_is_not_kept_after_its_call():
+    prompt = Prompt(range(100_000))
+    kept = weakref.ref(prompt)
+    with (
+        reserved_port() as port,
+        WorkerClient(f"127.0.0.1:{port}") as client,
+        pytest.raises(PeerUnavailableError),
+    ):
+        next(client.decode(prompt, Sampling()))
+    del prompt
+    gc.collect()
+    assert kept() is None

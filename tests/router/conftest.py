@@ -58,11 +58,8 @@ class Stage(ExitStack):
     def vllm(self, role, **options):
         return self.enter_context(FakeVllm(role, self._model, **options))
 
-    def router(self, *workers, **settings):
-        """Returns once it has heard of every worker."""
-        for role in ("prefill", "decode"):
-            settings.setdefault(role, [w.address for w in workers if w.role == role])
-        settings.setdefault("min_remote_tokens", 0)
+    def serve(self, **settings):
+        """A router's port, and its settings."""
         settings = RouterSettings(**{"model": self._model, "shutdown_timeout": 0} | settings)
         server = Server(settings)
         listener = self.enter_context(socket.create_server(("127.0.0.1", 0)))
@@ -71,8 +68,14 @@ class Stage(ExitStack):
         thread.start()
         self.callback(thread.join)
         self.callback(setattr, server, "should_exit", True)
-        port, tokens = listener.getsockname()[1], settings.trust.tokens
-        router = Router(f"http://127.0.0.1:{port}", *tokens[:1])
+        return listener.getsockname()[1], settings
+
+    def router(self, *workers, **settings):
+        """Returns once it has heard of every worker."""
+        for role in ("prefill", "decode"):
+            settings.setdefault(role, [w.address for w in workers if w.role == role])
+        port, settings = self.serve(**{"min_remote_tokens": 0} | settings)
+        router = Router(f"http://127.0.0.1:{port}", *settings.trust.tokens[:1])
         self.enter_context(router.http)
         if key := settings.api_key:
             router.http.headers["Authorization"] = f"Bearer {key}"

@@ -1,5 +1,6 @@
 from contextlib import ExitStack
 
+from tests.cluster import reserved_port
 from tests.router.requests import begin, read
 from tests.waiting import wait_until
 
@@ -52,3 +53,18 @@ def test_a_seat_that_another_router_frees_is_taken(stage):
         wait_until(lambda: router.metric("queued") == 1)
         worker.report(requests=0)
         assert read(pending)["choices"][0]["text"] == "one two three"
+
+
+def test_a_request_that_no_worker_can_take_any_more_does_not_hold_up_the_line(stage):
+    port = stage.enter_context(reserved_port())
+    old = stage.worker("decode", port=port, max_requests=1)
+    router, old.hang_after = stage.router(old, peer_timeout=60, queue_timeout=600), 0
+    with begin(router, max_tokens=8) as short:
+        wait_until(lambda: old.calls)
+        with begin(router, max_tokens=200) as long:
+            wait_until(lambda: router.metric("queued") == 1)
+            old.server.stop()
+            stage.worker("decode", port=port, max_model_len=100)
+            assert read(short)["choices"][0]["text"] == "one two three"
+            wait_until(lambda: router.metric("queued") == 0)
+            assert long.getresponse().status == 503

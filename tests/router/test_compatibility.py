@@ -11,6 +11,7 @@ from kvtransfer_services.router.compatibility import agreed_model, kind_of, misf
         (["llama/1@x", "llama/1@x", "llama/1@own"], "llama/1@own"),
         (["llama/1@x", "llama/1@y", "llama/1@y"], "llama/1@y"),
         (["llama/2@x", "llama/2@x", "llama/1@y"], "llama/1@y"),
+        (["llama/1@x+vllm", "llama/1@x+vllm", "llama/1@own+vllm"], "llama/1@own+vllm"),
         (["llama/2@x"], "llama/1@own"),
     ],
 )

@@ -33,4 +33,4 @@ def test_a_router_process_serves_without_torch_and_stops_cleanly(stage, model):
                 "the router is stopping; try again"
             ]
         assert program.finish() == 0
-        assert "Traceback" not in program.output
+        assert not any(text in program.output for text in ("Traceback", "/v1/", "secret"))

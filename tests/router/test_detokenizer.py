@@ -1,4 +1,5 @@
 import random
+from types import SimpleNamespace
 
 import pytest
 import tokenizers
@@ -59,3 +60,19 @@ def test_a_stop_is_found_however_the_text_is_cut():
 @pytest.mark.parametrize(("text", "shown"), [("one", "one"), ("one\n", "one"), ("\nA\nU", "\nA")])
 def test_only_what_may_begin_a_stop_is_held_back(text, shown):
     assert StopScanner(["\nUser:"]).add(text) == shown
+
+
+@pytest.mark.parametrize("piece", ["â", "\N{LATIN SMALL LETTER I WITH DIAERESIS}¿½", "ðŁ"])
+def test_an_endless_run_of_broken_characters_is_streamed_at_a_flat_cost(
+    tokenizer, reference, piece
+):
+    tokens = reference.convert_tokens_to_ids(list(piece)) * 200 + reference.encode("🦙 end")
+    windows = []
+
+    def decode(window, special):
+        windows.append(len(window))
+        return tokenizer.decode(window)
+
+    watched = SimpleNamespace(decode=decode, special=tokenizer.special)
+    assert written(watched, [50], tokens) == reference.decode(tokens)
+    assert max(windows) < 32

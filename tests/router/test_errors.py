@@ -3,6 +3,8 @@ import json
 import pytest
 
 from kvtransfer import errors
+from kvtransfer.client import Step
+from kvtransfer.rpc import channel
 from kvtransfer_services.router import limits
 from tests.router.fakes import MAX_MODEL_LEN
 
@@ -126,3 +128,11 @@ def test_a_failure_in_mid_stream_is_raised_by_the_client(client, openai, model, 
     decode.break_calls()
     with pytest.raises(openai.APIError, match="the request failed"):
         next(stream)
+
+
+def test_an_answer_too_large_for_a_call_shows_no_address(stage, monkeypatch):
+    monkeypatch.setattr(channel, "MAX_MESSAGE_BYTES", 1 << 16)
+    worker = stage.worker("decode")
+    worker._steps = lambda request: iter([Step((5,) * (1 << 17)).to_proto()])
+    response = stage.router(worker).http.post("/v1/completions", json={"prompt": "a"})
+    assert (response.status_code, "127.0.0.1" in response.text) == (400, False)

@@ -77,3 +77,32 @@ def test_a_stream_waits_a_while_for_the_last_decode_worker(stage, returns):
             [last] = stream
             assert last["error"]["code"] == "unavailable"
             assert "127.0.0.1" not in last["error"]["message"]
+
+
+@pytest.mark.parametrize("max_tokens", [0, 1])
+def test_a_prefill_that_fails_to_score_is_the_one_that_is_left(stage, max_tokens):
+    prefill, decode = stage.worker("prefill"), stage.worker("decode")
+    router = stage.router(prefill, decode)
+    prefill.error, prefill.fail_after = errors.KVTransferError("out of memory"), 1
+    answer = router.complete("a", prompt_logprobs=0, max_tokens=max_tokens)
+    assert answer["kv_transfer"]["route"] == "local"
+    assert decode.requests[-1].HasField("prompt_logprobs")
+    failovers = [router.metric("failovers_total", role=role) for role in ("prefill", "decode")]
+    assert failovers == [1, 0]
+
+
+def test_a_cache_holder_that_left_meanwhile_is_not_called(stage, records):
+    port, prompt = stage.enter_context(reserved_port()), [*range(100, 200)]
+    records[:] = ["127.0.0.1", "127.0.0.2"]
+    holder, _ = (stage.worker("decode", host=host, port=port) for host in reversed(records))
+    doomed, spare = stage.worker("prefill"), stage.worker("prefill")
+    holder.cache = doomed.cache = set(holder.keys(prompt))
+    router = stage.router(doomed, spare, decode=[f"workers.test:{port}"], policy="round-robin")
+    wait_until(lambda: router.states() == ["ready"] * 4)
+    doomed.hang_after = 0
+    with begin(router, prompt=prompt) as pending:
+        wait_until(lambda: doomed.calls)
+        records.pop()
+        wait_until(lambda: len(router.states()) == 3)
+        doomed.server.stop()
+        assert read(pending)["kv_transfer"]["route"] == "disaggregated"

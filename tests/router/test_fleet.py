@@ -1,5 +1,6 @@
 from kvtransfer import Trust
 from kvtransfer.layout import Checkpoint
+from kvtransfer_services.router.index import PrefixIndex
 from tests.cluster import reserved_port
 from tests.router.fakes import MAX_MODEL_LEN
 from tests.router.requests import begin, read
@@ -163,3 +164,13 @@ def test_a_worker_with_an_address_in_each_family_counts_once(stage, records):
     wait_until(lambda: router.states() == ["ready", "duplicate"])
     first.server.stop()
     wait_until(lambda: router.states() == ["unreachable", "ready"])
+
+
+def test_a_report_that_cannot_be_handled_does_not_end_the_watch(stage, monkeypatch):
+    worker = stage.worker("decode")
+    router = stage.router(worker)
+    with monkeypatch.context() as patch:
+        patch.setattr(PrefixIndex, "update", None)
+        worker.report(stored=[1])
+        wait_until(lambda: router.states() == ["unreachable"])
+    wait_until(lambda: router.states() == ["ready"])

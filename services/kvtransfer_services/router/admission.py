@@ -32,6 +32,7 @@ class Admission:
                 nullcontext() if is_retry else self._line,
             ):
                 while not (vacant := self._vacant(tokens)):
+                    self._check_fits(tokens)
                     await self._change()
                 return vacant
         except TimeoutError:
@@ -41,6 +42,12 @@ class Admission:
 
     def _vacant(self, tokens: int) -> list[Worker]:
         return [worker for worker in self._fleet.ready["decode"] if worker.takes(tokens)]
+
+    def _check_fits(self, tokens: int) -> None:
+        """The workers that it fitted may have gone, and it must not keep the line from the rest."""
+        limits = [w.info.max_model_len for w in self._fleet.ready["decode"] if w.info]
+        if tokens > max(limits, default=tokens):
+            raise PeerUnavailableError(f"no decode worker that takes {tokens} tokens is left")
 
     async def _change(self) -> None:
         """A fleet without decode workers is given up as a silent peer is."""

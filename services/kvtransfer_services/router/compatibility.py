@@ -45,7 +45,9 @@ def agreed_model(own: str, reported: Iterable[str]) -> str:
     """
     config = own.partition("@")[0]
     votes = Counter(model for model in reported if model.partition("@")[0] == config)
-    return own if own in votes else max(votes, key=votes.__getitem__, default=own)
+    # After a "+", an engine says what else its KV depends on.
+    ours = [model for model in votes if model.partition("+")[0] == own]
+    return max(ours or votes, key=votes.__getitem__, default=own)
 
 
 def _misfit(role: str, kind: Kind, model: str) -> str | None:

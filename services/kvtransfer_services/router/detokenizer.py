@@ -8,6 +8,7 @@ from kvtransfer_services.router.tokenizer import Tokenizer
 _UNFINISHED = "\N{REPLACEMENT CHARACTER}"
 _LONGEST_CHARACTER = 4
 """In UTF-8 bytes, and so in tokens."""
+_MOST_PENDING = 4 * _LONGEST_CHARACTER
 
 
 class Detokenizer:
@@ -23,6 +24,8 @@ class Detokenizer:
         self._pending: list[int] = []
         if self._decode(self._context).endswith(_UNFINISHED):
             self._context = []
+        self._shown = len(self._decode(self._context))
+        """How many characters of the context and the pending tokens were given before."""
 
     def add(self, token: int) -> str:
         """The text that this token completes."""
@@ -30,14 +33,20 @@ class Detokenizer:
             return ""
         self._pending.append(token)
         text = self.rest()
-        if not text or text.endswith(_UNFINISHED):
+        if text and not text.endswith(_UNFINISHED):
+            self._context, self._pending = self._pending, []
+            self._shown = len(self._decode(self._context))
+            return text
+        if len(self._pending) < _MOST_PENDING:
             return ""
-        self._context, self._pending = self._pending, []
-        return text
+        # Only the last character can still be finished. Holding all would cost ever more.
+        self._context, self._pending = [], self._pending[-_LONGEST_CHARACTER:]
+        self._shown = len(self._decode(self._pending)) - bool(text)
+        return text[:-1]
 
     def rest(self) -> str:
         """The text that is still held back."""
-        return self._decode(self._context + self._pending)[len(self._decode(self._context)) :]
+        return self._decode(self._context + self._pending)[self._shown :]
 
 
 class StopScanner:

@@ -11,7 +11,7 @@ from kvtransfer.layout.canonical import ENTRY_TOKENS
 from kvtransfer_services.router.balancer import Pick
 from kvtransfer_services.router.choice import BACKOFF, Chooser, Trip
 from kvtransfer_services.router.order import Order, Progress
-from kvtransfer_services.router.prefilling import Prefilling, prefill
+from kvtransfer_services.router.prefilling import Prefilling, Unfinished, prefill
 from kvtransfer_services.router.worker import Claim, Worker
 
 Sink = Callable[[Step], bool]
@@ -36,6 +36,8 @@ class _Dispatch:
             try:
                 with Claim(decode.worker, len(self._order.context)):
                     return await self._attempt(decode)
+            except Unfinished as prefilling:
+                chooser.blame(self._trip, prefilling.worker, prefilling.error)
             except InvalidRequestError:
                 raise
             except KVTransferError as error:
@@ -63,7 +65,7 @@ class _Dispatch:
                 return
             ticket = source.call.ticket if source else None
             if source and self._via_store:
-                with suppress(KVTransferError):  # Then decode computes what the store lacks.
+                with suppress(Unfinished):  # Then decode computes what the store lacks.
                     await source.scores()
                 ticket = None
             # Decode is called only now, so neither pool ever waits for the other.
@@ -102,7 +104,9 @@ class _Dispatch:
             # KV of another dtype would enter prefill's cache as if it were its own.
             pays = decode.held - cached >= max(self._chooser.settings.min_remote_tokens, 1)
             pays &= decode.holder.space.dtype == worker.space.dtype and not self._via_store
-            holder = decode.holder if pays and decode.holder not in trip.failed else None
+            # While another prefill worker failed, it may have left, and its client been closed.
+            pays &= decode.holder.state == "ready" and decode.holder not in trip.failed
+            holder = decode.holder if pays else None
             try:
                 start = (0, None) if scored else (cached, holder)
                 started = prefill(order, worker, *start, self._via_store)

@@ -1,6 +1,7 @@
 """The one mapping from our errors to HTTP statuses and OpenAI's error objects."""
 
 import logging
+import traceback
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +11,7 @@ from fastapi.responses import JSONResponse, Response
 from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 
-from kvtransfer.errors import InvalidRequestError, OverloadedError, TransferError
+from kvtransfer.errors import InvalidRequestError, KVTransferError, OverloadedError, TransferError
 
 log = logging.getLogger(__name__)
 
@@ -94,7 +95,11 @@ def failure_of(error: Exception) -> Failure:
             return _malformed(error.errors()[0])
         case HTTPException():
             return Failure(error.status_code, error.detail, headers=error.headers)
-    log.warning("a request failed: %r", error)
+    if isinstance(error, KVTransferError):
+        log.warning("a request failed: %r", error)
+    else:  # Its message may quote the prompt.
+        where = "".join(traceback.format_tb(error.__traceback__)).rstrip()
+        log.error("a request failed with %s at\n%s", type(error).__name__, where)
     match error:
         case OverloadedError():
             retry = {"Retry-After": "1"}

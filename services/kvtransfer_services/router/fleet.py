@@ -122,7 +122,7 @@ class Fleet:
         gone = [self._workers.pop(each) for each in unlisted if not self._workers[each].claims]
         self._judge()
         for worker in gone:
-            log.info("%s worker %s has left", worker.role, worker.address)
+            worker.become("gone")
             self._watches.pop(worker).cancel()
         await asyncio.gather(*(worker.client.close() for worker in gone))
 
@@ -142,6 +142,8 @@ class Fleet:
                             self._judge()
             except KVTransferError as error:
                 silence = str(error)
+            except Exception as error:  # Unwatched, it would look ready for ever.
+                silence = f"its report could not be read: {error!r}"
             if silence != worker.silence:
                 worker.silence = silence
                 self._judge()

@@ -3,23 +3,28 @@
 import asyncio
 import secrets
 from collections.abc import AsyncGenerator, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 
 from kvtransfer.client import Step
 from kvtransfer.keys import Prompt
+from kvtransfer_services.router import limits
 from kvtransfer_services.router.choice import Chooser
 from kvtransfer_services.router.dispatch import dispatch
 from kvtransfer_services.router.errors import FieldError
-from kvtransfer_services.router.limits import check_choices
 from kvtransfer_services.router.order import Order
 from kvtransfer_services.router.schema import GenerationRequest
-from kvtransfer_services.router.tokenizer import Tokenizer
+from kvtransfer_services.router.tokenizer import Tokenizer, TooLong
 from kvtransfer_services.router.writer import Delta, Writer
 
 PROMPTS_AT_ONCE = 64
 """Bounds the calls that one request with many prompts holds open on the workers."""
 _QUICK_CHARACTERS = 8192
 """A longer text is tokenized on a thread, so that it stalls no stream."""
+_LONG_CHARACTERS = 1 << 18
+"""Longer texts take turns, which bounds their memory and keeps no shorter one waiting."""
+# Not asyncio's own threads, which the lookups of workers' names need.
+_SHORT_TEXTS, _LONG_TEXTS = ThreadPoolExecutor(4), ThreadPoolExecutor(1)
 
 
 @dataclass(frozen=True)
@@ -33,14 +38,14 @@ class Generator:
         limit = self.chooser.fleet.max_model_len
         self._check_ids("stop_token_ids", request.stop_token_ids)
         self._check_ids("logit_bias", map(int, request.logit_bias))
-        check_choices(len(request.prompts), request.n)
-        if request.characters > _QUICK_CHARACTERS:
-            prompts = await asyncio.to_thread(request.tokenize, self.tokenizer)
+        limits.check_choices(len(request.prompts), request.n)
+        if (characters := request.characters) > _QUICK_CHARACTERS:
+            threads = _LONG_TEXTS if characters > _LONG_CHARACTERS else _SHORT_TEXTS
+            prompts = await asyncio.wrap_future(threads.submit(self._tokenize, request, limit))
         else:
-            prompts = request.tokenize(self.tokenizer)
+            prompts = self._tokenize(request, limit)
         orders = []
         for index, tokens in enumerate(prompts):
-            self._check(request, tokens, limit)
             # A worker would draw a seed too, but one that took over could not know it.
             seed = secrets.randbits(63) if request.seed is None else request.seed
             sampling = request.sampling(limit - len(tokens), seed)
@@ -49,6 +54,23 @@ class Generator:
                 Order(f"{request_id}-{index}", prompt, sampling, n, request.prompt_scores)
             )
         return orders
+
+    def _tokenize(self, request: GenerationRequest, limit: int) -> list[list[int]]:
+        prompts, room = [], limits.MAX_VALUES
+        copies = request.n if request.echoes or request.prompt_logprobs is not None else 1
+        try:
+            for tokens in request.tokenize(self.tokenizer, limit):
+                self._check(request, tokens, limit)
+                prompts.append(tokens)
+                if (room := room - len(tokens) * copies) < 0:
+                    raise FieldError(
+                        request.PROMPT_FIELD,
+                        f"a request's prompts may have {limits.MAX_VALUES} tokens, counted n "
+                        "times if each sample repeats them; send fewer at a time",
+                    )
+        except TooLong:
+            raise _too_long(request, f"more than {limit} tokens", limit) from None
+        return prompts
 
     def _check_ids(self, name: str, tokens: Iterable[int]) -> None:
         if (largest := max(tokens, default=0)) >= (size := self.tokenizer.vocab_size):
@@ -65,13 +87,8 @@ class Generator:
                 "min_tokens", f"min_tokens is {request.min_tokens}, but max_tokens is {wanted}"
             )
         if len(tokens) + wanted > limit:
-            raise FieldError(
-                name,
-                f"the prompt has {len(tokens)} tokens and the answer needs room for {wanted}, but "
-                f"the maximum context length (max_model_len) is {limit}; "
-                "shorten the prompt or lower max_tokens",
-                "context_length_exceeded",
-            )
+            size = f"{len(tokens)} tokens and the answer needs room for {wanted}"
+            raise _too_long(request, size, limit)
 
     async def run(
         self, request: GenerationRequest, orders: Sequence[Order]
@@ -124,3 +141,12 @@ class Generator:
             return delta.finish_reason is not None
 
         await dispatch(self.chooser, order, sink, is_new=index == 0)
+
+
+def _too_long(request: GenerationRequest, size: str, limit: int) -> FieldError:
+    return FieldError(
+        request.PROMPT_FIELD,
+        f"the prompt has {size}, but the maximum context length (max_model_len) is {limit}; "
+        "shorten the prompt or lower max_tokens",
+        "context_length_exceeded",
+    )

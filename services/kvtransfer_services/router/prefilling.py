@@ -16,6 +16,13 @@ FOLLOW_AFTER = 0.01
 and a prefill that is over by then costs no reads at all."""
 
 
+class Unfinished(Exception):
+    """A prefill failed after its ticket, which is no fault of the decode worker's."""
+
+    def __init__(self, worker: Worker, error: KVTransferError) -> None:
+        self.worker, self.error = worker, error
+
+
 class Prefilling:
     """Takes a prompt's tokens off its worker's backlog as they are computed."""
 
@@ -28,7 +35,7 @@ class Prefilling:
     async def scores(self) -> tuple[Logprobs, ...]:
         """Wait until the prompt is computed."""
         if isinstance(result := await self._follow(), KVTransferError):
-            raise result
+            raise Unfinished(self._claim.worker, result)
         return result
 
     def close(self) -> None:

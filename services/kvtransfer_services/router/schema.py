@@ -1,8 +1,8 @@
 """The bodies of requests. A field is honoured or refused, and never ignored."""
 
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, ClassVar, Literal, Self
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 from pydantic import (
     BaseModel,
@@ -18,18 +18,22 @@ from pydantic import (
 from kvtransfer.client import Sampling
 from kvtransfer.client.values import MAX_LOGPROBS
 from kvtransfer_services.router.errors import FieldError
+from kvtransfer_services.router.limits import MAX_SAMPLES, MAX_SETTING_ITEMS
 from kvtransfer_services.router.tokenizer import Tokenizer
 
 # A constraint also makes pydantic refuse a lone surrogate, which JSON can spell and UTF-8 cannot.
 Text = Annotated[str, Field(min_length=0)]
 Token = Annotated[int, Field(ge=0, lt=1 << 32)]
+_Item = TypeVar("_Item")
+# Or each wrong item would get an error of its own, a hundred times its size.
+Many = Annotated[list[_Item], Field(fail_fast=True)]
 Count = Annotated[int, Field(ge=0, lt=1 << 32)]
 Alternatives = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Biases = dict[
     Annotated[str, Field(pattern="^[0-9]{1,9}$")], Annotated[float, Field(ge=-100, le=100)]
 ]
-Stops = Annotated[list[Annotated[str, Field(min_length=1)]], Field(max_length=64)]
+Stops = Annotated[Many[Annotated[str, Field(min_length=1)]], Field(max_length=64)]
 
 
 class Body(BaseModel):
@@ -43,6 +47,8 @@ class Body(BaseModel):
     def _drop_what_asks_for_nothing(cls, body: Any) -> Any:
         if not isinstance(body, dict):
             return body
+        if len(body) > MAX_SETTING_ITEMS:
+            raise ValueError(f"has more than {MAX_SETTING_ITEMS} fields")
         return {k: v for k, v in body.items() if v is not None and v not in cls.NEUTRAL.get(k, ())}
 
 
@@ -67,7 +73,7 @@ class GenerationRequest(Body):
     DEFAULT_MAX_TOKENS: ClassVar[int | None]
 
     model: Text | None = None
-    n: Annotated[int, Field(ge=1, le=128)] = 1
+    n: Annotated[int, Field(ge=1, le=MAX_SAMPLES)] = 1
     max_tokens: Count | None = None
     max_completion_tokens: Count | None = None
     min_tokens: Count = 0
@@ -78,17 +84,17 @@ class GenerationRequest(Body):
     presence_penalty: Penalty = 0.0
     frequency_penalty: Penalty = 0.0
     repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] = 1.0
-    logit_bias: Biases = Field(default_factory=dict)
+    logit_bias: Biases = Field(default_factory=dict, max_length=MAX_SETTING_ITEMS, fail_fast=True)
     prompt_logprobs: Alternatives | None = None
     stop: Annotated[
         Stops,
         BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop, str | Stops),
     ] = []
-    stop_token_ids: list[Token] = []
+    stop_token_ids: Annotated[Many[Token], Field(max_length=MAX_SETTING_ITEMS)] = []
     ignore_eos: bool = False
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    cache_salt: Text = ""
+    cache_salt: Annotated[str, Field(max_length=MAX_SETTING_ITEMS)] = ""
     return_token_ids: bool = False
     user: Text | None = None
     """The client's own label. It asks nothing of the answer."""
@@ -104,8 +110,8 @@ class GenerationRequest(Body):
         """How much text there is to tokenize."""
 
     @abstractmethod
-    def tokenize(self, tokenizer: Tokenizer) -> list[list[int]]:
-        """The tokens of each prompt."""
+    def tokenize(self, tokenizer: Tokenizer, most: int) -> Iterator[list[int]]:
+        """The tokens of each prompt. One with far more than `most` raises TooLong."""
 
     @property
     @abstractmethod
@@ -154,7 +160,7 @@ class CompletionRequest(GenerationRequest):
     DEFAULT_MAX_TOKENS = 16
 
     # The first that fits is taken, where the default would try a long prompt against them all.
-    prompt: Text | list[Token] | list[Text] | list[list[Token]] = Field(union_mode="left_to_right")
+    prompt: Text | Many[Token] | Many[Text] | Many[Many[Token]] = Field(union_mode="left_to_right")
     echo: bool = False
     logprobs: Alternatives | None = None
 
@@ -176,8 +182,9 @@ class CompletionRequest(GenerationRequest):
     def characters(self) -> int:
         return sum(len(each) for each in self.prompts if isinstance(each, str))
 
-    def tokenize(self, tokenizer: Tokenizer) -> list[list[int]]:
-        return [tokenizer.encode(each) if isinstance(each, str) else each for each in self.prompts]
+    def tokenize(self, tokenizer: Tokenizer, most: int) -> Iterator[list[int]]:
+        for each in self.prompts:
+            yield tokenizer.encode(each, most) if isinstance(each, str) else each
 
     @property
     def scores(self) -> int | None:
@@ -201,7 +208,7 @@ class Message(Body):
     NEUTRAL: ClassVar[Mapping[str, Sequence[object]]] = {"annotations": [[]], "tool_calls": [[]]}
 
     role: Literal["system", "developer", "user", "assistant"]
-    content: Annotated[list[TextPart], BeforeValidator(_as_parts, str | list[TextPart])] = []
+    content: Annotated[Many[TextPart], BeforeValidator(_as_parts, str | list[TextPart])] = []
     name: Text | None = None
 
     def for_template(self) -> dict[str, str]:
@@ -229,7 +236,7 @@ class ChatRequest(GenerationRequest):
     PROMPT_FIELD = "messages"
     DEFAULT_MAX_TOKENS = None
 
-    messages: Annotated[list[Message], Field(min_length=1)]
+    messages: Annotated[Many[Message], Field(min_length=1)]
     logprobs: bool = False
     top_logprobs: Alternatives = 0
     prompt_cache_key: Text | None = None
@@ -256,5 +263,5 @@ class ChatRequest(GenerationRequest):
     def scores(self) -> int | None:
         return self.top_logprobs if self.logprobs else None
 
-    def tokenize(self, tokenizer: Tokenizer) -> list[list[int]]:
-        return [tokenizer.encode_chat([message.for_template() for message in self.messages])]
+    def tokenize(self, tokenizer: Tokenizer, most: int) -> Iterator[list[int]]:
+        yield tokenizer.encode_chat([message.for_template() for message in self.messages], most)

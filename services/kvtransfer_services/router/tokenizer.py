@@ -1,5 +1,6 @@
 """Text and chats to token ids, and back."""
 
+import math
 import re
 from collections.abc import Mapping, Sequence
 from functools import cache
@@ -15,12 +16,21 @@ from kvtransfer.layout import Checkpoint
 from kvtransfer_services.router.errors import FieldError
 from kvtransfer_services.router.settings import TOKENIZER_FILES
 
+_LONG_BYTES = 1 << 20
+_PIECE = 1 << 16
+_TOKENS_PER_CUT = 64
+"""Far more than cutting a text in two adds to its tokens."""
+
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 # Byte-level BPE writes a visible Latin-1 byte as itself, and the others as U+0100 and upwards.
 _VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _BYTE_OF = {chr(byte): byte for byte in _VISIBLE} | {
     chr(0x100 + place): byte for place, byte in enumerate(sorted({*range(256)} - {*_VISIBLE}))
 }
+
+
+class TooLong(Exception):
+    pass
 
 
 class Tokenizer:
@@ -43,12 +53,22 @@ class Tokenizer:
         self.vocab_size = int(checkpoint.config.get("vocab_size") or len(self._templates))
         self.spell = cache(self._spell)
 
-    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+    def encode(
+        self, text: str, most: float = math.inf, *, add_special_tokens: bool = True
+    ) -> list[int]:
+        """Encoding takes 300 bytes a token, so a long text is first counted, piece by piece."""
+        if len(text) > _PIECE and len(text.encode()) > max(most, _LONG_BYTES):
+            for start in range(0, len(text), _PIECE):
+                most -= len(self.encode(text[start : start + _PIECE])) - _TOKENS_PER_CUT
+                if most < 0:
+                    raise TooLong
         # Unlike `encode`, the batch form releases the GIL, so a long prompt stalls no stream.
         [encoding] = self._codec.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         return list(encoding.ids)
 
-    def encode_chat(self, messages: Sequence[Mapping[str, str]]) -> list[int]:
+    def encode_chat(
+        self, messages: Sequence[Mapping[str, str]], most: float = math.inf
+    ) -> list[int]:
         if not self._templates.chat_template:
             raise FieldError("messages", "the model has no chat template; use /v1/completions")
         try:
@@ -57,7 +77,8 @@ class Tokenizer:
             )
         except jinja2.TemplateError as error:
             raise FieldError("messages", f"the chat template refuses messages: {error}") from None
-        return self.encode(str(text), add_special_tokens=False)  # The template has written them.
+        # The template has written the special tokens.
+        return self.encode(str(text), most, add_special_tokens=False)
 
     def offsets(self, text: str) -> list[int]:
         """The character at which each of the text's tokens begins."""

@@ -67,12 +67,15 @@ class Worker(Standing):
         return info is not None or self.draining != was_draining
 
     def become(self, state: str, reason: str | None = None) -> None:
-        changed, self.state, self.reason = state != self.state, state, reason
+        changed = state != self.state or (self.info is None and reason != self.reason)
+        self.state, self.reason = state, reason
         if not changed:
             return
         if state not in ("unreachable", "incompatible"):
             log.info("%s worker %s is %s", self.role, self.address, state)
         elif self.info is None:  # Daemons start in any order, so this is no cause for alarm.
+            if "Connection refused" in (reason or ""):
+                reason = f"nothing listens on port {self.target.watched.port} yet"
             log.info("waiting for %s worker %s: %s", self.role, self.address, reason)
         else:
             log.warning("%s worker %s is %s: %s", self.role, self.address, state, reason)
@@ -104,23 +107,23 @@ class Claim:
     """What one call adds to a worker's load. Workers report only what other routers add."""
 
     def __init__(self, worker: Worker, tokens: int, *, seats: int = 1) -> None:
-        self._worker, self._seats, self._tokens, self._open = worker, seats, 0, True
+        self.worker, self._seats, self._tokens, self._open = worker, seats, 0, True
         worker.claims += 1
         worker.requests += seats
         self.resize(tokens)
 
     def resize(self, tokens: int) -> None:
         if self._open:
-            self._worker.backlog += tokens - self._tokens
+            self.worker.backlog += tokens - self._tokens
             self._tokens = tokens
 
     def close(self) -> None:
         if self._open:
             self.resize(0)
             self._open = False
-            self._worker.claims -= 1
-            self._worker.requests -= self._seats
-            self._worker.on_room()
+            self.worker.claims -= 1
+            self.worker.requests -= self._seats
+            self.worker.on_room()
 
     def __enter__(self) -> Self:
         return self
