@@ -7,7 +7,7 @@ layouts and can be compiled at start-up.
 import math
 import threading
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 
 import numpy as np
 import torch
@@ -134,4 +134,5 @@ class CudaKernel(Kernel):
         return torch.cuda.stream(self._stream)
 
     def close(self) -> None:
-        self._stream.synchronize()
+        with suppress(RuntimeError):  # A context that has failed runs nothing more.
+            self._stream.synchronize()

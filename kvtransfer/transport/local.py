@@ -5,7 +5,7 @@ Host memory that we did not allocate cannot be mapped, so the operating system r
 
 import os
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 
 import numpy as np
@@ -122,7 +122,7 @@ def _export(cache: PagedCache, endpoint: pb.LocalEndpoint) -> None:
 
 
 def _detach(driver: Driver, address: int) -> None:
-    with driver:
+    with suppress(DriverError), driver:  # A context that has failed has no mappings left.
         driver.detach(address)
 
 
