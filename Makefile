@@ -12,7 +12,7 @@ isolated = @PATH="$$PATH:/usr/sbin:/sbin:$(CURDIR)/build/valkey/bin"; \
 export HF_HUB_DISABLE_TELEMETRY = 1
 
 .PHONY: demo setup check proto test \
-	test-chaos test-deploy test-gpu test-network test-rdma test-store test-thorough test-vllm
+	test-browser test-chaos test-deploy test-gpu test-network test-rdma test-store test-thorough test-vllm
 
 demo: setup
 	$(BIN)/kvtransfer demo
@@ -37,6 +37,12 @@ check: setup
 
 test: setup
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+
+test-browser: setup
+	$(BIN)/pip install --quiet --constraint constraints.txt playwright
+	@test -n "$$CHROMIUM" || command -v chromium || \
+		{ echo "make test-browser needs chromium on PATH, or its path in CHROMIUM"; exit 1; }
+	$(BIN)/python -m pytest -m browser tests/router
 
 test-chaos: setup
 	$(isolated) $(BIN)/python -m pytest -m chaos

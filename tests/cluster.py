@@ -135,8 +135,8 @@ class Router:
     def metric(self, name, **labels):
         families = text_string_to_metric_families(self.http.get("/metrics").text)
         samples = (sample for family in families for sample in family.samples)
-        wanted = f"kvtransfer_{name}", labels
-        return sum(sample.value for sample in samples if (sample.name, sample.labels) == wanted)
+        named = (sample for sample in samples if sample.name == f"kvtransfer_{name}")
+        return sum(sample.value for sample in named if labels.items() <= sample.labels.items())
 
     def wait_until_idle(self):
         """Until no worker that answers holds a block or a lease."""

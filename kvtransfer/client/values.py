@@ -156,6 +156,8 @@ class Step:
     """In the first step: how many of the prompt's tokens were in this worker's prefix cache."""
     sample: int = 0
     """Which of the prompt's samples the tokens belong to."""
+    kv_seconds: float = field(default=0.0, compare=False)
+    """With the handoff: from the start of the call until the KV had arrived, or been given up."""
 
     def to_proto(self) -> pb.Step:
         return pb.Step(
@@ -166,6 +168,7 @@ class Step:
             prompt_logprobs=[each.to_proto() for each in self.prompt_logprobs],
             cached_tokens=self.cached_tokens,
             sample=self.sample,
+            kv_seconds=self.kv_seconds,
         )
 
     @classmethod
@@ -178,6 +181,7 @@ class Step:
             tuple(map(Logprobs.from_proto, message.prompt_logprobs)),
             message.cached_tokens,
             message.sample,
+            message.kv_seconds,
         )
 
 

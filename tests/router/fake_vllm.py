@@ -3,6 +3,7 @@
 import asyncio
 import json
 import threading
+import time
 import uuid
 from types import SimpleNamespace
 
@@ -130,6 +131,7 @@ class FakeVllm:
         request = SimpleNamespace(
             request_id=name, kv_transfer_params=params, num_prompt_tokens=8, num_computed_tokens=0
         )
+        request.arrival_time, request.num_output_tokens = time.time(), 0
         self.running.add(name)
         self.describer.began(request)
         try:
@@ -143,6 +145,8 @@ class FakeVllm:
                 ticket = {"do_remote_prefill": True, "ticket": f"secret of {self.address}"}
             elif params.get("do_remote_prefill"):
                 self.describer.arrived(request, MOVED)
+            request.num_output_tokens = 1
+            self.describer.stepped()
             if body.get("stream"):
                 return await self._stream(http, reply or events(body))
             await self._hang(0)

@@ -20,6 +20,7 @@ def test_the_cluster_shows_current_counters(router, decode, model):
             "role": "decode",
             "state": "ready",
             "reason": None,
+            "requests": 0,
             "model": Checkpoint.open(model).fingerprint,
             "indexed_blocks": 0,
             "max_model_len": MAX_MODEL_LEN,

@@ -9,6 +9,7 @@ from kvtransfer.rpc.trust import Address
 from kvtransfer_services.cli.router_client import RouterClient
 from kvtransfer_services.router.daemon import Server
 from kvtransfer_services.router.settings import RouterSettings
+from kvtransfer_services.router.tls import pinned_context
 from tests.certificates import Authority
 from tests.waiting import wait_until
 
@@ -41,7 +42,8 @@ def test_our_own_commands_reach_a_router_with_https_and_both_secrets(stage, tmp_
     files = dict(zip(("ssl_certfile", "ssl_keyfile"), files, strict=True))
     decode = [stage.worker("decode", token="token").address]
     port, settings = stage.serve(decode=decode, api_key="key", trust=Trust("token"), **files)
-    client = RouterClient(Address("127.0.0.1", port), settings)
+    pinned = pinned_context(settings.ssl_certfile)
+    client = RouterClient(Address("127.0.0.1", port), "key", settings.trust, pinned)
     wait_until(lambda: client.workers()[0]["state"] == "ready")
     assert next(client.complete("/v1/completions", {"prompt": "a"}))["choices"][0]["text"] == "a"
 

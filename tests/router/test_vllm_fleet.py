@@ -137,6 +137,7 @@ def test_admission_counts_each_request_once_whoever_sent_it(stage):
     router, worker.hang_after = stage.router(worker, max_queued=1), 0
     params = {CALL_FIELD: "another/1"}
     theirs = SimpleNamespace(request_id="x", kv_transfer_params=params, num_prompt_tokens=1)
+    theirs.num_output_tokens = 0
     worker.describer.began(theirs)
     for ours in (1, 2):
         pending = stage.enter_context(begin(router))

@@ -124,11 +124,10 @@ def test_tools_and_structured_output_pass_through(router, asks):
         },
     }[asks]
     chat = {"messages": [{"role": "user", "content": words(asks, 60) + "How is it in Oslo?"}]}
-    chat |= {"temperature": 0, "max_completion_tokens": 64}
+    chat |= {"temperature": 0, "max_completion_tokens": 128}
     answer = router.http.post("/v1/chat/completions", json=chat | fields).json()
     assert answer["kv_transfer"]["route"] == "disaggregated", answer
     message = answer["choices"][0]["message"]
-    print(answer)
     text = (
         message["tool_calls"][0]["function"]["arguments"]
         if "tools" in fields

@@ -1,6 +1,7 @@
 """What a vLLM worker tells our routers: its layouts, its cache, its load, and how KV arrived."""
 
 import threading
+import time
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -40,6 +41,8 @@ class _Call:
     """One HTTP request, which vLLM splits into one of its own for each prompt and sample."""
 
     handoffs: dict[str, Handoff] = field(default_factory=dict)
+    kv_seconds: float = 0.0
+    first_token_seconds: float = 0.0
     give_back: Callable[[], object] | None = None
     abandoned: bool = False
 
@@ -60,7 +63,10 @@ class Describer:
         self._tap = Tap(pool)
         self._loads: dict[str, _Load] = {}
         self._named = OrderedDict[str, _Call]()
-        self._handoffs: dict[str, Handoff] = {}
+        self._running: dict[str, _Call] = {}
+        """By request. A long answer may outlive what `_named` remembers."""
+        self._silent: dict[str, Any] = {}
+        """The requests that have yet to give a token."""
         self._lock = threading.Lock()
         services = pb.DESCRIPTOR.services_by_name
         self._server = Server(listen, trust, [Service(each, self) for each in services.values()])
@@ -70,32 +76,42 @@ class Describer:
     def stepped(self) -> None:
         """Call it from `take_events`, just before which vLLM has taken the pool's own."""
         self._translator.translate(self._tap.take())
+        for request in list(self._silent.values()):
+            self._time_first_token(request)
 
     def began(self, request: Any) -> None:
         prefills = bool(_params(request).get("do_remote_decode"))
-        caller = _name(request).partition("/")[0]
-        self._loads[request.request_id] = _Load(request, caller, prefills)
+        name = _name(request)
+        self._loads[request.request_id] = _Load(request, name.partition("/")[0], prefills)
+        if name:
+            with self._lock:
+                self._running[request.request_id] = self._remember(name)
+            self._silent[request.request_id] = request
         self._reporter.wake()
 
     def arrived(self, request: Any, handoff: Handoff) -> None:
         """How its KV came. The last word counts, and none at all means that it was computed."""
-        self._handoffs[request.request_id] = handoff
-        self._record(request, handoff)
+        if call := self._running.get(request.request_id):
+            with self._lock:
+                call.handoffs[request.request_id] = handoff
+                call.kv_seconds = time.time() - request.arrival_time
 
     def offered(self, request: Any, give_back: Callable[[], object]) -> None:
         """`give_back` frees the offer unless a pull has claimed it, and may come after its end."""
-        if name := _name(request):
+        if call := self._running.get(request.request_id):
             with self._lock:
-                call = self._call(name)
                 call.give_back, abandoned = give_back, call.abandoned
             if abandoned:
                 give_back()
 
     def ended(self, request: Any) -> None:
         self._loads.pop(request.request_id, None)
-        # Again, since a long answer may have outlived what we remember.
-        if handoff := self._handoffs.pop(request.request_id, None):
-            self._record(request, handoff)
+        if request.request_id in self._silent:
+            self._time_first_token(request)
+            self._silent.pop(request.request_id, None)
+        if call := self._running.pop(request.request_id, None):
+            with self._lock:
+                self._remember(_name(request), call)
 
     def close(self) -> None:
         self._server.stop()
@@ -104,13 +120,16 @@ class Describer:
     def calls(self) -> list[_Load]:
         return list(self._loads.copy().values())
 
-    def _record(self, request: Any, handoff: Handoff) -> None:
-        if name := _name(request):
-            with self._lock:
-                self._call(name).handoffs[request.request_id] = handoff
+    def _time_first_token(self, request: Any) -> None:
+        if request.num_output_tokens:
+            del self._silent[request.request_id]
+            call = self._running[request.request_id]
+            call.first_token_seconds = (
+                call.first_token_seconds or time.time() - request.arrival_time
+            )
 
-    def _call(self, name: str) -> _Call:
-        call = self._named.setdefault(name, _Call())
+    def _remember(self, name: str, call: _Call | None = None) -> _Call:
+        call = self._named.setdefault(name, call or _Call())
         self._named.move_to_end(name)
         if len(self._named) > MAX_CALLS:
             self._named.popitem(last=False)
@@ -123,14 +142,18 @@ class Describer:
         for report in self._reporter.watch(self._describe(), context, request.caller):
             yield report.to_proto()
 
-    def Recount(self, request: pb.Call, context: object) -> pb.Handoffs:
+    def Recount(self, request: pb.Call, context: object) -> pb.Account:
         with self._lock:
-            call = self._named.pop(request.name, _Call())
-        return pb.Handoffs(handoffs=[each.to_proto() for each in call.handoffs.values()])
+            call = self._named.get(request.name, _Call())
+            return pb.Account(
+                handoffs=[each.to_proto() for each in call.handoffs.values()],
+                kv_seconds=call.kv_seconds,
+                first_token_seconds=call.first_token_seconds,
+            )
 
     def Abandon(self, request: pb.Call, context: object) -> connector_pb2.Ack:
         with self._lock:
-            call = self._call(request.name[:_MAX_NAME])
+            call = self._remember(request.name[:_MAX_NAME])
             call.abandoned, give_back, call.give_back = True, call.give_back, None
         if give_back:
             give_back()

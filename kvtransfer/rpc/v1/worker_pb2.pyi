@@ -13,11 +13,15 @@ class Call(_message.Message):
     name: str
     def __init__(self, name: _Optional[str] = ...) -> None: ...
 
-class Handoffs(_message.Message):
-    __slots__ = ("handoffs",)
+class Account(_message.Message):
+    __slots__ = ("handoffs", "kv_seconds", "first_token_seconds")
     HANDOFFS_FIELD_NUMBER: _ClassVar[int]
+    KV_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    FIRST_TOKEN_SECONDS_FIELD_NUMBER: _ClassVar[int]
     handoffs: _containers.RepeatedCompositeFieldContainer[Handoff]
-    def __init__(self, handoffs: _Optional[_Iterable[_Union[Handoff, _Mapping]]] = ...) -> None: ...
+    kv_seconds: float
+    first_token_seconds: float
+    def __init__(self, handoffs: _Optional[_Iterable[_Union[Handoff, _Mapping]]] = ..., kv_seconds: _Optional[float] = ..., first_token_seconds: _Optional[float] = ...) -> None: ...
 
 class WorkerInfo(_message.Message):
     __slots__ = ("role", "layout", "max_model_len", "blocks_total", "blocks_in_use", "leases", "requests_total", "prompt_tokens_computed", "tokens_pulled", "pull_failures", "fallbacks", "instance", "max_requests", "allow_lossy", "store", "other_ranks")
@@ -219,7 +223,7 @@ class Logprobs(_message.Message):
     def __init__(self, logprob: _Optional[float] = ..., rank: _Optional[int] = ..., top_tokens: _Optional[_Iterable[int]] = ..., top_logprobs: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class Step(_message.Message):
-    __slots__ = ("tokens", "finish_reason", "handoff", "logprobs", "prompt_logprobs", "cached_tokens", "sample")
+    __slots__ = ("tokens", "finish_reason", "handoff", "logprobs", "prompt_logprobs", "cached_tokens", "sample", "kv_seconds")
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     FINISH_REASON_FIELD_NUMBER: _ClassVar[int]
     HANDOFF_FIELD_NUMBER: _ClassVar[int]
@@ -227,6 +231,7 @@ class Step(_message.Message):
     PROMPT_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     SAMPLE_FIELD_NUMBER: _ClassVar[int]
+    KV_SECONDS_FIELD_NUMBER: _ClassVar[int]
     tokens: _containers.RepeatedScalarFieldContainer[int]
     finish_reason: str
     handoff: Handoff
@@ -234,7 +239,8 @@ class Step(_message.Message):
     prompt_logprobs: _containers.RepeatedCompositeFieldContainer[Logprobs]
     cached_tokens: int
     sample: int
-    def __init__(self, tokens: _Optional[_Iterable[int]] = ..., finish_reason: _Optional[str] = ..., handoff: _Optional[_Union[Handoff, _Mapping]] = ..., logprobs: _Optional[_Iterable[_Union[Logprobs, _Mapping]]] = ..., prompt_logprobs: _Optional[_Iterable[_Union[Logprobs, _Mapping]]] = ..., cached_tokens: _Optional[int] = ..., sample: _Optional[int] = ...) -> None: ...
+    kv_seconds: float
+    def __init__(self, tokens: _Optional[_Iterable[int]] = ..., finish_reason: _Optional[str] = ..., handoff: _Optional[_Union[Handoff, _Mapping]] = ..., logprobs: _Optional[_Iterable[_Union[Logprobs, _Mapping]]] = ..., prompt_logprobs: _Optional[_Iterable[_Union[Logprobs, _Mapping]]] = ..., cached_tokens: _Optional[int] = ..., sample: _Optional[int] = ..., kv_seconds: _Optional[float] = ...) -> None: ...
 
 class Handoff(_message.Message):
     __slots__ = ("route", "transport", "tokens", "bytes", "seconds")

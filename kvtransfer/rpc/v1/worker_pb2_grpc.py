@@ -341,7 +341,7 @@ class CallsStub(object):
         self.Recount = channel.unary_unary(
                 '/kvtransfer.v1.Calls/Recount',
                 request_serializer=kvtransfer_dot_rpc_dot_v1_dot_worker__pb2.Call.SerializeToString,
-                response_deserializer=kvtransfer_dot_rpc_dot_v1_dot_worker__pb2.Handoffs.FromString,
+                response_deserializer=kvtransfer_dot_rpc_dot_v1_dot_worker__pb2.Account.FromString,
                 _registered_method=True)
         self.Abandon = channel.unary_unary(
                 '/kvtransfer.v1.Calls/Abandon',
@@ -356,7 +356,7 @@ class CallsServicer(object):
     """
 
     def Recount(self, request, context):
-        """How the call's KV arrived, once its answer has ended. It can be asked once.
+        """How the call's KV arrived. Ask after the call's first token.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -375,7 +375,7 @@ def add_CallsServicer_to_server(servicer, server):
             'Recount': grpc.unary_unary_rpc_method_handler(
                     servicer.Recount,
                     request_deserializer=kvtransfer_dot_rpc_dot_v1_dot_worker__pb2.Call.FromString,
-                    response_serializer=kvtransfer_dot_rpc_dot_v1_dot_worker__pb2.Handoffs.SerializeToString,
+                    response_serializer=kvtransfer_dot_rpc_dot_v1_dot_worker__pb2.Account.SerializeToString,
             ),
             'Abandon': grpc.unary_unary_rpc_method_handler(
                     servicer.Abandon,
@@ -411,7 +411,7 @@ class Calls(object):
             target,
             '/kvtransfer.v1.Calls/Recount',
             kvtransfer_dot_rpc_dot_v1_dot_worker__pb2.Call.SerializeToString,
-            kvtransfer_dot_rpc_dot_v1_dot_worker__pb2.Handoffs.FromString,
+            kvtransfer_dot_rpc_dot_v1_dot_worker__pb2.Account.FromString,
             options,
             channel_credentials,
             insecure,

@@ -14,6 +14,7 @@ from kvtransfer_services.cli import (
     doctor,
     plan,
     serving,
+    status,
 )
 from kvtransfer_services.cli.options import read_environment
 from kvtransfer_services.cli.process import ERROR_PREFIX, die_with_parent
@@ -32,6 +33,7 @@ app.command()(serving.prefill)
 app.command()(serving.decode)
 app.command()(serving.router)
 app.command()(serving.store)
+app.command()(status.status)
 app.command()(plan.plan)
 app.command()(doctor.doctor)
 bench.app.command()(bench_engine.engine)

@@ -13,6 +13,7 @@ from kvtransfer_services.cli.options import invocation, variable
 from kvtransfer_services.cli.process import Child, stop
 from kvtransfer_services.cli.router_client import RouterClient
 from kvtransfer_services.router.settings import RouterSettings
+from kvtransfer_services.router.tls import pinned_context
 from kvtransfer_services.store.settings import StoreSettings
 from kvtransfer_services.worker.settings import WorkerSettings
 
@@ -87,7 +88,9 @@ def launch(blueprint: Blueprint, on_line: Callable[[str, str], None]) -> Iterato
             router = replace(
                 blueprint.router, prefill=found["prefill"], decode=found["decode"], store=store
             )
-            client = RouterClient(start("router", "router", router), router)
+            tls = pinned_context(router.ssl_certfile) if router.ssl_certfile else None
+            address = start("router", "router", router)
+            client = RouterClient(address, router.api_key, router.trust, tls)
             yield Cluster(tuple(members), client)
         finally:
             stop([member.child for member in members])

@@ -1,6 +1,7 @@
 """Which workers take a prompt, whatever engine they run."""
 
 import logging
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -12,6 +13,7 @@ from kvtransfer_services.router.index import KeySpace
 from kvtransfer_services.router.metrics import Metrics
 from kvtransfer_services.router.order import Order
 from kvtransfer_services.router.policy import policy_named
+from kvtransfer_services.router.record import RECORD, Record
 from kvtransfer_services.router.settings import RouterSettings
 from kvtransfer_services.router.stored import StoredPrefixes
 from kvtransfer_services.router.worker import Worker
@@ -21,11 +23,13 @@ log = logging.getLogger(__name__)
 BACKOFF = (0.0, 0.05, 0.25)
 """Seconds before each retry. A new token starts the count again."""
 PREFILL_ATTEMPTS = 2
+RECENT_REQUESTS = 100
 
 
 @dataclass(frozen=True)
 class Trip:
     order: Order
+    record: Record
     failed: set[Worker] = field(default_factory=set)
     """Workers that have let it down. Their reports may not yet say that they are gone."""
     stored: dict[KeySpace, int] = field(default_factory=dict)
@@ -39,6 +43,7 @@ class Chooser:
         self._balancers = {role: Balancer(policy_named(settings.policy)) for role in ROLES}
         self.stored = StoredPrefixes(settings) if settings.store else None
         self.metrics = Metrics(fleet, self._admission)
+        self.recent = deque[Record](maxlen=RECENT_REQUESTS)
 
     @property
     def has_choice(self) -> bool:
@@ -46,8 +51,12 @@ class Chooser:
         prefill, decode = (len(self.fleet.ready[role]) for role in ROLES)
         return max(prefill, decode) > 1 or bool(prefill and self.settings.min_remote_tokens)
 
-    async def begin(self, order: Order) -> Trip:
-        trip = Trip(order)
+    async def begin(self, order: Order, *, is_first: bool = True) -> Trip:
+        """A request's record follows its first prompt."""
+        trip = Trip(order, RECORD.get() if is_first else Record())
+        if is_first:
+            trip.record.prompt_tokens = len(order.prompt)
+            self.recent.append(trip.record)
         if self.stored and order.prompt_logprobs is None:
             workers = [*self.fleet.ready["prefill"], *self.fleet.ready["decode"]]
             trip.stored.update(await self.stored.lookup(order.context, workers))
@@ -59,7 +68,9 @@ class Chooser:
         vacant = await self._admission.enter(
             trip.order.longest, is_new=is_new and not retry, is_retry=retry
         )
-        return self._pick("decode", _without(trip.failed, vacant) or vacant, trip)
+        pick = self._pick("decode", _without(trip.failed, vacant) or vacant, trip)
+        trip.record.seat(pick.worker.address)
+        return pick
 
     def prefills(self, trip: Trip, decode: Pick[Worker]) -> Iterator[Pick[Worker]]:
         """Those to try, each chosen once the last was blamed. With none, decode computes."""
@@ -71,11 +82,14 @@ class Chooser:
             vacant = [worker for worker in self.fleet.ready["prefill"] if worker.takes(tokens)]
             if not (vacant := _without(trip.failed, vacant)):
                 return
-            yield self._pick("prefill", vacant, trip)
+            pick = self._pick("prefill", vacant, trip)
+            trip.record.call_prefill(pick.worker.address)
+            yield pick
 
     def blame(self, trip: Trip, worker: Worker, error: KVTransferError) -> None:
-        log.warning("%s leaves %s worker %s: %s", trip.order.id, worker.role, worker.address, error)
-        self.metrics.failovers.labels(worker.role).inc()
+        log.warning("leaving %s worker %s: %s", worker.role, worker.address, error)
+        self.metrics.failovers.labels(worker.role, error.reason).inc()
+        trip.record.failovers += 1
         trip.failed.add(worker)
 
     def _pick(self, role: str, workers: list[Worker], trip: Trip) -> Pick[Worker]:

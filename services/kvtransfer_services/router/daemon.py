@@ -8,7 +8,6 @@ import os
 import resource
 import signal
 import socket
-import ssl
 from contextlib import suppress
 from functools import partial
 from types import FrameType
@@ -23,6 +22,7 @@ from kvtransfer_services.router.app import create_app
 from kvtransfer_services.router.connection import Connection
 from kvtransfer_services.router.responses import Answers
 from kvtransfer_services.router.settings import RouterSettings
+from kvtransfer_services.router.tls import server_context
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +38,8 @@ class Server(uvicorn.Server):
 
     def __init__(self, settings: RouterSettings) -> None:
         self._answers, self._grace = Answers(), settings.shutdown_timeout
-        tls = _tls(settings)
+        cert, key = settings.ssl_certfile, settings.ssl_keyfile
+        tls = server_context(cert, key, settings.ssl_ca_certs) if cert and key else None
         config = uvicorn.Config(
             create_app(settings, self._answers),
             http=cast(type[Connection], partial(Connection, {})),
@@ -86,26 +87,6 @@ def serve(settings: RouterSettings) -> None:
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         with suppress(KeyboardInterrupt):
             server.run([listener])
-
-
-def _tls(settings: RouterSettings) -> ssl.SSLContext | None:
-    cert, key, authority = settings.ssl_certfile, settings.ssl_keyfile, settings.ssl_ca_certs
-    if not (cert and key):
-        return None
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    try:
-        problem = (
-            f"--ssl-certfile {cert} and --ssl-keyfile {key} must be a PEM certificate and its key, "
-            "without a passphrase"
-        )
-        context.load_cert_chain(os.path.expanduser(cert), os.path.expanduser(key), "")
-        if authority:
-            problem = f"--ssl-ca-certs {authority} must hold a PEM certificate"
-            context.load_verify_locations(os.path.expanduser(authority))
-            context.verify_mode = ssl.CERT_REQUIRED
-    except OSError as error:
-        raise ConfigError(f"{problem}: {error.strerror}") from None
-    return context
 
 
 def _prepare_process() -> None:

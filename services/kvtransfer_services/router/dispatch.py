@@ -20,7 +20,7 @@ Sink = Callable[[Step], bool]
 
 async def dispatch(chooser: Chooser, order: Order, sink: Sink, *, is_new: bool) -> None:
     """Give the sink each step once. Cancelling frees the blocks on every worker."""
-    await _Dispatch(chooser, await chooser.begin(order), sink).travel(is_new)
+    await _Dispatch(chooser, await chooser.begin(order, is_first=is_new), sink).travel(is_new)
 
 
 class _Dispatch:
@@ -50,8 +50,8 @@ class _Dispatch:
         try:
             async with asyncio.TaskGroup() as samples:
                 for rest in progress.remainder():
-                    onward = _Dispatch(chooser, Trip(rest, {decode.worker}), self._sink)
-                    samples.create_task(onward.travel())
+                    onward = Trip(rest, self._trip.record, {decode.worker})
+                    samples.create_task(_Dispatch(chooser, onward, self._sink).travel())
         except* KVTransferError as errors:
             raise errors.exceptions[0] from None
 
@@ -69,6 +69,7 @@ class _Dispatch:
                     await source.scores()
                 ticket = None
             # Decode is called only now, so neither pool ever waits for the other.
+            self._trip.record.call_decode(alone=source is None)
             steps = decode.worker.client.decode(
                 order.prompt,
                 order.sampling,
@@ -109,7 +110,7 @@ class _Dispatch:
             holder = decode.holder if pays else None
             try:
                 start = (0, None) if scored else (cached, holder)
-                started = prefill(order, worker, *start, self._via_store)
+                started = prefill(trip, worker, *start, self._via_store)
                 return await stack.enter_async_context(started)
             except KVTransferError as error:
                 self._chooser.blame(trip, worker, error)
@@ -131,7 +132,7 @@ class _Dispatch:
                 handoff = replace(
                     handoff, route="disaggregated" if handoff.tokens else "recomputed"
                 )
-        self._chooser.metrics.handoffs.labels(handoff.route).inc()
+        self._chooser.metrics.arrived(self._trip.record, handoff, step.kv_seconds)
         step = replace(step, handoff=handoff, cached_tokens=cached)
         return step, scores
 
@@ -140,6 +141,7 @@ class _Dispatch:
         if step.sample not in self._progress.unfinished:
             return False
         self._progress.add(step)
+        self._chooser.metrics.token(self._trip.record, step.sample)
         return self._sink(replace(step, prompt_logprobs=scores) if scores else step)
 
     async def _finish(self, worker: Worker, step: Step) -> bool:

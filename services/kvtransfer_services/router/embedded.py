@@ -1,12 +1,12 @@
 """The OpenAI routes in front of embedded workers, for which the router reads and writes text."""
 
-import secrets
 import time
 from contextlib import aclosing
 
 from fastapi import APIRouter
 from fastapi.responses import JSONResponse, Response
 
+from kvtransfer.rpc.tracing import REQUEST_ID
 from kvtransfer_services.router.errors import UnknownModelError
 from kvtransfer_services.router.generation import Generator
 from kvtransfer_services.router.logprobs import Json
@@ -26,7 +26,7 @@ def routes(model: str, generator: Generator, answers: Answers) -> APIRouter:
 
     async def answer(request: GenerationRequest, kind: type[Reply]) -> Answer:
         check_model(request.model)
-        request_id = f"{kind.ID_PREFIX}-{secrets.token_hex(16)}"
+        request_id = REQUEST_ID.get()
         orders = await generator.orders(request, request_id)
         reply = kind(request_id, model, generator.tokenizer, request, orders)
         async with aclosing(generator.run(request, orders)) as deltas:

@@ -66,8 +66,13 @@ class Fleet:
         return list(self._workers.values())
 
     @property
+    def roles(self) -> list[str]:
+        """Those under which anything is listed."""
+        return sorted({role for role, _ in self._found})
+
+    @property
     def missing_roles(self) -> list[str]:
-        return sorted({role for role, _ in self._found if not self.ready[role]})
+        return [role for role in self.roles if not self.ready[role]]
 
     @property
     def is_ready(self) -> bool:

@@ -11,8 +11,9 @@ from kvtransfer.rpc.trust import Trust
 from kvtransfer_services.router import limits
 from kvtransfer_services.router.errors import WrongApiKeyError, response_to
 
-_OPEN_PATHS = ("/health", "/ready", "/metrics", "/openapi.json")
-"""Probes carry no key, and none of these shows an address or a prompt."""
+_OPEN_PATHS = ("/", "/health", "/ready", "/metrics", "/openapi.json")
+"""Probes carry no key, and none of these shows an address or a prompt. The status page comes
+empty, and asks for the key."""
 
 
 @dataclass

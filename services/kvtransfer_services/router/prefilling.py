@@ -8,6 +8,7 @@ from kvtransfer.client import Logprobs
 from kvtransfer.client.aio import AsyncPrefill
 from kvtransfer.errors import KVTransferError
 from kvtransfer.rpc.ticket import Ticket
+from kvtransfer_services.router.choice import Trip
 from kvtransfer_services.router.order import Order
 from kvtransfer_services.router.worker import Claim, Worker
 
@@ -26,8 +27,8 @@ class Unfinished(Exception):
 class Prefilling:
     """Takes a prompt's tokens off its worker's backlog as they are computed."""
 
-    def __init__(self, call: AsyncPrefill, claim: Claim, tokens: int) -> None:
-        self.call, self._claim, self._tokens = call, claim, tokens
+    def __init__(self, call: AsyncPrefill, claim: Claim, trip: Trip) -> None:
+        self.call, self._claim, self._trip = call, claim, trip
         self._following: asyncio.Task[tuple[Logprobs, ...] | KVTransferError] | None = None
         self._timer = asyncio.get_running_loop().call_later(FOLLOW_AFTER, self._follow)
         self._advance(call.cached_tokens)
@@ -50,20 +51,22 @@ class Prefilling:
         """A failure is returned, as it matters only for scores: decode recomputes what it lacks."""
         with self._claim:
             try:
-                return await self.call.wait(self._advance)
+                scores = await self.call.wait(self._advance)
             except KVTransferError as error:
                 return error
+        self._trip.record.end_prefill()
+        return scores
 
     def _advance(self, computed: int) -> None:
-        self._claim.resize(self._tokens - computed)
+        self._claim.resize(len(self._trip.order.context) - computed)
 
 
 @asynccontextmanager
 async def prefill(
-    order: Order, worker: Worker, cached: int, holder: Worker | None, to_store: bool
+    trip: Trip, worker: Worker, cached: int, holder: Worker | None, to_store: bool
 ) -> AsyncIterator[Prefilling]:
     """`holder` is a decode worker to fetch the prompt's start from, as far as it has it."""
-    tokens = len(order.context)
+    order = trip.order
     async with AsyncExitStack() as stack:
         claim = stack.enter_context(worker.prefilling(order, cached))
         # The worker gives its own ticket only after it has pulled the holder's.
@@ -77,7 +80,7 @@ async def prefill(
                     request_id=order.id,
                 )
             )
-        yield stack.enter_context(closing(Prefilling(call, claim, tokens)))
+        yield stack.enter_context(closing(Prefilling(call, claim, trip)))
 
 
 @asynccontextmanager

@@ -8,7 +8,7 @@ from typing import ClassVar
 from kvtransfer.client import Handoff
 from kvtransfer_services.router.logprobs import Json, Shapes
 from kvtransfer_services.router.order import Order
-from kvtransfer_services.router.responses import kv_transfer
+from kvtransfer_services.router.responses import total
 from kvtransfer_services.router.schema import GenerationRequest
 from kvtransfer_services.router.tokenizer import Tokenizer
 from kvtransfer_services.router.writer import Delta, Scored
@@ -17,7 +17,6 @@ from kvtransfer_services.router.writer import Delta, Scored
 class Reply(ABC):
     """Give it every delta, through either `whole` or `chunks`."""
 
-    ID_PREFIX: ClassVar[str]
     WHOLE: ClassVar[str]
     CHUNK: ClassVar[str]
 
@@ -104,11 +103,10 @@ class Reply(ABC):
 
     def _kv_transfer(self) -> Json:
         moved = len(self._handoffs) > len(self._orders)  # One carried on at another worker.
-        return kv_transfer([*self._handoffs, *[Handoff("recomputed")] * moved])
+        return vars(total([*self._handoffs, *[Handoff("recomputed")] * moved]))
 
 
 class CompletionReply(Reply):
-    ID_PREFIX = "cmpl"
     WHOLE = CHUNK = "text_completion"
 
     def _text(self, text: str, is_first: bool) -> Json:
@@ -122,7 +120,6 @@ class CompletionReply(Reply):
 
 
 class ChatReply(Reply):
-    ID_PREFIX = "chatcmpl"
     WHOLE = "chat.completion"
     CHUNK = "chat.completion.chunk"
 

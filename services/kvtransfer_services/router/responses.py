@@ -4,7 +4,6 @@ import asyncio
 import json
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from contextlib import aclosing, asynccontextmanager
-from typing import Any
 
 from fastapi.responses import Response
 from starlette.exceptions import HTTPException
@@ -12,6 +11,7 @@ from starlette.types import Receive, Scope, Send
 
 from kvtransfer.client import Handoff
 from kvtransfer_services.router.errors import failure_of, response_to
+from kvtransfer_services.router.record import RECORD
 
 Answer = AsyncGenerator[Response | bytes, None]
 """One whole response, or a stream's events. The status waits for the first of them, so that a
@@ -78,7 +78,8 @@ class AnswerResponse(Response):
                     await send({"type": "http.response.body", "body": part, "more_body": True})
         except Exception as error:
             if streaming:
-                last = event(failure_of(error).body) + last
+                failure = failure_of(error)
+                RECORD.get().status, last = failure.status, event(failure.body) + last
             else:
                 whole = response_to(error)
         if streaming:
@@ -92,17 +93,16 @@ def event(body: object) -> bytes:
     return f"data: {json.dumps(body, separators=(',', ':'))}\n\n".encode()
 
 
-def kv_transfer(handoffs: Sequence[Handoff]) -> dict[str, Any]:
-    """Their sum. Where their routes differ, a recompute is never hidden."""
+def total(handoffs: Sequence[Handoff]) -> Handoff:
+    """A response's `kv_transfer`. Where their routes differ, a recompute is never hidden."""
     routes = {handoff.route for handoff in handoffs}
-    total = Handoff(
+    return Handoff(
         route=next((r for r in ("recomputed", "disaggregated") if r in routes), "local"),
         transport=",".join(sorted({h.transport for h in handoffs if h.transport})) or None,
         tokens=sum(handoff.tokens for handoff in handoffs),
         bytes=sum(handoff.bytes for handoff in handoffs),
         seconds=sum(handoff.seconds for handoff in handoffs),
     )
-    return vars(total)
 
 
 async def _disconnect(receive: Receive) -> None:

@@ -1,5 +1,6 @@
 """The decode role: reserve blocks, pull the KV that it lacks or else compute it, and sample."""
 
+import time
 from collections import defaultdict
 from collections.abc import Generator, Iterator, Sequence
 from dataclasses import replace
@@ -25,6 +26,7 @@ def decode(
     generated: Sequence[int],
     prompt_logprobs: int | None,
 ) -> Generator[Step, None, None]:
+    began = time.monotonic()
     loads = work.stored is not None and ticket is None and prompt_logprobs is None
     job = work.engine.submit(
         prompt,
@@ -45,9 +47,10 @@ def decode(
             handoff = _handoff("local", receipt)
         if ticket is not None or loads:
             job.resume(handoff.tokens, None)
+        kv_seconds = time.monotonic() - began
         for step in _stream(work.call, job, n, handoff):
             answers[step.sample] += step.tokens
-            yield step
+            yield replace(step, kv_seconds=kv_seconds) if step.handoff else step
     finally:
         work.close(job)
         if work.stored:  # The last token of an answer has no KV.

@@ -1,9 +1,7 @@
 """The client of a vLLM worker: HTTP for its requests, and gRPC for what our connector reports."""
 
 import asyncio
-import os
 import secrets
-import ssl
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Mapping
 from contextlib import aclosing, asynccontextmanager, suppress
 from functools import partial
@@ -17,6 +15,7 @@ from kvtransfer.errors import KVTransferError, PeerUnavailableError
 from kvtransfer.rpc.status import typed_errors
 from kvtransfer.rpc.trust import Address, Trust
 from kvtransfer_services.router.discovery import Target
+from kvtransfer_services.router.tls import client_context
 
 _KEEP_ALIVE_SECONDS = 2
 """vLLM closes an idle connection after 5, and we must not send just as it does."""
@@ -32,13 +31,21 @@ class Reply(NamedTuple):
         return b"".join([piece async for piece in self.pieces])
 
 
+class Account(NamedTuple):
+    """How a call's KV arrived. The seconds are from the call's start."""
+
+    handoffs: tuple[Handoff, ...] = ()
+    kv_seconds: float = 0.0
+    first_token_seconds: float = 0.0
+
+
 class VllmClient(AsyncWorkerClient):
     """A long prefill is as quiet as a frozen one, so a call is given up by what `watch` finds."""
 
     def __init__(self, target: Target, trust: Trust, peer_timeout: float) -> None:
         super().__init__(str(target.watched), trust=trust, peer_timeout=peer_timeout)
         self._target, self._patience, self._caller = target, peer_timeout, secrets.token_hex(8)
-        tls = _tls(trust) if target.scheme == "https" else None
+        tls = client_context(trust) if target.scheme == "https" else None
         self._tls_name = (trust.tls_name or target.name) if tls else None
         self._http = aiohttp.ClientSession(
             f"{target.scheme}://{target.address}",
@@ -101,11 +108,13 @@ class VllmClient(AsyncWorkerClient):
         async with response:
             yield Reply(response.status, response.headers, pieces())
 
-    async def recount(self, name: str) -> list[Handoff] | None:
-        """How a call's KV arrived, unless the worker cannot be asked."""
+    async def recount(self, name: str) -> Account:
+        """Empty if the worker cannot be asked."""
         with suppress(KVTransferError), typed_errors(self._address):
-            return list(map(Handoff.from_proto, (await self._calls.recount(name)).handoffs))
-        return None
+            told = await self._calls.recount(name)
+            handoffs = tuple(map(Handoff.from_proto, told.handoffs))
+            return Account(handoffs, told.kv_seconds, told.first_token_seconds)
+        return Account()
 
     def abandon(self, name: str) -> None:
         """Have a call's offer freed, in the background. Failing that, its lease expires."""
@@ -171,14 +180,3 @@ class VllmClient(AsyncWorkerClient):
             raise PeerUnavailableError(f"{self._target} does not speak HTTP") from None
         except (aiohttp.ClientError, OSError) as error:
             raise PeerUnavailableError(f"{self._target} is unavailable: {error}") from None
-
-
-def _tls(trust: Trust) -> ssl.SSLContext:
-    """By the cluster's authority if it has one, and otherwise by the system's."""
-    authority = trust.certificates and trust.certificates.authority
-    context = ssl.create_default_context(
-        cadata=authority.decode("ascii", "ignore") if authority else None
-    )
-    if trust.tls_cert and trust.tls_key:
-        context.load_cert_chain(*map(os.path.expanduser, (trust.tls_cert, trust.tls_key)))
-    return context

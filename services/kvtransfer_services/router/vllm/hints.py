@@ -8,6 +8,7 @@ from contextlib import suppress
 from kvtransfer.client import Sampling
 from kvtransfer.errors import KVTransferError, PeerUnavailableError
 from kvtransfer.keys import Prompt
+from kvtransfer.rpc.tracing import REQUEST_ID
 from kvtransfer_services.router.choice import Chooser
 from kvtransfer_services.router.errors import Refusal
 from kvtransfer_services.router.order import Order
@@ -57,7 +58,7 @@ class Hints:
             tokens, asked.text("cache_salt"), model * self._is_adapter.get(model, False)
         )
         sampling = Sampling(max_tokens=wanted) if wanted else None
-        return Order(f"request-{secrets.token_hex(8)}", prompt, sampling)
+        return Order(REQUEST_ID.get(), prompt, sampling)
 
     async def models(self, headers: Mapping[str, str]) -> Json:
         """vLLM's own list, with its `--served-model-name` and its adapters."""

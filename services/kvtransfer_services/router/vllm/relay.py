@@ -3,12 +3,11 @@
 import asyncio
 from contextlib import ExitStack, aclosing
 
-from kvtransfer.client import Handoff
 from kvtransfer.errors import KVTransferError
 from kvtransfer_services.router.balancer import Pick
 from kvtransfer_services.router.choice import BACKOFF, Chooser, Trip
 from kvtransfer_services.router.errors import Refusal
-from kvtransfer_services.router.responses import Answer, kv_transfer
+from kvtransfer_services.router.responses import Answer, total
 from kvtransfer_services.router.vllm.hints import client_of
 from kvtransfer_services.router.vllm.reply import shown, whole
 from kvtransfer_services.router.vllm.request import Asked, Json
@@ -71,6 +70,7 @@ class Relay:
                     body = asked.for_prefill(call)
                     async with client.send(asked.path, body, asked.headers) as leg:
                         ticket = (await whole(leg)).get("kv_transfer_params")
+                self._trip.record.end_prefill()
                 return ticket if isinstance(ticket, dict) else None
             except Refusal as refusal:
                 self._refusal = worker, KVTransferError(str(refusal))
@@ -81,19 +81,31 @@ class Relay:
 
     async def _decode(self, worker: Worker, ticket: Json | None) -> Answer:
         asked, client = self._asked, client_of(worker)
-        call = client.name_call()
+        metrics, record = self._chooser.metrics, self._trip.record
+        call, asking, is_one = client.name_call(), asyncio.Lock(), asked.choices == 1
 
         async def recount() -> Json | None:
-            handoffs = await client.recount(call) or ([] if ticket else [Handoff("local")])
-            if not handoffs:
-                return None
-            total = kv_transfer(handoffs)
-            self._chooser.metrics.handoffs.labels(total["route"]).inc()
-            return total
+            """None if the worker cannot say what came of the ticket."""
+            async with asking:
+                if record.handoff is None:
+                    handoffs, *seconds = await client.recount(call)
+                    if handoffs or not ticket:
+                        metrics.arrived(record, total(handoffs), *seconds)
+            return vars(record.handoff) if record.handoff else None
 
+        record.call_decode(alone=not ticket)
+        early = None
         async with (
             client.send(asked.path, asked.for_decode(call, ticket), asked.headers) as reply,
             aclosing(shown(reply, recount)) as parts,
         ):
-            async for part in parts:
-                yield part
+            try:
+                async for part in parts:
+                    if isinstance(part, bytes):  # A stream may be long, or never reach its end.
+                        early = early or asyncio.create_task(recount())
+                        if is_one:
+                            metrics.token(record, 0)
+                    yield part
+            finally:
+                if early:
+                    early.cancel()

@@ -63,6 +63,10 @@ class Asked:
         return list(given or ()) if is_many else [given]
 
     @property
+    def choices(self) -> int:
+        return len(self.prompts) * (self.number("n") or 1)
+
+    @property
     def token_ids(self) -> list[int] | None:
         """If the prompt came as such."""
         prompt = self.prompts[0]

@@ -4,6 +4,7 @@ from contextlib import aclosing
 
 from fastapi import APIRouter, Request, Response
 
+from kvtransfer.rpc.tracing import REQUEST_ID
 from kvtransfer_services.router.choice import Chooser
 from kvtransfer_services.router.errors import UnknownModelError
 from kvtransfer_services.router.limits import check_choices
@@ -36,8 +37,10 @@ def routes(chooser: Chooser, answers: Answers) -> APIRouter:
     @routes.post("/chat/completions")
     async def generate(request: Request) -> Response:
         """The body is vLLM's."""
-        path = request.scope["path"]
-        asked = Asked(path, await json_object(request), _passed_on(request))
+        body, headers = await json_object(request), _passed_on(request)
+        if "request_id" not in body:  # vLLM puts its prefix back, so its log has the id of ours.
+            headers.setdefault("X-Request-Id", REQUEST_ID.get().partition("-")[2])
+        asked = Asked(request.scope["path"], body, headers)
         check_choices(len(asked.prompts), asked.number("n") or 1)
         return AnswerResponse(answers, answer(asked))
 

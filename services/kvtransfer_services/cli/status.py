@@ -1,0 +1,109 @@
+"""`kvtransfer status`."""
+
+import json
+import time
+from collections import Counter
+from contextlib import suppress
+from statistics import median
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from kvtransfer.errors import ConfigError, KVTransferError
+from kvtransfer.rpc.trust import Trust
+from kvtransfer_services.cli.bench import Json
+
+if TYPE_CHECKING:
+    from rich.console import RenderableType
+
+_EVERY_SECONDS = 1.0
+_STYLES = {"ready": "green", "draining": "yellow", "unreachable": "red", "incompatible": "red"}
+
+
+def status(
+    url: Annotated[str, typer.Argument(help="The router's.")] = "http://127.0.0.1:8000",
+    api_key: Annotated[
+        str | None, typer.Option(help="The router's, if the cluster has no token.")
+    ] = None,
+    token_file: Annotated[
+        str | None,
+        typer.Option(help="A file with the cluster token, if KVTRANSFER_TOKEN has none."),
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Show a router's workers and its latest requests: live on a terminal, and otherwise once."""
+    from rich.console import Console
+    from rich.live import Live
+    from rich.text import Text
+
+    from kvtransfer_services.cli.router_client import RouterClient
+    from kvtransfer_services.router.discovery import Target
+    from kvtransfer_services.router.tls import client_context
+
+    try:
+        target = Target.parse(url if "://" in url else f"http://{url}")
+    except ConfigError:
+        raise ConfigError(
+            "the router's URL must be http://HOST:PORT or https://HOST:PORT"
+        ) from None
+    trust = Trust.from_environment(token_file=token_file)
+    tls = client_context(trust) if target.scheme == "https" else None
+    client, console = RouterClient(target.address, api_key, trust, tls), Console(highlight=False)
+
+    def look() -> dict[str, Any]:
+        return client.get("/cluster") | client.get("/requests")
+
+    if as_json:
+        print(json.dumps(look()))
+    elif not console.is_terminal:
+        Console(highlight=False, width=200).print(_view(look()))
+    else:
+        with suppress(KeyboardInterrupt), Live(_view(look()), console=console) as live:
+            while True:
+                time.sleep(_EVERY_SECONDS)
+                try:
+                    live.update(_view(look()))
+                except KVTransferError as error:
+                    live.update(Text(str(error), "red"))
+
+
+def _view(seen: dict[str, Any]) -> "RenderableType":
+    from rich.console import Group
+    from rich.table import Table
+    from rich.text import Text
+
+    table, reasons = Table(box=None, header_style="dim", pad_edge=False), []
+    for name in ("role", "address", "state"):
+        table.add_column(name, overflow="fold")
+    for name in ("blocks", "leases", "running", "served"):
+        table.add_column(name, justify="right", no_wrap=True)
+    for worker in seen["workers"]:
+        style, cells = _STYLES.get(worker["state"], "dim"), []
+        if worker["blocks_total"] is not None:
+            cells = [f"{worker['blocks_in_use']:,} of {worker['blocks_total']:,}"]
+            cells += [f"{worker[name]:,}" for name in ("leases", "requests", "requests_total")]
+        table.add_row(worker["role"], Text(worker["address"]), Text(worker["state"], style), *cells)
+        if worker["reason"]:
+            reasons.append(Text(f"{worker['address']}: {worker['reason']}", style))
+    return Group(
+        Text(seen["model"], "bold"), "", table, *reasons, "", Text(_latest(seen["requests"]))
+    )
+
+
+def _latest(requests: list[dict[str, Any]]) -> str:
+    from rich.filesize import decimal
+
+    if not requests:
+        return "No request has come yet."
+    moved = [each["kv_transfer"] for each in requests if each["kv_transfer"]]
+    ways = Counter(each["route"] for each in moved)
+    ways.update(f"with status {each['status']}" for each in requests if (each["status"] or 0) > 200)
+    lines = [
+        f"Of the latest {len(requests)}: " + ", ".join(f"{n} {way}" for way, n in ways.items())
+    ]
+    if waits := [each["first_token"] for each in requests if each["first_token"]]:
+        lines.append(f"First token: {median(waits) * 1e3:,.0f} ms at the median")
+    if seconds := sum(each["seconds"] for each in moved):
+        size = sum(each["bytes"] for each in moved)
+        lines.append(f"KV moved: {decimal(size)} at {decimal(int(size / seconds))}/s")
+    return "\n".join(lines)
