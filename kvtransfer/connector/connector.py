@@ -97,7 +97,9 @@ class Connector:
                 server = self._server = Server(bind, trust, [leases, *services])
                 opened.callback(server.stop)
                 data = Address(bind.host, data_port)
-                chunks = ChunkServer(cache, data, self._lessor.authorize, peer_timeout, encrypts)
+                chunks = ChunkServer(
+                    cache, kernel, data, self._lessor.authorize, peer_timeout, encrypts
+                )
                 self._lessor.description.data.CopyFrom(chunks.port)
                 chunks.couriers[COURIER] = Hasher(cache, kernel)
                 self._routes.start(opened.enter_context(closing(chunks)))

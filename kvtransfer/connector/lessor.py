@@ -46,7 +46,7 @@ class Lessor:
         self._table = LeaseTable(cache.layout.model, ttl)
         self._changed = threading.Condition()
         self._endings: dict[bytes, Future[str]] = {}
-        self._publisher = ThreadPoolExecutor(1, "kvtransfer-publish")
+        self._publisher = ThreadPoolExecutor(1, "kvtransfer-publish", kernel.attach_thread)
 
     def __len__(self) -> int:
         return len(self._table)

@@ -46,9 +46,9 @@ class Puller:
         self._trust, self._allow_lossy, self._verify = trust, allow_lossy, verify
         self._peers = Peers(trust, peer_timeout)
         self._planner = lru_cache(maxsize=256)(self._new_planner)
-        self._pulls = ThreadPoolExecutor(_PULLS, "kvtransfer-pull")
+        self._pulls = ThreadPoolExecutor(_PULLS, "kvtransfer-pull", kernel.attach_thread)
         # Tasks here wait for one another, so none may ever be left in a queue.
-        self._calls = ThreadPoolExecutor(1 << 20, "kvtransfer-call")
+        self._calls = ThreadPoolExecutor(1 << 20, "kvtransfer-call", kernel.attach_thread)
         self._deadlines: dict[Outcome, float] = {}
         self._closed = False
         self._lock = threading.Lock()

@@ -16,6 +16,9 @@ class Kernel(ABC):
     threads: int = 1
     """How many of the host's threads a copy may keep busy."""
 
+    def attach_thread(self) -> None:  # noqa: B027
+        """Call it first on a new thread. CUDA would otherwise make a context on GPU 0 for it."""
+
     @abstractmethod
     def run(self, copies: Sequence[Copy]) -> None:
         """Return once every byte has landed, or nothing can land any more."""

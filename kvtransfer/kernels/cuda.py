@@ -108,6 +108,9 @@ class CudaKernel(Kernel):
         self._driver, self._lock = driver_of(device.index), threading.Lock()
         self._raw = self._stream.cuda_stream, self._host.ctypes.data, self._table.data_ptr()
 
+    def attach_thread(self) -> None:
+        torch.cuda.set_device(self.device)
+
     def run(self, copies: Sequence[Copy]) -> None:
         launches = [launch for copy in copies for launch in _tables(copy)]
         (stream, host, table), used = self._raw, 0

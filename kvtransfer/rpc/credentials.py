@@ -36,6 +36,7 @@ class TokenFile:
     def __init__(self, path: str) -> None:
         self._path = os.path.expanduser(path)
         self._known = self._version(), self._parse()
+        self._warned_of: tuple[int, ...] | None = None
 
     def _version(self) -> tuple[int, ...]:
         try:
@@ -61,10 +62,12 @@ class TokenFile:
         if version != seen:
             try:
                 tokens = self._parse()
+                self._known = version, tokens
                 log.info("read %d cluster token(s) from %s", len(tokens), self._path)
-            except ConfigError as error:
-                log.warning("keeping the cluster tokens as they were: %s", error)
-            self._known = version, tokens
+            except ConfigError as error:  # It may pass, so the next call tries again.
+                if version != self._warned_of:
+                    log.warning("keeping the cluster tokens as they were: %s", error)
+                self._warned_of = version
         return tokens
 
 

@@ -71,15 +71,20 @@ def server_credentials(trust: Trust) -> grpc.ServerCredentials | None:
 class _Gate(grpc.ServerInterceptor):
     """Turns a stranger away by the call's headers, before any message of it is read."""
 
-    def __init__(self, trust: Trust) -> None:
-        self._trust = trust
+    def __init__(self, trust: Trust, status: health.HealthServicer) -> None:
+        self._trust, self._status = trust, status
 
     def intercept_service(self, continuation: Any, call: grpc.HandlerCallDetails) -> Any:
         header = str(dict(call.invocation_metadata).get("authorization", ""))
-        admitted = self._trust.accepts(header.removeprefix("Bearer "))
-        if admitted or call.method.startswith(f"/{health.SERVICE_NAME}/"):
+        if self._trust.accepts(header.removeprefix("Bearer ")):
             return continuation(call)
+        # As streams, so that no thread waits for a message that may be huge, or never come.
+        if call.method == f"/{health.SERVICE_NAME}/Check":
+            return grpc.stream_unary_rpc_method_handler(self._check)
         return grpc.stream_stream_rpc_method_handler(self._refuse)
+
+    def _check(self, requests: object, context: grpc.ServicerContext) -> Any:
+        return self._status.Check(health_pb2.HealthCheckRequest(), context).SerializeToString()
 
     def _refuse(self, requests: object, context: grpc.ServicerContext) -> NoReturn:
         message = "the cluster token is missing or wrong; give both sides one KVTRANSFER_TOKEN"
@@ -95,13 +100,13 @@ class Server:
         check_port(listen, trust)  # gRPC's own error would not say why.
         credentials = server_credentials(trust)
         self._threads = ThreadPoolExecutor(THREADS, thread_name_prefix="kvtransfer-rpc")
+        self._health = health.HealthServicer()
         self._server = grpc.server(
             self._threads,
-            interceptors=[_Gate(trust)],
+            interceptors=[_Gate(trust, self._health)],
             options=[*_OPTIONS, ("grpc.max_allowed_incoming_connections", MAX_CONNECTIONS)],
             maximum_concurrent_rpcs=THREADS,
         )
-        self._health = health.HealthServicer()
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
         names = [service.descriptor.full_name for service in services]
         for name, service in zip(names, services, strict=True):

@@ -18,6 +18,7 @@ from google.protobuf.message import DecodeError
 
 from kvtransfer.cache import PagedCache
 from kvtransfer.errors import ConfigError, CorruptDataError, InvalidRequestError, KVTransferError
+from kvtransfer.kernels import Kernel
 from kvtransfer.layout import Ints
 from kvtransfer.plan import Copy, End, Runs, Selection, Watermark
 from kvtransfer.rpc.codec import ints_from_bytes
@@ -70,12 +71,13 @@ class ChunkServer:
     def __init__(
         self,
         cache: PagedCache,
+        kernel: Kernel,
         listen: Address,
         authorize: Authorize,
         peer_timeout: float,
         encrypt: bool,
     ) -> None:
-        self._cache, self.authorize = cache, authorize
+        self._cache, self._kernel, self.authorize = cache, kernel, authorize
         self._select = lru_cache(maxsize=256)(
             lambda planes, heads: Selection.of(
                 cache.layout, ints_from_bytes(planes).tolist(), heads
@@ -105,6 +107,7 @@ class ChunkServer:
         self._thread.start()
 
     def _serve(self) -> None:
+        self._kernel.attach_thread()
         with suppress(zmq.ContextTerminated), self._socket:
             while True:
                 frames = self._socket.recv_multipart()

@@ -3,10 +3,12 @@
 import json
 import socket
 import threading
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler
+from io import BytesIO
 from socketserver import ThreadingTCPServer
 from typing import Any
 
@@ -15,6 +17,7 @@ from kvtransfer.rpc.server import check_port
 from kvtransfer.rpc.trust import Address, Trust
 
 _CONNECTIONS = 64
+_HEAD_BYTES = 8 << 10
 _PATIENCE = 2.0
 """Seconds for a client to say what it wants."""
 
@@ -77,23 +80,33 @@ class _Server(ThreadingTCPServer):
 
     def __init__(self, listen: Address, monitor: Monitor) -> None:
         self.address_family = socket.AF_INET6 if ":" in listen.host else socket.AF_INET
-        self.monitor, self._seats = monitor, threading.Semaphore(_CONNECTIONS)
+        self.monitor, self._seated = monitor, deque[socket.socket](maxlen=_CONNECTIONS)
         super().__init__((listen.host, listen.port), _Handler)
 
-    def verify_request(self, *_: Any) -> bool:
-        return self._seats.acquire(blocking=False)
+    def verify_request(self, request: Any, address: Any) -> bool:
+        """The oldest makes room, so clients that dawdle cannot keep a probe out."""
+        if len(self._seated) == _CONNECTIONS:
+            with suppress(OSError):  # It has usually long been closed.
+                self._seated[0].shutdown(socket.SHUT_RDWR)
+        self._seated.append(request)
+        return True
 
     def finish_request(self, *connection: Any) -> None:
-        try:
-            with suppress(OSError):  # A prober hangs up when it has waited long enough.
-                super().finish_request(*connection)
-        finally:
-            self._seats.release()
+        with suppress(OSError):  # A prober hangs up when it has waited long enough.
+            super().finish_request(*connection)
 
 
 class _Handler(BaseHTTPRequestHandler):
     server: _Server
     timeout = _PATIENCE
+
+    def setup(self) -> None:
+        super().setup()
+        head = b""
+        with self.rfile as stream:
+            while (line := stream.readline(_HEAD_BYTES - len(head))).strip():
+                head += line
+        self.rfile = BytesIO(head)
 
     def do_GET(self) -> None:
         pages = self.server.monitor.pages

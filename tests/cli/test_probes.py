@@ -134,3 +134,12 @@ def test_clients_that_say_nothing_or_nonsense_do_not_keep_probes_out(opened, cap
     wait_until(lambda: get(port, "/health?from=test") == HEALTHY)
     assert get(port, "/") == (404, {"pages": ["/health", "/ready"]})
     assert not capfd.readouterr().err
+
+
+def test_clients_that_never_finish_do_not_keep_probes_out(opened, monkeypatch):
+    monkeypatch.setattr("kvtransfer_services.monitor._Handler.timeout", 600)
+    port = opened(reserved_port())
+    opened(monitored("127.0.0.1", port, Trust()))
+    slow = [opened(socket.create_connection(("127.0.0.1", port), 30)) for _ in range(64)]
+    assert get(port, "/health") == HEALTHY
+    assert slow[0].recv(1) == b""

@@ -3,6 +3,9 @@
 import logging
 import os
 import subprocess
+import threading
+from pathlib import Path
+from unittest import mock
 
 import grpc
 import pytest
@@ -35,6 +38,29 @@ def test_every_call_but_health_needs_the_token(make_source, header):
             assert refusal.value.code() == grpc.StatusCode.UNAUTHENTICATED
         health = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest())
         assert health.status == health.SERVING
+
+
+def test_strangers_cannot_hold_threads_through_health(make_source, monkeypatch):
+    monkeypatch.setattr("kvtransfer.rpc.server.THREADS", 7)
+    source, never = make_source(trust=Trust("secret")), threading.Event()
+    with grpc.insecure_channel(source.address) as channel:
+        check = channel.stream_unary("/grpc.health.v1.Health/Check")
+        for _ in range(8):
+            assert check(iter(never.wait, True), timeout=30)
+        with pytest.raises(grpc.RpcError, match="UNAUTHENTICATED"):
+            next(health_pb2_grpc.HealthStub(channel).Watch(health_pb2.HealthCheckRequest()))
+    never.set()
+    assert described(source, Trust("secret")).blocks == 4
+
+
+def test_a_passing_error_does_not_keep_the_old_token(tmp_path, monkeypatch):
+    (path := tmp_path / "token").write_text("old")
+    trust = Trust(token_file=str(path))
+    path.write_text("newer")
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "open", mock.Mock(side_effect=OSError(24, "Too many open files")))
+        assert trust.tokens == ("old",)
+    assert trust.tokens == ("newer",)
 
 
 def test_health_fails_during_a_drain_and_kv_still_moves(make_source, make_reader):

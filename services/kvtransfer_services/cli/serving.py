@@ -1,8 +1,9 @@
 """The commands that serve a model: the four daemons, and the two that start them together."""
 
 import os
+import resource
 import signal
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from typing import TYPE_CHECKING, Any
 
 from kvtransfer.errors import ConfigError
@@ -130,4 +131,8 @@ def _monitored(settings: WorkerSettings | StoreSettings) -> "AbstractContextMana
 def _become_daemon(name: str, values: dict[str, Any]) -> None:
     # A container's first process would ignore the signal until it had a handler of its own.
     signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
+    # Each connection is a file, and the usual soft limit of 1,024 is below our own.
+    with suppress(ValueError):
+        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     logs.start(name, values["log_format"], values["log_level"])
