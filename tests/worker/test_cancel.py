@@ -4,11 +4,13 @@ from contextlib import contextmanager
 
 import pytest
 
+from kvtransfer import Prompt
 from kvtransfer.connector.pull import Outcome, Pull
 from kvtransfer.errors import QuarantinedError
 from kvtransfer.rpc.status import typed_errors
-from tests.checkpoints import random_prompt
+from tests.checkpoints import random_prompt, reference_tokens
 from tests.engine.driving import Gate, eventually
+from tests.store.stores import store
 
 PROMPT = random_prompt(40)
 
@@ -105,6 +107,28 @@ def test_a_write_that_never_ends_fails_the_request_and_quarantines_its_blocks(st
     assert len(decode.decode([1, 2, 3]).tokens) == 8
     assert (decode.info.blocks_in_use, decode.info.pull_failures) == (3, {"quarantined": 1})
     stuck_write.open()
+
+
+@pytest.mark.parametrize("role", ["prefill", "decode"])
+def test_a_load_from_the_store_that_never_ends_is_only_a_miss(start, llama, opened, request, role):
+    shared, prompt = {"store": opened(store(memory="4MiB")).address}, random_prompt(300)
+    (first := start("decode", **shared)).decode(prompt)
+    eventually(lambda: first.info.store["saved_tokens"])
+    stuck_write = request.getfixturevalue("stuck_write")
+    node = start(role, num_blocks=40, store_timeout=2, **shared)
+    if role == "decode":
+        assert node.decode(prompt).tokens == reference_tokens(llama, prompt, 8)
+    else:
+        node.connector.release(node.prefill(prompt))
+    assert (stuck_write.arrivals, node.info.prompt_tokens_computed) == (1, 300)
+    eventually(lambda: node.info.blocks_in_use == 19)
+    stuck_write.open()
+
+
+def test_a_call_that_outlives_its_worker_takes_the_store_for_a_miss(start, opened):
+    node = start("decode", store=opened(store()).address)
+    node.close()
+    assert node.worker._stored.get(Prompt(random_prompt(300)), 0) is None
 
 
 def test_decode_in_mid_stream_stops_generating(start):

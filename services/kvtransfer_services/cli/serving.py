@@ -19,7 +19,6 @@ if TYPE_CHECKING:
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 _TIERS = ("memory", "disk", "disk_size", "backend")
-_SHARED = ("threads", "transport", "ucx_devices", "verify_checksums")
 _LOGS = option("log_format", logs.Format, "text"), option("log_level", logs.Level, "info")
 _WORKER = (*options_of(WorkerSettings), *_LOGS)
 # A local cluster's workers listen on loopback, on ports of its choosing.
@@ -79,10 +78,7 @@ def up(prefill_workers: int, decode_workers: int, no_store: bool, **values: Any)
 
     own_store = None
     if not (no_store or values["store"]):
-        shared = {name: values[name] for name in (*_TIERS, *_SHARED)}
-        own_store = StoreSettings(
-            port=0, trust=settings_from(RouterSettings, values).trust, **shared
-        )
+        own_store = settings_from(StoreSettings, values, host=StoreSettings.host, port=0)
         values["store"] = "127.0.0.1:0"  # Until it has a port.
     elif values["disk"] or values["backend"] or (no_store and values["store"]):
         raise ConfigError("give only one of --no-store, --store, and --disk or --backend")

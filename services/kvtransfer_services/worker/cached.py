@@ -1,25 +1,24 @@
-"""Offers what the prefix cache holds of a prompt, so that another worker need not compute it."""
+"""Offers what the prefix cache holds of a prompt, to another worker or to the store."""
 
-from collections.abc import Generator
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 
-from kvtransfer import Prompt, Ticket
-from kvtransfer_services.worker.work import Work
+from kvtransfer import Connector, Offer, Prompt
+from kvtransfer_services.engine.engine import Engine
+from kvtransfer_services.engine.job import Reserved
 
 
-def offer_cached(work: Work, prompt: Prompt) -> Generator[Ticket, None, None]:
-    job = work.engine.hold(prompt)
-    try:
-        work.call.watch(job)
-        held = work.call.reserve(job)
-        if not held.cached:
-            return
-        start = prompt.prefix(held.cached)
-        offer = work.connector.offer(start, held.blocks, timeout=work.call.timeout)
-        try:
-            work.call.on_end(offer.revoke)
-            yield offer.ticket
-            offer.wait()
-        finally:
-            offer.revoke()
-    finally:
-        job.close()
+@contextmanager
+def offer_cached(
+    engine: Engine, connector: Connector, prompt: Prompt, least: int, timeout: float
+) -> Iterator[Offer | None]:
+    """None, unless it holds at least so many tokens. Leaving the block revokes the offer."""
+    with ExitStack() as stack:
+        job, offer = engine.hold(prompt), None
+        stack.callback(job.close)
+        if isinstance(held := job.wait(timeout), Reserved) and held.cached >= least:
+            offer = connector.offer(prompt.prefix(held.cached), held.blocks, timeout=timeout)
+            stack.callback(offer.revoke)
+            # The blocks come free once they are read, though a store then goes on to its disk.
+            offer.add_done_callback(lambda _: job.close())
+        yield offer

@@ -3,7 +3,8 @@
 import logging
 import threading
 from collections import Counter
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from queue import Empty, Full, Queue
 
@@ -17,7 +18,7 @@ from kvtransfer.errors import (
 from kvtransfer.layout.canonical import ENTRY_TOKENS
 from kvtransfer.rpc.tracing import REQUEST_ID
 from kvtransfer_services.engine.engine import Engine
-from kvtransfer_services.engine.job import Reserved
+from kvtransfer_services.worker.cached import offer_cached
 from kvtransfer_services.worker.settings import WorkerSettings
 
 _BACKLOG = 64
@@ -67,16 +68,24 @@ class Stored:
             log.warning("going on without the store (%s): %s", error.reason, error)
         self._down |= isinstance(error, _SILENCES)
 
+    @contextmanager
+    def _asking(self) -> Iterator[None]:
+        try:
+            yield
+        except KVTransferError as error:
+            self.fail(error)
+        except ValueError:  # How gRPC refuses a call that comes just after its channel has closed.
+            if not self._closed.is_set():
+                raise
+
     def get(self, prompt: Prompt, held: int) -> Ticket | None:
         """A ticket for more of the prompt than is held."""
         if len(prompt) // ENTRY_TOKENS * ENTRY_TOKENS <= held:
             return None
         ticket = None
-        try:
-            if not self._down:
+        if not self._down:
+            with self._asking():
                 ticket = self._client.get(prompt, start=held, timeout=self.timeout)
-        except KVTransferError as error:
-            self.fail(error)
         self.count("misses", ticket is None)
         return ticket
 
@@ -101,29 +110,20 @@ class Stored:
         if self._down:
             self.count("dropped")
             return
-        try:
+        with self._asking():
             known = self._client.lookup(prompt, timeout=self.timeout)
             if len(prompt) - known >= ENTRY_TOKENS:
-                self.count("saved_tokens", max(self._put(prompt, known, timeout) - known, 0))
-        except KVTransferError as error:
-            self.fail(error)
+                self._put(prompt, known, timeout)
 
-    def _put(self, prompt: Prompt, known: int, timeout: float) -> int:
-        with ExitStack() as stack:
-            job = self._engine.hold(prompt)
-            stack.callback(job.close)
-            held = job.wait(self._stall_timeout)
-            if not isinstance(held, Reserved) or held.cached - known < ENTRY_TOKENS:
-                return known
-            if not self._saving:  # Asked only now that the blocks are held.
+    def _put(self, prompt: Prompt, known: int, timeout: float) -> None:
+        least, patience = known + ENTRY_TOKENS, self._stall_timeout
+        with offer_cached(self._engine, self._connector, prompt, least, patience) as offer:
+            if offer and not self._saving:  # Asked only now that the blocks are held.
                 self.count("dropped")
-                return known
-            prefix = prompt.prefix(held.cached)
-            offer = self._connector.offer(prefix, held.blocks, timeout=self._stall_timeout)
-            stack.callback(offer.revoke)
-            # The blocks come free when the store has read them, not when its disk has.
-            offer.add_done_callback(lambda _: job.close())
-            return self._client.put(prefix, offer.ticket, timeout=timeout)
+            elif offer:
+                prefix = prompt.prefix(offer.ticket.tokens)
+                stored = self._client.put(prefix, offer.ticket, timeout=timeout)
+                self.count("saved_tokens", max(stored - known, 0))
 
     def _write_behind(self) -> None:
         while not self._closed.is_set():
@@ -134,8 +134,7 @@ class Stored:
             except Empty:
                 REQUEST_ID.set("")
             except Exception:
-                if not self._closed.is_set():
-                    log.exception("could not write to the store")
+                log.exception("could not write to the store")
             if self._down and self._backlog.empty():
                 self._probe()
 

@@ -2,9 +2,10 @@
 
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from typing import Concatenate, ParamSpec, TypeVar
 
 from kvtransfer import Connector, Prompt, Pull, Receipt, Ticket
 from kvtransfer.errors import PullCancelledError, QuarantinedError, TransferError
@@ -14,7 +15,14 @@ from kvtransfer_services.worker.call import Call
 from kvtransfer_services.worker.counters import Counters
 from kvtransfer_services.worker.stored import Stored
 
+_P = ParamSpec("_P")
+_Event = TypeVar("_Event")
+
 log = logging.getLogger(__name__)
+
+
+class _SpoiledError(Exception):
+    """A load from the store may still write to the job's blocks."""
 
 
 @dataclass
@@ -25,6 +33,18 @@ class Work:
     call: Call
     stored: Stored | None
     _pull: Pull | None = None
+
+    def run(
+        self,
+        role: "Callable[Concatenate[Work, _P], Iterator[_Event]]",
+        *args: _P.args,
+        **kwargs: _P.kwargs,
+    ) -> Generator[_Event, None, None]:
+        """If a load spoils its blocks, it starts again in others. It has yielded nothing yet."""
+        try:
+            yield from role(self, *args, **kwargs)
+        except _SpoiledError:
+            yield from role(replace(self, stored=None, _pull=None), *args, **kwargs)
 
     def pull(self, ticket: Ticket, prompt: Prompt, held: Reserved, stop: int) -> Receipt:
         """The tokens that the blocks lack, up to `stop`."""
@@ -47,9 +67,9 @@ class Work:
             receipt = self._fetch(ticket, prefix, held, min(len(prefix), last), left)
         except PullCancelledError:
             raise
-        except QuarantinedError as error:  # The blocks are of no use, so the router must retry.
+        except QuarantinedError as error:
             self.stored.fail(error)
-            raise
+            raise _SpoiledError from error
         except TransferError as error:
             self.stored.fail(error)
             return None

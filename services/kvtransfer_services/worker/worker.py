@@ -131,7 +131,7 @@ class Worker:
             self._admit("prefill", request, context) as work,
         ):
             prefix = None if message is None else Ticket.from_proto(message)
-            yield from prefill(work, _prompt(request.prompt), prefix, scored, request.to_store)
+            yield from work.run(prefill, _prompt(request.prompt), prefix, scored, request.to_store)
 
     def Decode(self, request: pb.DecodeRequest, context: grpc.ServicerContext) -> Iterator[pb.Step]:
         scored, generates = _prompt_logprobs(request), request.HasField("sampling")
@@ -141,8 +141,8 @@ class Worker:
         ):
             prompt = _prompt(request.prompt)
             if generates:
-                steps = decode(
-                    work,
+                steps = work.run(
+                    decode,
                     prompt,
                     Sampling.from_proto(request.sampling),
                     ticket,
@@ -170,8 +170,11 @@ class Worker:
         if not self._offers.acquire(blocking=False):
             raise OverloadedError("the worker has too many offers of its cache open; retry")
         try:
-            with closing(offer_cached(self._work("", context, 0), _prompt(request))) as tickets:
-                yield from (ticket.to_proto() for ticket in tickets)
+            prompt, timeout = _prompt(request), self._settings.stall_timeout
+            with offer_cached(self.engine, self.connector, prompt, 1, timeout) as offer:
+                if offer and context.add_callback(offer.revoke):
+                    yield offer.ticket.to_proto()
+                    offer.wait()
         finally:
             self._offers.release()
 
@@ -229,15 +232,11 @@ class Worker:
             )
         tracing.adopt(tracing.REQUEST_ID.get() or request.request_id)
         log.debug("%s of %d tokens", role, len(request.prompt.tokens))
-        work = self._work(request.request_id, context, len(request.prompt.tokens))
-        with self._roster.seat(work.call):
+        timeout, backlog = self._settings.stall_timeout, len(request.prompt.tokens)
+        with self._roster.seat(call := Call(request.request_id, context, timeout, backlog)):
             self._counters.count_request()
             self._reporter.wake()
-            yield work
-
-    def _work(self, request_id: str, context: grpc.ServicerContext, backlog: int) -> Work:
-        call = Call(request_id, context, self._settings.stall_timeout, backlog)
-        return Work(self.engine, self.connector, self._counters, call, self._stored)
+            yield Work(self.engine, self.connector, self._counters, call, self._stored)
 
 
 def _check(settings: WorkerSettings) -> Address:
