@@ -1,7 +1,8 @@
 """Two layouts and their block tables give the copies between them. Pure."""
 
 from kvtransfer.plan.copy import Copy, End, Row
-from kvtransfer.plan.planner import Move, Planner
+from kvtransfer.plan.move import Move
+from kvtransfer.plan.planner import Planner
 from kvtransfer.plan.runs import Runs
 from kvtransfer.plan.selection import Blocks, Selection, block_tables, check_tables
 from kvtransfer.plan.watermark import Watermark

@@ -3,8 +3,8 @@
 from kvtransfer.errors import IncompatibleLayoutsError
 from kvtransfer.layout import Plane
 
-DS_MLA_VALUES = 576
-"""The values in one 656-byte row of "fp8_ds_mla"."""
+_DS_MLA_BYTES, _DS_MLA_VALUES = 656, 576
+"""In one row of "fp8_ds_mla"."""
 
 # Each of these keeps apart all values that its source does.
 _LOSSLESS = {
@@ -18,7 +18,8 @@ _LOSSLESS = {
 
 def values(plane: Plane) -> int:
     """Real values per head and token."""
-    return DS_MLA_VALUES if (plane.dtype, plane.channels) == ("fp8_ds_mla", 656) else plane.channels
+    packed = (plane.dtype, plane.channels) == ("fp8_ds_mla", _DS_MLA_BYTES)
+    return _DS_MLA_VALUES if packed else plane.channels
 
 
 def needs_conversion(src: Plane, dst: Plane, allow_lossy: bool) -> bool:
@@ -42,7 +43,7 @@ def needs_conversion(src: Plane, dst: Plane, allow_lossy: bool) -> bool:
 
 
 def _is_raw(plane: Plane) -> bool:
-    misshapen = plane.dtype == "fp8_ds_mla" and plane.channels != 656
+    misshapen = plane.dtype == "fp8_ds_mla" and plane.channels != _DS_MLA_BYTES
     return bool(plane.opaque) or plane.dtype == "uint8" or misshapen
 
 

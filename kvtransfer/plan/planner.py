@@ -7,53 +7,17 @@ is the proof that every wanted cell is written exactly once.
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import pairwise
 from typing import NamedTuple
 
 from kvtransfer.errors import IncompatibleLayoutsError, ModelMismatchError
 from kvtransfer.layout import Group, KVLayout, Plane
 from kvtransfer.plan.encodings import needs_conversion
-from kvtransfer.plan.runs import Runs, cut, whole_pages
+from kvtransfer.plan.move import Move
+from kvtransfer.plan.runs import cut, whole_pages
 from kvtransfer.plan.selection import Selection, likeness
 from kvtransfer.plan.watermark import EVERY_LAYER
-
-_PLANES_PER_CHUNK = 8
-MAX_RUNS = 1 << 15
-"""In one chunk, so that a request for it stays small however short its runs are."""
-
-
-@dataclass(frozen=True, eq=False)
-class Move:
-    """Some runs of tokens, from a selection on one source rank to one on the destination."""
-
-    source: int
-    src: Selection
-    dst: Selection
-    converts: bool
-    runs: Runs
-
-    @property
-    def nbytes(self) -> int:
-        """The bytes read from the source."""
-        return len(self.src) * self.runs.rows * self.src.row.nbytes
-
-    def chunks(self, limit: int) -> Iterator["Move"]:
-        """The same cells in parts of at most `limit` bytes on either side, or of one row."""
-        rows = max(limit // max(self.src.row.nbytes, self.dst.row.nbytes), 1)
-        if len(self.src) * self.runs.rows <= rows and len(self.runs) <= MAX_RUNS:
-            yield self
-            return
-        # Several planes to a chunk fill it evenly, and share one short list of runs.
-        share = max(rows // min(len(self.src), _PLANES_PER_CHUNK), 1)
-        if len(self.runs) > MAX_RUNS:
-            share = min(share, MAX_RUNS)
-        parts = self.runs.split(share, self.dst.group)
-        step = rows // parts[0].rows
-        for first in range(0, len(self.src), step):
-            src, dst = self.src[first : first + step], self.dst[first : first + step]
-            for runs in parts:
-                yield Move(self.source, src, dst, self.converts, runs)
 
 
 class _Holder(NamedTuple):
