@@ -1,6 +1,7 @@
 """`kvtransfer bench`."""
 
 import json
+from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import asdict
 from importlib.util import find_spec
@@ -15,7 +16,7 @@ from kvtransfer_services.cli.serving import DEMO_MODEL
 app = typer.Typer(help="Measure speed against a limit in the same run.", no_args_is_help=True)
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object, and nothing else.")]
-_Repeats = Annotated[int, typer.Option(min=1, help="Timed runs.")]
+Repeats = Annotated[int, typer.Option(min=1, help="Timed runs.")]
 _SHAPES = "mla64, mla16, gqa, reshard, short or dcp."
 _LINK = "Gbit/s to which a network of the benchmark's own is shaped."
 
@@ -27,7 +28,7 @@ def transfer(
     device: Annotated[Literal["cpu", "cuda"], typer.Option(help="Where both pools are.")] = "cpu",
     threads: Annotated[int, typer.Option(min=1, help="For our copy and for the limit's.")] = 2,
     tokens: Annotated[int | None, typer.Option(min=1, help="In place of the shape's.")] = None,
-    repeats: _Repeats = 15,
+    repeats: Repeats = 15,
     peers: Annotated[
         bool, typer.Option("--peers", help="Also run NIXL, and beside zmq Mooncake.")
     ] = False,
@@ -83,7 +84,7 @@ def transfer(
 @app.command()
 def plan(
     shape: Annotated[str, typer.Option(help=_SHAPES)] = "mla16",
-    repeats: _Repeats = 101,
+    repeats: Repeats = 101,
     as_json: Json = False,
 ) -> None:
     """Time the planning of requests from 4,096 to a million tokens."""
@@ -103,7 +104,7 @@ def overlap(
     model: Annotated[str, typer.Option(help="A Hugging Face name or a folder.")] = DEMO_MODEL,
     tokens: Annotated[int, typer.Option(min=2, help="The prompt's length.")] = 1000,
     link_speed: Annotated[float, typer.Option(min=0.01, max=1000, help=_LINK)] = 1,
-    repeats: _Repeats = 5,
+    repeats: Repeats = 5,
     as_json: Json = False,
 ) -> None:
     """Measure how much of a transfer over a slow link hides behind prefill."""
@@ -137,6 +138,15 @@ def overlap(
     ):
         print(f"{way}: first token in {first:,.0f} ms, {wait:,.0f} ms after prefill's end.")
     print(f"{result.hidden:.0%} of the transfer is hidden.")
+
+
+def print_figures(figures: Mapping[str, str | float], as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(figures))
+        return
+    width = max(map(len, figures))
+    for name, value in figures.items():
+        print(f"{name:{width}} ", f"{value:,.3f}" if isinstance(value, float) else value)
 
 
 def load_peers(names: list[str], tcp: bool) -> None:

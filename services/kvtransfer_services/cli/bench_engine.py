@@ -1,11 +1,11 @@
 """`kvtransfer bench engine`."""
 
-import json
 from typing import Annotated, Literal
 
 import typer
 
 from kvtransfer.errors import ConfigError
+from kvtransfer_services.cli.bench import Json, Repeats, print_figures
 from kvtransfer_services.cli.serving import DEMO_MODEL
 from kvtransfer_services.engine.settings import EngineSettings
 
@@ -28,8 +28,8 @@ def engine(
         bool, typer.Option("--compile-peer", help="Also time transformers with a static cache.")
     ] = False,
     threads: Annotated[int | None, typer.Option(min=1, help="CPU threads.")] = None,
-    repeats: Annotated[int, typer.Option(min=1, help="Timed runs.")] = 5,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    repeats: Repeats = 5,
+    as_json: Json = False,
 ) -> None:
     """Time the embedded engine against transformers, or against a limit."""
     from kvtransfer_services.bench.engine import cuda, handoff, throughput
@@ -47,8 +47,4 @@ def engine(
         "handoff": lambda: handoff.handoff(settings, tokens, repeats),
         "memory": lambda: cuda.memory(settings, tokens),
     }[work]()
-    if as_json:
-        print(json.dumps(figures))
-        return
-    for name, value in figures.items():
-        print(f"{name:42}", f"{value:,.3f}" if isinstance(value, float) else value)
+    print_figures(figures, as_json)

@@ -1,6 +1,5 @@
 """`kvtransfer bench store`."""
 
-import json
 import os
 import tempfile
 import time
@@ -12,7 +11,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from kvtransfer_services.cli.bench import Json, load_peers
+from kvtransfer_services.cli.bench import Json, Repeats, load_peers, print_figures
 from kvtransfer_services.cli.process import Child, stop
 from kvtransfer_services.cli.serving import DEMO_MODEL
 
@@ -23,7 +22,7 @@ def store(
     work: Annotated[Work, typer.Argument(help="memory, disk, lookup or ttft.")],
     folder: Annotated[Path | None, typer.Option(exists=True, help="On the disk to time.")] = None,
     peers: Annotated[bool, typer.Option("--peers", help="With memory: also Mooncake.")] = False,
-    repeats: Annotated[int, typer.Option(min=1, help="Timed runs.")] = 9,
+    repeats: Repeats = 9,
     as_json: Json = False,
 ) -> None:
     """Time a get from the store's memory or disk, a lookup, or a stored prefix's first token."""
@@ -46,11 +45,7 @@ def store(
             figures = gets.from_disk(address, pid, Path(scratch), repeats)
     else:
         figures = lookups.lookups(repeats) if work == "lookup" else _first_token(repeats)
-    if as_json:
-        print(json.dumps(figures))
-        return
-    for name, value in figures.items():
-        print(f"{name:26} {value:,.3f}")
+    print_figures(figures, as_json)
 
 
 @contextmanager

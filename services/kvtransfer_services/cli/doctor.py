@@ -24,10 +24,8 @@ def doctor(
     as_json: Json = False,
 ) -> None:
     """Say which transports work within this host or towards a peer, and why the others don't."""
-    addresses, trust = (
-        [Address.parse(each) for each in peer],
-        Trust.from_environment(insecure=insecure),
-    )
+    addresses = [Address.parse(each) for each in peer]
+    trust = Trust.from_environment(insecure=insecure)
 
     from kvtransfer.connector.routes import resolve_ucx_devices
     from kvtransfer_services.doctor import host, links

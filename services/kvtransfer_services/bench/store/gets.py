@@ -34,15 +34,11 @@ class _Bench:
         self._tables = SHAPE.draw(np.random.default_rng(0), contiguous=False)
         self._tokens = list(range(SHAPE.tokens))
 
-    def _offer(self, salt: str) -> Ticket:
-        ticket = self._source.ask("offer", self._tables.theirs.tolist(), salt)
-        return Ticket.from_bytes(bytes.fromhex(ticket))
-
     def put(self, salt: str) -> None:
-        self.client.put(Prompt(self._tokens, salt), self._offer(salt))
+        self.client.put(Prompt(self._tokens, salt), self._source.offer(self._tables, salt))
 
     def direct(self) -> float:
-        ticket = self._offer("")
+        ticket = self._source.offer(self._tables)
         return self._timed("", lambda _: ticket)
 
     def get(self, salt: str) -> float:

@@ -11,7 +11,7 @@ from statistics import median
 import numpy as np
 import torch
 
-from kvtransfer import Connector, PagedCache, Receipt, Ticket
+from kvtransfer import Connector, PagedCache, Receipt
 from kvtransfer_services.bench.transfer import pattern
 from kvtransfer_services.bench.transfer.limits import ContiguousCopy, TcpStream
 from kvtransfer_services.bench.transfer.peers import PEERS, Peer
@@ -95,7 +95,7 @@ class _Requests:
         self.intact = True
 
     def pull(self, tables: Tables) -> float:
-        ticket = Ticket.from_bytes(bytes.fromhex(self._source.ask("offer", tables.theirs.tolist())))
+        ticket = self._source.offer(tables)
         blocks, began = tables.ours.tolist(), time.perf_counter()
         self.receipt: Receipt = self._connector.pull(ticket, self._tokens, blocks).result()
         return time.perf_counter() - began

@@ -9,12 +9,12 @@ from typing import Any
 
 import torch
 
-from kvtransfer import Connector, PagedCache, Prompt
+from kvtransfer import Connector, PagedCache, Prompt, Ticket
 from kvtransfer.errors import PeerUnavailableError
 from kvtransfer_services.bench.transfer import pattern
 from kvtransfer_services.bench.transfer.limits import serve_stream
 from kvtransfer_services.bench.transfer.peers import PEERS
-from kvtransfer_services.bench.transfer.shapes import SHAPES
+from kvtransfer_services.bench.transfer.shapes import SHAPES, Tables
 
 
 class SourceProcess:
@@ -33,6 +33,9 @@ class SourceProcess:
             raise PeerUnavailableError("the benchmark's source process has ended")
         return json.loads(line)
 
+    def offer(self, tables: Tables, salt: str = "") -> Ticket:
+        return Ticket.from_bytes(bytes.fromhex(self.ask("offer", tables.theirs.tolist(), salt)))
+
     def close(self) -> None:
         with self._process:
             self._process.kill()
@@ -48,7 +51,7 @@ def _serve(name: str, tokens: str, transport: str, device: str, threads: str) ->
     peers = {name: kind(cache) for name, kind in PEERS.items()}
     connector = Connector(cache, listen="127.0.0.1:0", transport=transport, threads=int(threads))
 
-    def offer(blocks: list[int], salt: str = "") -> str:
+    def offer(blocks: list[int], salt: str) -> str:
         return bytes(connector.offer(Prompt(range(shape.tokens), salt), blocks).ticket).hex()
 
     with connector:
