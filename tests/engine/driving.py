@@ -1,11 +1,11 @@
 """Drive an engine from a test."""
 
 import threading
-import time
 
 from kvtransfer.client import Sampling, Step
 from kvtransfer_services.engine.engine import Engine
 from kvtransfer_services.engine.settings import EngineSettings
+from tests.waiting import wait_until
 
 PATIENCE = 60
 # Models this small gain nothing from a second thread, and on a busy machine they lose much.
@@ -45,10 +45,7 @@ def generate(engine, prompts, sampling):
 
 
 def eventually(condition):
-    deadline = time.monotonic() + PATIENCE
-    while not condition():
-        assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.005)
+    wait_until(condition, PATIENCE, every=0.005)
 
 
 class Gate:

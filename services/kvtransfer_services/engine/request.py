@@ -7,7 +7,7 @@ from kvtransfer.client import Logprobs, Sampling
 from kvtransfer.keys import block_keys
 
 OnLayer = Callable[[int, int], None]
-"""Hears that so many tokens have their KV in so many layers, or queued on the current stream."""
+"""Hears (tokens, layers): that much KV is written, or queued on the current CUDA stream."""
 
 
 @dataclass(eq=False)

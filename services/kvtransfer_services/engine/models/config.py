@@ -1,17 +1,14 @@
 """A config.json, reduced to what the forward pass needs. What we cannot run is refused here."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Any
 
 from kvtransfer.errors import UnsupportedModelError
-from kvtransfer.layout.families import parts_of
+from kvtransfer.layout.families import Config, parts_of
 from kvtransfer_services.engine.attention import Pattern
 from kvtransfer_services.engine.models import phi3_small
 from kvtransfer_services.engine.models.phi3_small import Phi3Small
 from kvtransfer_services.engine.models.rope import SCALINGS, Rope
-
-Config = Mapping[str, Any]
 
 _GROUPED = ("llama", "mistral", "qwen2", "qwen3", "phi3small")
 _LATENT = ("deepseek_v2", "deepseek_v3", "kimi_k2")

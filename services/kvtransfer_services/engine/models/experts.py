@@ -69,9 +69,8 @@ class Experts(nn.Module):
         ends = torch.searchsorted(experts, every, right=True, out_int32=True)
         both = functional.grouped_mm(x[order // chosen.shape[1]], self.gate_up_proj.mT, offs=ends)
         rows = order.scatter(0, order, torch.arange(len(order), device=x.device))
-        return functional.grouped_mm(_gated(both), self.down_proj.mT, offs=ends), rows.view_as(
-            chosen
-        )
+        outputs = functional.grouped_mm(_gated(both), self.down_proj.mT, offs=ends)
+        return outputs, rows.view_as(chosen)
 
     def _dense(self, x: Tensor, chosen: Tensor) -> tuple[Tensor, Tensor]:
         """The same, by running every expert on every token. Plain matmuls read weights faster."""

@@ -1,14 +1,11 @@
 """What Phi-3-small's config.json says in words of its own."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
 
+from kvtransfer.layout.families import Config
 from kvtransfer_services.engine.attention import Sparsity
 from kvtransfer_services.engine.models.rope import Rope
-
-Config = Mapping[str, Any]
 
 
 @dataclass(frozen=True)
