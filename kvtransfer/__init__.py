@@ -1,6 +1,6 @@
 """Move paged KV caches between processes, from any layout to any layout.
 
-The names in `__all__` and in `kvtransfer.errors` are the public interface. Each is imported on
+The names in `__all__` and the errors in `kvtransfer.errors` are public. Each name is imported on
 first use, so that a program which needs no tensors never loads torch.
 """
 
@@ -14,10 +14,12 @@ if TYPE_CHECKING:
         AsyncWorkerClient,
         Handoff,
         Logprobs,
+        Report,
         Sampling,
         Step,
         StoreClient,
         StoreStats,
+        TierStats,
         WorkerClient,
         WorkerInfo,
     )
@@ -43,6 +45,7 @@ __all__ = [
     "Pull",
     "Readers",
     "Receipt",
+    "Report",
     "Sampling",
     "Sharding",
     "Step",
@@ -50,6 +53,7 @@ __all__ = [
     "StoreStats",
     "Strides",
     "Ticket",
+    "TierStats",
     "Trust",
     "WorkerClient",
     "WorkerInfo",

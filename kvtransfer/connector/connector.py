@@ -101,7 +101,7 @@ class Connector:
                     cache, kernel, data, self._lessor.authorize, peer_timeout, encrypts
                 )
                 self._lessor.description.data.CopyFrom(chunks.port)
-                chunks.couriers[COURIER] = Hasher(cache, kernel)
+                chunks.couriers[COURIER] = Hasher(kernel)
                 self._routes.start(opened.enter_context(closing(chunks)))
                 if shortcut.SUPPORTED:
                     nearby = opened.enter_context(closing(shortcut.ShortcutServer(leases)))
@@ -237,4 +237,4 @@ def _advertised(bind: Address, host: str | None, port: int) -> Address:
             host = socket.gethostname()
         level = logging.WARNING if Address(host, port).is_loopback else logging.INFO
         log.log(level, "tickets will name host %s; set --advertise-host to name another", host)
-    return Address.parse(str(Address((host or bind.host).strip("[]"), port)))
+    return Address.parse(str(Address(host or bind.host, port)))

@@ -4,6 +4,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
+from contextvars import copy_context
 from functools import lru_cache, partial
 
 import torch
@@ -61,7 +62,7 @@ class Puller:
                 raise PullCancelledError("the connector is closed")
             self._deadlines[outcome] = began + timeout
             try:
-                self._pulls.submit(self._run, order, outcome, fence, began)
+                self._pulls.submit(copy_context().run, self._run, order, outcome, fence, began)
             except RuntimeError as error:  # No thread could start, but the task stays queued.
                 outcome.fail(error)
         return outcome

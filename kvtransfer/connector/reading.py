@@ -187,7 +187,7 @@ class Reading:
         self._outcome.check()
         if time.monotonic() >= self._renew_at and self._renewing.acquire(blocking=False):
             try:
-                self._renew_at = time.monotonic() + self._interval
                 self._each(self._renew, self._shares)
-            finally:
+            finally:  # From its end, or slow renewals would leave no time between them.
+                self._renew_at = time.monotonic() + self._interval
                 self._renewing.release()

@@ -78,6 +78,9 @@ class Certificates(NamedTuple):
     key: bytes | None
     authority: bytes | None
 
+    def __repr__(self) -> str:
+        return "Certificates(...)"
+
     @classmethod
     def load(cls, cert: str | None, key: str | None, ca: str | None) -> "Certificates":
         """Checks them too, since gRPC would only say that each handshake failed."""

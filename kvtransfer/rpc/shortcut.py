@@ -61,16 +61,20 @@ class ShortcutServer:
             for method in service.descriptor.methods
         }
         self._connections: set[socket.socket] = set()
-        self._listener = socket.socket(socket.AF_UNIX)
+        self._closed, self._listener = threading.Event(), socket.socket(socket.AF_UNIX)
         self._listener.bind(_PREFIX + self.endpoint.name)
         self._listener.listen(_MAX_CONNECTIONS)
         self._acceptor = threading.Thread(target=self._accept, daemon=True)
         self._acceptor.start()
 
     def _accept(self) -> None:
-        with suppress(OSError), self._listener:
-            while True:
-                connection, _ = self._listener.accept()
+        with self._listener:
+            while not self._closed.is_set():
+                try:
+                    connection, _ = self._listener.accept()
+                except OSError:  # It is closing, or out of descriptors for the moment.
+                    self._closed.wait(0.1)
+                    continue
                 if len(self._connections) < _MAX_CONNECTIONS and _same_user(connection):
                     self._connections.add(connection)
                     threading.Thread(target=self._serve, args=[connection], daemon=True).start()
@@ -98,6 +102,7 @@ class ShortcutServer:
         return pb.ShortcutReply(reply=reply.SerializeToString())
 
     def close(self) -> None:
+        self._closed.set()
         with suppress(OSError):
             self._listener.shutdown(socket.SHUT_RDWR)
         self._acceptor.join(1)

@@ -22,6 +22,9 @@ class Address:
     host: str
     port: int
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "host", self.host.strip("[]"))
+
     @classmethod
     def parse(cls, text: str) -> "Address":
         match = _ADDRESS.fullmatch(text)

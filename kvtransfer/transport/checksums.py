@@ -5,8 +5,8 @@ check shares no buffer and no address with the transfer, and serves every transp
 """
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
-from kvtransfer.cache import PagedCache
 from kvtransfer.errors import CorruptDataError
 from kvtransfer.kernels import Kernel
 from kvtransfer.plan import End, Move, Runs, Selection
@@ -19,21 +19,20 @@ COURIER = "checksums"
 _CHUNK_BYTES = 4 << 20
 
 
+def _hash(kernel: Kernel, selection: Selection, runs: Runs, source: End) -> bytes:
+    packed = staging(len(selection) * runs.rows * selection.row.nbytes, kernel.device)
+    kernel.run([pack(selection, runs, source, packed.data_ptr())])
+    return digest(packed)
+
+
+@dataclass(frozen=True)
 class Hasher:
-    """The source's courier, and the reader's means to do the same. One thread may use it."""
+    """The source's courier."""
 
-    def __init__(self, cache: PagedCache, kernel: Kernel) -> None:
-        self._kernel, self._buffer = kernel, staging(0, cache.device)
-
-    def hash(self, selection: Selection, runs: Runs, source: End) -> bytes:
-        size = len(selection) * runs.rows * selection.row.nbytes
-        if len(self._buffer) < size:
-            self._buffer = staging(max(size, _CHUNK_BYTES), self._kernel.device)
-        self._kernel.run([pack(selection, runs, source, self._buffer.data_ptr())])
-        return digest(self._buffer[:size])
+    kernel: Kernel
 
     def deliver(self, chunk: Chunk) -> bytes:
-        return self.hash(chunk.selection, chunk.runs, chunk.source)
+        return _hash(self.kernel, chunk.selection, chunk.runs, chunk.source)
 
     def acknowledge(self, connection: bytes, landed: int) -> None:
         """It holds nothing for a reader."""
@@ -47,12 +46,12 @@ def verify(
     sink: Sink,
 ) -> None:
     """`converted` has the hashes of the bytes that went into conversions, as those are gone now."""
-    hasher = Hasher(sink.cache, sink.kernel)
 
     def compare(chunk: Move, theirs: memoryview) -> None:
+        sink.check()
         if (ours := converted.get(chunk)) is None:
             landed = chunk.dst.locate(chunk.runs, sink.cache.addresses, sink.tables)
-            ours = hasher.hash(chunk.dst, chunk.runs, landed)
+            ours = _hash(sink.kernel, chunk.dst, chunk.runs, landed)
         if ours != theirs:
             raise CorruptDataError(
                 f"KV from {link.address.host} differs from its source, in or after "

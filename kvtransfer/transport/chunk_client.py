@@ -44,6 +44,8 @@ Land = Callable[[Move, memoryview], None]
 class ChunkClient:
     def __init__(self, peer_timeout: float) -> None:
         self.context: zmq.Context[Any] = zmq.Context()
+        # Each read in progress has a socket, and the default allows only 1,023.
+        self.context.set(zmq.MAX_SOCKETS, int(self.context.get(zmq.SOCKET_LIMIT)))
         self.peer_timeout, self.credit = peer_timeout, Credit(_IN_ALL, peer_timeout)
         self.ports: set[int] = set()
         """Every data port that it has dialled."""

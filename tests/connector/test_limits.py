@@ -6,6 +6,7 @@ from contextlib import ExitStack, closing, suppress
 import grpc
 import numpy as np
 import pytest
+import zmq
 
 from kvtransfer import Connector, KVLayout, PagedCache, Part, Sharding, Ticket, Trust, errors
 from kvtransfer.connector.peers import Peer
@@ -132,3 +133,8 @@ def test_too_large_a_frame_ends_its_connection_alone(make_source, make_reader):
         assert peer.was_refused()
     ticket = source.offer(TOKENS, TABLES).ticket
     assert make_reader(transport="zmq").pull(ticket, TOKENS, TABLES).result().tokens == 40
+
+
+def test_a_reader_may_have_more_sockets_than_zmq_allows_by_default(opened):
+    context = opened(closing(ChunkClient(peer_timeout=1))).context
+    assert context.get(zmq.MAX_SOCKETS) > 16 * 1024

@@ -222,7 +222,9 @@ def _carry(queue, frames, deliver):
 
 
 zmq = SimpleNamespace(
-    Context=lambda: SimpleNamespace(socket=lambda _: Socket(), term=id, destroy=id),
+    Context=lambda: SimpleNamespace(
+        socket=lambda _: Socket(), term=id, destroy=id, set=max, get=int
+    ),
     Frame=Frame,
     MessageTracker=SimpleNamespace,
     ContextTerminated=EOFError,

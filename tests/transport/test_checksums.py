@@ -5,6 +5,7 @@ import torch
 
 from kvtransfer import KVLayout, PagedCache, Sharding, Ticket
 from kvtransfer.connector.peers import Peer
+from kvtransfer.connector.reading import Reading
 from kvtransfer.errors import CorruptDataError
 from kvtransfer.transport import sink
 from kvtransfer.transport.checksums import Hasher
@@ -82,3 +83,15 @@ def test_a_bit_that_flips_before_its_conversion_is_caught(pair, monkeypatch):
     monkeypatch.setattr(sink, "digest", damaged)
     with pytest.raises(CorruptDataError, match="differs from its source"):
         pull()
+
+
+def test_a_long_verification_keeps_its_lease(opened, monkeypatch):
+    monkeypatch.setattr("kvtransfer.transport.checksums._CHUNK_BYTES", 64)
+    monkeypatch.setattr("kvtransfer.connector.reading._RENEW_SECONDS", 0)
+    monkeypatch.setattr("kvtransfer.transport.chunk_client.POLL_SECONDS", 60)
+    layout, renew, renewals = KVLayout.from_parts("m", gqa()), Reading._renew, []
+    monkeypatch.setattr(Reading, "_renew", lambda *given: renewals.append(renew(*given)))
+    source = opened(connect(PagedCache.allocate(layout, 1), listen="127.0.0.1:0"))
+    reader = opened(connect(PagedCache.allocate(layout, 1), verify_checksums=True))
+    assert reader.pull(source.offer(range(16), [0]).ticket, range(16), [0]).result().tokens == 16
+    assert len(renewals) >= 16 * 4
