@@ -2,6 +2,7 @@
 #
 #   docker compose up
 #   docker compose up --scale prefill=2 --scale decode=3
+#   docker compose --profile monitoring up
 name: kvtransfer
 
 x-container: &container
@@ -90,7 +91,37 @@ services:
       - store:/store
     mem_limit: ${STORE_MEMORY:-2g} # Half of it becomes the memory tier.
 
+  prometheus:
+    profiles: [monitoring]
+    image: prom/prometheus:v3.5.0
+    volumes:
+      - ./deploy/monitoring:/etc/prometheus:ro
+      - metrics:/prometheus
+    ports:
+      - 127.0.0.1:9090:9090
+
+  grafana:
+    profiles: [monitoring]
+    image: grafana/grafana:12.1.0
+    environment:
+      # Whoever reaches it may look, and nobody can log in to change anything.
+      GF_AUTH_ANONYMOUS_ENABLED: "true"
+      GF_AUTH_BASIC_ENABLED: "false"
+      GF_AUTH_DISABLE_LOGIN_FORM: "true"
+      GF_SECURITY_DISABLE_INITIAL_ADMIN_CREATION: "true"
+      GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH: /dashboards/kvtransfer.json
+      GF_ANALYTICS_REPORTING_ENABLED: "false"
+      GF_ANALYTICS_CHECK_FOR_UPDATES: "false"
+      GF_ANALYTICS_CHECK_FOR_PLUGIN_UPDATES: "false"
+    volumes:
+      - ./deploy/monitoring/grafana-datasource.yml:/etc/grafana/provisioning/datasources/kvtransfer.yml:ro
+      - ./deploy/monitoring/grafana-dashboards.yml:/etc/grafana/provisioning/dashboards/kvtransfer.yml:ro
+      - ./deploy/monitoring/dashboard.json:/dashboards/kvtransfer.json:ro
+    ports:
+      - 127.0.0.1:3000:3000
+
 volumes:
   token:
   cache:
   store:
+  metrics:

@@ -4,7 +4,9 @@ import json
 import os
 import re
 import subprocess
+import tempfile
 from dataclasses import dataclass
+from pathlib import Path
 
 import yaml
 
@@ -63,6 +65,15 @@ def render(folder):
 
 def overlay(name):
     return render(image.ROOT / "deploy/kubernetes/overlays" / name)
+
+
+def with_components(name, *components):
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "ours").symlink_to(image.ROOT / "deploy/kubernetes")
+        added = [f"ours/components/{each}" for each in components]
+        own = {"resources": [f"ours/overlays/{name}"], "components": added}
+        Path(folder, "kustomization.yaml").write_text(yaml.safe_dump(own))
+        return render(folder)
 
 
 def named(objects, *kinds):

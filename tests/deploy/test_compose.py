@@ -42,8 +42,8 @@ def test_gpu_workers_get_what_local_and_ucx_need(stack, role, tmp_path):
 
 
 class Project:
-    def __init__(self, runtime):
-        self._runtime, self._services = runtime, compose("cpu", runtime.folder, **DOTENV)
+    def __init__(self, runtime, **dotenv):
+        self._runtime, self._services = runtime, compose("cpu", runtime.folder, **DOTENV | dotenv)
 
     def start(self, name):
         container = self._runtime.start(name, of_service(self._services[name]))

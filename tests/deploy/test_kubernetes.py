@@ -14,7 +14,16 @@ from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption,
 
 from tests.cluster import START_SECONDS, Process, Router
 from tests.deploy.image import ROOT
-from tests.deploy.manifests import OVERLAYS, container_of, named, of_pod, overlay, pods, render
+from tests.deploy.manifests import (
+    OVERLAYS,
+    container_of,
+    named,
+    of_pod,
+    overlay,
+    pods,
+    render,
+    with_components,
+)
 from tests.load import Load
 from tests.waiting import wait_until
 
@@ -76,6 +85,17 @@ def apply(kubectl, objects):
 @pytest.mark.parametrize("name", OVERLAYS)
 def test_the_api_server_accepts_the_overlay(kubectl, name):
     assert apply(kubectl, overlay(name)) == ""
+
+
+@pytest.mark.parametrize("name", OVERLAYS)
+def test_the_api_server_accepts_the_components_on_the_overlay(kubectl, name):
+    objects = with_components(name, "scraping", "autoscaling")
+    assert apply(kubectl, objects) == ""
+    for autoscaler in named(objects, "HorizontalPodAutoscaler").values():
+        scaled = named(objects, "Deployment")[autoscaler["spec"]["scaleTargetRef"]["name"]]
+        assert "replicas" not in scaled["spec"]
+    ports = {pod["metadata"]["annotations"]["prometheus.io/port"] for pod in pods(objects).values()}
+    assert ports == {"8000"}
 
 
 @pytest.mark.parametrize(

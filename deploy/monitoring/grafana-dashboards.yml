@@ -1,0 +1,3 @@
+apiVersion: 1
+providers:
+  - {name: kvtransfer, type: file, options: {path: /dashboards}}
