@@ -128,7 +128,7 @@ class Server:
 class Instance(Server):
     """`vllm serve` with our connector, whose options are the keywords. Call `ready` on it."""
 
-    def __init__(self, model, role, *options, env=None, **extra):
+    def __init__(self, model, role, *options, env=None, connector=None, **extra):
         port = free_ports()
         self.model, self.kv_port = model, port + 1
         config = {
@@ -139,7 +139,14 @@ class Instance(Server):
             "kv_load_failure_policy": "recompute",
             "kv_connector_extra_config": {"lease_ttl": 30} | extra,  # Tests share few cores.
         }
-        options = *_OPTIONS, "--port", port, "--kv-transfer-config", json.dumps(config), *options
+        options = (
+            *_OPTIONS,
+            "--port",
+            port,
+            "--kv-transfer-config",
+            json.dumps(config | (connector or {})),
+            *options,
+        )
         super().__init__(port, "vllm", "serve", model, *options, env=env)
 
     def prefill(self, prompt, **fields):

@@ -5,6 +5,8 @@ where a warm instance computes exactly what decode does.
 """
 
 import json
+import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -52,6 +54,15 @@ def test_behind_vllm_router(smol, stream):
     assert tokens == prefill.warm(prompt)
     wait_until(lambda: decode.metric("kvtransfer_pulled_tokens_total") == before + 128)
     prefill.wait_idle()
+
+
+def test_decode_maps_prefills_pool(smol):
+    prefill, decode = smol
+    prompt = counting(400)
+    decode.complete(prompt, kv_transfer_params=prefill.prefill(prompt), max_tokens=1)
+    rank = re.search(r"Worker\S* pid=(\d+)", decode.output)[1]
+    maps = Path("/proc", rank, "maps").read_text()
+    assert len(set(re.findall(r"memfd:kvtransfer-\w+", maps))) == 1
 
 
 def test_another_dtype_is_refused_by_name_and_computed(smol, half):

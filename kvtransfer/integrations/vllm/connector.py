@@ -16,6 +16,7 @@ from vllm.v1.metrics.cache_hit_source import CacheHitSource
 
 from kvtransfer.integrations.vllm.identity import fingerprint_of
 from kvtransfer.integrations.vllm.layouts import translate
+from kvtransfer.integrations.vllm.memory import SharedAllocation
 from kvtransfer.integrations.vllm.messages import Introduction, Orders, Report
 from kvtransfer.integrations.vllm.metrics import Metrics, Stats
 from kvtransfer.integrations.vllm.rank import Rank
@@ -34,7 +35,7 @@ class KVTransferConnector(KVConnectorBase_V1, SupportsHMA):
         super().__init__(vllm_config, role, kv_cache_config)
         _log_as_vllm_does()
         check_supported(vllm_config)
-        self._settings = Settings.of(vllm_config)
+        self._settings, self._allocation = Settings.of(vllm_config), SharedAllocation()
 
     @classmethod
     def kv_cache_access(cls, kv_transfer_config: Any) -> Any:
@@ -52,11 +53,17 @@ class KVTransferConnector(KVConnectorBase_V1, SupportsHMA):
 
     supports_transfer_polling = True
 
+    def get_mem_pool_context(self) -> SharedAllocation | None:
+        config = self._vllm_config
+        read = config.device_config.device_type == "cpu" and self._settings.offers(config)
+        return self._allocation if read else None
+
     def register_kv_caches(self, kv_caches: dict[str, Tensor]) -> None:
         config, tp = self._vllm_config, get_tp_group()
         rank = get_pp_group().rank_in_group * tp.world_size + tp.rank_in_group
         cache = translate(config, self._kv_cache_config, kv_caches, fingerprint_of(config), rank)
         layout = cache.cache.layout
+        self._allocation.share(cache.cache)
         if self._settings.store:
             check_storable(layout)
         for order in {plane.opaque for plane in layout.planes if plane.opaque}:

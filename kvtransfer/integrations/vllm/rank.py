@@ -24,11 +24,10 @@ log = logging.getLogger(__name__)
 class Rank:
     def __init__(self, config: Any, settings: Settings, cache: Translation, rank: int) -> None:
         self._cache, self._rank, address = cache, rank, settings.address(config, rank)
-        offers = config.kv_transfer_config.is_kv_producer or settings.store
         own_host = os.environ.get("VLLM_HOST_IP") if address.is_wildcard else None
         self._connector = Connector(
             cache.cache,
-            listen=str(address) if offers else None,
+            listen=str(address) if settings.offers(config) else None,
             advertise_host=settings.advertise_host or own_host or None,
             data_port=address.port + 1,
             **settings.model_dump(exclude={"host", "advertise_host", "store", "store_timeout"}),

@@ -52,6 +52,10 @@ class Settings(BaseModel):
             Address.parse(settings.store)
         return settings
 
+    def offers(self, config: Any) -> bool:
+        """Whether anything will read this instance's pool: a decode instance, or the store."""
+        return bool(config.kv_transfer_config.is_kv_producer or self.store)
+
     def address(self, config: Any, rank: int | None = None) -> Address:
         """The scheduler's, or a rank's for its leases. The rank's data takes the next port."""
         parallel, first = config.parallel_config, config.kv_transfer_config.kv_port
