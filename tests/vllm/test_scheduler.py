@@ -98,6 +98,15 @@ def test_one_rank_of_four_fails_and_nothing_that_it_left_is_cached(engine, windo
     decode.decode(PROMPT)
 
 
+def test_a_failed_pull_is_counted_where_vllm_was_told_to_fail_the_request(engine):
+    prefill, decode = engine(), engine()
+    decode.scheduler.recompute_kv_load_failures = False
+    with one_rank(0, mock.Mock(side_effect=PeerUnavailableError("gone"))):
+        decode.finish(name := decode.add(PROMPT, prefill.prefill(PROMPT)))
+    assert decode.requests[name].status == RequestStatus.FINISHED_ERROR
+    assert counts(decode, "pull_failures") == {"peer_unavailable": 1}
+
+
 def test_a_cancelled_requests_blocks_go_to_no_other_until_its_bytes_have_landed(engine):
     prefill, decode, go = engine(), engine(tp=2), threading.Event()
     with one_rank(1, go.wait) as reached:
@@ -156,12 +165,16 @@ def test_a_lease_keeps_the_block_that_a_window_leaves_as_the_request_ends(engine
     assert decode.decode(prompt, params)["route"] == "disaggregated"
 
 
-def test_the_block_where_a_pulled_window_starts_is_not_cached(engine):
+@pytest.mark.parametrize(("length", "retained"), [(103, 0), (104, 2)])
+def test_blocks_before_a_pulled_window_are_not_cached(engine, length, retained):
+    """Some drafters have vLLM retain tokens below every window."""
     prefill, decode = engine(window=40), engine(window=40)
-    prompt = random_prompt(103)
+    for manager in decode.scheduler.kv_cache_manager.coordinator.single_type_managers:
+        manager.extra_retained_tokens = retained
+    prompt = random_prompt(length)
     decode.decode(prompt, prefill.prefill(prompt))
-    for length in range(90, 103):
-        decode.decode(prompt[:length])
+    for shorter in range(90, 103):
+        decode.decode(prompt[:shorter])
 
 
 def test_a_ticket_is_renewed_while_decode_has_no_room(engine):
@@ -262,6 +275,14 @@ def test_same_tokens_under_another_adapter_salt_or_image_miss_the_store(engine, 
     assert [reader.decode(LONG, **context | other)["tokens"] for other in others] == [0] * 6
     elsewhere = adapter(tmp_path / "c", b"first", 3)
     assert reader.decode(LONG, **context | elsewhere)["tokens"] == 256
+
+
+def test_an_adapter_that_is_reloaded_in_place_leaves_the_store_alone(engine, store, tmp_path):
+    writer, reader = (engine(store=store, store_timeout=60) for _ in range(2))
+    saved(writer, LONG, **(first := adapter(tmp_path, b"first", 1)))
+    reader.decode([1, 2], **first)
+    assert reader.decode(LONG, **adapter(tmp_path, b"retrained", 1))["tokens"] == 0
+    assert not counts(reader, "offers") and reader.blocks_in_use == 0
 
 
 def test_same_tokens_under_another_revision_or_dtype_miss_the_store(engine, store, gqa, tmp_path):

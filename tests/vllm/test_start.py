@@ -5,12 +5,15 @@ from unittest import mock
 
 import pytest
 import torch
+from vllm import SamplingParams
+from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.v1 import kv_cache_interface as specs
+from vllm.v1.request import Request
 
 from kvtransfer.errors import ConfigError
 from kvtransfer.integrations.vllm import pages
 from kvtransfer.integrations.vllm.groups import group_of
-from kvtransfer.integrations.vllm.identity import fingerprint_of
+from kvtransfer.integrations.vllm.identity import Prompts, fingerprint_of
 from kvtransfer.integrations.vllm.settings import Settings, check_supported
 from kvtransfer.layout import Checkpoint, Sharding
 from tests.checkpoints import random_prompt, write_checkpoint
@@ -80,6 +83,26 @@ def test_ports_follow_from_kv_port_and_options_from_the_environment(gqa, monkeyp
     addresses = [str(settings.address(config, rank)) for rank in (None, 0, 7)]
     assert addresses == ["[::1]:7117", "[::1]:7118", "[::1]:7132"]
     assert settings.transport == "local"  # The command line wins.
+
+
+def test_ranks_on_several_nodes_each_name_their_own(gqa, monkeypatch):
+    monkeypatch.setenv("VLLM_HOST_IP", "127.0.0.2")
+    config = config_of(gqa, host="0.0.0.0", advertise_host="first-node")
+    assert Settings.of(config).advertised(config) == "first-node"
+    config.parallel_config.nnodes = 2
+    assert Settings.of(config).advertised(config) == "127.0.0.2"
+    with pytest.raises(ConfigError, match="the ranks span nodes"):
+        Settings().advertised(config)
+
+
+@pytest.mark.parametrize("cached", [True, False])
+def test_images_that_vllm_only_numbers_name_no_prompt(gqa, cached):
+    config = config_of(gqa)
+    config.model_config.multimodal_config = mock.Mock(mm_processor_cache_gb=0)
+    config.cache_config.enable_prefix_caching = cached
+    image = MultiModalFeatureSpec(None, "image", "renderer0-mm-1-image-0", PlaceholderRange(0, 1))
+    request = Request("a", [1, 2], SamplingParams(), None, mm_features=[image])
+    assert (Prompts(config).of(request) is not None) == cached
 
 
 def test_a_busy_port_is_named(gqa):

@@ -13,7 +13,7 @@ from typing import Any
 
 from kvtransfer.client import Handoff
 from kvtransfer.connector import Readers, Receipt
-from kvtransfer.errors import InvalidTicketError
+from kvtransfer.errors import InvalidTicketError, PullCancelledError
 from kvtransfer.integrations.vllm.messages import Introduction, Orders, PullOrder, Report
 from kvtransfer.integrations.vllm.metrics import Tally
 from kvtransfer.integrations.vllm.offers import tables_of
@@ -46,7 +46,6 @@ class Load:
     stored: int = 0
     """How many of its tokens the store offered."""
     tokens: range = range(0)
-    pulling: bool = False
     results: list[Receipt | str] = field(default_factory=list)
     handoff: Handoff = field(default_factory=lambda: Handoff("local"))
 
@@ -68,6 +67,8 @@ class Loads:
         self._loads: dict[str, Load] = {}
         self._leaders: dict[Ticket, Load] = {}
         self._waiting: set[Load] = set()
+        self._pulling: dict[str, Load] = {}
+        """Until every rank has reported, which may be after the request has ended."""
         self._pulls: list[PullOrder] = []
         self._releases: list[Ticket] = []
 
@@ -97,7 +98,7 @@ class Loads:
     def match(self, request_id: str, held: int) -> int | None:
         """How many tokens after `held` can be pulled, or None if that is not known yet."""
         load = self._loads[request_id]
-        if load.leader and (load.leader.ticket or load.leader.pulling):
+        if load.leader and self._is_loading(load.leader):
             return None  # It will find the leader's blocks in the prefix cache.
         if load.prompt and self._stored and load.may_ask and not load.ticket:
             load.may_ask, load.asked = False, self._stored.get(load.prompt, held)
@@ -122,7 +123,7 @@ class Loads:
                 self._say(load, Handoff("disaggregated"))
             self._let_go(load)
             return
-        load.tokens, load.pulling, load.results = load.tokens[:tokens], True, []
+        load.tokens, load.results, self._pulling[request_id] = load.tokens[:tokens], [], load
         prompt, readers = load.prompt.prefix(load.stored or len(load.prompt)), len(self._ranks)
         timeout = self._stored.timeout if self._stored and load.stored else _PULL_SECONDS
         order = load.ticket, prompt, tables_of(blocks), load.tokens, Readers.new(readers), timeout
@@ -137,7 +138,6 @@ class Loads:
         elif load.given:
             self.release(load.given)
         self._let_go(load)
-        load.pulling = False
         return load
 
     def release(self, ticket: Ticket | None) -> None:
@@ -156,11 +156,13 @@ class Loads:
 
     def hear(self, report: Report) -> None:
         for request_id, result in report.pulled:
-            if (load := self._loads.get(request_id)) and load.pulling:
-                load.results.append(result)
-                if len(load.results) == len(self._ranks):
-                    load.pulling = False
-                    self._conclude(load)
+            results = self._pulling[request_id].results
+            results.append(result)
+            if len(results) == len(self._ranks):
+                self._conclude(self._pulling.pop(request_id))
+
+    def _is_loading(self, load: Load) -> bool:
+        return load in self._waiting or load.request.request_id in self._pulling
 
     def _hold(self, load: Load, ticket: Ticket) -> None:
         load.ticket, load.renew_at = ticket, 0.0
@@ -174,13 +176,16 @@ class Loads:
         self._waiting.discard(load)
 
     def _say(self, load: Load, handoff: Handoff) -> None:
-        load.handoff = handoff
-        self._on_handoff(load.request, handoff)
+        if not load.request.is_finished():
+            load.handoff = handoff
+            self._on_handoff(load.request, handoff)
 
     def _conclude(self, load: Load) -> None:
         receipts = [result for result in load.results if isinstance(result, Receipt)]
-        if reasons := [result for result in load.results if isinstance(result, str)]:
-            reason = reasons[0]
+        reason = next((result for result in load.results if isinstance(result, str)), None)
+        if reason in (None, PullCancelledError.reason) and load.request.is_finished():
+            return
+        if reason:
             if self._stored and load.stored:
                 self._stored.fail(reason)
             else:
@@ -205,16 +210,16 @@ class Loads:
         self._say(load, handoff)
 
     def _keep_partial_blocks_private(self, load: Load) -> None:
-        """Only a window's live tokens move, so the block where it starts lacks its first ones.
+        """Only a window's live tokens move, but vLLM has blocks for some of those before them.
 
-        vLLM would cache that block as whole, and a shorter prompt's window would read the gap.
+        It would cache those blocks as whole, and a shorter prompt's window would read the gap.
         """
-        rows, partial = self._manager.get_blocks(load.request.request_id).blocks, set()
+        rows, partial = self._manager.get_blocks(load.request.request_id).blocks, set[int]()
         for number, group in {n: g for rank in self._ranks for n, g in rank.groups.items()}.items():
-            first = group.live(load.tokens.start, load.tokens.stop).start
-            place, gap = divmod(first, group.block_size * group.ranks)
-            if gap:
-                partial.add(rows[number][place].block_id)
+            start, size = load.tokens.start, group.block_size * group.ranks
+            first = group.live(start, load.tokens.stop).start
+            unfilled = rows[number][start // size : -(-first // size)]
+            partial.update(block.block_id for block in unfilled if not block.is_null)
         if partial:
             self._manager.cache_blocks(load.request, load.tokens.stop)
             self._manager.evict_blocks(partial)

@@ -1,7 +1,6 @@
 """The half in each rank: it carries out the scheduler's orders on a Connector, and never waits."""
 
 import logging
-import os
 from collections import Counter
 from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
@@ -24,11 +23,10 @@ log = logging.getLogger(__name__)
 class Rank:
     def __init__(self, config: Any, settings: Settings, cache: Translation, rank: int) -> None:
         self._cache, self._rank, address = cache, rank, settings.address(config, rank)
-        own_host = os.environ.get("VLLM_HOST_IP") if address.is_wildcard else None
         self._connector = Connector(
             cache.cache,
             listen=str(address) if settings.offers(config) else None,
-            advertise_host=settings.advertise_host or own_host or None,
+            advertise_host=settings.advertised(config),
             data_port=address.port + 1,
             **settings.model_dump(exclude={"host", "advertise_host", "store", "store_timeout"}),
         )

@@ -11,7 +11,7 @@ from vllm.v1.request import RequestStatus
 
 from kvtransfer.client import WorkerInfo
 from kvtransfer.integrations.vllm.describe import Describer
-from kvtransfer.integrations.vllm.identity import prompt_of
+from kvtransfer.integrations.vllm.identity import Prompts
 from kvtransfer.integrations.vllm.loads import Load, Loads
 from kvtransfer.integrations.vllm.messages import Introduction, Orders, Report
 from kvtransfer.integrations.vllm.metrics import Tally
@@ -38,7 +38,7 @@ class Scheduler:
         self._config, self._settings, self._pool = config, settings, manager.block_pool
         self._layouts, self._instance = [rank.layout for rank in ranks], secrets.token_hex(16)
         self._role, trust = _ROLES[config.kv_transfer_config.kv_role], Trust.from_environment()
-        self._requests = self._computed = 0
+        self._prompts, self._requests, self._computed = Prompts(config), 0, 0
         self._tickets: dict[str, Ticket | None] = {}
         """Of the requests that another instance will decode."""
         self.tally, self.stored = Tally(), None
@@ -58,7 +58,7 @@ class Scheduler:
         self._requests += 1
         self.describer.began(request)
         params = params_of(request)
-        prompt = prompt_of(request) if params or self.stored else None
+        prompt = self._prompts.of(request) if params or self.stored else None
         self.loads.add(request, prompt, pulls=self._role != "prefill")
         if prompt and self._role != "decode" and params.get("do_remote_decode"):
             self._tickets[request.request_id] = None
@@ -111,7 +111,9 @@ class Scheduler:
         request = load.request
         settled = request.num_computed_tokens - request.num_in_flight_tokens
         tokens = min(settled, request.num_tokens - 1) // ENTRY_TOKENS * ENTRY_TOKENS
-        if self.stored and load.prompt and tokens > load.stored and self.stored.takes():
+        if not (self.stored and load.prompt and tokens > load.stored):
+            return
+        if self._prompts.adapter(request) == load.prompt.adapter and self.stored.takes():
             prompt = replace(load.prompt, tokens=request.all_token_ids[:tokens])
             put = partial(self.stored.put, prompt, load.stored, self.offers.revoke)
             self.offers.open(request.request_id, prompt, on_open=put)

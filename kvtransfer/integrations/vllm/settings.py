@@ -6,6 +6,7 @@ from typing import Any, Self
 
 import vllm
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from vllm.utils.network_utils import get_ip
 
 from kvtransfer.errors import ConfigError
 from kvtransfer.rpc.channel import PEER_TIMEOUT
@@ -55,6 +56,19 @@ class Settings(BaseModel):
     def offers(self, config: Any) -> bool:
         """Whether anything will read this instance's pool: a decode instance, or the store."""
         return bool(config.kv_transfer_config.is_kv_producer or self.store)
+
+    def advertised(self, config: Any) -> str | None:
+        """The host that this rank's tickets name. Options reach the ranks of every node alike."""
+        parallel, wildcard = config.parallel_config, self.address(config).is_wildcard
+        if parallel.nnodes_within_dp > 1 and not wildcard:
+            raise ConfigError(
+                f"host is {self.host}, but the ranks span nodes; set it to 0.0.0.0, and give each "
+                "node its own VLLM_HOST_IP"
+            )
+        spread = parallel.nnodes_within_dp > 1 or parallel.distributed_executor_backend == "ray"
+        if wildcard and spread:
+            return str(get_ip())
+        return self.advertise_host or (wildcard and os.environ.get("VLLM_HOST_IP")) or None
 
     def address(self, config: Any, rank: int | None = None) -> Address:
         """The scheduler's, or a rank's for its leases. The rank's data takes the next port."""
