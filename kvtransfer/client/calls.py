@@ -30,7 +30,7 @@ class Calls:
         self._address, self._timeout = address, timeout
         self._trust = trust
         self._worker = worker_pb2_grpc.WorkerStub(channel)
-        self._named = worker_pb2_grpc.CallsStub(channel)
+        self._named = worker_pb2_grpc.VllmCallsStub(channel)
         self._connector = connector_pb2_grpc.ConnectorStub(channel)
 
     def describe(self) -> Any:
@@ -42,11 +42,13 @@ class Calls:
         return self._worker.Watch(request, metadata=metadata(self._trust))
 
     def recount(self, name: str) -> Any:
-        request = worker_pb2.Call(name=name)
-        return self._named.Recount(request, timeout=self._timeout, metadata=metadata(self._trust))
+        request = worker_pb2.VllmCall(name=name)
+        return self._named.GetHandoffs(
+            request, timeout=self._timeout, metadata=metadata(self._trust)
+        )
 
     def abandon(self, name: str) -> Any:
-        request = worker_pb2.Call(name=name)
+        request = worker_pb2.VllmCall(name=name)
         return self._named.Abandon(request, timeout=self._timeout, metadata=metadata(self._trust))
 
     def offer_cached(self, prompt: Prompt | Sequence[int], timeout: float) -> Any:

@@ -12,6 +12,8 @@ from kvtransfer.rpc.v1 import worker_pb2 as pb
 
 MAX_LOGPROBS = 20
 """The most alternatives that a token's logprobs may list."""
+MAX_SAMPLES = 128
+"""The most that one prompt may have."""
 CALL_FIELD = "kvtransfer_call"
 """Where, in the `kv_transfer_params` of a request to vLLM, a router names the call."""
 _UINT32 = 1 << 32

@@ -1,12 +1,17 @@
 """Real use fits, and what does not is refused before it costs much."""
 
+import gc
 import json
 import re
+import threading
+import weakref
 from pathlib import Path
 
 import pytest
 
 from kvtransfer_services.router import limits
+from kvtransfer_services.router.schema import CompletionRequest
+from kvtransfer_services.router.tokenizer import Tokenizer
 from tests.cluster import Program, Router, reserved_port
 from tests.router.conftest import Stage
 from tests.router.requests import begin, read
@@ -20,18 +25,17 @@ CAP_MIB = 256
 class Measured(Router):
     """A router in a process of its own, whose decode worker takes a million tokens."""
 
+    def memory(self, kind):
+        return int(re.search(rf"Vm{kind}:\s*(\d+)", self.status.read_text())[1]) >> 10
+
     def post(self, body):
-        """The response, and by how many MiB the router grew at most while it came."""
-        status = Path(f"/proc/{self.pid}/status")
-        status.with_name("clear_refs").write_text("5")  # Resets the peak.
-        before = status.read_text()
+        """The response, and the most MiB that the router has had beyond its first.
+
+        That is since its start, or memory that it kept from one request would hide the next one's.
+        """
         headers = {"Content-Type": "application/json"}
         response = self.http.post("/v1/completions", content=body, headers=headers)
-        peak, start = (
-            re.search(r"HWM:\s*(\d+)", status.read_text()),
-            re.search(r"RSS:\s*(\d+)", before),
-        )
-        return response, (int(peak[1]) - int(start[1])) >> 10
+        return response, self.memory("HWM") - self.idle
 
 
 @pytest.fixture(scope="module")
@@ -44,17 +48,10 @@ def measured(model):
         program = stage.enter_context(Program("router", "--model", model, "--port", 0, *listed))
         router = Measured(program.wait_for(r"serving on (\S+)\n")[1])
         stage.enter_context(router.http)
-        router.pid, router.spare = program.process.pid, spare
+        router.status, router.spare = Path(f"/proc/{program.process.pid}/status"), spare
         wait_until(lambda: router.states() == ["ready", "ready", "unreachable"])
+        router.idle = router.memory("RSS")
         yield router
-
-
-@pytest.mark.parametrize("prompt", [lambda: [49151] * MILLION, lambda: " word" * MILLION])
-def test_a_million_tokens_fit_as_ids_and_as_text(measured, prompt):
-    response, grown = measured.post(json.dumps({"prompt": prompt(), "max_tokens": 1}))
-    assert response.json()["usage"]["prompt_tokens"] == MILLION
-    assert response.json()["kv_transfer"]["tokens"] == MILLION - 1
-    assert grown < 2 * CAP_MIB
 
 
 def filled(before, item, after, count=None):
@@ -103,6 +100,14 @@ def test_a_text_that_cannot_fit_is_not_tokenized_whole(measured, stage):
     assert grown < CAP_MIB
 
 
+@pytest.mark.parametrize("prompt", [lambda: [49151] * MILLION, lambda: " word" * MILLION])
+def test_a_million_tokens_fit_as_ids_and_as_text(measured, prompt):
+    response, grown = measured.post(json.dumps({"prompt": prompt(), "max_tokens": 1}))
+    assert response.json()["usage"]["prompt_tokens"] == MILLION
+    assert response.json()["kv_transfer"]["tokens"] == MILLION - 1
+    assert grown < 3 * CAP_MIB
+
+
 def test_punctuation_in_a_text_is_not_counted_as_values(router, monkeypatch):
     monkeypatch.setattr(limits, "MAX_OBJECTS", 16)
     monkeypatch.setattr(limits, "MAX_VALUES", 16)
@@ -129,3 +134,22 @@ def test_large_bodies_share_a_budget_that_small_ones_do_not_need(router, decode,
             decode.go_on()
             assert read(first)["choices"] and read(small)["choices"]
     wait_until(lambda: router.http.post("/v1/completions", json=large).status_code == 200)
+
+
+def test_texts_that_wait_their_turn_are_let_go_with_their_clients(router, monkeypatch):
+    held, release = [], threading.Event()
+    monkeypatch.setattr(Tokenizer, "encode", lambda *_: release.wait() and [5])
+    characters = CompletionRequest.characters.fget
+
+    def noted(request):
+        held.append(weakref.ref(request))
+        return characters(request)
+
+    monkeypatch.setattr(CompletionRequest, "characters", property(noted))
+    try:
+        for count in range(1, 4):
+            with begin(router, prompt="a" * (1 << 19)):
+                wait_until(lambda: len(held) == count)  # noqa: B023
+        wait_until(lambda: gc.collect() >= 0 and not any(each() for each in held[1:]))
+    finally:
+        release.set()

@@ -142,16 +142,16 @@ class Describer:
         for report in self._reporter.watch(self._describe(), context, request.caller):
             yield report.to_proto()
 
-    def Recount(self, request: pb.Call, context: object) -> pb.Account:
+    def GetHandoffs(self, request: pb.VllmCall, context: object) -> pb.Handoffs:
         with self._lock:
             call = self._named.get(request.name, _Call())
-            return pb.Account(
+            return pb.Handoffs(
                 handoffs=[each.to_proto() for each in call.handoffs.values()],
                 kv_seconds=call.kv_seconds,
                 first_token_seconds=call.first_token_seconds,
             )
 
-    def Abandon(self, request: pb.Call, context: object) -> connector_pb2.Ack:
+    def Abandon(self, request: pb.VllmCall, context: object) -> connector_pb2.Ack:
         with self._lock:
             call = self._remember(request.name[:_MAX_NAME])
             call.abandoned, give_back, call.give_back = True, call.give_back, None

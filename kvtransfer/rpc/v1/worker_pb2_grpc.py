@@ -327,7 +327,7 @@ class Worker(object):
             _registered_method=True)
 
 
-class CallsStub(object):
+class VllmCallsStub(object):
     """What a vLLM worker's HTTP API cannot say or do. A router names a call in its request, as
     "kv_transfer_params": {"kvtransfer_call": "<caller>/<unique>"}.
     """
@@ -338,24 +338,24 @@ class CallsStub(object):
         Args:
             channel: A grpc.Channel.
         """
-        self.Recount = channel.unary_unary(
-                '/kvtransfer.v1.Calls/Recount',
-                request_serializer=kvtransfer_dot_rpc_dot_v1_dot_worker__pb2.Call.SerializeToString,
-                response_deserializer=kvtransfer_dot_rpc_dot_v1_dot_worker__pb2.Account.FromString,
+        self.GetHandoffs = channel.unary_unary(
+                '/kvtransfer.v1.VllmCalls/GetHandoffs',
+                request_serializer=kvtransfer_dot_rpc_dot_v1_dot_worker__pb2.VllmCall.SerializeToString,
+                response_deserializer=kvtransfer_dot_rpc_dot_v1_dot_worker__pb2.Handoffs.FromString,
                 _registered_method=True)
         self.Abandon = channel.unary_unary(
-                '/kvtransfer.v1.Calls/Abandon',
-                request_serializer=kvtransfer_dot_rpc_dot_v1_dot_worker__pb2.Call.SerializeToString,
+                '/kvtransfer.v1.VllmCalls/Abandon',
+                request_serializer=kvtransfer_dot_rpc_dot_v1_dot_worker__pb2.VllmCall.SerializeToString,
                 response_deserializer=kvtransfer_dot_rpc_dot_v1_dot_connector__pb2.Ack.FromString,
                 _registered_method=True)
 
 
-class CallsServicer(object):
+class VllmCallsServicer(object):
     """What a vLLM worker's HTTP API cannot say or do. A router names a call in its request, as
     "kv_transfer_params": {"kvtransfer_call": "<caller>/<unique>"}.
     """
 
-    def Recount(self, request, context):
+    def GetHandoffs(self, request, context):
         """How the call's KV arrived. Ask after the call's first token.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -370,33 +370,33 @@ class CallsServicer(object):
         raise NotImplementedError('Method not implemented!')
 
 
-def add_CallsServicer_to_server(servicer, server):
+def add_VllmCallsServicer_to_server(servicer, server):
     rpc_method_handlers = {
-            'Recount': grpc.unary_unary_rpc_method_handler(
-                    servicer.Recount,
-                    request_deserializer=kvtransfer_dot_rpc_dot_v1_dot_worker__pb2.Call.FromString,
-                    response_serializer=kvtransfer_dot_rpc_dot_v1_dot_worker__pb2.Account.SerializeToString,
+            'GetHandoffs': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetHandoffs,
+                    request_deserializer=kvtransfer_dot_rpc_dot_v1_dot_worker__pb2.VllmCall.FromString,
+                    response_serializer=kvtransfer_dot_rpc_dot_v1_dot_worker__pb2.Handoffs.SerializeToString,
             ),
             'Abandon': grpc.unary_unary_rpc_method_handler(
                     servicer.Abandon,
-                    request_deserializer=kvtransfer_dot_rpc_dot_v1_dot_worker__pb2.Call.FromString,
+                    request_deserializer=kvtransfer_dot_rpc_dot_v1_dot_worker__pb2.VllmCall.FromString,
                     response_serializer=kvtransfer_dot_rpc_dot_v1_dot_connector__pb2.Ack.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
-            'kvtransfer.v1.Calls', rpc_method_handlers)
+            'kvtransfer.v1.VllmCalls', rpc_method_handlers)
     server.add_generic_rpc_handlers((generic_handler,))
-    server.add_registered_method_handlers('kvtransfer.v1.Calls', rpc_method_handlers)
+    server.add_registered_method_handlers('kvtransfer.v1.VllmCalls', rpc_method_handlers)
 
 
  # This class is part of an EXPERIMENTAL API.
-class Calls(object):
+class VllmCalls(object):
     """What a vLLM worker's HTTP API cannot say or do. A router names a call in its request, as
     "kv_transfer_params": {"kvtransfer_call": "<caller>/<unique>"}.
     """
 
     @staticmethod
-    def Recount(request,
+    def GetHandoffs(request,
             target,
             options=(),
             channel_credentials=None,
@@ -409,9 +409,9 @@ class Calls(object):
         return grpc.experimental.unary_unary(
             request,
             target,
-            '/kvtransfer.v1.Calls/Recount',
-            kvtransfer_dot_rpc_dot_v1_dot_worker__pb2.Call.SerializeToString,
-            kvtransfer_dot_rpc_dot_v1_dot_worker__pb2.Account.FromString,
+            '/kvtransfer.v1.VllmCalls/GetHandoffs',
+            kvtransfer_dot_rpc_dot_v1_dot_worker__pb2.VllmCall.SerializeToString,
+            kvtransfer_dot_rpc_dot_v1_dot_worker__pb2.Handoffs.FromString,
             options,
             channel_credentials,
             insecure,
@@ -436,8 +436,8 @@ class Calls(object):
         return grpc.experimental.unary_unary(
             request,
             target,
-            '/kvtransfer.v1.Calls/Abandon',
-            kvtransfer_dot_rpc_dot_v1_dot_worker__pb2.Call.SerializeToString,
+            '/kvtransfer.v1.VllmCalls/Abandon',
+            kvtransfer_dot_rpc_dot_v1_dot_worker__pb2.VllmCall.SerializeToString,
             kvtransfer_dot_rpc_dot_v1_dot_connector__pb2.Ack.FromString,
             options,
             channel_credentials,

@@ -20,7 +20,13 @@ def router(
     count: Annotated[
         int | None, typer.Option(min=1, help="Requests, streams, workers or prompts.")
     ] = None,
-    peer: Annotated[str | None, typer.Option(help="The vllm-router program, to compare.")] = None,
+    peer_program: Annotated[
+        str | None, typer.Option(help="The vllm-router program, to compare.")
+    ] = None,
+    ssl_certfile: Annotated[
+        str | None, typer.Option(help="A self-signed certificate, to compare TLS.")
+    ] = None,
+    ssl_keyfile: Annotated[str | None, typer.Option(help="Its key, if not in that file.")] = None,
     as_json: Json = False,
 ) -> None:
     """Measure the router alone, against mock workers."""
@@ -36,7 +42,8 @@ def router(
     else:
         tokenizer = Tokenizer(Checkpoint.open(model))
         measure = {"latency": load.latency, "streams": load.streams, "memory": load.memory}[work]
-        with rig.subjects(model, peer) as subjects:
+        certificate = (ssl_certfile, ssl_keyfile or ssl_certfile) if ssl_certfile else None
+        with rig.subjects(model, peer_program, certificate) as subjects:
             figures = {
                 name: uvloop.run(measure(subject, tokenizer, tokens, count))
                 for name, subject in subjects.items()

@@ -5,9 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from kvtransfer.client import Sampling
+from kvtransfer.client.values import MAX_SAMPLES
 from kvtransfer.errors import InvalidRequestError
-
-MAX_SAMPLES = 128
 
 
 def finish_reason(generated: Sequence[int], sampling: Sampling) -> str | None:

@@ -1,9 +1,12 @@
 """The OpenAI API in front of prefill and decode workers. Never imports torch.
 
-    in         app -> schema -> generation -> admission -> dispatch -> the workers
-    out        writer (detokenizer) -> replies (logprobs) -> responses
-    who        discovery -> fleet (compatibility) -> worker
-    which one  balancer (index, policy)
+    the door    daemon -> connection -> journal -> guard -> app, all within limits
+    embedded    embedded -> schema -> generation -> dispatch (prefilling) -> the workers
+                -> writer (detokenizer) -> replies (logprobs) -> responses
+    vLLM        vllm/ -> the workers -> responses
+    which one   choice: admission, then balancer (index, policy, stored)
+    who         discovery -> fleet (compatibility) -> worker
+    watching    record -> metrics, operators (page/)
 
 Nothing here outlives a request but hints, so any number of routers can serve one fleet.
 """

@@ -16,9 +16,8 @@ from kvtransfer_services.router.fleet import Fleet
 from kvtransfer_services.router.generation import Generator
 from kvtransfer_services.router.guard import Guard
 from kvtransfer_services.router.journal import Journal
-from kvtransfer_services.router.logprobs import Json
 from kvtransfer_services.router.operators import routes as operator_routes
-from kvtransfer_services.router.responses import Answers
+from kvtransfer_services.router.responses import Answers, Json
 from kvtransfer_services.router.settings import RouterSettings
 from kvtransfer_services.router.tokenizer import Tokenizer
 from kvtransfer_services.router.vllm.routes import routes as vllm_routes

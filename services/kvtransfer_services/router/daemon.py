@@ -5,7 +5,6 @@ import gc
 import logging
 import math
 import os
-import resource
 import signal
 import socket
 from contextlib import suppress
@@ -80,6 +79,8 @@ def serve(settings: RouterSettings) -> None:
         server = Server(settings)
         if not (listen.is_loopback or settings.api_key):
             log.warning("anyone who reaches %s can send requests; set --api-key", listen.host)
+        if settings.trust.certificates and not (listen.is_loopback or settings.ssl_certfile):
+            log.warning("--tls-* covers the workers alone; for clients, set --ssl-certfile too")
         scheme = "https" if settings.ssl_certfile else "http"
         log.info("serving on %s://%s", scheme, Address(listen.host, listener.getsockname()[1]))
         _prepare_process()
@@ -93,7 +94,3 @@ def _prepare_process() -> None:
     gc.freeze()  # Or every full collection would stall the streams to walk our imports.
     # Each call encodes one text, and handing that to a pool of threads only delays it.
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
-    # Each stream is a file, and the usual soft limit is 1,024 of them.
-    with suppress(ValueError):
-        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))

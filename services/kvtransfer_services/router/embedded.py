@@ -9,9 +9,8 @@ from fastapi.responses import JSONResponse, Response
 from kvtransfer.rpc.tracing import REQUEST_ID
 from kvtransfer_services.router.errors import UnknownModelError
 from kvtransfer_services.router.generation import Generator
-from kvtransfer_services.router.logprobs import Json
 from kvtransfer_services.router.replies import ChatReply, CompletionReply, Reply
-from kvtransfer_services.router.responses import Answer, AnswerResponse, Answers, event
+from kvtransfer_services.router.responses import Answer, AnswerResponse, Answers, Json, event
 from kvtransfer_services.router.route import BodyRoute
 from kvtransfer_services.router.schema import ChatRequest, CompletionRequest, GenerationRequest
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import secrets
+import weakref
 from collections.abc import AsyncGenerator, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
@@ -41,7 +42,9 @@ class Generator:
         limits.check_choices(len(request.prompts), request.n)
         if (characters := request.characters) > _QUICK_CHARACTERS:
             threads = _LONG_TEXTS if characters > _LONG_CHARACTERS else _SHORT_TEXTS
-            prompts = await asyncio.wrap_future(threads.submit(self._tokenize, request, limit))
+            # A cancelled job stays in line, where it must not keep its text.
+            job = threads.submit(self._tokenize, weakref.proxy(request), limit)
+            prompts = await asyncio.wrap_future(job)
         else:
             prompts = self._tokenize(request, limit)
         orders = []

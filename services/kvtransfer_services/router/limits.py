@@ -1,5 +1,6 @@
 """How much one client, and all of them together, can make a router hold."""
 
+from kvtransfer.client.values import MAX_SAMPLES
 from kvtransfer_services.router.errors import FieldError
 
 MAX_BODY_BYTES = 32 << 20
@@ -13,7 +14,6 @@ MAX_HELD_BYTES = 256 << 20
 """Of all the bodies in progress, each beyond its small start. Thus large ones cannot keep small
 ones out. It comes to some 50 million tokens, which is more than the pools behind a router hold."""
 
-MAX_SAMPLES = 128
 MAX_CHOICES = 4096
 MAX_SETTING_ITEMS = 1024
 """In `stop_token_ids`, `logit_bias` and `cache_salt`, which are copied for every prompt."""

@@ -3,13 +3,11 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any
 
 from kvtransfer.client import Logprobs
+from kvtransfer_services.router.responses import Json
 from kvtransfer_services.router.tokenizer import Tokenizer
 from kvtransfer_services.router.writer import Scored
-
-Json = dict[str, Any]
 
 _IMPOSSIBLE = -9999.0
 """OpenAI's stand-in for minus infinity, which JSON cannot spell."""

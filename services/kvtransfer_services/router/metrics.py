@@ -8,6 +8,7 @@ from prometheus_client import (
     Counter,
     Histogram,
     ProcessCollector,
+    disable_created_metrics,
     generate_latest,
 )
 from prometheus_client.core import GaugeMetricFamily
@@ -29,6 +30,7 @@ _LOADS = (
 class Metrics(Collector):
     def __init__(self, fleet: Fleet, admission: Admission) -> None:
         self._fleet, self._admission = fleet, admission
+        disable_created_metrics()  # type: ignore[no-untyped-call]
         self._registry = registry = CollectorRegistry()
 
         def counter(name: str, meaning: str, *labels: str) -> Counter:

@@ -11,7 +11,7 @@ from prometheus_client import CONTENT_TYPE_LATEST
 
 from kvtransfer.client import WorkerInfo
 from kvtransfer_services.router.choice import Chooser
-from kvtransfer_services.router.logprobs import Json
+from kvtransfer_services.router.responses import Json
 from kvtransfer_services.router.worker import Worker
 
 _POLICY = (

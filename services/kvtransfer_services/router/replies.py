@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 from typing import ClassVar
 
 from kvtransfer.client import Handoff
-from kvtransfer_services.router.logprobs import Json, Shapes
+from kvtransfer_services.router.logprobs import Shapes
 from kvtransfer_services.router.order import Order
-from kvtransfer_services.router.responses import total
+from kvtransfer_services.router.responses import Json, total
 from kvtransfer_services.router.schema import GenerationRequest
 from kvtransfer_services.router.tokenizer import Tokenizer
 from kvtransfer_services.router.writer import Delta, Scored

@@ -4,6 +4,7 @@ import asyncio
 import json
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from contextlib import aclosing, asynccontextmanager
+from typing import Any
 
 from fastapi.responses import Response
 from starlette.exceptions import HTTPException
@@ -13,6 +14,7 @@ from kvtransfer.client import Handoff
 from kvtransfer_services.router.errors import failure_of, response_to
 from kvtransfer_services.router.record import RECORD
 
+Json = dict[str, Any]
 Answer = AsyncGenerator[Response | bytes, None]
 """One whole response, or a stream's events. The status waits for the first of them, so that a
 refusal is never sent as a 200."""

@@ -16,9 +16,9 @@ from pydantic import (
 )
 
 from kvtransfer.client import Sampling
-from kvtransfer.client.values import MAX_LOGPROBS
+from kvtransfer.client.values import MAX_LOGPROBS, MAX_SAMPLES
 from kvtransfer_services.router.errors import FieldError
-from kvtransfer_services.router.limits import MAX_SAMPLES, MAX_SETTING_ITEMS
+from kvtransfer_services.router.limits import MAX_SETTING_ITEMS
 from kvtransfer_services.router.tokenizer import Tokenizer
 
 # A constraint also makes pydantic refuse a lone surrogate, which JSON can spell and UTF-8 cannot.

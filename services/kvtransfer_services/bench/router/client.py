@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import ssl
 import time
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
@@ -56,8 +57,9 @@ class Connection(asyncio.Protocol):
 
 
 @asynccontextmanager
-async def connect(port: int) -> AsyncIterator[Connection]:
-    _, connection = await asyncio.get_running_loop().create_connection(Connection, HOST, port)
+async def connect(port: int, tls: ssl.SSLContext | None = None) -> AsyncIterator[Connection]:
+    loop = asyncio.get_running_loop()
+    _, connection = await loop.create_connection(Connection, HOST, port, ssl=tls)
     try:
         yield connection
     finally:

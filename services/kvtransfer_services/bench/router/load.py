@@ -40,16 +40,24 @@ def _words(tokenizer: Tokenizer) -> list[str]:
 
 async def latency(subject: Subject, tokenizer: Tokenizer, tokens: int, count: int) -> Figures:
     """One request at a time, in turn through the router and straight to both workers."""
-    times: dict[str, list[float]] = {"direct": [], "ids": [], "text": []}
+    times: dict[str, list[float]] = {"direct": [], "ids": [], "anew": [], "text": []}
     words, direct = _words(tokenizer), _over_grpc if subject.over_grpc else _over_http
-    async with connect(subject.port) as router, direct(subject.workers) as both_legs:
+    async with connect(subject.port, subject.tls) as router, direct(subject.workers) as both_legs:
+
+        def asking(prompt: object) -> bytes:
+            return completion({"prompt": prompt, "max_tokens": 1})
 
         def routed(prompt: object) -> _Timed:
-            return partial(router.ask, completion({"prompt": prompt, "max_tokens": 1}))
+            return partial(router.ask, asking(prompt))
+
+        async def connected_anew(request: bytes) -> None:
+            async with connect(subject.port, subject.tls) as once:
+                await once.ask(request)
 
         ways: dict[str, Callable[[], _Timed]] = {
             "direct": lambda: both_legs(_prompt(tokenizer, tokens)),
             "ids": lambda: routed(_prompt(tokenizer, tokens)),
+            "anew": lambda: partial(connected_anew, asking(_prompt(tokenizer, tokens))),
             "text": lambda: routed("".join(random.choices(words, k=tokens))),
         }
         while len(times["text"]) < _ROUND + count:
@@ -59,12 +67,13 @@ async def latency(subject: Subject, tokenizer: Tokenizer, tokens: int, count: in
                     await way()
                     times[name].append((time.perf_counter() - began) * 1e3)
 
-    base, ids_ms, text_ms = (median(each[_ROUND:]) for each in times.values())
+    base, ids_ms, anew_ms, text_ms = (median(each[_ROUND:]) for each in times.values())
     return {
         "direct_ms": base,
         "routed_ms": ids_ms,
         "added_ms": ids_ms - base,
         "added_for_text_ms": text_ms - base,
+        "connecting_ms": anew_ms - ids_ms,
     }
 
 
@@ -106,7 +115,7 @@ async def streams(subject: Subject, tokenizer: Tokenizer, tokens: int, count: in
     """All are sent at once, and each lasts ten seconds."""
 
     async def stream(request: bytes) -> list[float]:
-        async with connect(subject.port) as router:
+        async with connect(subject.port, subject.tls) as router:
             await router.ask(request)
             return [at for at, piece in router.pieces for _ in range(piece.count(b'"choices"'))]
 
@@ -132,7 +141,7 @@ async def memory(subject: Subject, tokenizer: Tokenizer, tokens: int, count: int
 
     async def send(until: int) -> None:
         nonlocal sent
-        async with connect(subject.port) as router:
+        async with connect(subject.port, subject.tls) as router:
             while sent < until:
                 sent += 1
                 text = "".join(random.choices(words, k=tokens))

@@ -1,4 +1,4 @@
-"""A process of workers without a model: ours over gRPC, and vLLM's over HTTP for the peer.
+"""A process of workers without a model: ours over gRPC, and vLLM's over HTTP.
 
 Both kinds give each request's first token at once, and the others `INTERVAL` apart.
 """
@@ -9,6 +9,7 @@ import secrets
 import socket
 import sys
 from collections.abc import AsyncIterator
+from typing import ClassVar
 
 import grpc
 import uvicorn
@@ -19,13 +20,13 @@ from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.routing import Route
 
 from kvtransfer.client import WorkerInfo
-from kvtransfer.client.values import short_key
+from kvtransfer.client.values import CALL_FIELD, short_key
 from kvtransfer.keys import Prompt, block_keys, root_key
 from kvtransfer.layout import KVLayout
 from kvtransfer.rpc.ticket import Source, Ticket
 from kvtransfer.rpc.trust import Address
+from kvtransfer.rpc.v1 import connector_pb2, worker_pb2_grpc
 from kvtransfer.rpc.v1 import worker_pb2 as pb
-from kvtransfer.rpc.v1 import worker_pb2_grpc
 
 INTERVAL = 0.25
 _TOKEN = 1000
@@ -85,6 +86,19 @@ class _Worker(worker_pb2_grpc.WorkerServicer):
         return list(map(short_key, block_keys(root, prompt.tokens, layout.groups[0].block_size)))
 
 
+class _Calls(worker_pb2_grpc.VllmCallsServicer):
+    """What our connector adds to a vLLM worker."""
+
+    routes: ClassVar[dict[str | None, str]] = {}
+
+    async def GetHandoffs(self, request: pb.VllmCall, context: object) -> pb.Handoffs:
+        return pb.Handoffs(handoffs=[pb.Handoff(route=self.routes.pop(request.name))])
+
+    async def Abandon(self, request: pb.VllmCall, context: object) -> connector_pb2.Ack:
+        del self.routes[request.name]
+        return connector_pb2.Ack()
+
+
 async def _pace(count: int) -> AsyncIterator[tuple[int, str | None]]:
     for at in range(count):
         if at:
@@ -96,6 +110,7 @@ async def _complete(request: Request) -> Response:
     asked = json.loads(await request.body())
     handed = asked.get("kv_transfer_params") or {}
     route = "disaggregated" if handed.get("do_remote_prefill") else "local"
+    _Calls.routes[handed.get(CALL_FIELD)] = route
 
     def body(reason: str | None) -> dict[str, object]:
         choice = {"index": 0, "text": "a", "logprobs": None, "finish_reason": reason}
@@ -111,6 +126,11 @@ async def _complete(request: Request) -> Response:
     return JSONResponse(body("length") | {"kv_transfer_params": {"do_remote_prefill": True}})
 
 
+async def _tokenize(request: Request) -> Response:
+    words = json.loads(await request.body())["prompt"].split()
+    return JSONResponse({"tokens": [hash(word) % 50_000 for word in words]})
+
+
 async def _health(request: Request) -> Response:
     return JSONResponse({})
 
@@ -121,9 +141,11 @@ async def _serve(model: str) -> None:
     for role in ("prefill", "decode"):
         servers.append(server := grpc.aio.server())
         worker_pb2_grpc.add_WorkerServicer_to_server(_Worker(role, layout), server)
+        worker_pb2_grpc.add_VllmCallsServicer_to_server(_Calls(), server)
         ports.append(server.add_insecure_port("127.0.0.1:0"))
         await server.start()
     routes = [Route("/v1/completions", _complete, methods=["POST"]), Route("/health", _health)]
+    routes.append(Route("/tokenize", _tokenize, methods=["POST"]))
     config = uvicorn.Config(
         Starlette(routes=routes), log_level="error", timeout_keep_alive=3600, backlog=4096
     )

@@ -2,18 +2,21 @@
 
 import os
 import resource
+import ssl
 import subprocess
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
-from http.client import HTTPConnection
+from functools import partial
+from http.client import HTTPConnection, HTTPSConnection
 from pathlib import Path
 from tempfile import TemporaryFile
 
 from kvtransfer.errors import ConfigError, KVTransferError
 from kvtransfer_services.cli.cluster import free_port
+from kvtransfer_services.router.tls import pinned_context
 
 HOST = "127.0.0.1"
 _START_SECONDS = 120
@@ -27,6 +30,7 @@ class Subject:
     pid: int
     workers: Sequence[int]
     over_grpc: bool
+    tls: ssl.SSLContext | None
 
     @property
     def resident_mib(self) -> float:
@@ -35,8 +39,12 @@ class Subject:
 
 
 @contextmanager
-def subjects(model: str, peer: str | None) -> Iterator[dict[str, Subject]]:
-    """Our router, and `vllm-router` if `peer` names its program."""
+def subjects(
+    model: str, peer: str | None, certificate: tuple[str, str] | None = None
+) -> Iterator[dict[str, Subject]]:
+    """Our router; with a self-signed certificate and its key, the same under TLS; and if `peer`
+    names the `vllm-router` program, that and ours in front of vLLM workers.
+    """
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     with ExitStack() as stack:
@@ -46,26 +54,39 @@ def subjects(model: str, peer: str | None) -> Iterator[dict[str, Subject]]:
         if not (ports := list(map(int, mock.stdout.readline().split() if mock.stdout else ()))):
             raise KVTransferError("the mock workers did not start")
 
-        def start(command: list[str], workers: list[int], over_grpc: bool) -> Subject:
-            scheme, port = "" if over_grpc else "http://", stack.enter_context(free_port(HOST))
-            for role, worker in zip(("prefill", "decode"), workers, strict=True):
-                command += [f"--{role}", f"{scheme}{HOST}:{worker}"]
+        def start(
+            command: list[str], listed: list[str], probe: str, tls: ssl.SSLContext | None = None
+        ) -> Subject:
+            port, over_grpc = stack.enter_context(free_port(HOST)), listed == embedded
+            command = [*command, "--prefill", listed[0], "--decode", listed[1]]
             command += ["--host", HOST, "--port", str(port)]
-            pid = stack.enter_context(_running(command, port, "/ready" if over_grpc else "/health"))
-            return Subject(port, pid, workers, over_grpc)
+            pid = stack.enter_context(_running(command, partial(_answers, port, probe, tls)))
+            return Subject(port, pid, ports[:2] if over_grpc else ports[2:], over_grpc, tls)
 
+        embedded = [f"{HOST}:{port}" for port in ports[:2]]
+        urls = [f"http://{HOST}:{port}" for port in ports[2:]]
         ours = [sys.executable, "-m", "kvtransfer_services", "router", "--model", model]
-        found = {"kvtransfer": start(ours, ports[:2], True)}
+        found = {"kvtransfer": start(ours, embedded, "/ready")}
+        if certificate:
+            cert, key = certificate
+            secure = [*ours, "--ssl-certfile", cert, "--ssl-keyfile", key]
+            found["tls"] = start(secure, embedded, "/ready", pinned_context(cert))
+            (member := pinned_context(cert)).load_cert_chain(cert, key)
+            found["mutual tls"] = start(
+                [*secure, "--ssl-ca-certs", cert], embedded, "/ready", member
+            )
         if peer:
+            described = [f"{url}?kv_port={port}" for url, port in zip(urls, ports, strict=False)]
+            found["for vLLM"] = start(ours, described, "/ready")
             options = f"--vllm-pd-disaggregation --log-level error --prometheus-host {HOST}"
             options += f" --prometheus-port {stack.enter_context(free_port(HOST))}"
             options += " --policy cache_aware --worker-startup-check-interval 1"
-            found["vllm-router"] = start([peer, *options.split()], ports[2:], False)
+            found["vllm-router"] = start([peer, *options.split()], urls, "/health")
         yield found
 
 
 @contextmanager
-def _running(command: list[str], port: int, probe: str) -> Iterator[int]:
+def _running(command: list[str], answers: Callable[[], bool]) -> Iterator[int]:
     settings = {name for name in os.environ if name.startswith("KVTRANSFER_")}
     environment = {name: os.environ[name] for name in os.environ.keys() - settings}
     with TemporaryFile("w+") as log:
@@ -75,7 +96,7 @@ def _running(command: list[str], port: int, probe: str) -> Iterator[int]:
             raise ConfigError(f"cannot run {command[0]}: {error.strerror}") from None
         try:
             deadline = time.monotonic() + _START_SECONDS
-            while not _answers(port, probe):
+            while not answers():
                 if process.poll() is not None or time.monotonic() > deadline:
                     log.seek(0)
                     raise KVTransferError(f"{' '.join(command)} did not start:\n{log.read()}")
@@ -86,8 +107,9 @@ def _running(command: list[str], port: int, probe: str) -> Iterator[int]:
             process.wait()
 
 
-def _answers(port: int, path: str) -> bool:
-    with suppress(OSError), closing(HTTPConnection(HOST, port, timeout=5)) as connection:
+def _answers(port: int, path: str, tls: ssl.SSLContext | None) -> bool:
+    dial = partial(HTTPSConnection, context=tls) if tls else partial(HTTPConnection)
+    with suppress(OSError), closing(dial(HOST, port, timeout=5)) as connection:
         connection.request("GET", path)
         return connection.getresponse().status == 200
     return False

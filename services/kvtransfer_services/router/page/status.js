@@ -3,7 +3,7 @@
 
 const EVERY_MS = 1000;
 const PATIENCE_MS = 8000;
-const ROWS = 14;
+const ROWS = 12;
 const LIVE_SECONDS = 5;
 const SVG = "http://www.w3.org/2000/svg";
 
@@ -103,7 +103,7 @@ function flows(cards, requests) {
     const d = `M0 ${from}C${width / 2} ${from} ${width / 2} ${to} ${width} ${to}`;
     bands.push(shape("path", { d, "stroke-width": 3 + (19 * bytes) / most }));
     if (live) bands.push(shape("path", { d, class: "live" }));
-    const [x, y] = lean ? [0.15 * width, from + 0.04 * (to - from)] : [width / 2, from];
+    const [x, y] = Math.abs(lean) > 8 ? [0.15 * width, from + 0.04 * (to - from)] : [width / 2, from];
     if (bytes && pairs.size <= 9) labels.push(shape("text", { x, y: y + 4 }, size(bytes)));
   }
   return [...bands, ...labels];

@@ -12,9 +12,10 @@ from kvtransfer.rpc.tracing import REQUEST_ID
 from kvtransfer_services.router.choice import Chooser
 from kvtransfer_services.router.errors import Refusal
 from kvtransfer_services.router.order import Order
+from kvtransfer_services.router.responses import Json
 from kvtransfer_services.router.vllm.client import VllmClient
 from kvtransfer_services.router.vllm.reply import whole
-from kvtransfer_services.router.vllm.request import Asked, Json
+from kvtransfer_services.router.vllm.request import Asked
 from kvtransfer_services.router.worker import Claim, Worker
 
 _MEDIA_TOKENS = 512

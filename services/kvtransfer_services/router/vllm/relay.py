@@ -7,10 +7,10 @@ from kvtransfer.errors import KVTransferError
 from kvtransfer_services.router.balancer import Pick
 from kvtransfer_services.router.choice import BACKOFF, Chooser, Trip
 from kvtransfer_services.router.errors import Refusal
-from kvtransfer_services.router.responses import Answer, total
+from kvtransfer_services.router.responses import Answer, Json, total
 from kvtransfer_services.router.vllm.hints import client_of
 from kvtransfer_services.router.vllm.reply import shown, whole
-from kvtransfer_services.router.vllm.request import Asked, Json
+from kvtransfer_services.router.vllm.request import Asked
 from kvtransfer_services.router.worker import Claim, Worker
 
 

@@ -7,9 +7,9 @@ from fastapi.responses import Response
 
 from kvtransfer.errors import KVTransferError, PeerUnavailableError
 from kvtransfer_services.router.errors import Refusal
-from kvtransfer_services.router.responses import Answer, event
+from kvtransfer_services.router.responses import Answer, Json, event
 from kvtransfer_services.router.vllm.client import Reply
-from kvtransfer_services.router.vllm.request import Json, without_peers
+from kvtransfer_services.router.vllm.request import without_peers
 
 _HEADERS = ("Content-Type", "Retry-After", "WWW-Authenticate")
 

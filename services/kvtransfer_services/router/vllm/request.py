@@ -10,8 +10,7 @@ from functools import cached_property
 from typing import Any
 
 from kvtransfer.client.values import CALL_FIELD
-
-Json = dict[str, Any]
+from kvtransfer_services.router.responses import Json
 
 _PEER_FIELDS = ("kv_transfer_params", "ec_transfer_params")
 """They name addresses for a worker to dial, so no client may set one or see one."""

@@ -8,11 +8,11 @@ from kvtransfer.rpc.tracing import REQUEST_ID
 from kvtransfer_services.router.choice import Chooser
 from kvtransfer_services.router.errors import UnknownModelError
 from kvtransfer_services.router.limits import check_choices
-from kvtransfer_services.router.responses import Answer, AnswerResponse, Answers
+from kvtransfer_services.router.responses import Answer, AnswerResponse, Answers, Json
 from kvtransfer_services.router.route import json_object
 from kvtransfer_services.router.vllm.hints import Hints
 from kvtransfer_services.router.vllm.relay import Relay
-from kvtransfer_services.router.vllm.request import Asked, Json
+from kvtransfer_services.router.vllm.request import Asked
 
 _HEADERS = (
     "Authorization",
