@@ -89,7 +89,8 @@ class ChunkLink:
             lane.socket.close()  # Replies are still on their way, and must reach no other read.
             raise
         farewell = pb.ChunkRequest(transport=self._transport, landed=lane.landed)
-        lane.socket.send(farewell.SerializeToString())
+        with suppress(PeerUnavailableError):  # Every chunk has landed. The next read will hear.
+            self._send(lane, farewell.SerializeToString())
         if len(self._idle) < _IDLE_LANES:
             self._idle.append(lane)
         else:
@@ -100,7 +101,7 @@ class ChunkLink:
         lane = self._connect(lambda: None)
         with lane.socket, suppress(LeaseLostError):
             request = pb.ChunkRequest(id=1, transport=self._transport).SerializeToString()
-            lane.socket.send(request)
+            self._send(lane, request)
             self._receive(lane, request, lambda: None)
 
     def _connect(self, check: Callable[[], None]) -> _Lane:
@@ -138,7 +139,7 @@ class ChunkLink:
                 while wanted and len(asked) < _PER_READ and self._take(None if asked else check):
                     lane.sent += 1
                     asked.append((wanted[0], self._request(lane, wanted.popleft(), claim)))
-                    lane.socket.send(asked[-1][1])
+                    self._send(lane, asked[-1][1])
                 chunk, request = asked[0]
                 try:
                     land(chunk, self._receive(lane, request, check))
@@ -181,6 +182,14 @@ class ChunkLink:
             starts=ints_to_bytes(chunk.runs.starts),
             counts=ints_to_bytes(chunk.runs.counts),
         ).SerializeToString()
+
+    def _send(self, lane: _Lane, request: bytes) -> None:
+        try:
+            lane.socket.send(request, zmq.DONTWAIT)
+        except zmq.Again:  # After a damaged frame or a refusal, ZMQ never connects again.
+            raise PeerUnavailableError(
+                f"the connection to the data port {self.address} is broken"
+            ) from None
 
     def _await(self, socket: "zmq.Socket[bytes]", check: Callable[[], None]) -> None:
         deadline = time.monotonic() + self._client.peer_timeout

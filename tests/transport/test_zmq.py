@@ -4,9 +4,10 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import zmq
 
 from kvtransfer import Connector, KVLayout, PagedCache
-from kvtransfer.errors import CorruptDataError, TransferError
+from kvtransfer.errors import CorruptDataError, PeerUnavailableError, TransferError
 from kvtransfer.plan import Runs
 from kvtransfer.transport.chunk_client import ChunkLink
 from kvtransfer.transport.zmq import _Sender
@@ -44,6 +45,28 @@ def test_a_flipped_bit_fails_the_pull_and_not_the_next(source, reader, opened, m
     assert not any(tensor.any() for tensor in reader.cache.tensors)
     reader.pull(source.offer(range(40), TABLES).ticket, range(40), TABLES).result()
     assert holds(reader.cache, TABLES, range(40))
+
+
+def test_a_frame_that_breaks_the_connection_hangs_no_later_pull(
+    source, reader, opened, monkeypatch
+):
+    """ZMQ never dials again after a protocol error, and a send would wait for it to."""
+    broken, lanes, connect = [], [], ChunkLink._connect
+
+    def garble(data, offset):
+        if broken:
+            data[:] = b"\x02" + b"\xff" * 8  # In place of a heartbeat, a frame beyond any limit.
+
+    def pull():
+        return reader.pull(source.offer(range(40), TABLES).ticket, range(40), TABLES).result(20)
+
+    monkeypatch.setattr(ChunkLink, "_connect", lambda *a: lanes.append(connect(*a)) or lanes[-1])
+    tap_next_data_connection(monkeypatch, opened, garble)
+    broken.append(pull())
+    wait_until(lambda: not lanes[-1].socket.poll(0, zmq.POLLOUT))
+    with pytest.raises(PeerUnavailableError, match="broken"):
+        pull()
+    assert pull().tokens == 40
 
 
 @pytest.mark.parametrize(
