@@ -13,8 +13,10 @@ from pathlib import Path
 from kvtransfer_services.bench import network
 from tests.checkpoints import SMOLLM2, random_prompt
 from tests.vllm.instances import Instance, free_ports, started, tokens_of
+from tests.waiting import wait_until
 
 TOKENS, WARM_UP, IDLE_SECONDS = 1000, 3, 15
+_QUEUED = "request_queue_time_seconds_sum"
 _NIXL = {"kv_connector": "NixlConnector", "kv_connector_module_path": "tests.vllm.tuned_nixl"}
 
 
@@ -30,13 +32,17 @@ def instance(name, role):
 
 
 def decode_leg(prefill, decode, prompt):
-    """The seconds from the request to the reply of one token, and that token."""
-    params = prefill.prefill(prompt)
+    """The seconds to the reply of one token, those of them before its step, and that token.
+
+    The step takes far longer than the transfer, and differs more between two instances.
+    """
+    params, queued = prefill.prefill(prompt), decode.metric(_QUEUED)
     began = time.perf_counter()
     reply = decode.complete(prompt, max_tokens=1, kv_transfer_params=params)
     seconds = time.perf_counter() - began
     prefill.wait_idle()
-    return seconds, tokens_of(reply)[0]
+    waited = wait_until(lambda: decode.metric(_QUEUED) - queued)
+    return seconds, waited, tokens_of(reply)[0]
 
 
 def cpu_seconds(server):
@@ -61,12 +67,16 @@ def idle_percents(servers):
         yield [round(sum(s for _, s in each) * 100 / IDLE_SECONDS, 2) for each in (used, rest)]
 
 
+def quartiles(seconds):
+    return [round(1000 * each, 1) for each in statistics.quantiles(seconds, n=4)]
+
+
 def measure(pairs, repeats):
     prompt, legs, tokens = random_prompt(TOKENS), {name: [] for name in pairs}, set()
     for turn in range(WARM_UP + repeats):
         for name in list(pairs)[:: 1 if turn % 2 else -1]:
-            seconds, token = decode_leg(*pairs[name], prompt)
-            legs[name].append(seconds * 1000)
+            *seconds, token = decode_leg(*pairs[name], prompt)
+            legs[name].append(seconds)
             tokens.add(token)
     assert len(tokens) == 1, f"the answers differ: {tokens}"
     servers = [server for pair in pairs.values() for server in pair]
@@ -75,9 +85,10 @@ def measure(pairs, repeats):
     for name, (prefill, decode) in pairs.items():
         loaded = decode.metric("external_prefix_cache_hits_total") / (WARM_UP + repeats)
         assert loaded >= TOKENS - 1, f"{name} loaded only {loaded} tokens of each prompt"
-        quartiles = statistics.quantiles(legs[name][WARM_UP:], n=4)
+        whole, waits = zip(*legs[name][WARM_UP:], strict=True)
         figures[name] = {
-            "decode_leg_ms_quartiles": [round(each, 1) for each in quartiles],
+            "decode_leg_ms_quartiles": quartiles(whole),
+            "wait_for_kv_ms_quartiles": quartiles(waits),
             "idle_cpu_percent": [idle[prefill][0], idle[decode][0]],
             "idle_cpu_percent_without_gloo": [idle[prefill][1], idle[decode][1]],
         }

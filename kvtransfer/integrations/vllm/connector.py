@@ -98,6 +98,8 @@ class KVTransferConnector(KVConnectorBase_V1, SupportsHMA):
     def set_xfer_handshake_metadata_pp_aware(
         self, metadata: dict[tuple[int, int], Introduction]
     ) -> None:
+        if hasattr(self, "_scheduler"):  # Later releases say it again when they wake.
+            return
         ranks = [metadata[place] for place in sorted(metadata)]
         manager = self._kv_cache_manager
         self._scheduler = Scheduler(self._vllm_config, self._settings, manager, ranks)
