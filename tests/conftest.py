@@ -13,6 +13,19 @@ def device(request):
     return request.param
 
 
+@pytest.fixture(scope="session")
+def llama(tmp_path_factory):
+    from tests.checkpoints import write_checkpoint  # Not every suite needs transformers.
+
+    return write_checkpoint("llama", tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture(scope="session")
+def model(llama):
+    """For tests in which any model will do."""
+    return llama
+
+
 @pytest.fixture(params=["local", "ucx", "zmq"])
 def transport(request):
     return request.param

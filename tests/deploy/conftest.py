@@ -1,13 +1,7 @@
 import pytest
 
-from tests.checkpoints import write_checkpoint
 from tests.deploy.containers import Runtime
 from tests.load import conversations
-
-
-@pytest.fixture(scope="session")
-def model(tmp_path_factory):
-    return write_checkpoint("llama", tmp_path_factory.mktemp("model"))
 
 
 @pytest.fixture(scope="session")

@@ -1,12 +1,6 @@
 import pytest
 
-from tests.checkpoints import write_checkpoint
 from tests.engine.driving import start_engine
-
-
-@pytest.fixture(scope="session")
-def llama(tmp_path_factory):
-    return write_checkpoint("llama", tmp_path_factory.mktemp("llama"))
 
 
 @pytest.fixture

@@ -215,8 +215,8 @@ logging.basicConfig(handlers=[_Errors()])
 network.Agent.check_write = staticmethod(check_write)
 product.connector.kernel_for = lambda *_: _kernel
 product.worker.Connector = Connector
-product.engine._load, product.engine.BlockPool = _load, _blocks
-product.engine._limits = lambda *_: Limits(VOCABULARY, MAX_LENGTH, (), "")
+product.engine.load, product.engine.BlockPool = _load, _blocks
+product.engine.limits_of = lambda *_: Limits(VOCABULARY, MAX_LENGTH, (), "")
 product.engine.resolve = lambda settings: SimpleNamespace(
     device=torch.device("cpu"), model=SimpleNamespace(layers=LAYERS), num_blocks=settings.num_blocks
 )

@@ -2,13 +2,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from tests.checkpoints import write_checkpoint
 from tests.worker.cluster import Node
-
-
-@pytest.fixture(scope="session")
-def llama(tmp_path_factory):
-    return write_checkpoint("llama", tmp_path_factory.mktemp("llama"))
 
 
 @pytest.fixture

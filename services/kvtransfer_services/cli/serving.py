@@ -19,6 +19,10 @@ if TYPE_CHECKING:
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 _TIERS = ("memory", "disk", "disk_size", "backend")
+_DEMO = (
+    *("model", "device", "dtype", "block_size", "num_blocks", "max_model_len", "load_format"),
+    *("threads", "transport"),
+)
 _LOGS = option("log_format", logs.Format, "text"), option("log_level", logs.Level, "info")
 _WORKER = (*options_of(WorkerSettings), *_LOGS)
 # A local cluster's workers listen on loopback, on ports of its choosing.
@@ -87,7 +91,7 @@ def up(prefill_workers: int, decode_workers: int, no_store: bool, **values: Any)
 
 
 @takes(
-    *_LOCAL_WORKER,
+    *(each for each in _LOCAL_WORKER if each.name in _DEMO),
     option("model", str, DEMO_MODEL),
     option("prompt", str | None, None),
     option("max_tokens", int, 96),
@@ -120,8 +124,8 @@ def _monitored(settings: WorkerSettings | StoreSettings) -> "AbstractContextMana
     from kvtransfer.rpc.trust import Address
     from kvtransfer_services.monitor import monitored
 
-    check_port(Address(host := settings.host.strip("[]"), settings.port), settings.trust)
-    return monitored(host, settings.http_port, settings.trust)
+    check_port(Address(settings.host, settings.port), settings.trust)
+    return monitored(settings.host, settings.http_port, settings.trust)
 
 
 def _become_daemon(name: str, values: dict[str, Any]) -> None:

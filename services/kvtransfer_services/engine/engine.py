@@ -9,29 +9,27 @@ import secrets
 import threading
 import time
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
 from queue import SimpleQueue
 
 import torch
 
-from kvtransfer import PagedCache, host
 from kvtransfer.client import Sampling, Step
 from kvtransfer.client.values import check_logprobs
-from kvtransfer.errors import ConfigError, KVTransferError
+from kvtransfer.errors import KVTransferError
 from kvtransfer.keys import Prompt, root_key
-from kvtransfer_services.engine import weights
 from kvtransfer_services.engine.blocks import BlockPool
 from kvtransfer_services.engine.job import Computed, Job, Reserved
-from kvtransfer_services.engine.limits import Limits, finish_reason, samples
+from kvtransfer_services.engine.limits import finish_reason, samples
 from kvtransfer_services.engine.memory import keep_freed_memory
-from kvtransfer_services.engine.models.decoder import Decoder
 from kvtransfer_services.engine.request import OnLayer, Request, Span
-from kvtransfer_services.engine.resolve import Resolved, resolve
-from kvtransfer_services.engine.runner import Output, Runner
+from kvtransfer_services.engine.resolve import resolve
+from kvtransfer_services.engine.runner import Output
 from kvtransfer_services.engine.scheduler import Scheduler
 from kvtransfer_services.engine.settings import EngineSettings
+from kvtransfer_services.engine.startup import limits_of, load, on_device
+from kvtransfer_services.threads import use_threads
 
 log = logging.getLogger(__name__)
 
@@ -42,11 +40,11 @@ _CLOSE_TIMEOUT = 60.0
 class Engine:
     def __init__(self, settings: EngineSettings) -> None:
         resolved = resolve(settings)
-        torch.set_num_threads(settings.threads or min(torch.get_num_threads(), host.cores()))
+        use_threads(settings.threads)
         if resolved.device.type == "cpu":
             keep_freed_memory()
-        self.limits = _limits(settings, resolved)
-        self.runner, self.cache = _load(settings, resolved)
+        self.limits = limits_of(settings, resolved)
+        self.runner, self.cache = load(settings, resolved)
         self.layers = resolved.model.layers
         self.pool = BlockPool(resolved.num_blocks, settings.block_size)
         self.scheduler = Scheduler(
@@ -141,7 +139,7 @@ class Engine:
 
     def _run(self) -> None:
         try:
-            with _on(self.cache.device):
+            with on_device(self.cache.device):
                 self._loop()
         except Exception as error:
             log.exception("the engine has failed")
@@ -245,51 +243,7 @@ def _append(request: Request, output: Output) -> Step:
     return replace(step, prompt_logprobs=tuple(request.scores), cached_tokens=request.cached)
 
 
-def _on(device: torch.device) -> AbstractContextManager[object]:
-    """Triton and CUDA graphs launch on the thread's current device, wherever the tensors are."""
-    return torch.cuda.device(device if device.type == "cuda" else -1)
-
-
 def _check_device(device: torch.device) -> None:
     """A kernel's fault, in a step or in a transfer, fails every later CUDA call of the process."""
     if device.type == "cuda":
         torch.cuda.current_stream(device).query()
-
-
-def _limits(settings: EngineSettings, resolved: Resolved) -> Limits:
-    if resolved.max_model_len == resolved.model.max_positions:
-        remedy = "use a model with a longer context"
-    elif settings.max_model_len:
-        remedy = "raise the worker's --max-model-len"
-    else:
-        remedy = "raise the worker's --num-blocks"
-    eos = weights.eos_tokens(resolved.checkpoint)
-    return Limits(resolved.model.vocab_size, resolved.max_model_len, eos, remedy)
-
-
-def _load(settings: EngineSettings, resolved: Resolved) -> tuple[Runner, PagedCache]:
-    model, device, blocks = Decoder(resolved.model), resolved.device, resolved.num_blocks
-    try:
-        if settings.load_format == "dummy":
-            weights.load_dummy(model, resolved.dtype, device)
-        else:
-            weights.load(model, resolved.checkpoint, resolved.dtype, device)
-        cache = PagedCache.allocate(resolved.layout, blocks=blocks, device=device)
-        with _on(device):
-            runner = Runner(model, cache, settings.max_num_seqs, resolved.max_model_len)
-    except torch.OutOfMemoryError as error:
-        raise ConfigError(
-            f"{device} ran out of memory; lower --num-blocks, or choose another --device"
-        ) from error
-    log.info(
-        "the KV pool on %s has %d blocks of %d tokens (%.0f MiB of %s); max_model_len is %d; "
-        "threads: %d",
-        device,
-        blocks,
-        settings.block_size,
-        blocks * resolved.layout.bytes_per_block / 2**20,
-        resolved.layout.planes[0].dtype,
-        resolved.max_model_len,
-        torch.get_num_threads(),
-    )
-    return runner, cache

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Self
 
 import grpc
-import torch
 from prometheus_client.core import Metric
 
 from kvtransfer import Connector, PagedCache, Pull, Ticket, host
@@ -33,6 +32,7 @@ from kvtransfer.store.tier import Tier
 from kvtransfer_services.metrics import Pulls, counter, gauge, publish
 from kvtransfer_services.monitor import Monitor
 from kvtransfer_services.store.settings import StoreSettings
+from kvtransfer_services.threads import use_threads
 
 _KEY_BYTES = 32
 _DEFAULT_MEMORY = 4 << 30
@@ -49,7 +49,7 @@ log = logging.getLogger(__name__)
 
 class StoreDaemon:
     def __init__(self, settings: StoreSettings) -> None:
-        trust, listen = settings.trust, _listen(settings, settings.port)
+        trust, listen = settings.trust, Address(settings.host, settings.port)
         check_port(listen, trust)
         check_transport(settings.transport)
         resolve_ucx_devices(settings.ucx_devices, listen, trust)
@@ -70,7 +70,7 @@ class StoreDaemon:
             server = Server(listen, trust, [Service(pb.DESCRIPTOR.services_by_name["Store"], self)])
             server.start()
             resources.callback(server.stop)
-            self.address = str(_listen(settings, server.port))
+            self.address = str(Address(settings.host, server.port))
             self._resources = resources.pop_all()
 
     def __enter__(self) -> Self:
@@ -144,15 +144,11 @@ def _memory(settings: StoreSettings) -> int:
     return size
 
 
-def _listen(settings: StoreSettings, port: int) -> Address:
-    return Address(settings.host.strip("[]"), port)
-
-
 def _connector(settings: StoreSettings, cache: PagedCache, number: int) -> Connector:
     port = settings.pool_port and settings.pool_port + 2 * number
     return Connector(
         cache,
-        listen=str(_listen(settings, port)),
+        listen=str(Address(settings.host, port)),
         advertise_host=settings.advertise_host,
         data_port=port and port + 1,
         transport=settings.transport,
@@ -166,7 +162,7 @@ def _connector(settings: StoreSettings, cache: PagedCache, number: int) -> Conne
 def serve(settings: StoreSettings, monitor: Monitor) -> None:
     """Block until SIGINT or SIGTERM. A finished put is on disk, so nothing needs draining."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    torch.set_num_threads(settings.threads or min(torch.get_num_threads(), host.cores()))
+    use_threads(settings.threads)
     monitor.wait_for("its tiers")
     with suppress(KeyboardInterrupt), StoreDaemon(settings) as daemon:
         publish(monitor, daemon)

@@ -242,7 +242,7 @@ class Worker:
 def _check(settings: WorkerSettings) -> Address:
     """Refuse now what the connector would refuse only after the weights had loaded."""
     check_transport(settings.transport)
-    host, trust = settings.host.strip("[]"), settings.trust
+    host, trust = settings.host, settings.trust
     server_credentials(trust)
     for port in (settings.port, settings.data_port):
         check_port(Address(host, port), trust)
