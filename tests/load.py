@@ -11,6 +11,8 @@ from dataclasses import dataclass
 from json import loads
 from uuid import uuid4
 
+import torch
+
 from tests.checkpoints import random_prompt, reference_logits, reference_tokens
 from tests.router.requests import begin
 from tests.waiting import wait_until
@@ -28,6 +30,7 @@ class Turn:
 
 def conversations(model, count):
     """Of two turns each. None has a near-tie, so each has exactly one right answer."""
+    torch.set_num_threads(1)  # On so small a model, more only wait for each other.
     found, draw = [], random.Random(0)
     while len(found) < count:
         turns, prompt = [], []

@@ -1,4 +1,4 @@
-"""Each role of a 2P2D cluster is killed, frozen, drained and restarted under load.
+"""What the faults of tests/chaos cannot show: long streams over `local`, and one fault at a time.
 
 No client may see an error, and every answer must be transformers' in float32.
 """
@@ -32,10 +32,9 @@ PROMPTS = [random_prompt(length) for length in range(200, 800, 75)]
 
 @pytest.fixture(scope="module")
 def cluster(llama):
-    """The second worker of each role gives up its work at once on SIGTERM."""
     options = ["--device", "cpu", "--threads", 1, "--num-blocks", 512]
     options += ["--max-num-batched-tokens", 16]  # So that prefill is seldom idle.
-    pair = [[], ["--shutdown-timeout", 0, "--transport", "zmq"]]
+    pair = [[], ["--transport", "zmq"]]
     with Cluster(llama, options=options, prefill=pair, decode=pair) as cluster:
         yield cluster
 
@@ -77,12 +76,12 @@ def await_answers(routes, count=CLIENTS):
     wait_until(lambda: routes.total() >= goal, START_SECONDS)
 
 
-def await_fresh_work(cluster, role, index):
-    """Until the worker is in the middle of a prompt, or has just begun an answer."""
-    before = cluster.workers(role)[index]["prompt_tokens_computed"]
+def await_fresh_work(cluster, role):
+    """Until the role's first worker is in the middle of a prompt, or has just begun an answer."""
+    before = cluster.workers(role)[0]["prompt_tokens_computed"]
     wait_until(
         lambda: (
-            (now := cluster.workers(role)[index])["prompt_tokens_computed"] > before
+            (now := cluster.workers(role)[0])["prompt_tokens_computed"] > before
             and now["blocks_in_use"]
         ),
         START_SECONDS,
@@ -90,25 +89,19 @@ def await_fresh_work(cluster, role, index):
 
 
 @pytest.mark.parametrize("role", ["prefill", "decode"])
-@pytest.mark.parametrize("fault", ["kill", "freeze", "drain", "drain that runs out"])
+@pytest.mark.parametrize("fault", ["kill", "drain"])
 def test_no_client_notices(cluster, llama, role, fault):
-    index = 0 if fault in ("kill", "drain") else 1
-    victim = cluster.programs[role][index]
+    victim = cluster.programs[role][0]
     with load([cluster], llama) as routes:
         await_answers(routes)
-        await_fresh_work(cluster, role, index)
-        if fault == "freeze":
-            with victim.frozen():
-                wait_until(lambda: cluster.workers(role)[index]["state"] == "unreachable")
-                await_answers(routes)
-        else:
-            victim.process.send_signal(signal.SIGKILL if fault == "kill" else signal.SIGTERM)
-            assert victim.finish() == (-signal.SIGKILL if fault == "kill" else 0)
-            assert "Traceback" not in victim.output
-            await_answers(routes)
-            cluster.restart(role, index)
+        await_fresh_work(cluster, role)
+        victim.process.send_signal(signal.SIGKILL if fault == "kill" else signal.SIGTERM)
+        assert victim.finish() == (-signal.SIGKILL if fault == "kill" else 0)
+        assert "Traceback" not in victim.output
+        await_answers(routes)
+        cluster.restart(role)
         cluster.wait_until_ready()
-        await_fresh_work(cluster, role, index)
+        await_fresh_work(cluster, role)
         await_answers(routes)
     if fault == "drain":
         assert set(routes) == {"disaggregated"}
