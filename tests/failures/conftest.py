@@ -1,1 +1,1 @@
-from tests.worker.conftest import llama, start  # noqa: F401
+from tests.worker.conftest import start  # noqa: F401
