@@ -183,7 +183,7 @@ class Socket:
         self.server, self.name = current.ports[port], clock.current.random.randbytes(8)
         self.server.lanes[self.name] = self
 
-    def send(self, data):
+    def send(self, data, flags=0):
         _carry(self.outbox, [data], lambda sent: self.server.inbox.append([self.name, *sent]))
 
     def send_multipart(self, frames):
