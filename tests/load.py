@@ -55,7 +55,7 @@ class Load:
 
     def __init__(self, routers, conversations, seed=0, patience=60):
         self.counts = Counter()
-        """Whole answers, by route and by transport too; and what else became of requests."""
+        """Whole answers, also by route and by route and transport; and what else became of requests."""
         self.problems, self.slowest = [], 0.0
         self.open = Counter()
         """The requests in progress at each router."""
@@ -119,7 +119,7 @@ class Load:
             self.counts[outcome] += 1
             if outcome == "answers":
                 moved = chunks[-1]["kv_transfer"]
-                self.counts.update([moved["route"], f"over {moved['transport']}"])
+                self.counts.update([moved["route"], f"{moved['route']} over {moved['transport']}"])
             elif outcome in ("wrong", "hang", "error"):
                 self.problems.append((time.strftime("%T"), outcome, broken or chunks[-1:]))
 

@@ -10,11 +10,11 @@ import sys
 import threading
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["tests.chaos.preloaded"])
 
 
 def start(host, arguments, log, sabotage=""):
     """`sabotage` is Python that the process runs first."""
+    _CONTEXT.set_forkserver_preload(["tests.chaos.preloaded"])  # Other suites name their own.
     given = host.namespace, list(map(str, arguments)), log, sabotage
     (process := _CONTEXT.Process(target=_run, args=given, daemon=True)).start()
     return process

@@ -47,7 +47,8 @@ def test_the_right_tokens_whatever_fails(fleet, talks, capsys):
         tell(role, {name: [each[role][name] for each in storm.samples] for name in resources})
     check_flat(storm.samples[WARM_ROUNDS - 1], storm.samples[-1])
 
-    assert load.counts["disaggregated"] == load.counts["over zmq"] > load.counts["answers"] / 3
-    assert all(load.counts[way] for way in ("recomputed", "local", "over store", "hung up"))
+    counts = load.counts
+    assert counts["disaggregated"] == counts["disaggregated over zmq"] > counts["answers"] / 3
+    assert all(counts[way] for way in ("recomputed", "local", "local over store", "hung up"))
     assert fleet.total("prefill", "tokens pulled")
     assert fleet.total("store", "disk hits")

@@ -119,7 +119,7 @@ def test_it_starts_in_any_order_serves_and_scales_under_load(runtime, model, tal
         before = saved()
         wait_until(lambda: saved() > before, every=0.25)
     load.check()
-    assert load.counts["disaggregated"] == load.counts["over zmq"] > 50
+    assert load.counts["disaggregated"] == load.counts["disaggregated over zmq"] > 50
     assert not load.counts["recomputed"]
     router.wait_until_idle()
     for container in (front, *more, store):

@@ -194,7 +194,7 @@ def test_the_pods_pass_their_probes_serve_and_keep_to_the_policy(runtime, model,
         load.await_answers(50)
         wait_until(lambda: router.workers("prefill")[0]["store"]["saved_tokens"], every=0.25)
     load.check()
-    assert load.counts["disaggregated"] == load.counts["over zmq"] > 0
+    assert load.counts["disaggregated"] == load.counts["disaggregated over zmq"] > 0
     assert not load.counts["recomputed"]
     for name in ("prefill", "decode", "store"):
         ports = running[name].host.listening() - {8000}
