@@ -55,7 +55,7 @@ class Load:
 
     def __init__(self, routers, conversations, seed=0, patience=60):
         self.counts = Counter()
-        """Whole answers, also by route and by route and transport; and what else became of requests."""
+        """Whole answers, also by route and transport; and what else became of requests."""
         self.problems, self.slowest = [], 0.0
         self.open = Counter()
         """The requests in progress at each router."""
