@@ -202,7 +202,8 @@ def fill_disk(scene):
 LETHAL = (kill, terminate)
 FAULTS = {
     "router": [*LETHAL, freeze],
-    "decode": [*LETHAL, freeze, partition, split, lose_packets, flip_kv, flip_framing],
+    # So little KV is read from a decode worker that flip_kv would seldom meet any.
+    "decode": [*LETHAL, freeze, partition, split, lose_packets, flip_framing],
     "prefill": [*LETHAL, freeze, partition, lose_packets, flip_kv, flip_framing],
     "store": [*LETHAL, freeze, partition, lose_packets, flip_kv, flip_framing, fill_disk],
 }
