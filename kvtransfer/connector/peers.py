@@ -112,7 +112,7 @@ class Peer:
 
 
 class Peers:
-    """A peer that is lost, gone or idle is closed once nothing uses it, which unmaps its pool."""
+    """A peer that is lost, gone, replaced or idle is closed once unused, which unmaps its pool."""
 
     def __init__(self, trust: Trust, timeout: float) -> None:
         self._trust, self._timeout = trust, timeout
@@ -144,8 +144,11 @@ class Peers:
     def sweep(self, everyone: bool = False) -> None:
         idle_since = time.monotonic() - _IDLE_SECONDS
         with self._lock:
+            latest = {peer.address: peer for peer in self._known.values() if peer.connected}
             for key, peer in list(self._known.items()):
-                if everyone or peer.gone or (not peer.users and peer.last_used < idle_since):
+                idle = not peer.users and peer.last_used < idle_since
+                replaced = peer.connected and latest[peer.address] is not peer
+                if everyone or peer.gone or idle or replaced:
                     self._retired.append(self._known.pop(key))
             unused = [peer for peer in self._retired if not peer.users]
             self._retired = [peer for peer in self._retired if peer.users]

@@ -13,6 +13,7 @@ from kvtransfer.kernels.cpu import CpuKernel
 from kvtransfer.plan import Copy, End, Row
 from kvtransfer.transport.credit import Credit
 from tests.ranks import holds
+from tests.waiting import wait_until
 
 TOKENS, TABLES = list(range(40)), [[3, 1, 2]]
 
@@ -105,3 +106,12 @@ def test_a_pulls_callback_can_read_its_result(make_source, make_reader):
     pull.add_done_callback(lambda done: results.put(done.result(60).tokens))
     offer.advance(40)
     assert results.get(timeout=30) == 40
+
+
+def test_a_source_that_was_replaced_at_its_address_is_forgotten(make_source, make_reader):
+    reader, address = make_reader(transport="zmq"), "127.0.0.1:0"
+    for _ in range(3):
+        with make_source(listen=address) as source:
+            reader.pull(source.offer(range(40), [3, 1, 2]).ticket, range(40), [3, 1, 2]).result()
+            address = source.address
+    wait_until(lambda: len(reader._puller._peers._known) == 1)
