@@ -12,8 +12,8 @@ from tests.waiting import wait_until
 pytestmark = pytest.mark.network
 
 TOKEN = "two hosts"
-# Namespaces share memory, which UCX would find.
-ENVIRONMENT = {"KVTRANSFER_TOKEN": TOKEN, "UCX_TLS": "tcp"}
+# Namespaces share memory, which UCX would find. This side's address is on a bridge.
+ENVIRONMENT = {"KVTRANSFER_TOKEN": TOKEN, "UCX_TLS": "tcp", "UCX_TCP_BRIDGE_ENABLE": "y"}
 # UCX looks for interfaces in /sys, which shows those of the namespace that mounted it.
 OWN_SYSFS = ["unshare", "--mount", "sh", "-c", 'mount -t sysfs sysfs /sys && exec "$@"', "sh"]
 
