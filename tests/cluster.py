@@ -29,14 +29,14 @@ def environment(**more):
 class Process:
     """A command whose output is kept. Leaving its block kills it, if it still runs."""
 
-    def __init__(self, command, env=os.environ, stdin=subprocess.DEVNULL):
+    def __init__(self, command, env=os.environ):
         self._folder = tempfile.TemporaryDirectory()
         self._log = Path(self._folder.name, "output")
         with self._log.open("w") as log:
             self.process = subprocess.Popen(
                 list(map(str, command)),
                 env=env,
-                stdin=stdin,
+                stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=subprocess.STDOUT,
                 process_group=0,
@@ -46,8 +46,7 @@ class Process:
         return self
 
     def __exit__(self, *_):
-        self.process.kill()
-        self.process.wait()
+        self.kill()
         print(self.process.args, self.output, sep="\n")  # pytest shows it after a failure.
         self._folder.cleanup()
 
@@ -66,6 +65,23 @@ class Process:
 
     def finish(self):
         return self.process.wait(START_SECONDS)
+
+    def send_signal(self, number):
+        """To the first process alone, whose children must then end by themselves."""
+        self.process.send_signal(number)
+
+    def kill(self):
+        if self.process.returncode is None:
+            self.send_signal(signal.SIGKILL)
+            self.process.wait()
+
+    @contextmanager
+    def frozen(self):
+        self.send_signal(signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            self.send_signal(signal.SIGCONT)
 
 
 class Program(Process):
@@ -88,14 +104,6 @@ class Program(Process):
                     found.append(int(environ.parent.name))
         return found
 
-    @contextmanager
-    def frozen(self):
-        self.process.send_signal(signal.SIGSTOP)
-        try:
-            yield
-        finally:
-            self.process.send_signal(signal.SIGCONT)
-
 
 @contextmanager
 def reserved_port():
@@ -104,6 +112,13 @@ def reserved_port():
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         holder.bind(("127.0.0.1", 0))
         yield holder.getsockname()[1]
+
+
+def metric_sum(http, name, labels):
+    """The sum of a server's samples of that name that have those labels."""
+    families = text_string_to_metric_families(http.get("/metrics").text)
+    named = (sample for family in families for sample in family.samples if sample.name == name)
+    return sum(sample.value for sample in named if labels.items() <= sample.labels.items())
 
 
 class Router:
@@ -133,10 +148,7 @@ class Router:
         return sum(worker[counter] for worker in self.workers(role))
 
     def metric(self, name, **labels):
-        families = text_string_to_metric_families(self.http.get("/metrics").text)
-        samples = (sample for family in families for sample in family.samples)
-        named = (sample for sample in samples if sample.name == f"kvtransfer_{name}")
-        return sum(sample.value for sample in named if labels.items() <= sample.labels.items())
+        return metric_sum(self.http, f"kvtransfer_{name}", labels)
 
     def wait_until_idle(self):
         """Until no worker that answers holds a block or a lease."""

@@ -2,14 +2,13 @@
 
 import itertools
 import json
-import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parents[2]
+from tests.cluster import environment
+
 EVERY_ORDER = {
     " < ".join(order)
     for order in itertools.permutations(["abort", "expiry", "restart", "completion"])
@@ -19,9 +18,8 @@ ENDINGS = {"disaggregated", "recomputed", "cancelled", "corrupt_data", "lease_ex
 
 
 def simulate(arguments, **env):
-    env = os.environ | {"PYTHONPATH": f"{ROOT}:{ROOT / 'services'}"} | env
     command = [sys.executable, "-m", "tests.simulation", *arguments.split()]
-    ran = subprocess.run(command, capture_output=True, text=True, env=env)
+    ran = subprocess.run(command, capture_output=True, text=True, env=environment(**env))
     reports = [json.loads(line) for line in ran.stdout.splitlines()]
     assert reports and ran.returncode == any(each["violation"] for each in reports), ran.stderr
     return reports

@@ -1,6 +1,5 @@
 """Workers and a router with a store, as processes, against transformers."""
 
-import signal
 from contextlib import closing
 
 import pytest
@@ -90,8 +89,7 @@ def test_a_hand_off_through_the_store_alone_and_a_store_that_fails(opened, model
         cluster.programs[role][0].wait_for("the store answers again")
     through_the_store(seed=4)
 
-    store.process.send_signal(signal.SIGKILL)
-    store.finish()
+    store.kill()
     assert ask(cluster, model, random_prompt(300, seed=5))[1]["route"] == "recomputed"
     cluster.wait_until_idle()
 

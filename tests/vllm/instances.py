@@ -3,24 +3,19 @@
 import json
 import os
 import random
-import signal
 import socket
-import subprocess
 import sys
-import tempfile
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import httpx
-from prometheus_client.parser import text_string_to_metric_families
 
+from tests.cluster import Process, environment, metric_sum
 from tests.waiting import wait_until
 
 START_SECONDS = 600
-_ROOT = Path(__file__).parents[2]
 _PORTS = 20
 ENVIRONMENT = {
-    "PYTHONPATH": os.pathsep.join([str(_ROOT), str(_ROOT / "services")]),
     "VLLM_NO_USAGE_STATS": "1",
     "DO_NOT_TRACK": "1",
     "VLLM_HOST_IP": "127.0.0.1",
@@ -50,39 +45,24 @@ def free_ports():
                 return first
 
 
-class Server:
+class Server(Process):
     """A program of this environment that serves OpenAI's API. Leaving its block kills it."""
 
     def __init__(self, port, program, *arguments, env=None):
         self.url = f"http://127.0.0.1:{port}"
         self.http = httpx.Client(base_url=self.url, timeout=120, trust_env=False)
-        self._folder = tempfile.TemporaryDirectory()
-        self._log = Path(self._folder.name, "output")
-        with self._log.open("w") as log:
-            self.process = subprocess.Popen(
-                [Path(sys.executable).with_name(program), *map(str, arguments)],
-                env=os.environ | ENVIRONMENT | (env or {}),
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=subprocess.STDOUT,
-                process_group=0,
-            )
-
-    def __enter__(self):
-        return self
+        command = [Path(sys.executable).with_name(program), *arguments]
+        super().__init__(command, environment(**ENVIRONMENT | (env or {})))
 
     def __exit__(self, *_):
+        """Without printing its output, which would bury the benchmark's figures."""
         self.kill()
         self.http.close()
         self._folder.cleanup()
 
-    @property
-    def output(self):
-        return self._log.read_text()
-
     def ready(self):
         def healthy():
-            assert self.process.poll() is None, self.output
+            self.check_running()
             with suppress(httpx.TransportError):
                 return self.http.get("/health").status_code == 200
             return False
@@ -96,23 +76,10 @@ class Server:
         with socket.socket() as probe:
             return not probe.connect_ex(("127.0.0.1", self.http.base_url.port))
 
-    def signal(self, number):
+    def send_signal(self, number):
         """To all of its processes."""
         with suppress(ProcessLookupError):
             os.killpg(self.process.pid, number)
-
-    def kill(self):
-        if self.process.returncode is None:
-            self.signal(signal.SIGKILL)
-            self.process.wait()
-
-    @contextmanager
-    def frozen(self):
-        self.signal(signal.SIGSTOP)
-        try:
-            yield
-        finally:
-            self.signal(signal.SIGCONT)
 
     def post(self, prompt, **fields):
         body = {"prompt": prompt, "temperature": 0, "max_tokens": 12, "ignore_eos": True}
@@ -160,13 +127,7 @@ class Instance(Server):
         return tokens_of(self.complete(prompt, **fields))
 
     def metric(self, name, **labels):
-        """The sum of the samples of `vllm:NAME` that have those labels."""
-        return sum(
-            sample.value
-            for family in text_string_to_metric_families(self.http.get("/metrics").text)
-            for sample in family.samples
-            if sample.name == f"vllm:{name}" and labels.items() <= sample.labels.items()
-        )
+        return metric_sum(self.http, f"vllm:{name}", labels)
 
     def wait_idle(self, timeout=20):
         """No block is in use and no lease remains. The default is less than a lease's life."""
