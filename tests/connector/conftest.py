@@ -4,14 +4,16 @@ from kvtransfer import Connector, KVLayout, PagedCache
 from tests.cells import gqa
 from tests.ranks import write
 
+TOKENS, TABLES = list(range(40)), [[3, 1, 2]]
+
 
 @pytest.fixture
 def make_source(opened):
-    """Its blocks 3, 1 and 2 hold 40 tokens."""
+    """The blocks of TABLES hold the KV of TOKENS."""
 
     def make(device="cpu", **options):
         cache = PagedCache.allocate(KVLayout.from_parts("m", gqa()), 4, device)
-        write(cache, [[3, 1, 2]], range(40))
+        write(cache, TABLES, range(len(TOKENS)))
         return opened(Connector(cache, **{"listen": "127.0.0.1:0", **options}))
 
     return make

@@ -8,10 +8,9 @@ from kvtransfer import Trust, errors
 from kvtransfer.rpc.trust import Address
 from kvtransfer.transport import local, rdma
 from tests.certificates import Authority
+from tests.connector.conftest import TABLES, TOKENS
 from tests.ranks import holds
 from tests.stranger import Stranger, described, tap_next_data_connection
-
-TOKENS, TABLES = list(range(40)), [[3, 1, 2]]
 
 
 @pytest.fixture

@@ -18,11 +18,11 @@ from kvtransfer.rpc.v1 import connector_pb2 as pb
 from kvtransfer.transport import chunk_gate
 from kvtransfer.transport.chunk_client import ChunkClient, ChunkLink
 from kvtransfer.transport.chunk_wire import MAX_REQUEST_BYTES
+from tests.connector.conftest import TABLES, TOKENS
 from tests.ranks import holds, write
 from tests.stranger import Stranger, described
 from tests.waiting import wait_until
 
-TOKENS, TABLES = list(range(40)), [[3, 1, 2]]
 MILLION = 1 << 20
 
 

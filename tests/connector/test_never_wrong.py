@@ -9,10 +9,9 @@ import torch
 
 from kvtransfer import Prompt, Readers, errors
 from kvtransfer.kernels.cpu import CpuKernel
+from tests.connector.conftest import TABLES, TOKENS
 from tests.ranks import holds, write
 from tests.waiting import wait_until
-
-TOKENS, TABLES = list(range(40)), [[3, 1, 2]]
 
 
 def untouched(connector):

@@ -12,10 +12,9 @@ from kvtransfer.connector.routes import Routes
 from kvtransfer.kernels.cpu import CpuKernel
 from kvtransfer.plan import Copy, End, Row
 from kvtransfer.transport.credit import Credit
+from tests.connector.conftest import TABLES, TOKENS
 from tests.ranks import holds
 from tests.waiting import wait_until
-
-TOKENS, TABLES = list(range(40)), [[3, 1, 2]]
 
 
 def no_thread_starts(patch):

@@ -16,10 +16,9 @@ from kvtransfer import Trust, errors
 from kvtransfer.rpc.v1 import connector_pb2 as pb
 from kvtransfer.rpc.v1 import transport_pb2
 from kvtransfer.transport.chunk_client import ChunkClient, ChunkLink
+from tests.connector.conftest import TABLES, TOKENS
 from tests.ranks import holds
 from tests.stranger import Stranger, described
-
-TOKENS, TABLES = list(range(40)), [[3, 1, 2]]
 
 
 def methods(*services):

@@ -14,8 +14,7 @@ from kvtransfer.connector.peers import Peer
 from kvtransfer.rpc.shortcut import ShortcutClient
 from kvtransfer.rpc.trust import Address, Trust
 from kvtransfer.rpc.v1 import connector_pb2 as pb
-
-TOKENS, TABLES = list(range(40)), [[3, 1, 2]]
+from tests.connector.conftest import TABLES, TOKENS
 
 
 def test_with_one_token_on_both_sides_kv_moves(make_source, make_reader, transport, monkeypatch):
