@@ -21,17 +21,12 @@ from kvtransfer import (
 )
 from kvtransfer.errors import InvalidRequestError, PeerUnavailableError
 from kvtransfer.keys import Prompt
-from tests.checkpoints import random_prompt, reference_tokens, write_checkpoint
+from tests.checkpoints import random_prompt, reference_tokens
 from tests.cluster import reserved_port
 from tests.waiting import wait_until
 from tests.worker.cluster import Node
 
 GREEDY = Sampling(max_tokens=6, ignore_eos=True)
-
-
-@pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    return write_checkpoint("llama", tmp_path_factory.mktemp("model"))
 
 
 @pytest.fixture(scope="module")

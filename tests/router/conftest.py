@@ -11,7 +11,7 @@ from kvtransfer_services.router import fleet
 from kvtransfer_services.router.daemon import Server
 from kvtransfer_services.router.settings import TOKENIZER_FILES, RouterSettings
 from kvtransfer_services.router.tokenizer import Tokenizer
-from tests.checkpoints import SMOLLM2, write_checkpoint
+from tests.checkpoints import SMOLLM2
 from tests.cluster import Router
 from tests.router.fake_vllm import FakeVllm
 from tests.router.fakes import FakeWorker
@@ -24,11 +24,6 @@ def model(tmp_path_factory):
     folder = tmp_path_factory.mktemp("router") / "model"
     source = Checkpoint.open(SMOLLM2).download(TOKENIZER_FILES)
     return str(shutil.copytree(source, folder, ignore=shutil.ignore_patterns("*.safetensors")))
-
-
-@pytest.fixture(scope="session")
-def llama(tmp_path_factory):
-    return write_checkpoint("llama", tmp_path_factory.mktemp("llama"))
 
 
 @pytest.fixture(scope="session")
