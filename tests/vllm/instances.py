@@ -1,15 +1,18 @@
 """Real vLLM servers on the CPU, started through its command line as a user starts them."""
 
+import base64
 import json
 import os
 import random
 import socket
 import sys
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 
 import httpx
 
+from kvtransfer import Ticket
 from tests.cluster import Process, environment, metric_sum
 from tests.waiting import wait_until
 
@@ -129,6 +132,11 @@ class Instance(Server):
     def metric(self, name, **labels):
         return metric_sum(self.http, f"vllm:{name}", labels)
 
+    def saved_tokens(self):
+        """How many it has put in its store."""
+        self.complete([1], max_tokens=1)  # Counters move with the engine's steps.
+        return self.metric("kvtransfer_store_total", event="saved_tokens")
+
     def wait_idle(self, timeout=20):
         """No block is in use and no lease remains. The default is less than a lease's life."""
         names = "kv_cache_usage_perc", "kvtransfer_leases", "num_requests_waiting"
@@ -150,6 +158,13 @@ def tokens_of(reply):
 
 def handoff_of(reply):
     return reply["kv_transfer_params"]["kv_transfer"]
+
+
+def with_sources(params, **changes):
+    """The same parameters, with those changes to each source of their ticket."""
+    ticket = Ticket.from_bytes(base64.b64decode(params["ticket"]))
+    ticket = replace(ticket, sources=tuple(replace(each, **changes) for each in ticket.sources))
+    return params | {"ticket": base64.b64encode(bytes(ticket)).decode()}
 
 
 @contextmanager

@@ -6,7 +6,6 @@ Prompts of 256 tokens or more also reach their store, so those that must be comp
 import base64
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -14,7 +13,7 @@ import pytest
 from kvtransfer import Ticket
 from tests.checkpoints import random_prompt, reference_tokens
 from tests.store.stores import start
-from tests.vllm.instances import Instance, handoff_of, started, tokens_of
+from tests.vllm.instances import Instance, handoff_of, started, tokens_of, with_sources
 from tests.vllm.models import write_llama
 from tests.waiting import wait_until
 
@@ -67,12 +66,6 @@ def recomputed(decode, prompt, params, reason, **fields):
     before = decode.metric("kvtransfer_pull_failures_total", reason=reason)
     assert decoded(decode, prompt, params, **fields)["route"] == "recomputed"
     wait_until(lambda: decode.metric("kvtransfer_pull_failures_total", reason=reason) == before + 1)
-
-
-def with_sources(params, **changes):
-    ticket = Ticket.from_bytes(base64.b64decode(params["ticket"]))
-    ticket = replace(ticket, sources=tuple(replace(each, **changes) for each in ticket.sources))
-    return params | {"ticket": base64.b64encode(bytes(ticket)).decode()}
 
 
 @pytest.mark.parametrize("length", [2, 256, 257, 258, 700])
@@ -193,14 +186,9 @@ def test_requests_fit_on_arrival_and_outgrow_the_pool_together(fleet):
 
 def stored(instance, prompt, tokens, **fields):
     """Have the instance complete the prompt, and wait until it has stored that many tokens."""
-
-    def saved():
-        instance.complete([1], max_tokens=1)  # Counters move with the engine's steps.
-        return instance.metric("kvtransfer_store_total", event="saved_tokens")
-
-    before = saved()
+    before = instance.saved_tokens()
     reply = instance.complete(prompt, **fields)
-    wait_until(lambda: saved() >= before + tokens)
+    wait_until(lambda: instance.saved_tokens() >= before + tokens)
     return reply
 
 

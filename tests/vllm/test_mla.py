@@ -36,14 +36,9 @@ def test_a_prompt_is_handed_over_through_mooncake_store(mla, length):
     """Each instance has a store of its own, and no ticket passes between them."""
     prefill, decode = mla
     prompt = random_prompt(length)
-
-    def saved():
-        prefill.complete([1], max_tokens=1)  # Counters move with the engine's steps.
-        return prefill.metric("kvtransfer_store_total", event="saved_tokens")
-
-    before = saved()
+    before = prefill.saved_tokens()
     prefill.complete(prompt, max_tokens=1)
-    wait_until(lambda: saved() == before + 512)
+    wait_until(lambda: prefill.saved_tokens() == before + 512)
     reply = decode.complete(prompt)
     assert tokens_of(reply) == reference_tokens(decode.model, prompt, 12)
     moved = handoff_of(reply)

@@ -1,11 +1,9 @@
 """Orders of events that real instances reach only by chance, on vLLM's real scheduler."""
 
-import base64
 import shutil
 import threading
 import time
 from contextlib import contextmanager
-from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -14,7 +12,6 @@ from vllm.lora.request import LoRARequest
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.v1.request import RequestStatus
 
-from kvtransfer import Ticket
 from kvtransfer.connector.reading import Reading
 from kvtransfer.errors import PeerUnavailableError
 from kvtransfer.rpc.trust import Address
@@ -22,6 +19,7 @@ from kvtransfer_services.store.daemon import StoreDaemon
 from kvtransfer_services.store.settings import StoreSettings
 from tests.checkpoints import random_prompt
 from tests.vllm.engines import Engine
+from tests.vllm.instances import with_sources
 
 pytestmark = pytest.mark.vllm
 
@@ -188,17 +186,13 @@ def test_a_ticket_is_renewed_while_decode_has_no_room(engine):
     assert decode.finish(name)["kv_transfer"]["route"] == "disaggregated"
 
 
-def edited(params, **changes):
-    ticket = Ticket.from_bytes(base64.b64decode(params["ticket"]))
-    ticket = replace(ticket, sources=tuple(replace(each, **changes) for each in ticket.sources))
-    return params | {"ticket": base64.b64encode(bytes(ticket)).decode()}
-
-
 def test_a_client_cannot_choose_which_address_decode_dials(engine, monkeypatch):
     monkeypatch.setenv("KVTRANSFER_TOKEN", "the cluster's own")
     prefill, decode = engine(), engine()
     params = prefill.prefill(PROMPT)
-    forged = edited(params, address=Address("127.0.0.1", decode.config.kv_transfer_config.kv_port))
+    forged = with_sources(
+        params, address=Address("127.0.0.1", decode.config.kv_transfer_config.kv_port)
+    )
     with mock.patch("kvtransfer.connector.peers.dial") as dial:
         assert decode.decode(PROMPT, forged)["route"] == "recomputed"
         decode.drain()
