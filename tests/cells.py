@@ -96,6 +96,14 @@ def mla(layers=2, channels=576, dtype="bfloat16"):
     return [Part(layer, "latent", 1, channels, dtype) for layer in range(layers)]
 
 
+def rank_layouts(parts, sharding, **how):
+    """The layouts of all ranks of one deployment."""
+    return [
+        KVLayout.from_parts("m", parts, sharding=sharding, rank=rank, **how)
+        for rank in range(sharding.ranks)
+    ]
+
+
 def random_parts(rng):
     """GQA or MLA, perhaps with windows, an indexer's side cache or recurrent layers."""
     layers, dtype = rng.randint(1, 4), rng.choice(list(ITEMSIZE))
@@ -133,6 +141,5 @@ def random_ranks(rng, parts):
         "order": order,
         "transpose_k": not order.endswith("pd") and rng.random() < 0.2,
         "align": rng.choice([1, 1, 64, 100]),
-        "sharding": sharding,
     }
-    return [KVLayout.from_parts("m", parts, rank=rank, **how) for rank in range(sharding.ranks)]
+    return rank_layouts(parts, sharding, **how)

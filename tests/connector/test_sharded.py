@@ -6,7 +6,7 @@ import pytest
 
 from kvtransfer import Connector, KVLayout, PagedCache, Part, Readers, Sharding, Ticket, errors
 from tests import configs
-from tests.cells import gqa
+from tests.cells import gqa, rank_layouts
 from tests.ranks import RankProcess, holds, shuffled_tables
 from tests.waiting import wait_until
 
@@ -75,8 +75,8 @@ def test_pipeline_stages_with_dcp_skip_no_layer(tmp_path, deploy, transport):
 
 @pytest.mark.parametrize("slow_rank", ["finishes", "dies"])
 def test_a_pull_completes_once_after_the_slowest_rank(opened, transport, slow_rank):
-    parts, sharding = gqa(heads=4), Sharding(tp=4)
-    layouts = [KVLayout.from_parts("m", parts, sharding=sharding, rank=rank) for rank in range(4)]
+    parts = gqa(heads=4)
+    layouts = rank_layouts(parts, Sharding(tp=4))
     sources = [opened(RankProcess(layout, 40)) for layout in layouts]
     # This reader wants heads 0 and 1, and so no byte of the slow rank's.
     layout = KVLayout.from_parts("m", parts, sharding=Sharding(tp=2))

@@ -5,15 +5,13 @@ import random
 import pytest
 import torch
 
-from kvtransfer import Connector, KVLayout, PagedCache, Readers, Sharding, Ticket
-from tests.cells import Rank, Truth, gqa
+from kvtransfer import Connector, PagedCache, Readers, Sharding, Ticket
+from tests.cells import Rank, Truth, gqa, rank_layouts
 from tests.kernels.test_convert import from_fp8
 
 
 def ranks(parts, tp=1, **how):
-    return [
-        KVLayout.from_parts("m", parts, sharding=Sharding(tp=tp), rank=n, **how) for n in range(tp)
-    ]
+    return rank_layouts(parts, Sharding(tp=tp), **how)
 
 
 @pytest.fixture

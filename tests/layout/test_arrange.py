@@ -6,7 +6,7 @@ import torch
 from kvtransfer import Group, KVLayout, PagedCache, Sharding
 from kvtransfer.errors import LayoutError
 from kvtransfer.rpc.codec import layout_from_proto, layout_to_proto
-from tests.cells import gqa, mla
+from tests.cells import gqa, mla, rank_layouts
 
 SIZES = {"l": 3, "p": 2, "b": 5, "n": 4, "h": 6, "d": 7}
 PARTS = gqa(SIZES["l"], SIZES["h"], SIZES["d"])
@@ -42,10 +42,7 @@ def test_transposed_keys_and_padded_pages():
     ],
 )
 def test_heads_by_rank(sharding, heads):
-    layouts = [
-        KVLayout.from_parts("m", gqa(heads=4), sharding=sharding, rank=rank)
-        for rank in range(sharding.ranks)
-    ]
+    layouts = rank_layouts(gqa(heads=4), sharding)
     assert [at.planes[0].heads for at in layouts] == [range(*span) for span in heads]
 
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from kvtransfer import KVLayout, Part, Sharding
+from kvtransfer import Part, Sharding
 from kvtransfer.errors import (
     CorruptDataError,
     IncompatibleLayoutsError,
@@ -12,13 +12,11 @@ from kvtransfer.errors import (
     ModelMismatchError,
 )
 from kvtransfer.plan import Copy, Planner, Runs, Selection, block_tables, check_tables
-from tests.cells import gqa, mla
+from tests.cells import gqa, mla, rank_layouts
 
 
 def ranks(parts, block_size=16, order="nhd", **sharding):
-    sharding = Sharding(**sharding)
-    how = {"block_size": block_size, "order": order, "sharding": sharding}
-    return [KVLayout.from_parts("m", parts, rank=rank, **how) for rank in range(sharding.ranks)]
+    return rank_layouts(parts, Sharding(**sharding), block_size=block_size, order=order)
 
 
 def opaque(layouts, name="amx"):

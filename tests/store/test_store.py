@@ -23,17 +23,14 @@ from kvtransfer import (
     errors,
 )
 from kvtransfer.store.pools import MOST_POOLS
-from tests.cells import Rank, Truth, gqa, mla
+from tests.cells import Rank, Truth, gqa, mla, rank_layouts
 from tests.ranks import write
 from tests.store.stores import ENTRY_BYTES, LAYOUT, User, store, tokens
 from tests.waiting import wait_until
 
 
 def deployment(opened, parts, length, sharding, **arrangement):
-    layouts = (
-        KVLayout.from_parts("m", parts, sharding=sharding, rank=rank, **arrangement)
-        for rank in range(sharding.ranks)
-    )
+    layouts = rank_layouts(parts, sharding, **arrangement)
     ranks = [Rank(random.Random(number), at, length) for number, at in enumerate(layouts)]
     return [(rank, opened(Connector(rank.cache, listen="127.0.0.1:0"))) for rank in ranks]
 
