@@ -1,25 +1,17 @@
 """docker-compose.yml, as Compose reads it, run without Docker."""
 
 import shutil
-import stat
 
 import pytest
 
 from tests.checkpoints import random_prompt, reference_tokens
 from tests.cluster import START_SECONDS, Router
-from tests.deploy.manifests import STACKS, compose, of_service
+from tests.deploy.manifests import STACKS, compose
+from tests.deploy.project import Project, await_health
 from tests.load import Load
 from tests.waiting import wait_until
 
 pytestmark = pytest.mark.deploy
-
-DOTENV = {
-    "KVTRANSFER_MODEL": "/cache/model",
-    "KVTRANSFER_TRANSPORT": "zmq",
-    "WORKER_CPUS": 1.5,
-    "WORKER_MEMORY": "64m",
-    "STORE_MEMORY": "256m",
-}
 
 
 @pytest.mark.parametrize("stack", STACKS)
@@ -39,29 +31,6 @@ def test_gpu_workers_get_what_local_and_ucx_need(stack, role, tmp_path):
     [gpus] = worker["deploy"]["resources"]["reservations"]["devices"]
     assert (gpus["capabilities"], gpus["count"]) == (["gpu"], -1)
     assert not {"cpus", "mem_limit"} & worker.keys()
-
-
-class Project:
-    def __init__(self, runtime, **dotenv):
-        self._runtime, self._services = runtime, compose("cpu", runtime.folder, **DOTENV | dotenv)
-
-    def start(self, name):
-        container = self._runtime.start(name, of_service(self._services[name]))
-        kind, *check = self._services[name].get("healthcheck", {"test": ["CMD"]})["test"]
-        assert kind == "CMD"
-        container.healthy = lambda: container.succeeds(check)
-        return container
-
-    def make_token(self):
-        self.start("token").await_end()
-        path = self._runtime.volume("token") / "token"
-        assert stat.S_IMODE(path.stat().st_mode) == 0o600
-        return path.read_text().strip()
-
-
-def await_health(*containers):
-    for container in containers:
-        wait_until(container.healthy, START_SECONDS, every=0.25)
 
 
 def test_it_starts_in_any_order_serves_and_scales_under_load(runtime, model, talks):

@@ -20,7 +20,7 @@ from tests.cluster import START_SECONDS, Process, Router
 from tests.deploy.containers import Runtime
 from tests.deploy.image import ROOT
 from tests.deploy.manifests import compose, named, with_components
-from tests.deploy.test_compose import Project, await_health
+from tests.deploy.project import Project, await_health
 from tests.waiting import wait_until
 
 pytestmark = pytest.mark.deploy
