@@ -51,6 +51,7 @@ def test_the_source_hashes_every_byte_that_was_pulled(pair, monkeypatch, transpo
     pull, cache, tables = pair(dtype, verify_checksums=True)
     receipt = pull()
     assert (receipt.transport, receipt.bytes) == (transport, sum(hashed))
+    assert receipt.converted == (dtype != "bfloat16")
     assert receipt.converted or holds(cache, tables, range(TOKENS))
 
 
