@@ -110,14 +110,3 @@ class QuarantinedError(KVTransferError):
     """
 
     reason = "quarantined"
-
-
-def kinds(base: type[KVTransferError]) -> list[type[KVTransferError]]:
-    """An error's class, and all that derive from it."""
-    return [base, *(kind for child in base.__subclasses__() for kind in kinds(child))]
-
-
-def from_reason(reason: str, message: str) -> KVTransferError:
-    """Rebuild a peer's error. A reason from a newer release gives the base class."""
-    named = (kind for kind in kinds(KVTransferError) if kind.reason == reason)
-    return next(named, KVTransferError)(message)

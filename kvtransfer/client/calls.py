@@ -52,7 +52,7 @@ class Calls:
         return self._named.Abandon(request, timeout=self._timeout, metadata=metadata(self._trust))
 
     def offer_cached(self, prompt: Prompt | Sequence[int], timeout: float) -> Any:
-        request = _encode(Prompt.of(prompt))
+        request = worker_pb2.OfferCachedRequest(prompt=_encode(Prompt.of(prompt)))
         return self._worker.OfferCached(request, timeout=timeout, metadata=metadata(self._trust))
 
     def prefill(

@@ -63,7 +63,9 @@ class _Calls:
         return getattr(self._stub, method)(request, timeout=timeout, metadata=metadata(self._trust))
 
     def lookup(self, prompt: _Prompt, timeout: float) -> Any:
-        return self._start("Lookup", pb.Keys(keys=b"".join(self._form.keys(prompt))), timeout)
+        return self._start(
+            "Lookup", pb.LookupRequest(keys=b"".join(self._form.keys(prompt))), timeout
+        )
 
     def put(self, prompt: _Prompt, ticket: Ticket, timeout: float) -> Any:
         sent = prompt_to_proto(Prompt.of(prompt))
@@ -77,7 +79,7 @@ class _Calls:
 
     def delete(self, prompt: _Prompt, start: int, timeout: float) -> Any:
         keys = self._form.keys(prompt)[_checked(start, prompt) // ENTRY_TOKENS :]
-        return self._start("Delete", pb.Keys(keys=b"".join(keys)), timeout)
+        return self._start("Delete", pb.DeleteRequest(keys=b"".join(keys)), timeout)
 
     def stats(self, timeout: float) -> Any:
         return self._start("Stats", pb.StatsRequest(), timeout)

@@ -204,7 +204,7 @@ class WorkerInfo:
     """By the error's reason."""
     fallbacks: Mapping[str, int]
     """Peers for which `auto` passed over a transport, by that transport's name."""
-    instance: str
+    incarnation: str
     """Drawn anew each time the worker starts, and the same at each of its addresses."""
     max_requests: int
     allow_lossy: bool

@@ -1,6 +1,7 @@
 """The public face of a cache: offer its blocks to others, and pull into it from them."""
 
 import logging
+import secrets
 import socket
 import threading
 from collections.abc import Mapping, Sequence
@@ -21,7 +22,7 @@ from kvtransfer.plan import Blocks, block_tables
 from kvtransfer.rpc import shortcut
 from kvtransfer.rpc.channel import PEER_TIMEOUT
 from kvtransfer.rpc.server import Server, Service
-from kvtransfer.rpc.ticket import Source, Ticket
+from kvtransfer.rpc.ticket import Ticket
 from kvtransfer.rpc.trust import Address, Trust
 from kvtransfer.rpc.v1 import connector_pb2 as pb
 from kvtransfer.transport import Site
@@ -50,8 +51,9 @@ class Connector:
         threads: For copies in host memory. Defaults to the cores, up to 8.
         peer_timeout: Seconds of silence after which a peer is given up.
         lease_ttl: Seconds for which a lease outlives its last renewal.
-        services: More gRPC services for the same port.
     """
+
+    _services: Sequence[Service] = ()
 
     def __init__(
         self,
@@ -68,7 +70,6 @@ class Connector:
         threads: int | None = None,
         peer_timeout: float = PEER_TIMEOUT,
         lease_ttl: float = PEER_TIMEOUT,
-        services: Sequence[Service] = (),
     ) -> None:
         check_transport(transport)
         if not (0 < peer_timeout < 1e6 and 0 < lease_ttl < 1e6):
@@ -94,7 +95,7 @@ class Connector:
                 self._routes.start(None)
             else:
                 leases = Service(pb.DESCRIPTOR.services_by_name["Connector"], self._lessor)
-                server = self._server = Server(bind, trust, [leases, *services])
+                server = self._server = Server(bind, trust, [leases, *self._services])
                 opened.callback(server.stop)
                 data = Address(bind.host, data_port)
                 chunks = ChunkServer(
@@ -125,11 +126,6 @@ class Connector:
         return str(self._address) if self._address else None
 
     @property
-    def source(self) -> Source | None:
-        """Its part of every ticket, but for the lease and the signature, if it listens."""
-        return self._lessor.source(self._address) if self._address else None
-
-    @property
     def leases(self) -> int:
         """How many offers are not done yet."""
         return len(self._lessor)
@@ -145,22 +141,28 @@ class Connector:
         blocks: Blocks,
         *,
         filled: int | None = None,
-        lease: bytes | None = None,
         timeout: float = _TIMEOUT,
     ) -> Offer:
         """Lease the blocks that hold a prompt's KV to whoever brings the offer's ticket.
 
         `filled` says how many tokens are written so far, if not all; see `Offer.advance`.
-        However often it is renewed, the lease ends after `timeout` seconds.
-        A scheduler that must write the ticket before its ranks answer names the `lease` itself,
-        with 16 random bytes that it never uses again.
-        """
+        However often it is renewed, the lease ends after `timeout` seconds."""
+        return self._offer(secrets.token_bytes(16), prompt, blocks, filled, timeout)
+
+    def _offer(
+        self,
+        lease: bytes,
+        prompt: Prompt | Sequence[int],
+        blocks: Blocks,
+        filled: int | None = None,
+        timeout: float = _TIMEOUT,
+    ) -> Offer:
         if self._address is None or self._closed.is_set():
             raise ConfigError("only an open connector with a `listen` address can offer")
         filled = len(prompt) if filled is None else filled
         if not 0 <= filled <= len(prompt):
             raise InvalidRequestError(f"cannot fill {filled} of {len(prompt)} offered tokens")
-        offer = self._lessor.offer(self._address, prompt, blocks, timeout, lease)
+        offer = self._lessor.offer(self._address, lease, prompt, blocks, timeout)
         offer.advance(filled)
         if self._closed.is_set():  # Since we looked, and perhaps too early to revoke this one.
             offer.revoke()
@@ -211,11 +213,6 @@ class Connector:
     def release(self, ticket: Ticket) -> None:
         """Give back a ticket that will not be pulled, so that its source frees it at once."""
         self._puller.release(ticket)
-
-    def drain(self) -> None:
-        """Fail gRPC health checks from now on. Offers and pulls go on as before."""
-        if self._server:
-            self._server.drain()
 
     def close(self) -> None:
         """Revokes the offers, and cancels and drains the pulls."""

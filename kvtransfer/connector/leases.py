@@ -37,7 +37,7 @@ class State(StrEnum):
 @dataclass(eq=False)
 class Lease:
     id: bytes
-    prompt: bytes
+    prompt_digest: bytes
     tokens: int
     tables: Sequence[Ints]
     deadline: float
@@ -86,7 +86,7 @@ class LeaseTable:
         if not pull or not 0 <= reader < readers:
             raise InvalidRequestError(f"a claim needs a pull id and a reader below {readers}")
         lease = self._held(lease_id, now)
-        check_binding((self._model, lease.prompt), binding)
+        check_binding((self._model, lease.prompt_digest), binding)
         taken = lease.pull and (lease.pull, lease.readers) != (pull, readers)
         if taken or reader in lease.claimed or reader in lease.left:
             raise TicketReplayedError("the ticket was already claimed; it is good for one pull")

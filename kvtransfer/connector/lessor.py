@@ -73,10 +73,10 @@ class Lessor:
     def offer(
         self,
         address: Address,
+        lease_id: bytes,
         prompt: Prompt | Sequence[int],
         blocks: Blocks,
         timeout: float,
-        lease_id: bytes | None = None,
     ) -> Offer:
         layout, tokens, digest = self._cache.layout, len(prompt), digest_of(prompt)
         if not 0 < tokens <= MAX_TOKENS:
@@ -88,7 +88,7 @@ class Lessor:
             layout, self._cache.blocks, blocks, range(tokens), tokens - 1, self._cache.sharing
         )
         deadline = time.monotonic() + timeout
-        lease = Lease(lease_id or secrets.token_bytes(16), digest, tokens, tables, deadline)
+        lease = Lease(lease_id, digest, tokens, tables, deadline)
         ended = Future[str]()
         if self._endings.setdefault(lease.id, ended) is not ended:
             raise InvalidRequestError("that lease is in use; draw a new one for each offer")
@@ -143,11 +143,11 @@ class Lessor:
     def Describe(self, request: pb.DescribeRequest, context: object) -> pb.Description:
         return self.description
 
-    def Connect(self, request: pb.ConnectRequest, context: object) -> pb.Endpoint:
-        return pb.Endpoint(message=self._routes.endpoint(request.transport, request.named))
+    def Connect(self, request: pb.ConnectRequest, context: object) -> pb.ConnectReply:
+        return pb.ConnectReply(endpoint=self._routes.endpoint(request.transport, request.named))
 
     def Claim(self, request: pb.ClaimRequest, context: object) -> pb.ClaimReply:
-        reader, binding = request.reader, (request.model, request.prompt)
+        reader, binding = request.reader, (request.model, request.prompt_digest)
         with self._leases() as table:
             claim = self._lease_id(reader), reader.pull, reader.index, request.readers, binding
             lease = table.claim(*claim, time.monotonic())

@@ -86,7 +86,7 @@ class Peer:
 
     def _endpoint(self, transport: str, named: bool) -> bytes:
         request = pb.ConnectRequest(transport=transport, named=named)
-        return self.call("Connect", request, pb.Endpoint).message
+        return self.call("Connect", request, pb.ConnectReply).endpoint
 
     def _take_shortcut(self, described: pb.Description) -> None:
         if self.transport == "local" and described.HasField("shortcut"):

@@ -50,13 +50,13 @@ class Receipt:
 
 @dataclass(frozen=True)
 class Readers:
-    """The ranks of a sharded destination, which share one pull. Give each the same `pull`."""
+    """The ranks of a sharded destination, which share one pull. Give each the same value."""
 
-    pull: bytes
+    pull_id: bytes
     count: int
 
     def __post_init__(self) -> None:
-        if not 1 <= len(self.pull) <= 64 or not 1 <= self.count < 1 << 16:
+        if not 1 <= len(self.pull_id) <= 64 or not 1 <= self.count < 1 << 16:
             raise InvalidRequestError("readers need a pull id of 1 to 64 bytes, and a count")
 
     @classmethod

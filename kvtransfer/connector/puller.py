@@ -79,7 +79,7 @@ class Puller:
         self, order: Order, outcome: Outcome, fence: torch.cuda.Event | None, began: float
     ) -> Receipt:
         order.ticket.check_trusted(self._trust)
-        order.ticket.check_matches(self._cache.layout.model, order.prompt)
+        order.ticket.check_matches(self._cache.layout.model, order.prompt_digest)
         with self._peers.use(order.ticket.sources) as peers:
             if strangers := [peer for peer in peers if not peer.connected]:
                 self._connect(strangers, order.ticket, outcome)
@@ -104,7 +104,7 @@ class Puller:
     def _clean_up(self, order: Order, outcome: Outcome) -> None:
         # A replay has given back any share that it got, and must not end the first pull's.
         if not isinstance(outcome.announced.result(), Receipt | TicketReplayedError):
-            self.release(order.ticket, order.readers.pull, order.rank)
+            self.release(order.ticket, order.readers.pull_id, order.rank)
         self._deadlines.pop(outcome, None)
 
     def renew(self, ticket: Ticket) -> None:

@@ -54,8 +54,8 @@ class Order:
     """What one destination rank was asked to pull."""
 
     ticket: Ticket
-    prompt: bytes
-    """The digest of the prompt that the reader believes it pulls."""
+    prompt_digest: bytes
+    """Of the prompt that the reader believes it pulls."""
     length: int
     tokens: range
     tables: Sequence[Ints]
@@ -99,7 +99,7 @@ class Reading:
         self._order, self._outcome, self._threads = order, outcome, threads
         self._verifies = verify
         self._shares = [
-            _Share(rank, peers[rank], reader_of(source, order.readers.pull, order.rank))
+            _Share(rank, peers[rank], reader_of(source, order.readers.pull_id, order.rank))
             for rank, source in enumerate(order.ticket.sources)
         ]
         self._interval = min(_RENEW_SECONDS, order.ticket.ttl / 4, peers[0].timeout / 4)
@@ -149,7 +149,7 @@ class Reading:
             reader=share.reader,
             readers=order.readers.count,
             model=order.ticket.model,
-            prompt=order.prompt,
+            prompt_digest=order.prompt_digest,
         )
         self._outcome.check()
         reply = share.peer.call("Claim", request, pb.ClaimReply)

@@ -16,9 +16,10 @@ from contextlib import suppress
 from google.protobuf import message_factory
 from google.protobuf.message import DecodeError, Message
 
-from kvtransfer.errors import KVTransferError, PeerUnavailableError, from_reason
+from kvtransfer.errors import KVTransferError, PeerUnavailableError
 from kvtransfer.rpc.channel import MAX_MESSAGE_BYTES
 from kvtransfer.rpc.server import Service
+from kvtransfer.rpc.status import from_reason
 from kvtransfer.rpc.v1 import connector_pb2 as pb
 
 SUPPORTED = sys.platform == "linux"

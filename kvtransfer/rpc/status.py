@@ -21,6 +21,17 @@ _CODES: dict[type, StatusCode] = {
 }
 
 
+def kinds(base: type[errors.KVTransferError]) -> list[type[errors.KVTransferError]]:
+    """An error's class, and all that derive from it."""
+    return [base, *(kind for child in base.__subclasses__() for kind in kinds(child))]
+
+
+def from_reason(reason: str, message: str) -> errors.KVTransferError:
+    """Rebuild a peer's error. A reason from a newer release gives the base class."""
+    named = (kind for kind in kinds(errors.KVTransferError) if kind.reason == reason)
+    return next(named, errors.KVTransferError)(message)
+
+
 def abort(context: grpc.ServicerContext, error: errors.KVTransferError) -> NoReturn:
     context.set_trailing_metadata(((_REASON, error.reason),))
     context.abort(next(_CODES[kind] for kind in type(error).__mro__ if kind in _CODES), str(error))
@@ -38,7 +49,7 @@ def typed_errors(peer: object) -> Iterator[None]:
 def _rebuild(failed: Any, peer: object) -> errors.KVTransferError:
     for key, value in failed.trailing_metadata() or ():
         if key == _REASON:
-            return errors.from_reason(value, failed.details())
+            return from_reason(value, failed.details())
     if failed.code() == StatusCode.DEADLINE_EXCEEDED:
         return errors.PeerUnavailableError(f"{peer} did not answer in time")
     if failed.code() == StatusCode.RESOURCE_EXHAUSTED:

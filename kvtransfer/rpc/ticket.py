@@ -36,7 +36,7 @@ class Ticket:
     """Small and serialisable: send `bytes(ticket)`, and read it with `Ticket.from_bytes`."""
 
     model: str
-    prompt: bytes = field(repr=False)
+    prompt_digest: bytes = field(repr=False)
     tokens: int
     sources: tuple[Source, ...]
 
@@ -52,12 +52,12 @@ class Ticket:
         if not tickets:
             raise InvalidTicketError("there are no tickets to merge")
         for ticket in tickets:
-            ticket.check_matches(tickets[0].model, tickets[0].prompt)
+            ticket.check_matches(tickets[0].model, tickets[0].prompt_digest)
         sources = dict.fromkeys(source for ticket in tickets for source in ticket.sources)
         return replace(tickets[0], sources=tuple(sources))
 
-    def check_matches(self, model: str, prompt: bytes) -> None:
-        check_binding((self.model, self.prompt), (model, prompt))
+    def check_matches(self, model: str, prompt_digest: bytes) -> None:
+        check_binding((self.model, self.prompt_digest), (model, prompt_digest))
 
     def signed(self, trust: Trust) -> "Ticket":
         if not (tokens := trust.tokens):
@@ -86,7 +86,7 @@ class Ticket:
         return hmac.digest(token.encode(), bytes(alone), "sha256")
 
     def to_proto(self) -> pb.Ticket:
-        message = pb.Ticket(model=self.model, prompt=self.prompt, tokens=self.tokens)
+        message = pb.Ticket(model=self.model, prompt_digest=self.prompt_digest, tokens=self.tokens)
         for source in self.sources:
             message.sources.add(**{**vars(source), "address": str(source.address)})
         return message
@@ -107,7 +107,7 @@ class Ticket:
             )
         except ConfigError as error:
             raise InvalidTicketError(f"the ticket is malformed: {error}") from None
-        return cls(message.model, message.prompt, message.tokens, sources)
+        return cls(message.model, message.prompt_digest, message.tokens, sources)
 
     def __bytes__(self) -> bytes:
         return self.to_proto().SerializeToString(deterministic=True)

@@ -22,10 +22,10 @@ from kvtransfer.errors import (
     OverloadedError,
     PeerUnavailableError,
     TransportUnavailableError,
-    from_reason,
 )
 from kvtransfer.plan import Move
 from kvtransfer.rpc.codec import ints_to_bytes
+from kvtransfer.rpc.status import from_reason
 from kvtransfer.rpc.trust import Address
 from kvtransfer.rpc.v1 import transport_pb2 as pb
 from kvtransfer.rpc.v1.connector_pb2 import DataPort

@@ -17,7 +17,8 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from kvtransfer import Receipt
-from kvtransfer.errors import KVTransferError, QuarantinedError, TransferError, kinds
+from kvtransfer.errors import KVTransferError, QuarantinedError, TransferError
+from kvtransfer.rpc.status import kinds
 from kvtransfer.transport import TRANSPORTS
 from kvtransfer_services.monitor import Monitor, Page
 

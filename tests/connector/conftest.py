@@ -11,10 +11,10 @@ TOKENS, TABLES = list(range(40)), [[3, 1, 2]]
 def make_source(opened):
     """The blocks of TABLES hold the KV of TOKENS."""
 
-    def make(device="cpu", **options):
+    def make(device="cpu", kind=Connector, **options):
         cache = PagedCache.allocate(KVLayout.from_parts("m", gqa()), 4, device)
         write(cache, TABLES, range(len(TOKENS)))
-        return opened(Connector(cache, **{"listen": "127.0.0.1:0", **options}))
+        return opened(kind(cache, **{"listen": "127.0.0.1:0", **options}))
 
     return make
 

@@ -73,7 +73,9 @@ def peer_of(opened):
 def test_too_large_a_call(make_source, peer_of):
     peer = peer_of(make_source())
     with pytest.raises(errors.InvalidRequestError, match="larger than max"):
-        peer.call("Claim", pb.ClaimRequest(prompt=bytes(server.MAX_REQUEST_BYTES)), pb.ClaimReply)
+        peer.call(
+            "Claim", pb.ClaimRequest(prompt_digest=bytes(server.MAX_REQUEST_BYTES)), pb.ClaimReply
+        )
     assert peer.call("Describe", pb.DescribeRequest(), pb.Description).blocks == 4
 
 

@@ -80,7 +80,9 @@ def test_a_replay_does_not_disturb_the_first_pull(make_source, make_reader, tran
 @pytest.mark.parametrize("forged", [False, True])
 def test_a_ticket_with_another_prompt_gives_no_kv(make_source, make_reader, other, forged):
     offer, reader = make_source().offer(TOKENS, TABLES), make_reader()
-    ticket = replace(offer.ticket, prompt=Prompt.of(other).digest) if forged else offer.ticket
+    ticket = (
+        replace(offer.ticket, prompt_digest=Prompt.of(other).digest) if forged else offer.ticket
+    )
     with pytest.raises(errors.PromptMismatchError):
         reader.pull(ticket, other, TABLES).result()
     assert untouched(reader) and offer.wait(5) == "released"

@@ -13,6 +13,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection_pb2
 
 from kvtransfer import Trust, errors
+from kvtransfer.connector.hosted import HostedConnector
 from kvtransfer.rpc.v1 import connector_pb2 as pb
 from kvtransfer.rpc.v1 import transport_pb2
 from kvtransfer.transport.chunk_client import ChunkClient, ChunkLink
@@ -63,7 +64,7 @@ def test_a_passing_error_does_not_keep_the_old_token(tmp_path, monkeypatch):
 
 
 def test_health_fails_during_a_drain_and_kv_still_moves(make_source, make_reader):
-    source = make_source()
+    source = make_source(kind=HostedConnector)
     source.drain()
     with grpc.insecure_channel(source.address) as channel:
         health = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest())

@@ -69,7 +69,7 @@ def test_a_reader_that_asks_for_anything(fuzz, fence, opened, name):
     )
     port, offer = source._routes._chunks, source.offer(range(TOKENS), TABLE)
     reader = reader_of(offer.ticket.sources[0], b"pull")
-    claim = {"readers": 1, "model": "m", "prompt": offer.ticket.prompt}
+    claim = {"readers": 1, "model": "m", "prompt_digest": offer.ticket.prompt_digest}
     source._lessor.Claim(connector_pb2.ClaimRequest(reader=reader, **claim), None)
     state = layout.groups[0].state
     valid = transport_pb2.ChunkRequest(
@@ -162,7 +162,7 @@ def overstating(method, reply):
 
 def garbling(method, reply):
     if method == "Connect":
-        reply.message += b"\xff"
+        reply.endpoint += b"\xff"
 
 
 @pytest.mark.parametrize("lie", [overstating, garbling])

@@ -34,7 +34,7 @@ def test_tickets(fuzz):
         ticket = Ticket.from_bytes(mutate.wire(rng, genuine.to_proto()))
         assert Ticket.from_bytes(bytes(ticket)) == ticket
         ticket.check_trusted(trust)
-        assert (ticket.model, ticket.prompt, ticket.tokens) == ("model", b"p" * 32, 40)
+        assert (ticket.model, ticket.prompt_digest, ticket.tokens) == ("model", b"p" * 32, 40)
         assert set(ticket.sources) <= set(genuine.sources)
         return "trusted"
 
@@ -95,7 +95,7 @@ def test_calls_over_the_shortcut(fuzz, opened):
     def case(rng):
         offer = source.offer(range(40), [3, 1, 2])
         reader = reader_of(offer.ticket.sources[0], b"pull")
-        claim = {"readers": 1, "model": "m", "prompt": offer.ticket.prompt}
+        claim = {"readers": 1, "model": "m", "prompt_digest": offer.ticket.prompt_digest}
         calls = {"Claim": connector_pb2.ClaimRequest(reader=reader, **claim), "Confirm": reader}
         calls |= {"Renew": connector_pb2.RenewRequest(reader=reader), "Release": reader}
         answered = 0

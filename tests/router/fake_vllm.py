@@ -33,7 +33,11 @@ class FakeVllm:
             for r in range(tp)
         )
         self._options = {"role": options.pop("says", role), "layout": first, "other_ranks": others}
-        self._options |= {"instance": uuid.uuid4().hex, "max_requests": 256, "allow_lossy": False}
+        self._options |= {
+            "incarnation": uuid.uuid4().hex,
+            "max_requests": 256,
+            "allow_lossy": False,
+        }
         self._options |= {"max_model_len": MAX_MODEL_LEN} | options
         self.reset()
 

@@ -42,7 +42,7 @@ class FakeWorker:
             Service(connector_pb2.DESCRIPTOR.services_by_name["Connector"], self),
         ]
         self.server = Server(Address(host, port), Trust(options.pop("token", None)), services)
-        self._options = {"instance": uuid.uuid4().hex, "max_requests": 256, "allow_lossy": False}
+        self._options = {"incarnation": uuid.uuid4().hex, "max_requests": 256, "allow_lossy": False}
         self._options |= {"max_model_len": MAX_MODEL_LEN} | options
         self.address = str(Address(host, self.server.port))
         self.server.start()

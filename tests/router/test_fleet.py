@@ -160,7 +160,7 @@ def test_workers_that_answer_outlast_their_name(stage, records):
 def test_a_worker_with_an_address_in_each_family_counts_once(stage, records):
     port = stage.enter_context(reserved_port())
     records[:] = ["127.0.0.1", "::1"]
-    first, _ = (stage.worker("decode", host=host, port=port, instance="one") for host in records)
+    first, _ = (stage.worker("decode", host=host, port=port, incarnation="one") for host in records)
     router = stage.router(decode=[f"workers.test:{port}"])
     wait_until(lambda: router.states() == ["ready", "duplicate"])
     first.server.stop()

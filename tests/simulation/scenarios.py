@@ -102,7 +102,8 @@ def cluster(seed):
         tokens += random.choices(range(40), k=random.randrange(1, 14))
         prefix = holder = None
         if random.random() < 0.2:
-            holder = Stream(random.choice(decodes), "OfferCached", prompt_to_proto(Prompt(tokens)))
+            request = pb.OfferCachedRequest(prompt=prompt_to_proto(Prompt(tokens)))
+            holder = Stream(random.choice(decodes), "OfferCached", request)
             prefix = _first(perhaps_cancelled(holder))
         prefill = perhaps_cancelled(_prefill(random.choice(prefills), tokens, prefix))
         if event := _first(prefill):

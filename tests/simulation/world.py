@@ -117,7 +117,7 @@ class Blocks(BlockPool):
                 self.memory.free(block, cached=block in self._key_of)
 
 
-class Connector(product.connector.Connector):
+class Connector(product.module("connector.hosted").HostedConnector):
     def pull(self, ticket, prompt, blocks, *, rank=0, **options):
         def check(pull):
             confirmed = {(source.lease, rank) for source in ticket.sources}
@@ -214,7 +214,7 @@ _kernel = Kernel(1)
 logging.basicConfig(handlers=[_Errors()])
 network.Agent.check_write = staticmethod(check_write)
 product.connector.kernel_for = lambda *_: _kernel
-product.worker.Connector = Connector
+product.worker.HostedConnector = Connector
 product.engine.load, product.engine.BlockPool = _load, _blocks
 product.engine.limits_of = lambda *_: Limits(VOCABULARY, MAX_LENGTH, (), "")
 product.engine.resolve = lambda settings: SimpleNamespace(

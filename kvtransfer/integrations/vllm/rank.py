@@ -8,7 +8,8 @@ from typing import Any
 
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransferResults
 
-from kvtransfer.connector import Connector, Offer, Pull
+from kvtransfer.connector import Offer, Pull
+from kvtransfer.connector.hosted import HostedConnector
 from kvtransfer.errors import KVTransferError
 from kvtransfer.integrations.vllm.layouts import Translation
 from kvtransfer.integrations.vllm.messages import Introduction, Orders, Report
@@ -23,7 +24,7 @@ log = logging.getLogger(__name__)
 class Rank:
     def __init__(self, config: Any, settings: Settings, cache: Translation, rank: int) -> None:
         self._cache, self._rank, address = cache, rank, settings.address(config, rank)
-        self._connector = Connector(
+        self._connector = HostedConnector(
             cache.cache,
             listen=str(address) if settings.offers(config) else None,
             advertise_host=settings.advertised(config),
@@ -68,7 +69,7 @@ class Rank:
         for order in orders.offers:
             try:
                 tables = self._cache.tables(order.tables)
-                offer = self._connector.offer(order.prompt, tables, lease=order.lease)
+                offer = self._connector.offer_under(order.lease, order.prompt, tables)
             except KVTransferError as error:
                 log.warning("could not offer %d tokens: %s", len(order.prompt), error)
                 self._report.ended.append((order.lease, "revoked"))

@@ -36,7 +36,7 @@ class Scheduler:
         self, config: Any, settings: Settings, manager: Any, ranks: Sequence[Introduction]
     ) -> None:
         self._config, self._settings, self._pool = config, settings, manager.block_pool
-        self._layouts, self._instance = [rank.layout for rank in ranks], secrets.token_hex(16)
+        self._layouts, self._incarnation = [rank.layout for rank in ranks], secrets.token_hex(16)
         self._role, trust = _ROLES[config.kv_transfer_config.kv_role], Trust.from_environment()
         self._prompts, self._requests, self._computed = Prompts(config), 0, 0
         self._tickets: dict[str, Ticket | None] = {}
@@ -134,7 +134,7 @@ class Scheduler:
             tokens_pulled=sum(pulled.values()) - pulled.get("store", 0),
             pull_failures=totals("pull_failures"),
             fallbacks=totals("fallbacks"),
-            instance=self._instance,
+            incarnation=self._incarnation,
             max_requests=max(2 * self._config.scheduler_config.max_num_seqs, _FEWEST_REQUESTS),
             allow_lossy=self._settings.allow_lossy,
             store=dict.fromkeys(_STORE_EVENTS, 0) | totals("store") if self.stored else {},

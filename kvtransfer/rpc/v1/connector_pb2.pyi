@@ -7,16 +7,16 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Ticket(_message.Message):
-    __slots__ = ("model", "prompt", "tokens", "sources")
+    __slots__ = ("model", "prompt_digest", "tokens", "sources")
     MODEL_FIELD_NUMBER: _ClassVar[int]
-    PROMPT_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_DIGEST_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     SOURCES_FIELD_NUMBER: _ClassVar[int]
     model: str
-    prompt: bytes
+    prompt_digest: bytes
     tokens: int
     sources: _containers.RepeatedCompositeFieldContainer[Source]
-    def __init__(self, model: _Optional[str] = ..., prompt: _Optional[bytes] = ..., tokens: _Optional[int] = ..., sources: _Optional[_Iterable[_Union[Source, _Mapping]]] = ...) -> None: ...
+    def __init__(self, model: _Optional[str] = ..., prompt_digest: _Optional[bytes] = ..., tokens: _Optional[int] = ..., sources: _Optional[_Iterable[_Union[Source, _Mapping]]] = ...) -> None: ...
 
 class Source(_message.Message):
     __slots__ = ("address", "incarnation", "lease", "ttl", "signature")
@@ -68,11 +68,11 @@ class ConnectRequest(_message.Message):
     named: bool
     def __init__(self, transport: _Optional[str] = ..., named: bool = ...) -> None: ...
 
-class Endpoint(_message.Message):
-    __slots__ = ("message",)
-    MESSAGE_FIELD_NUMBER: _ClassVar[int]
-    message: bytes
-    def __init__(self, message: _Optional[bytes] = ...) -> None: ...
+class ConnectReply(_message.Message):
+    __slots__ = ("endpoint",)
+    ENDPOINT_FIELD_NUMBER: _ClassVar[int]
+    endpoint: bytes
+    def __init__(self, endpoint: _Optional[bytes] = ...) -> None: ...
 
 class Shortcut(_message.Message):
     __slots__ = ("name", "key")
@@ -115,16 +115,16 @@ class Reader(_message.Message):
     def __init__(self, incarnation: _Optional[bytes] = ..., lease: _Optional[bytes] = ..., pull: _Optional[bytes] = ..., index: _Optional[int] = ...) -> None: ...
 
 class ClaimRequest(_message.Message):
-    __slots__ = ("reader", "readers", "model", "prompt")
+    __slots__ = ("reader", "readers", "model", "prompt_digest")
     READER_FIELD_NUMBER: _ClassVar[int]
     READERS_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
-    PROMPT_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_DIGEST_FIELD_NUMBER: _ClassVar[int]
     reader: Reader
     readers: int
     model: str
-    prompt: bytes
-    def __init__(self, reader: _Optional[_Union[Reader, _Mapping]] = ..., readers: _Optional[int] = ..., model: _Optional[str] = ..., prompt: _Optional[bytes] = ...) -> None: ...
+    prompt_digest: bytes
+    def __init__(self, reader: _Optional[_Union[Reader, _Mapping]] = ..., readers: _Optional[int] = ..., model: _Optional[str] = ..., prompt_digest: _Optional[bytes] = ...) -> None: ...
 
 class ClaimReply(_message.Message):
     __slots__ = ("tables", "watermark")

@@ -44,7 +44,7 @@ class ConnectorStub(object):
         self.Connect = channel.unary_unary(
                 '/kvtransfer.v1.Connector/Connect',
                 request_serializer=kvtransfer_dot_rpc_dot_v1_dot_connector__pb2.ConnectRequest.SerializeToString,
-                response_deserializer=kvtransfer_dot_rpc_dot_v1_dot_connector__pb2.Endpoint.FromString,
+                response_deserializer=kvtransfer_dot_rpc_dot_v1_dot_connector__pb2.ConnectReply.FromString,
                 _registered_method=True)
         self.Claim = channel.unary_unary(
                 '/kvtransfer.v1.Connector/Claim',
@@ -128,7 +128,7 @@ def add_ConnectorServicer_to_server(servicer, server):
             'Connect': grpc.unary_unary_rpc_method_handler(
                     servicer.Connect,
                     request_deserializer=kvtransfer_dot_rpc_dot_v1_dot_connector__pb2.ConnectRequest.FromString,
-                    response_serializer=kvtransfer_dot_rpc_dot_v1_dot_connector__pb2.Endpoint.SerializeToString,
+                    response_serializer=kvtransfer_dot_rpc_dot_v1_dot_connector__pb2.ConnectReply.SerializeToString,
             ),
             'Claim': grpc.unary_unary_rpc_method_handler(
                     servicer.Claim,
@@ -206,7 +206,7 @@ class Connector(object):
             target,
             '/kvtransfer.v1.Connector/Connect',
             kvtransfer_dot_rpc_dot_v1_dot_connector__pb2.ConnectRequest.SerializeToString,
-            kvtransfer_dot_rpc_dot_v1_dot_connector__pb2.Endpoint.FromString,
+            kvtransfer_dot_rpc_dot_v1_dot_connector__pb2.ConnectReply.FromString,
             options,
             channel_credentials,
             insecure,

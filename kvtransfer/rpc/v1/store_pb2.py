@@ -26,7 +26,7 @@ from kvtransfer.rpc.v1 import connector_pb2 as kvtransfer_dot_rpc_dot_v1_dot_con
 from kvtransfer.rpc.v1 import worker_pb2 as kvtransfer_dot_rpc_dot_v1_dot_worker__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1dkvtransfer/rpc/v1/store.proto\x12\rkvtransfer.v1\x1a!kvtransfer/rpc/v1/connector.proto\x1a\x1ekvtransfer/rpc/v1/worker.proto\"\x14\n\x04Keys\x12\x0c\n\x04keys\x18\x01 \x01(\x0c\"\x18\n\x06Stored\x12\x0e\n\x06tokens\x18\x01 \x01(\r\"h\n\nPutRequest\x12\x0c\n\x04\x66orm\x18\x01 \x01(\x0c\x12%\n\x06prompt\x18\x02 \x01(\x0b\x32\x15.kvtransfer.v1.Prompt\x12%\n\x06ticket\x18\x03 \x01(\x0b\x32\x15.kvtransfer.v1.Ticket\"P\n\nGetRequest\x12\x0c\n\x04\x66orm\x18\x01 \x01(\x0c\x12%\n\x06prompt\x18\x02 \x01(\x0b\x32\x15.kvtransfer.v1.Prompt\x12\r\n\x05start\x18\x03 \x01(\r\"1\n\x08GetReply\x12%\n\x06ticket\x18\x01 \x01(\x0b\x32\x15.kvtransfer.v1.Ticket\"\x0e\n\x0cStatsRequest\"X\n\tTierStats\x12\x0f\n\x07\x65ntries\x18\x01 \x01(\x04\x12\r\n\x05\x62ytes\x18\x02 \x01(\x04\x12\r\n\x05limit\x18\x03 \x01(\x04\x12\x0c\n\x04hits\x18\x04 \x01(\x04\x12\x0e\n\x06\x65rrors\x18\x05 \x01(\x04\"\xa9\x01\n\nStoreStats\x12\x33\n\x05tiers\x18\x01 \x03(\x0b\x32$.kvtransfer.v1.StoreStats.TiersEntry\x12\x0e\n\x06misses\x18\x02 \x01(\x04\x12\x0e\n\x06leases\x18\x03 \x01(\r\x1a\x46\n\nTiersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\'\n\x05value\x18\x02 \x01(\x0b\x32\x18.kvtransfer.v1.TierStats:\x02\x38\x01\x32\xa5\x02\n\x05Store\x12\x34\n\x06Lookup\x12\x13.kvtransfer.v1.Keys\x1a\x15.kvtransfer.v1.Stored\x12\x37\n\x03Put\x12\x19.kvtransfer.v1.PutRequest\x1a\x15.kvtransfer.v1.Stored\x12\x39\n\x03Get\x12\x19.kvtransfer.v1.GetRequest\x1a\x17.kvtransfer.v1.GetReply\x12\x31\n\x06\x44\x65lete\x12\x13.kvtransfer.v1.Keys\x1a\x12.kvtransfer.v1.Ack\x12?\n\x05Stats\x12\x1b.kvtransfer.v1.StatsRequest\x1a\x19.kvtransfer.v1.StoreStatsb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1dkvtransfer/rpc/v1/store.proto\x12\rkvtransfer.v1\x1a!kvtransfer/rpc/v1/connector.proto\x1a\x1ekvtransfer/rpc/v1/worker.proto\"\x1d\n\rLookupRequest\x12\x0c\n\x04keys\x18\x01 \x01(\x0c\"\x1d\n\x0bLookupReply\x12\x0e\n\x06tokens\x18\x01 \x01(\r\"h\n\nPutRequest\x12\x0c\n\x04\x66orm\x18\x01 \x01(\x0c\x12%\n\x06prompt\x18\x02 \x01(\x0b\x32\x15.kvtransfer.v1.Prompt\x12%\n\x06ticket\x18\x03 \x01(\x0b\x32\x15.kvtransfer.v1.Ticket\"\x1a\n\x08PutReply\x12\x0e\n\x06tokens\x18\x01 \x01(\r\"P\n\nGetRequest\x12\x0c\n\x04\x66orm\x18\x01 \x01(\x0c\x12%\n\x06prompt\x18\x02 \x01(\x0b\x32\x15.kvtransfer.v1.Prompt\x12\r\n\x05start\x18\x03 \x01(\r\"1\n\x08GetReply\x12%\n\x06ticket\x18\x01 \x01(\x0b\x32\x15.kvtransfer.v1.Ticket\"\x1d\n\rDeleteRequest\x12\x0c\n\x04keys\x18\x01 \x01(\x0c\"\x0e\n\x0cStatsRequest\"X\n\tTierStats\x12\x0f\n\x07\x65ntries\x18\x01 \x01(\x04\x12\r\n\x05\x62ytes\x18\x02 \x01(\x04\x12\r\n\x05limit\x18\x03 \x01(\x04\x12\x0c\n\x04hits\x18\x04 \x01(\x04\x12\x0e\n\x06\x65rrors\x18\x05 \x01(\x04\"\xa9\x01\n\nStoreStats\x12\x33\n\x05tiers\x18\x01 \x03(\x0b\x32$.kvtransfer.v1.StoreStats.TiersEntry\x12\x0e\n\x06misses\x18\x02 \x01(\x04\x12\x0e\n\x06leases\x18\x03 \x01(\r\x1a\x46\n\nTiersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\'\n\x05value\x18\x02 \x01(\x0b\x32\x18.kvtransfer.v1.TierStats:\x02\x38\x01\x32\xbe\x02\n\x05Store\x12\x42\n\x06Lookup\x12\x1c.kvtransfer.v1.LookupRequest\x1a\x1a.kvtransfer.v1.LookupReply\x12\x39\n\x03Put\x12\x19.kvtransfer.v1.PutRequest\x1a\x17.kvtransfer.v1.PutReply\x12\x39\n\x03Get\x12\x19.kvtransfer.v1.GetRequest\x1a\x17.kvtransfer.v1.GetReply\x12:\n\x06\x44\x65lete\x12\x1c.kvtransfer.v1.DeleteRequest\x1a\x12.kvtransfer.v1.Ack\x12?\n\x05Stats\x12\x1b.kvtransfer.v1.StatsRequest\x1a\x19.kvtransfer.v1.StoreStatsb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,24 +35,28 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_STORESTATS_TIERSENTRY']._loaded_options = None
   _globals['_STORESTATS_TIERSENTRY']._serialized_options = b'8\001'
-  _globals['_KEYS']._serialized_start=115
-  _globals['_KEYS']._serialized_end=135
-  _globals['_STORED']._serialized_start=137
-  _globals['_STORED']._serialized_end=161
-  _globals['_PUTREQUEST']._serialized_start=163
-  _globals['_PUTREQUEST']._serialized_end=267
-  _globals['_GETREQUEST']._serialized_start=269
-  _globals['_GETREQUEST']._serialized_end=349
-  _globals['_GETREPLY']._serialized_start=351
-  _globals['_GETREPLY']._serialized_end=400
-  _globals['_STATSREQUEST']._serialized_start=402
-  _globals['_STATSREQUEST']._serialized_end=416
-  _globals['_TIERSTATS']._serialized_start=418
-  _globals['_TIERSTATS']._serialized_end=506
-  _globals['_STORESTATS']._serialized_start=509
-  _globals['_STORESTATS']._serialized_end=678
-  _globals['_STORESTATS_TIERSENTRY']._serialized_start=608
-  _globals['_STORESTATS_TIERSENTRY']._serialized_end=678
-  _globals['_STORE']._serialized_start=681
-  _globals['_STORE']._serialized_end=974
+  _globals['_LOOKUPREQUEST']._serialized_start=115
+  _globals['_LOOKUPREQUEST']._serialized_end=144
+  _globals['_LOOKUPREPLY']._serialized_start=146
+  _globals['_LOOKUPREPLY']._serialized_end=175
+  _globals['_PUTREQUEST']._serialized_start=177
+  _globals['_PUTREQUEST']._serialized_end=281
+  _globals['_PUTREPLY']._serialized_start=283
+  _globals['_PUTREPLY']._serialized_end=309
+  _globals['_GETREQUEST']._serialized_start=311
+  _globals['_GETREQUEST']._serialized_end=391
+  _globals['_GETREPLY']._serialized_start=393
+  _globals['_GETREPLY']._serialized_end=442
+  _globals['_DELETEREQUEST']._serialized_start=444
+  _globals['_DELETEREQUEST']._serialized_end=473
+  _globals['_STATSREQUEST']._serialized_start=475
+  _globals['_STATSREQUEST']._serialized_end=489
+  _globals['_TIERSTATS']._serialized_start=491
+  _globals['_TIERSTATS']._serialized_end=579
+  _globals['_STORESTATS']._serialized_start=582
+  _globals['_STORESTATS']._serialized_end=751
+  _globals['_STORESTATS_TIERSENTRY']._serialized_start=681
+  _globals['_STORESTATS_TIERSENTRY']._serialized_end=751
+  _globals['_STORE']._serialized_start=754
+  _globals['_STORE']._serialized_end=1072
 # @@protoc_insertion_point(module_scope)

@@ -7,13 +7,13 @@ from typing import ClassVar as _ClassVar, Mapping as _Mapping, Optional as _Opti
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
-class Keys(_message.Message):
+class LookupRequest(_message.Message):
     __slots__ = ("keys",)
     KEYS_FIELD_NUMBER: _ClassVar[int]
     keys: bytes
     def __init__(self, keys: _Optional[bytes] = ...) -> None: ...
 
-class Stored(_message.Message):
+class LookupReply(_message.Message):
     __slots__ = ("tokens",)
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     tokens: int
@@ -28,6 +28,12 @@ class PutRequest(_message.Message):
     prompt: _worker_pb2.Prompt
     ticket: _connector_pb2.Ticket
     def __init__(self, form: _Optional[bytes] = ..., prompt: _Optional[_Union[_worker_pb2.Prompt, _Mapping]] = ..., ticket: _Optional[_Union[_connector_pb2.Ticket, _Mapping]] = ...) -> None: ...
+
+class PutReply(_message.Message):
+    __slots__ = ("tokens",)
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    tokens: int
+    def __init__(self, tokens: _Optional[int] = ...) -> None: ...
 
 class GetRequest(_message.Message):
     __slots__ = ("form", "prompt", "start")
@@ -44,6 +50,12 @@ class GetReply(_message.Message):
     TICKET_FIELD_NUMBER: _ClassVar[int]
     ticket: _connector_pb2.Ticket
     def __init__(self, ticket: _Optional[_Union[_connector_pb2.Ticket, _Mapping]] = ...) -> None: ...
+
+class DeleteRequest(_message.Message):
+    __slots__ = ("keys",)
+    KEYS_FIELD_NUMBER: _ClassVar[int]
+    keys: bytes
+    def __init__(self, keys: _Optional[bytes] = ...) -> None: ...
 
 class StatsRequest(_message.Message):
     __slots__ = ()

@@ -37,13 +37,13 @@ class StoreStub(object):
         """
         self.Lookup = channel.unary_unary(
                 '/kvtransfer.v1.Store/Lookup',
-                request_serializer=kvtransfer_dot_rpc_dot_v1_dot_store__pb2.Keys.SerializeToString,
-                response_deserializer=kvtransfer_dot_rpc_dot_v1_dot_store__pb2.Stored.FromString,
+                request_serializer=kvtransfer_dot_rpc_dot_v1_dot_store__pb2.LookupRequest.SerializeToString,
+                response_deserializer=kvtransfer_dot_rpc_dot_v1_dot_store__pb2.LookupReply.FromString,
                 _registered_method=True)
         self.Put = channel.unary_unary(
                 '/kvtransfer.v1.Store/Put',
                 request_serializer=kvtransfer_dot_rpc_dot_v1_dot_store__pb2.PutRequest.SerializeToString,
-                response_deserializer=kvtransfer_dot_rpc_dot_v1_dot_store__pb2.Stored.FromString,
+                response_deserializer=kvtransfer_dot_rpc_dot_v1_dot_store__pb2.PutReply.FromString,
                 _registered_method=True)
         self.Get = channel.unary_unary(
                 '/kvtransfer.v1.Store/Get',
@@ -52,7 +52,7 @@ class StoreStub(object):
                 _registered_method=True)
         self.Delete = channel.unary_unary(
                 '/kvtransfer.v1.Store/Delete',
-                request_serializer=kvtransfer_dot_rpc_dot_v1_dot_store__pb2.Keys.SerializeToString,
+                request_serializer=kvtransfer_dot_rpc_dot_v1_dot_store__pb2.DeleteRequest.SerializeToString,
                 response_deserializer=kvtransfer_dot_rpc_dot_v1_dot_connector__pb2.Ack.FromString,
                 _registered_method=True)
         self.Stats = channel.unary_unary(
@@ -104,13 +104,13 @@ def add_StoreServicer_to_server(servicer, server):
     rpc_method_handlers = {
             'Lookup': grpc.unary_unary_rpc_method_handler(
                     servicer.Lookup,
-                    request_deserializer=kvtransfer_dot_rpc_dot_v1_dot_store__pb2.Keys.FromString,
-                    response_serializer=kvtransfer_dot_rpc_dot_v1_dot_store__pb2.Stored.SerializeToString,
+                    request_deserializer=kvtransfer_dot_rpc_dot_v1_dot_store__pb2.LookupRequest.FromString,
+                    response_serializer=kvtransfer_dot_rpc_dot_v1_dot_store__pb2.LookupReply.SerializeToString,
             ),
             'Put': grpc.unary_unary_rpc_method_handler(
                     servicer.Put,
                     request_deserializer=kvtransfer_dot_rpc_dot_v1_dot_store__pb2.PutRequest.FromString,
-                    response_serializer=kvtransfer_dot_rpc_dot_v1_dot_store__pb2.Stored.SerializeToString,
+                    response_serializer=kvtransfer_dot_rpc_dot_v1_dot_store__pb2.PutReply.SerializeToString,
             ),
             'Get': grpc.unary_unary_rpc_method_handler(
                     servicer.Get,
@@ -119,7 +119,7 @@ def add_StoreServicer_to_server(servicer, server):
             ),
             'Delete': grpc.unary_unary_rpc_method_handler(
                     servicer.Delete,
-                    request_deserializer=kvtransfer_dot_rpc_dot_v1_dot_store__pb2.Keys.FromString,
+                    request_deserializer=kvtransfer_dot_rpc_dot_v1_dot_store__pb2.DeleteRequest.FromString,
                     response_serializer=kvtransfer_dot_rpc_dot_v1_dot_connector__pb2.Ack.SerializeToString,
             ),
             'Stats': grpc.unary_unary_rpc_method_handler(
@@ -153,8 +153,8 @@ class Store(object):
             request,
             target,
             '/kvtransfer.v1.Store/Lookup',
-            kvtransfer_dot_rpc_dot_v1_dot_store__pb2.Keys.SerializeToString,
-            kvtransfer_dot_rpc_dot_v1_dot_store__pb2.Stored.FromString,
+            kvtransfer_dot_rpc_dot_v1_dot_store__pb2.LookupRequest.SerializeToString,
+            kvtransfer_dot_rpc_dot_v1_dot_store__pb2.LookupReply.FromString,
             options,
             channel_credentials,
             insecure,
@@ -181,7 +181,7 @@ class Store(object):
             target,
             '/kvtransfer.v1.Store/Put',
             kvtransfer_dot_rpc_dot_v1_dot_store__pb2.PutRequest.SerializeToString,
-            kvtransfer_dot_rpc_dot_v1_dot_store__pb2.Stored.FromString,
+            kvtransfer_dot_rpc_dot_v1_dot_store__pb2.PutReply.FromString,
             options,
             channel_credentials,
             insecure,
@@ -234,7 +234,7 @@ class Store(object):
             request,
             target,
             '/kvtransfer.v1.Store/Delete',
-            kvtransfer_dot_rpc_dot_v1_dot_store__pb2.Keys.SerializeToString,
+            kvtransfer_dot_rpc_dot_v1_dot_store__pb2.DeleteRequest.SerializeToString,
             kvtransfer_dot_rpc_dot_v1_dot_connector__pb2.Ack.FromString,
             options,
             channel_credentials,

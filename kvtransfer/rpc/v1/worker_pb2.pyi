@@ -24,7 +24,7 @@ class Handoffs(_message.Message):
     def __init__(self, handoffs: _Optional[_Iterable[_Union[Handoff, _Mapping]]] = ..., kv_seconds: _Optional[float] = ..., first_token_seconds: _Optional[float] = ...) -> None: ...
 
 class WorkerInfo(_message.Message):
-    __slots__ = ("role", "layout", "max_model_len", "blocks_total", "blocks_in_use", "leases", "requests_total", "prompt_tokens_computed", "tokens_pulled", "pull_failures", "fallbacks", "instance", "max_requests", "allow_lossy", "store", "other_ranks")
+    __slots__ = ("role", "layout", "max_model_len", "blocks_total", "blocks_in_use", "leases", "requests_total", "prompt_tokens_computed", "tokens_pulled", "pull_failures", "fallbacks", "incarnation", "max_requests", "allow_lossy", "store", "other_ranks")
     class PullFailuresEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -57,7 +57,7 @@ class WorkerInfo(_message.Message):
     TOKENS_PULLED_FIELD_NUMBER: _ClassVar[int]
     PULL_FAILURES_FIELD_NUMBER: _ClassVar[int]
     FALLBACKS_FIELD_NUMBER: _ClassVar[int]
-    INSTANCE_FIELD_NUMBER: _ClassVar[int]
+    INCARNATION_FIELD_NUMBER: _ClassVar[int]
     MAX_REQUESTS_FIELD_NUMBER: _ClassVar[int]
     ALLOW_LOSSY_FIELD_NUMBER: _ClassVar[int]
     STORE_FIELD_NUMBER: _ClassVar[int]
@@ -73,12 +73,12 @@ class WorkerInfo(_message.Message):
     tokens_pulled: int
     pull_failures: _containers.ScalarMap[str, int]
     fallbacks: _containers.ScalarMap[str, int]
-    instance: str
+    incarnation: str
     max_requests: int
     allow_lossy: bool
     store: _containers.ScalarMap[str, int]
     other_ranks: _containers.RepeatedCompositeFieldContainer[_layout_pb2.Layout]
-    def __init__(self, role: _Optional[str] = ..., layout: _Optional[_Union[_layout_pb2.Layout, _Mapping]] = ..., max_model_len: _Optional[int] = ..., blocks_total: _Optional[int] = ..., blocks_in_use: _Optional[int] = ..., leases: _Optional[int] = ..., requests_total: _Optional[int] = ..., prompt_tokens_computed: _Optional[int] = ..., tokens_pulled: _Optional[int] = ..., pull_failures: _Optional[_Mapping[str, int]] = ..., fallbacks: _Optional[_Mapping[str, int]] = ..., instance: _Optional[str] = ..., max_requests: _Optional[int] = ..., allow_lossy: bool = ..., store: _Optional[_Mapping[str, int]] = ..., other_ranks: _Optional[_Iterable[_Union[_layout_pb2.Layout, _Mapping]]] = ...) -> None: ...
+    def __init__(self, role: _Optional[str] = ..., layout: _Optional[_Union[_layout_pb2.Layout, _Mapping]] = ..., max_model_len: _Optional[int] = ..., blocks_total: _Optional[int] = ..., blocks_in_use: _Optional[int] = ..., leases: _Optional[int] = ..., requests_total: _Optional[int] = ..., prompt_tokens_computed: _Optional[int] = ..., tokens_pulled: _Optional[int] = ..., pull_failures: _Optional[_Mapping[str, int]] = ..., fallbacks: _Optional[_Mapping[str, int]] = ..., incarnation: _Optional[str] = ..., max_requests: _Optional[int] = ..., allow_lossy: bool = ..., store: _Optional[_Mapping[str, int]] = ..., other_ranks: _Optional[_Iterable[_Union[_layout_pb2.Layout, _Mapping]]] = ...) -> None: ...
 
 class WatchRequest(_message.Message):
     __slots__ = ("caller",)
@@ -113,6 +113,12 @@ class Prompt(_message.Message):
     adapter: str
     media: _containers.RepeatedScalarFieldContainer[str]
     def __init__(self, tokens: _Optional[_Iterable[int]] = ..., salt: _Optional[str] = ..., adapter: _Optional[str] = ..., media: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class OfferCachedRequest(_message.Message):
+    __slots__ = ("prompt",)
+    PROMPT_FIELD_NUMBER: _ClassVar[int]
+    prompt: Prompt
+    def __init__(self, prompt: _Optional[_Union[Prompt, _Mapping]] = ...) -> None: ...
 
 class PrefillRequest(_message.Message):
     __slots__ = ("request_id", "prompt", "prompt_logprobs", "ticket", "to_store")

@@ -64,7 +64,7 @@ class WorkerStub(object):
                 _registered_method=True)
         self.OfferCached = channel.unary_stream(
                 '/kvtransfer.v1.Worker/OfferCached',
-                request_serializer=kvtransfer_dot_rpc_dot_v1_dot_worker__pb2.Prompt.SerializeToString,
+                request_serializer=kvtransfer_dot_rpc_dot_v1_dot_worker__pb2.OfferCachedRequest.SerializeToString,
                 response_deserializer=kvtransfer_dot_rpc_dot_v1_dot_connector__pb2.Ticket.FromString,
                 _registered_method=True)
 
@@ -148,7 +148,7 @@ def add_WorkerServicer_to_server(servicer, server):
             ),
             'OfferCached': grpc.unary_stream_rpc_method_handler(
                     servicer.OfferCached,
-                    request_deserializer=kvtransfer_dot_rpc_dot_v1_dot_worker__pb2.Prompt.FromString,
+                    request_deserializer=kvtransfer_dot_rpc_dot_v1_dot_worker__pb2.OfferCachedRequest.FromString,
                     response_serializer=kvtransfer_dot_rpc_dot_v1_dot_connector__pb2.Ticket.SerializeToString,
             ),
     }
@@ -314,7 +314,7 @@ class Worker(object):
             request,
             target,
             '/kvtransfer.v1.Worker/OfferCached',
-            kvtransfer_dot_rpc_dot_v1_dot_worker__pb2.Prompt.SerializeToString,
+            kvtransfer_dot_rpc_dot_v1_dot_worker__pb2.OfferCachedRequest.SerializeToString,
             kvtransfer_dot_rpc_dot_v1_dot_connector__pb2.Ticket.FromString,
             options,
             channel_credentials,

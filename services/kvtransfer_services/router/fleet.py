@@ -174,7 +174,7 @@ class Fleet:
                 worker.become("draining", "its name no longer resolves to it")
             elif reason := unfit[worker]:
                 worker.become("incompatible", reason)
-            elif (twin := serving.setdefault(worker.info.instance, worker)) is not worker:
+            elif (twin := serving.setdefault(worker.info.incarnation, worker)) is not worker:
                 worker.become("duplicate", f"it is another address of {twin.address}")
             else:
                 worker.become("ready")

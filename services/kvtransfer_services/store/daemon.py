@@ -97,10 +97,10 @@ class StoreDaemon:
 
     # The Store service of store.proto.
 
-    def Lookup(self, request: pb.Keys, context: object) -> pb.Stored:
-        return pb.Stored(tokens=self._store.lookup(_keys(request)) * ENTRY_TOKENS)
+    def Lookup(self, request: pb.LookupRequest, context: object) -> pb.LookupReply:
+        return pb.LookupReply(tokens=self._store.lookup(_keys(request.keys)) * ENTRY_TOKENS)
 
-    def Put(self, request: pb.PutRequest, context: grpc.ServicerContext) -> pb.Stored:
+    def Put(self, request: pb.PutRequest, context: grpc.ServicerContext) -> pb.PutReply:
         prompt, ticket = prompt_from_proto(request.prompt), Ticket.from_proto(request.ticket)
 
         def watch(pull: Pull) -> None:
@@ -110,7 +110,7 @@ class StoreDaemon:
 
         stored = self._store.put(request.form, prompt, ticket, watch)
         log.debug("put of %d tokens: %d are stored", len(prompt), stored)
-        return pb.Stored(tokens=stored)
+        return pb.PutReply(tokens=stored)
 
     def Get(self, request: pb.GetRequest, context: object) -> pb.GetReply:
         prompt = prompt_from_proto(request.prompt)
@@ -118,8 +118,8 @@ class StoreDaemon:
         log.debug("get of %d tokens: %d are offered", len(prompt), ticket.tokens if ticket else 0)
         return pb.GetReply(ticket=ticket.to_proto() if ticket else None)
 
-    def Delete(self, request: pb.Keys, context: object) -> connector_pb2.Ack:
-        self._store.delete(_keys(request))
+    def Delete(self, request: pb.DeleteRequest, context: object) -> connector_pb2.Ack:
+        self._store.delete(_keys(request.keys))
         return connector_pb2.Ack()
 
     def Stats(self, request: object, context: object) -> pb.StoreStats:
@@ -128,8 +128,8 @@ class StoreDaemon:
         return pb.StoreStats(tiers=tiers, misses=stats.misses, leases=stats.leases)
 
 
-def _keys(request: pb.Keys) -> list[bytes]:
-    if len(data := request.keys) % _KEY_BYTES:
+def _keys(data: bytes) -> list[bytes]:
+    if len(data) % _KEY_BYTES:
         raise InvalidRequestError(
             f"{len(data)} bytes are no whole number of {_KEY_BYTES}-byte keys"
         )

@@ -11,8 +11,9 @@ from typing import Self
 import grpc
 from prometheus_client.core import Metric
 
-from kvtransfer import Connector, Prompt, Sampling, Ticket, WorkerInfo
+from kvtransfer import Prompt, Sampling, Ticket, WorkerInfo
 from kvtransfer.client.reports import Reporter
+from kvtransfer.connector.hosted import HostedConnector
 from kvtransfer.connector.routes import check_transport, resolve_ucx_devices
 from kvtransfer.errors import (
     InvalidRequestError,
@@ -52,7 +53,7 @@ class Worker:
     def __init__(self, settings: WorkerSettings) -> None:
         listen = _check(settings)
         self._settings, self._counters = settings, Counters()
-        self._instance, self._roster = secrets.token_hex(8), Roster(settings.max_requests)
+        self._incarnation, self._roster = secrets.token_hex(8), Roster(settings.max_requests)
         self._reporter = Reporter(self._roster)
         self._offers = threading.Semaphore(_CACHED_OFFERS)
         self._opened = threading.Event()
@@ -60,7 +61,7 @@ class Worker:
             self.engine = Engine(settings)
             resources.callback(self.engine.close)
             self.engine.pool.listener = self._reporter.hear
-            self.connector = Connector(
+            self.connector = HostedConnector(
                 self.engine.cache,
                 listen=str(listen),
                 advertise_host=settings.advertise_host,
@@ -162,7 +163,7 @@ class Worker:
         return connector_pb2.Ack()
 
     def OfferCached(
-        self, request: pb.Prompt, context: grpc.ServicerContext
+        self, request: pb.OfferCachedRequest, context: grpc.ServicerContext
     ) -> Iterator[connector_pb2.Ticket]:
         self._await_connector()
         self._roster.check_open()
@@ -170,7 +171,7 @@ class Worker:
         if not self._offers.acquire(blocking=False):
             raise OverloadedError("the worker has too many offers of its cache open; retry")
         try:
-            prompt, timeout = _prompt(request), self._settings.stall_timeout
+            prompt, timeout = _prompt(request.prompt), self._settings.stall_timeout
             with offer_cached(self.engine, self.connector, prompt, 1, timeout) as offer:
                 if offer and context.add_callback(offer.revoke):
                     yield offer.ticket.to_proto()
@@ -192,7 +193,7 @@ class Worker:
             tokens_pulled=self._counters.tokens_pulled,
             pull_failures=dict(self._counters.pulls.failures),
             fallbacks=self.connector.fallbacks,
-            instance=self._instance,
+            incarnation=self._incarnation,
             max_requests=self._settings.max_requests,
             allow_lossy=self._settings.allow_lossy,
             store=self._stored.counts if self._stored else {},

@@ -50,7 +50,7 @@ class _Worker(worker_pb2_grpc.WorkerServicer):
             tokens_pulled=0,
             pull_failures={},
             fallbacks={},
-            instance=secrets.token_hex(8),
+            incarnation=secrets.token_hex(8),
             max_requests=1 << 20,
             allow_lossy=False,
         ).to_proto()

@@ -1,0 +1,37 @@
+"""What a connector does only for a daemon or an engine of ours. None of it is public."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from kvtransfer.cache import PagedCache
+from kvtransfer.connector.connector import Connector
+from kvtransfer.connector.offer import Offer
+from kvtransfer.keys import Prompt
+from kvtransfer.plan import Blocks
+from kvtransfer.rpc.server import Service
+from kvtransfer.rpc.ticket import Source
+
+
+class HostedConnector(Connector):
+    """`services` share its gRPC port."""
+
+    def __init__(self, cache: PagedCache, services: Sequence[Service] = (), **options: Any) -> None:
+        self._services = services
+        super().__init__(cache, **options)
+
+    @property
+    def source(self) -> Source | None:
+        """Its part of every ticket, but for the lease and the signature, if it listens."""
+        return self._lessor.source(self._address) if self._address else None
+
+    def offer_under(self, lease: bytes, prompt: Prompt, blocks: Blocks) -> Offer:
+        """For a scheduler that must write the ticket before its ranks answer.
+
+        It names the `lease` itself, with 16 random bytes that it never uses again.
+        """
+        return self._offer(lease, prompt, blocks)
+
+    def drain(self) -> None:
+        """Fail gRPC health checks from now on. Offers and pulls go on as before."""
+        if self._server:
+            self._server.drain()
