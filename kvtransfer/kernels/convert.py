@@ -3,11 +3,8 @@
 import torch
 from torch import Tensor
 
-from kvtransfer.layout.families import SCALE_TILE
+from kvtransfer.layout.dtypes import DS_MLA_LATENT, DS_MLA_SCALES_END, SCALE_TILE
 from kvtransfer.plan import Selection
-
-_LATENT, _SCALES = 512, 528
-"""Where the fp8 values and their scales end in a row of "fp8_ds_mla"."""
 
 
 def convert(packed: Tensor, src: Selection, dst: Selection) -> Tensor:
@@ -31,9 +28,9 @@ def _scales(selection: Selection, device: torch.device) -> Tensor | None:
 def _decode(cells: Tensor, dtype: str) -> Tensor:
     if dtype != "fp8_ds_mla":
         return cells.view(getattr(torch, dtype)).float()
-    tiles = _decode(cells[..., :_LATENT], "float8_e4m3fn").unflatten(-1, (-1, SCALE_TILE))
-    scales = _decode(cells[..., _LATENT:_SCALES], "float32")
-    rope = _decode(cells[..., _SCALES:], "bfloat16")
+    tiles = _decode(cells[..., :DS_MLA_LATENT], "float8_e4m3fn").unflatten(-1, (-1, SCALE_TILE))
+    scales = _decode(cells[..., DS_MLA_LATENT:DS_MLA_SCALES_END], "float32")
+    rope = _decode(cells[..., DS_MLA_SCALES_END:], "bfloat16")
     return torch.cat([(tiles * scales[..., None]).flatten(-2), rope], -1)
 
 
@@ -43,11 +40,11 @@ def _encode(values: Tensor, dtype: str) -> Tensor:
         # Saturate: a value just out of range would become infinite, or NaN in fp8.
         limit = torch.finfo(target).max
         return values.clamp(-limit, limit).to(target).view(torch.uint8)
-    tiles = values[..., :_LATENT].unflatten(-1, (-1, SCALE_TILE))
+    tiles = values[..., :DS_MLA_LATENT].unflatten(-1, (-1, SCALE_TILE))
     scales = tiles.abs().amax(-1) / torch.finfo(torch.float8_e4m3fn).max
     # Up to a power of two, as vLLM writes them and as some of its kernels assume.
     mantissas, exponents = torch.frexp(scales.clamp_min(torch.finfo(torch.float32).tiny))
     scales = ((exponents - (mantissas == 0.5).int() + 127) << 23).view(torch.float32)
     latent = _encode((tiles / scales[..., None]).flatten(-2), "float8_e4m3fn")
-    rope = _encode(values[..., _LATENT:], "bfloat16")
+    rope = _encode(values[..., DS_MLA_LATENT:], "bfloat16")
     return torch.cat([latent, _encode(scales, "float32"), rope], -1)

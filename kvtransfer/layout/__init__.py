@@ -2,7 +2,8 @@
 
 from kvtransfer.layout.arrange import Part
 from kvtransfer.layout.checkpoint import Checkpoint
-from kvtransfer.layout.geometry import Group, Ints, KVLayout, Plane, Strides, dtype_name
+from kvtransfer.layout.dtypes import dtype_name
+from kvtransfer.layout.geometry import Group, Ints, KVLayout, Plane, Strides
 from kvtransfer.layout.sharding import Sharding
 
 __all__ = [

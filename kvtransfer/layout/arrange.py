@@ -10,7 +10,8 @@ from dataclasses import dataclass, field
 from typing import TypedDict
 
 from kvtransfer.errors import LayoutError
-from kvtransfer.layout.geometry import ITEMSIZE, Group, KVLayout, Plane, Strides, dtype_name
+from kvtransfer.layout.dtypes import ITEMSIZE, dtype_name
+from kvtransfer.layout.geometry import Group, KVLayout, Plane, Strides
 from kvtransfer.layout.sharding import Sharding
 
 _SHORT_ORDERS = {"nhd": "lpbnhd", "hnd": "lpbhnd"}

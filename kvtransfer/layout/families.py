@@ -10,11 +10,9 @@ from typing import Any
 
 from kvtransfer.errors import LayoutError, UnsupportedModelError
 from kvtransfer.layout.arrange import Part
+from kvtransfer.layout.dtypes import DS_MLA_BYTES, DS_MLA_LATENT, DS_MLA_ROPE, SCALE_TILE
 
 Config = Mapping[str, Any]
-
-SCALE_TILE = 128
-"""DeepSeek's fp8 forms keep one float32 scale for this many values."""
 
 
 def _number(config: Config, name: str) -> int:
@@ -106,11 +104,11 @@ def _mla(config: Config, dtype: str) -> list[Part]:
     latent, rope = _number(config, "kv_lora_rank"), _number(config, "qk_rope_head_dim")
     channels = latent + rope
     if dtype == "fp8_ds_mla":
-        if (latent, rope) != (512, 64):
+        if (latent, rope) != (DS_MLA_LATENT, DS_MLA_ROPE):
             raise LayoutError(
                 f"dtype {dtype} holds a latent of 512 and a RoPE key of 64, not {latent} and {rope}"
             )
-        channels = latent + 4 * latent // SCALE_TILE + 2 * rope
+        channels = DS_MLA_BYTES
     parts = []
     for layer in range(_number(config, "num_hidden_layers")):
         parts.append(Part(layer, "latent", 1, channels, dtype))

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvtransfer.errors import LayoutError
+from kvtransfer.layout.dtypes import ITEMSIZE, dtype_name
 
 if TYPE_CHECKING:
     from kvtransfer.layout.arrange import Arrangement, Part
@@ -19,36 +20,8 @@ if TYPE_CHECKING:
 Ints = NDArray[np.int64]
 _Position = TypeVar("_Position", int, Ints)
 
-ITEMSIZE = {
-    "float32": 4,
-    "bfloat16": 2,
-    "float16": 2,
-    "float8_e4m3fn": 1,
-    "float8_e5m2": 1,
-    "fp8_ds_mla": 1,  # fp8 latent, a float32 scale per 128 of its values, then the bf16 RoPE key
-    "uint8": 1,
-}
-_ALIASES = {
-    "fp32": "float32",
-    "float": "float32",
-    "bf16": "bfloat16",
-    "fp16": "float16",
-    "half": "float16",
-    "fp8": "float8_e4m3fn",
-    "fp8_e4m3": "float8_e4m3fn",
-    "fp8_e5m2": "float8_e5m2",
-}
 # Keeps every address that a layout can produce far inside int64.
 _MAX_BYTES = 1 << 46
-
-
-def dtype_name(dtype: object) -> str:
-    """The canonical name of a torch dtype, or of a spelling such as "bf16"."""
-    name = str(dtype).lower().removeprefix("torch.")
-    name = _ALIASES.get(name, name)
-    if name not in ITEMSIZE:
-        raise LayoutError(f"dtype {dtype} is unknown; choose from {', '.join(ITEMSIZE)}")
-    return name
 
 
 class Strides(NamedTuple):

@@ -2,9 +2,7 @@
 
 from kvtransfer.errors import IncompatibleLayoutsError
 from kvtransfer.layout import Plane
-
-_DS_MLA_BYTES, _DS_MLA_VALUES = 656, 576
-"""In one row of "fp8_ds_mla"."""
+from kvtransfer.layout.dtypes import DS_MLA_BYTES, DS_MLA_LATENT, DS_MLA_ROPE
 
 # Each of these keeps apart all values that its source does.
 _LOSSLESS = {
@@ -18,8 +16,8 @@ _LOSSLESS = {
 
 def values(plane: Plane) -> int:
     """Real values per head and token."""
-    packed = (plane.dtype, plane.channels) == ("fp8_ds_mla", _DS_MLA_BYTES)
-    return _DS_MLA_VALUES if packed else plane.channels
+    packed = (plane.dtype, plane.channels) == ("fp8_ds_mla", DS_MLA_BYTES)
+    return DS_MLA_LATENT + DS_MLA_ROPE if packed else plane.channels
 
 
 def needs_conversion(src: Plane, dst: Plane, allow_lossy: bool) -> bool:
@@ -43,7 +41,7 @@ def needs_conversion(src: Plane, dst: Plane, allow_lossy: bool) -> bool:
 
 
 def _is_raw(plane: Plane) -> bool:
-    misshapen = plane.dtype == "fp8_ds_mla" and plane.channels != _DS_MLA_BYTES
+    misshapen = plane.dtype == "fp8_ds_mla" and plane.channels != DS_MLA_BYTES
     return bool(plane.opaque) or plane.dtype == "uint8" or misshapen
 
 

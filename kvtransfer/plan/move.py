@@ -24,7 +24,7 @@ class Move:
     @property
     def nbytes(self) -> int:
         """The bytes read from the source."""
-        return len(self.src) * self.runs.rows * self.src.row.nbytes
+        return self.src.nbytes(self.runs)
 
     def chunks(self, limit: int) -> Iterator["Move"]:
         """The same cells in parts of at most `limit` bytes on either side, or of one row."""

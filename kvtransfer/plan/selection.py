@@ -130,6 +130,9 @@ class Selection:
             return Row(1, self.group.block_size * self.like.row_bytes, 1)
         return Row(len(self.heads), self.like.channels, self.like.itemsize)
 
+    def nbytes(self, runs: Runs) -> int:
+        return len(self) * runs.rows * self.row.nbytes
+
     def locate(self, runs: Runs, bases: Ints, tables: Sequence[Ints]) -> End:
         """Addresses, given where each tensor starts and tables from `block_tables`."""
         strides, size = self.like.strides, self.group.block_size

@@ -46,9 +46,8 @@ class Service:
 def check_port(address: Address, trust: Trust) -> None:
     """Raise a ConfigError unless we may, and can, listen there."""
     trust.check_bind(address)
-    family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
     try:
-        with socket.socket(family) as probe:
+        with socket.socket(address.family) as probe:
             probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             probe.bind((address.host, address.port))
     except (OSError, OverflowError) as error:

@@ -7,9 +7,6 @@ check shares no buffer and no address with the transfer, and serves every transp
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-import numpy as np
-import torch
-
 from kvtransfer.errors import CorruptDataError
 from kvtransfer.kernels import Kernel
 from kvtransfer.plan import End, Move, Runs, Selection
@@ -23,9 +20,7 @@ _CHUNK_BYTES = 4 << 20
 
 
 def _hash(kernel: Kernel, selection: Selection, runs: Runs, source: End) -> bytes:
-    size, on_host = len(selection) * runs.rows * selection.row.nbytes, kernel.device.type == "cpu"
-    # torch aligns its buffers, and glibc does not reuse an aligned one that was freed.
-    packed = torch.from_numpy(np.empty(size, np.uint8)) if on_host else staging(size, kernel.device)
+    packed = staging(selection.nbytes(runs), kernel.device)
     kernel.run([pack(selection, runs, source, packed.data_ptr())])
     return digest(packed)
 

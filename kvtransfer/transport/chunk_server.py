@@ -51,7 +51,7 @@ class Chunk:
 
     @property
     def nbytes(self) -> int:
-        return len(self.selection) * self.runs.rows * self.selection.row.nbytes
+        return self.selection.nbytes(self.runs)
 
     def into(self, address: int) -> Copy:
         return pack(self.selection, self.runs, self.source, address)

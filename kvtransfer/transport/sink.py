@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 import xxhash
 from torch import Tensor
@@ -30,8 +31,11 @@ def pack(selection: Selection, runs: Runs, source: End, address: int) -> Copy:
 
 
 def staging(size: int, device: torch.device) -> Tensor:
-    """Host memory that the device's kernel can address. torch reuses pinned buffers."""
-    return torch.empty(size, dtype=torch.uint8, pin_memory=device.type == "cuda")
+    """Host memory that the device's kernel can address. A buffer that was freed is reused."""
+    if device.type == "cuda":
+        return torch.empty(size, dtype=torch.uint8, pin_memory=True)
+    # torch would align it, and glibc does not reuse an aligned buffer.
+    return torch.from_numpy(np.empty(size, np.uint8))
 
 
 def digest(packed: Tensor) -> bytes:

@@ -1,11 +1,9 @@
-"""What the metrics of workers and stores have in common. docs/monitoring.md lists them all.
+"""What the metrics of all daemons have in common. docs/monitoring.md lists them all.
 
 No label's value comes from a request, so the number of series is bounded.
 """
 
-import threading
-from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping, Sequence
 
 from prometheus_client import (
     CONTENT_TYPE_LATEST,
@@ -16,22 +14,18 @@ from prometheus_client import (
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from kvtransfer import Receipt
-from kvtransfer.errors import KVTransferError, QuarantinedError, TransferError
-from kvtransfer.rpc.status import kinds
-from kvtransfer.transport import TRANSPORTS
 from kvtransfer_services.monitor import Monitor, Page
 
-_Values = float | Mapping[str, float]
-_REASONS = [kind.reason for kind in kinds(TransferError) + kinds(QuarantinedError)]
+_Values = float | Mapping[str, float] | Mapping[tuple[str, ...], float]
+"""One, or one for each value of the labels."""
 
 
-def gauge(name: str, meaning: str, values: _Values, label: str = "") -> Metric:
-    return _family(GaugeMetricFamily, name, meaning, values, label)
+def gauge(name: str, meaning: str, values: _Values, *labels: str) -> Metric:
+    return _family(GaugeMetricFamily, name, meaning, values, labels)
 
 
-def counter(name: str, meaning: str, values: _Values, label: str = "") -> Metric:
-    return _family(CounterMetricFamily, name, meaning, values, label)
+def counter(name: str, meaning: str, values: _Values, *labels: str) -> Metric:
+    return _family(CounterMetricFamily, name, meaning, values, labels)
 
 
 def _family(
@@ -39,13 +33,13 @@ def _family(
     name: str,
     meaning: str,
     values: _Values,
-    label: str,
+    labels: Sequence[str],
 ) -> Metric:
     if not isinstance(values, Mapping):
         return kind(f"kvtransfer_{name}", meaning, values)
-    family = kind(f"kvtransfer_{name}", meaning, labels=[label])
+    family = kind(f"kvtransfer_{name}", meaning, labels=labels)
     for key, value in sorted(values.items()):
-        family.add_metric([key], value)
+        family.add_metric([key] if isinstance(key, str) else key, value)
     return family
 
 
@@ -54,29 +48,3 @@ def publish(monitor: Monitor, collector: Collector) -> None:
     registry.register(collector)
     ProcessCollector(registry=registry)
     monitor.pages["/metrics"] = lambda: Page(200, generate_latest(registry), CONTENT_TYPE_LATEST)
-
-
-class Pulls:
-    """The pulls of one daemon, however they ended."""
-
-    def __init__(self) -> None:
-        self.bytes, self.seconds = (dict.fromkeys(TRANSPORTS, 0.0) for _ in range(2))
-        self.failures = Counter[str]()
-        self._lock = threading.Lock()
-
-    def count(self, receipt: Receipt) -> None:
-        transport = receipt.transport.rpartition("+")[2]  # Of several, the slowest sets the pace.
-        with self._lock:
-            self.bytes[transport] += receipt.bytes
-            self.seconds[transport] += receipt.seconds
-
-    def fail(self, error: KVTransferError) -> None:
-        with self._lock:
-            self.failures[error.reason] += 1
-
-    def collect(self) -> Iterator[Metric]:
-        # From 0, or Prometheus would not see the first of each as an increase.
-        failures = dict.fromkeys(_REASONS, 0) | self.failures
-        yield counter("pull_bytes", "KV that was pulled and confirmed.", self.bytes, "transport")
-        yield counter("pull_seconds", "The time that those pulls took.", self.seconds, "transport")
-        yield counter("pull_failures", "Pulls that gave no KV.", failures, "reason")

@@ -12,7 +12,6 @@ from io import BytesIO
 from socketserver import ThreadingTCPServer
 from typing import Any
 
-from kvtransfer.errors import ConfigError
 from kvtransfer.rpc.server import check_port
 from kvtransfer.rpc.trust import Address, Trust
 
@@ -63,8 +62,6 @@ def monitored(host: str, port: int | None, trust: Trust) -> Iterator[Monitor]:
     if port is None:
         yield monitor
         return
-    if not 0 < port < 1 << 16:
-        raise ConfigError(f"--http-port is {port}; it must be from 1 to 65535")
     check_port(listen := Address(host, port), trust)
     with _Server(listen, monitor) as server:
         threading.Thread(target=server.serve_forever, name="kvtransfer-http", daemon=True).start()
@@ -79,7 +76,7 @@ class _Server(ThreadingTCPServer):
     request_queue_size = _CONNECTIONS
 
     def __init__(self, listen: Address, monitor: Monitor) -> None:
-        self.address_family = socket.AF_INET6 if ":" in listen.host else socket.AF_INET
+        self.address_family = listen.family
         self.monitor, self._seated = monitor, deque[socket.socket](maxlen=_CONNECTIONS)
         super().__init__((listen.host, listen.port), _Handler)
 

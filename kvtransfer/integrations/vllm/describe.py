@@ -14,6 +14,7 @@ from kvtransfer.client.reports import Reporter
 from kvtransfer.client.values import CALL_FIELD
 from kvtransfer.errors import ConfigError
 from kvtransfer.integrations.vllm.events import Tap, Translator
+from kvtransfer.integrations.vllm.params import params_of
 from kvtransfer.rpc.server import Server, Service
 from kvtransfer.rpc.trust import Address, Trust
 from kvtransfer.rpc.v1 import connector_pb2
@@ -80,7 +81,7 @@ class Describer:
             self._time_first_token(request)
 
     def began(self, request: Any) -> None:
-        prefills = bool(_params(request).get("do_remote_decode"))
+        prefills = bool(params_of(request).get("do_remote_decode"))
         name = _name(request)
         self._loads[request.request_id] = _Load(request, name.partition("/")[0], prefills)
         if name:
@@ -165,12 +166,6 @@ class Describer:
     Prefill = Decode = Drop = OfferCached = _refuse
 
 
-def _params(request: Any) -> dict[str, Any]:
-    """A client that reaches vLLM itself can put anything here."""
-    params = request.kv_transfer_params
-    return params if isinstance(params, dict) else {}
-
-
 def _name(request: Any) -> str:
-    name = _params(request).get(CALL_FIELD)
+    name = params_of(request).get(CALL_FIELD)
     return name[:_MAX_NAME] if isinstance(name, str) else ""

@@ -14,10 +14,10 @@ from torch import Tensor
 from vllm.utils import deep_gemm
 
 from kvtransfer.layout import Strides, dtype_name
+from kvtransfer.layout.dtypes import DS_MLA_BYTES
 
 _FP8 = {"fp8": "float8_e4m3fn", "fp8_e4m3": "float8_e4m3fn", "fp8_e5m2": "float8_e5m2"}
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
-_DS_MLA_BYTES = 656
 _INDEXER_VALUES, _INDEXER_SCALE_BYTES = 128, 4
 
 
@@ -103,7 +103,7 @@ def _cpu(layer: Layer) -> list[Piece] | None:
 def _latent(layer: Layer) -> list[Piece] | None:
     """Each token has the latent, and then the RoPE key."""
     content = layer.view.shape[3]
-    if (layer.cache_dtype, content) == ("fp8_ds_mla", _DS_MLA_BYTES):
+    if (layer.cache_dtype, content) == ("fp8_ds_mla", DS_MLA_BYTES):
         return [Piece("latent", "fp8_ds_mla", content, 0, layer.strides)]
     if (encoding := _encoding(layer, "k")) and content == layer.spec.head_size:
         return [Piece("latent", encoding[0], content, 0, layer.strides, encoding[1])]

@@ -102,7 +102,7 @@ def free_port(on: str) -> Iterator[int]:
 
     The child can still listen there, because this socket allows reuse and never listens itself.
     """
-    with socket.socket(socket.AF_INET6 if ":" in on else socket.AF_INET) as holder:
+    with socket.socket(Address(on, 0).family) as holder:
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         holder.bind((on, 0))
         yield holder.getsockname()[1]

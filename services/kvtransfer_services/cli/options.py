@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 import typer
 
 from kvtransfer.rpc.trust import Trust
+from kvtransfer_services.settings import flag
 
 if TYPE_CHECKING:
     from _typeshed import DataclassInstance
@@ -80,10 +81,6 @@ _HELP = {
     "prompt": "What to ask. By default, a question about a page of text.",
     "max_tokens": "The most tokens of the answer.",
 }
-
-
-def flag(name: str) -> str:
-    return f"--{name.replace('_', '-')}"
 
 
 def variable(name: str) -> str:

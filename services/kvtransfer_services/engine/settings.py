@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from kvtransfer.errors import ConfigError
+from kvtransfer_services.settings import check_range
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,9 +22,6 @@ class EngineSettings:
 
     def __post_init__(self) -> None:
         sizes = ("block_size", "num_blocks", "max_model_len", "max_num_seqs", "threads")
-        for name in (*sizes, "max_num_batched_tokens"):
-            value = getattr(self, name)
-            if value is not None and value < 1:
-                raise ConfigError(f"--{name.replace('_', '-')} is {value}; it must be 1 or more")
+        check_range(self, *sizes, "max_num_batched_tokens", least=1)
         if self.load_format not in ("auto", "dummy"):
             raise ConfigError(f"--load-format is {self.load_format}; choose auto or dummy")

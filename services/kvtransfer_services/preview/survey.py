@@ -42,7 +42,7 @@ def _sum_up(destination: int, source: int, moves: list[Move]) -> Read:
         layers=sorted({layer for move in moves for layer in move.dst.layers.tolist()}),
         heads=sorted({head for move in moves for head in move.dst.heads}),
         tokens=max(move.runs.rows for move in moves),
-        bytes=sum(len(move.dst) * move.runs.rows * move.dst.row.nbytes for move in moves),
+        bytes=sum(move.dst.nbytes(move.runs) for move in moves),
         bytes_read=sum(move.nbytes for move in moves),
     )
 

@@ -4,7 +4,6 @@ The reference makes one dense array of each plane for the whole model, and puts 
 the address formula says. Pools start out poisoned, so a stray write shows as well as a missed one.
 """
 
-import os
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
@@ -13,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvtransfer import KVLayout, PagedCache, Plane
+from kvtransfer import KVLayout, PagedCache, Plane, host
 from kvtransfer.errors import ConfigError
 from kvtransfer.kernels import Kernel, kernel_for
 from kvtransfer.layout import Ints
@@ -128,9 +127,9 @@ def _verify(
 
 def _check_memory(layouts: Sequence[KVLayout], tokens: int) -> None:
     needed = sum(at.bytes_per_block * max(g.blocks(tokens) for g in at.groups) for at in layouts)
-    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    memory = host.free_memory()
     if needed > memory / 2:
         raise ConfigError(
-            f"--verify would take {needed / 2**30:.0f} GiB of this machine's "
-            f"{memory / 2**30:.0f}; use fewer --tokens"
+            f"--verify would take {needed / 2**30:.0f} GiB of the "
+            f"{memory / 2**30:.0f} that are free; use fewer --tokens"
         )

@@ -70,8 +70,7 @@ def serve(settings: RouterSettings) -> None:
         raise ConfigError("the router has no decode worker; name one with --decode HOST:PORT")
     listen = Address(settings.host, settings.port)
     check_port(listen, settings.trust)
-    family = socket.AF_INET6 if ":" in listen.host else socket.AF_INET
-    with socket.create_server((listen.host, listen.port), family=family) as listener:
+    with socket.create_server((listen.host, listen.port), family=listen.family) as listener:
         # Connections inherit this. Without it, a token could wait 40 ms for the last one's ACK.
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         needed = "config" if settings.drives_vllm else "tokenizer"

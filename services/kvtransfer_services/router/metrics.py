@@ -11,11 +11,12 @@ from prometheus_client import (
     disable_created_metrics,
     generate_latest,
 )
-from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
 from kvtransfer.client import Handoff
 from kvtransfer.errors import PeerUnavailableError
+from kvtransfer_services.metrics import gauge
 from kvtransfer_services.router.admission import Admission
 from kvtransfer_services.router.fleet import ROLES, Fleet
 from kvtransfer_services.router.record import PHASES, Record
@@ -77,20 +78,15 @@ class Metrics(Collector):
         if (gap := record.token(sample)) is not None:
             self._inter_token.observe(gap)
 
-    def collect(self) -> Iterator[GaugeMetricFamily]:
-        waiting = self._admission.waiting
-        yield GaugeMetricFamily("kvtransfer_queued", "Prompts that wait for decode.", waiting)
-        workers = GaugeMetricFamily("kvtransfer_workers", "Workers.", labels=["role", "state"])
-        counts = Tally({(role, "ready"): 0 for role in self._fleet.roles})
-        counts.update((worker.role, worker.state) for worker in self._fleet.workers)
-        for labels, count in counts.items():
-            workers.add_metric(labels, count)
-        yield workers
+    def collect(self) -> Iterator[Metric]:
+        states = Tally[tuple[str, ...]]({(role, "ready"): 0 for role in self._fleet.roles})
+        states.update((worker.role, worker.state) for worker in self._fleet.workers)
+        yield gauge("workers", "Workers.", states, "role", "state")
+        yield gauge("queued", "Prompts that wait for decode.", self._admission.waiting)
         for name, meaning, field in _LOADS:
-            load = GaugeMetricFamily(f"kvtransfer_load_{name}", meaning, labels=["role"])
-            for role, ready in self._fleet.ready.items():
-                load.add_metric([role], sum(getattr(worker, field) for worker in ready))
-            yield load
+            ready = self._fleet.ready.items()
+            load = {role: sum(getattr(each, field) for each in workers) for role, workers in ready}
+            yield gauge(f"load_{name}", meaning, load, "role")
 
     def text(self) -> bytes:
         return generate_latest(self._registry)

@@ -8,7 +8,7 @@ from kvtransfer.rpc.channel import PEER_TIMEOUT
 from kvtransfer.rpc.trust import Address, Trust
 from kvtransfer_services.router.discovery import Target
 from kvtransfer_services.router.policy import policy_named
-from kvtransfer_services.timeouts import SHUTDOWN_TIMEOUT, check_seconds
+from kvtransfer_services.settings import LAST_PORT, SHUTDOWN_TIMEOUT, check_range, check_seconds
 
 TOKENIZER_FILES = ("tokenizer*.json", "special_tokens_map.json", "chat_template.jinja")
 
@@ -38,11 +38,8 @@ class RouterSettings:
     trust: Trust = field(default_factory=Trust.from_environment)
 
     def __post_init__(self) -> None:
-        if not 0 <= self.port < 1 << 16:
-            raise ConfigError(f"--port is {self.port}; it must be from 0 to 65535")
-        for name in ("min_remote_tokens", "max_queued"):
-            if (value := getattr(self, name)) < 0:
-                raise ConfigError(f"--{name.replace('_', '-')} is {value}; it must be 0 or more")
+        check_range(self, "port", least=0, most=LAST_PORT)
+        check_range(self, "min_remote_tokens", "max_queued", least=0)
         policy_named(self.policy)
         if self.store:
             Address.parse(self.store)

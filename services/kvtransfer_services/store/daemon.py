@@ -29,8 +29,9 @@ from kvtransfer.store.remote import Remote
 from kvtransfer.store.sizes import parse_size
 from kvtransfer.store.store import Store
 from kvtransfer.store.tier import Tier
-from kvtransfer_services.metrics import Pulls, counter, gauge, publish
+from kvtransfer_services.metrics import counter, gauge, publish
 from kvtransfer_services.monitor import Monitor
+from kvtransfer_services.pulls import Pulls
 from kvtransfer_services.store.settings import StoreSettings
 from kvtransfer_services.threads import use_threads
 

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, field
 
-from kvtransfer.errors import ConfigError
 from kvtransfer.rpc.trust import Trust
 from kvtransfer.store.sizes import parse_size
+from kvtransfer_services.settings import LAST_PORT, check_range
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,11 +29,7 @@ class StoreSettings:
         if self.memory is not None:
             parse_size("--memory", self.memory)
         parse_size("--disk-size", self.disk_size)
-        for flag, port, most in (
-            ("--port", self.port, 65535),
-            ("--pool-port", self.pool_port, 65520),
-        ):
-            if not 0 <= port <= most:
-                raise ConfigError(f"{flag} is {port}; it must be from 0 to {most}")
-        if self.threads is not None and self.threads < 1:
-            raise ConfigError(f"--threads is {self.threads}; it must be 1 or more")
+        check_range(self, "port", least=0, most=LAST_PORT)
+        check_range(self, "http_port", least=1, most=LAST_PORT)
+        check_range(self, "pool_port", least=0, most=LAST_PORT - 15)  # It is the first of 16.
+        check_range(self, "threads", least=1)

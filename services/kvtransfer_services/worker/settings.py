@@ -7,7 +7,7 @@ from kvtransfer.rpc.channel import PEER_TIMEOUT
 from kvtransfer.rpc.server import THREADS
 from kvtransfer.rpc.trust import Address, Trust
 from kvtransfer_services.engine.settings import EngineSettings
-from kvtransfer_services.timeouts import SHUTDOWN_TIMEOUT, check_seconds
+from kvtransfer_services.settings import LAST_PORT, SHUTDOWN_TIMEOUT, check_range, check_seconds
 
 # Each request holds a thread of the server, and the rest must stay free for lease calls.
 _MOST_REQUESTS = THREADS // 2
@@ -40,13 +40,9 @@ class WorkerSettings(EngineSettings):
         super().__post_init__()
         if self.role not in ("prefill", "decode"):
             raise ConfigError(f"the role is {self.role}; choose prefill or decode")
-        for flag, port in (("--port", self.port), ("--data-port", self.data_port)):
-            if not 0 <= port < 1 << 16:
-                raise ConfigError(f"{flag} is {port}; it must be from 0 to 65535")
-        if not 1 <= self.max_requests <= _MOST_REQUESTS:
-            raise ConfigError(
-                f"--max-requests is {self.max_requests}; it must be from 1 to {_MOST_REQUESTS}"
-            )
+        check_range(self, "port", "data_port", least=0, most=LAST_PORT)
+        check_range(self, "http_port", least=1, most=LAST_PORT)
+        check_range(self, "max_requests", least=1, most=_MOST_REQUESTS)
         check_seconds(self, "stall_timeout", "peer_timeout", "lease_ttl", "store_timeout")
         if self.store:
             Address.parse(self.store)
