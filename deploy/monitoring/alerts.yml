@@ -2,7 +2,7 @@ groups:
   - name: kvtransfer
     rules:
       - alert: KVTransferNoRouter
-        expr: absent(kvtransfer_queued)
+        expr: absent(kvtransfer_queued_prompts)
         for: 2m
         labels: {severity: critical}
         annotations:
@@ -32,7 +32,7 @@ groups:
           summary: "{{ $value | humanizePercentage }} of requests end in a server error."
 
       - alert: KVTransferRequestsQueue
-        expr: sum(kvtransfer_queued) > 0
+        expr: sum(kvtransfer_queued_prompts) > 0
         for: 5m
         labels: {severity: warning}
         annotations:

@@ -4,7 +4,7 @@ tests:
   - name: healthy
     interval: 1m
     input_series:
-      - {series: kvtransfer_queued, values: 0x30}
+      - {series: kvtransfer_queued_prompts, values: 0x30}
       - {series: 'kvtransfer_workers{role="decode", state="ready"}', values: 2x30}
       - {series: 'kvtransfer_responses_total{status="200"}', values: 0+1000x30}
       - {series: 'kvtransfer_responses_total{status="503"}', values: 0+1x30}
@@ -22,7 +22,7 @@ tests:
   - name: everything is wrong
     interval: 1m
     input_series:
-      - {series: kvtransfer_queued, values: 5x30}
+      - {series: kvtransfer_queued_prompts, values: 5x30}
       - {series: 'kvtransfer_workers{role="decode", state="ready"}', values: 0x30}
       - {series: 'kvtransfer_workers{role="decode", state="unreachable"}', values: 2x30}
       - {series: 'kvtransfer_responses_total{status="200"}', values: 0+1000x30}

@@ -20,13 +20,13 @@ def test_requests_wait_in_order_and_those_beyond_the_bound_get_429(stage):
         waiting = []
         for token in (101, 102, 103):
             waiting.append(connections.enter_context(begin(router, prompt=[token])))
-            wait_until(lambda: router.metric("queued") == len(waiting))
+            wait_until(lambda: router.metric("queued_prompts") == len(waiting))
         refused = router.http.post("/v1/completions", json={"prompt": "a", "stream": True})
         assert (refused.status_code, refused.headers["Retry-After"]) == (429, "1")
         assert refused.json()["error"]["type"] == "rate_limit_error"
 
         waiting.pop(1).close()
-        wait_until(lambda: router.metric("queued") == 2)
+        wait_until(lambda: router.metric("queued_prompts") == 2)
         worker.go_on()
         assert [read(each)["choices"][0]["token_ids"][0] for each in waiting] == [101, 103]
     assert [request.prompt.tokens[0] for request in worker.requests] == [100, 101, 103]
@@ -35,7 +35,7 @@ def test_requests_wait_in_order_and_those_beyond_the_bound_get_429(stage):
 def test_the_wait_has_a_deadline(stage):
     _, router = full(stage, queue_timeout=0.05)
     assert router.http.post("/v1/completions", json={"prompt": "a"}).status_code == 429
-    assert router.metric("queued") == 0
+    assert router.metric("queued_prompts") == 0
 
 
 def test_a_request_that_was_let_in_is_not_refused_for_its_later_prompts(stage):
@@ -50,7 +50,7 @@ def test_a_seat_that_another_router_frees_is_taken(stage):
     worker.report(requests=1, stored=[1])
     wait_until(lambda: router.total("decode", "indexed_blocks"))
     with begin(router) as pending:
-        wait_until(lambda: router.metric("queued") == 1)
+        wait_until(lambda: router.metric("queued_prompts") == 1)
         worker.report(requests=0)
         assert read(pending)["choices"][0]["text"] == "one two three"
 
@@ -62,9 +62,9 @@ def test_a_request_that_no_worker_can_take_any_more_does_not_hold_up_the_line(st
     with begin(router, max_tokens=8) as short:
         wait_until(lambda: old.calls)
         with begin(router, max_tokens=200) as long:
-            wait_until(lambda: router.metric("queued") == 1)
+            wait_until(lambda: router.metric("queued_prompts") == 1)
             old.server.stop()
             stage.worker("decode", port=port, max_model_len=100)
             assert read(short)["choices"][0]["text"] == "one two three"
-            wait_until(lambda: router.metric("queued") == 0)
+            wait_until(lambda: router.metric("queued_prompts") == 0)
             assert long.getresponse().status == 503

@@ -70,7 +70,7 @@ def test_a_stream_waits_a_while_for_the_last_decode_worker(stage, returns):
         first = next(stream := chunks(pending))
         only.server.stop()
         if returns:
-            wait_until(lambda: router.metric("queued") == 1)
+            wait_until(lambda: router.metric("queued_prompts") == 1)
             stage.worker("decode", port=port)
             assert tokens_of([first, *stream]) == [*PROMPT, EOS]
         else:

@@ -145,7 +145,7 @@ def test_admission_counts_each_request_once_whoever_sent_it(stage):
         worker.cache(str(ours) * 16)  # Once this is known, so is the load.
         wait_until(lambda: router.total("decode", "indexed_blocks") == ours)  # noqa: B023
     stage.enter_context(begin(router))
-    wait_until(lambda: router.metric("queued") == 1)
+    wait_until(lambda: router.metric("queued_prompts") == 1)
     assert router.http.post("/v1/completions", json={"prompt": "a"}).status_code == 429
     worker.describer.ended(theirs)
     wait_until(lambda: len(worker.running) == 3)

@@ -135,7 +135,7 @@ class Instance(Server):
     def saved_tokens(self):
         """How many it has put in its store."""
         self.complete([1], max_tokens=1)  # Counters move with the engine's steps.
-        return self.metric("kvtransfer_store_total", event="saved_tokens")
+        return self.metric("kvtransfer_store_tokens_total", direction="saved")
 
     def wait_idle(self, timeout=20):
         """No block is in use and no lease remains. The default is less than a lease's life."""

@@ -220,7 +220,7 @@ def test_a_failed_pull_falls_back_on_the_store(fleet):
 def test_a_dead_store_is_only_a_miss(fleet):
     fleet.store.kill()
     assert decoded(fleet.b64, random_prompt(302), None)["tokens"] == 0
-    wait_until(lambda: fleet.b64.metric("kvtransfer_store_total", event="failures"))
+    wait_until(lambda: fleet.b64.metric("kvtransfer_store_events_total", event="failure"))
 
 
 def test_prefill_is_frozen_and_blocks_no_other_request(fleet):

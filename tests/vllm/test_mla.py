@@ -25,10 +25,10 @@ def test_only_the_latent_moves(mla, length):
 
 def test_behind_vllm_router(mla):
     prefill, decode = mla
-    prompt, before = random_prompt(161), decode.metric("kvtransfer_pulled_tokens_total")
+    prompt, before = random_prompt(161), decode.metric("kvtransfer_pull_tokens_total")
     with vllm_router(prefill, decode) as router:
         assert tokens_of(router.complete(prompt, model=decode.model)) == prefill.warm(prompt)
-    wait_until(lambda: decode.metric("kvtransfer_pulled_tokens_total") == before + 160)
+    wait_until(lambda: decode.metric("kvtransfer_pull_tokens_total") == before + 160)
 
 
 @pytest.mark.parametrize("length", [513, 600])

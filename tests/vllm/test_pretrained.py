@@ -30,7 +30,7 @@ def counting(first, length=129):
 
 def test_equals_a_warm_single_instance(smol):
     prefill, decode = smol
-    prompt, names = counting(100, 257), ("pulls_total", "pulled_bytes_total", "pull_seconds_count")
+    prompt, names = counting(100, 257), ("pulls_total", "pull_bytes_total", "pull_seconds_count")
     before = [decode.metric(f"kvtransfer_{name}") for name in names]
     reply = decode.complete(prompt, kv_transfer_params=prefill.prefill(prompt), logprobs=0)
     warm = prefill.complete(prompt, logprobs=0)
@@ -46,13 +46,13 @@ def test_equals_a_warm_single_instance(smol):
 @pytest.mark.parametrize("stream", [False, True])
 def test_behind_vllm_router(smol, stream):
     prefill, decode = smol
-    prompt, before = counting(300 + stream), decode.metric("kvtransfer_pulled_tokens_total")
+    prompt, before = counting(300 + stream), decode.metric("kvtransfer_pull_tokens_total")
     with vllm_router(prefill, decode) as router:
         response = router.post(prompt, model="smol", stream=stream)
     parts = [line[6:] for line in response.text.splitlines() if line.startswith("data: {")]
     tokens = [token for part in parts or [response.text] for token in tokens_of(json.loads(part))]
     assert tokens == prefill.warm(prompt)
-    wait_until(lambda: decode.metric("kvtransfer_pulled_tokens_total") == before + 128)
+    wait_until(lambda: decode.metric("kvtransfer_pull_tokens_total") == before + 128)
     prefill.wait_idle()
 
 

@@ -15,7 +15,7 @@ pytestmark = [pytest.mark.vllm, pytest.mark.timeout(900)]
 
 B = 128
 GREEDY = {"temperature": 0, "max_tokens": 12, "ignore_eos": True}
-PULLED = "kvtransfer_pulled_tokens_total"
+PULLED = "kvtransfer_pull_tokens_total"
 WEATHER = {
     "type": "object",
     "properties": {"city": {"enum": ["Paris", "Oslo"]}},

@@ -230,9 +230,9 @@ def test_a_router_gives_back_only_what_no_pull_has_claimed(engine):
 
 
 def saved(engine, prompt, **fields):
-    before = counts(engine, "store").get("saved_tokens", 0)
+    before = counts(engine, "store_tokens").get("saved", 0)
     engine.decode(prompt, **fields)
-    engine.until(lambda: counts(engine, "store").get("saved_tokens", 0) > before)
+    engine.until(lambda: counts(engine, "store_tokens").get("saved", 0) > before)
 
 
 def image(identifier, offset=3):

@@ -101,7 +101,7 @@ class Loads:
         if load.leader and self._is_loading(load.leader):
             return None  # It will find the leader's blocks in the prefix cache.
         if load.prompt and self._stored and load.may_ask and not load.ticket:
-            load.may_ask, load.asked = False, self._stored.get(load.prompt, held)
+            load.may_ask, load.asked = False, self._stored.start_get(load.prompt, held)
         if load.asked:
             if not load.asked.done():
                 return None
@@ -200,8 +200,9 @@ class Loads:
             sum(receipt.bytes for receipt in receipts),
             max(receipt.seconds for receipt in receipts),
         )
-        if load.stored:
+        if self._stored and load.stored:
             handoff = replace(handoff, route=load.handoff.route, transport="store")
+            self._stored.count("loaded_tokens", handoff.tokens)
         if self._stored and any(receipt.converted for receipt in receipts):
             self._stored.stop_saving()
         load.may_ask = False

@@ -14,12 +14,13 @@ from kvtransfer.client import Handoff
 
 _COUNTERS = {
     "pulls": ("transport", "Pulls that every rank confirmed."),
-    "pulled_tokens": ("transport", "Tokens that were pulled instead of computed."),
-    "pulled_bytes": ("transport", "Bytes that those pulls read, over all ranks."),
+    "pull_tokens": ("transport", "Tokens that were pulled instead of computed."),
+    "pull_bytes": ("transport", "Bytes that those pulls read, over all ranks."),
     "pull_failures": ("reason", "Tickets that gave no KV."),
     "offers": ("outcome", "Leases that have ended."),
     "fallbacks": ("transport", "Peers for which a rank passed over a transport."),
-    "store": ("event", "The store's loaded_tokens, saved_tokens, misses, failures and dropped."),
+    "store_tokens": ("direction", "Tokens that were loaded from the store, or saved to it."),
+    "store_events": ("event", "Uses of the store that came to nothing."),
 }
 _BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10)
 
@@ -65,10 +66,8 @@ class Tally:
     def pulled(self, handoff: Handoff) -> None:
         transport = handoff.transport or ""
         self.count("pulls", transport)
-        self.count("pulled_tokens", transport, handoff.tokens)
-        self.count("pulled_bytes", transport, handoff.bytes)
-        if transport == "store":
-            self.count("store", "loaded_tokens", handoff.tokens)
+        self.count("pull_tokens", transport, handoff.tokens)
+        self.count("pull_bytes", transport, handoff.bytes)
         with self._lock:
             self._news["seconds"].append(handoff.seconds)
 

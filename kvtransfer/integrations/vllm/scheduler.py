@@ -10,6 +10,7 @@ from typing import Any
 from vllm.v1.request import RequestStatus
 
 from kvtransfer.client import WorkerInfo
+from kvtransfer.client.forgiving import COUNTS
 from kvtransfer.integrations.vllm.describe import Describer
 from kvtransfer.integrations.vllm.identity import Prompts
 from kvtransfer.integrations.vllm.loads import Load, Loads
@@ -25,7 +26,6 @@ from kvtransfer.rpc.trust import Trust
 
 _ROLES = {"kv_producer": "prefill", "kv_consumer": "decode", "kv_both": "both"}
 _COMPLETED = (RequestStatus.FINISHED_STOPPED, RequestStatus.FINISHED_LENGTH_CAPPED)
-_STORE_EVENTS = ("loaded_tokens", "saved_tokens", "misses", "failures", "dropped")
 _FEWEST_REQUESTS = 256
 
 log = logging.getLogger(__name__)
@@ -115,12 +115,13 @@ class Scheduler:
             return
         if self._prompts.adapter(request) == load.prompt.adapter and self.stored.takes():
             prompt = replace(load.prompt, tokens=request.all_token_ids[:tokens])
-            put = partial(self.stored.put, prompt, load.stored, self.offers.revoke)
+            put = partial(self.stored.start_put, prompt, load.stored, self.offers.revoke)
             self.offers.open(request.request_id, prompt, on_open=put)
 
     def _describe(self) -> WorkerInfo:
         blocks, totals = self._pool.num_gpu_blocks - 1, self.tally.totals  # One is vLLM's null.
-        pulled = totals("pulled_tokens")
+        pulled = totals("pull_tokens")
+        stored = {name: totals(metric).get(label, 0) for name, (metric, label) in COUNTS.items()}
         return WorkerInfo(
             role=self._role,
             layout=self._layouts[0],
@@ -137,5 +138,5 @@ class Scheduler:
             incarnation=self._incarnation,
             max_requests=max(2 * self._config.scheduler_config.max_num_seqs, _FEWEST_REQUESTS),
             allow_lossy=self._settings.allow_lossy,
-            store=dict.fromkeys(_STORE_EVENTS, 0) | totals("store") if self.stored else {},
+            store=stored if self.stored else {},
         )

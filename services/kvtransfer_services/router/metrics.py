@@ -82,7 +82,7 @@ class Metrics(Collector):
         states = Tally[tuple[str, ...]]({(role, "ready"): 0 for role in self._fleet.roles})
         states.update((worker.role, worker.state) for worker in self._fleet.workers)
         yield gauge("workers", "Workers.", states, "role", "state")
-        yield gauge("queued", "Prompts that wait for decode.", self._admission.waiting)
+        yield gauge("queued_prompts", "Prompts that wait for decode.", self._admission.waiting)
         for name, meaning, field in _LOADS:
             ready = self._fleet.ready.items()
             load = {role: sum(getattr(each, field) for each in workers) for role, workers in ready}

@@ -1,10 +1,12 @@
 """A worker's Prometheus metrics."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from prometheus_client.core import Metric
 
 from kvtransfer import WorkerInfo
+from kvtransfer.client.forgiving import COUNTS
 from kvtransfer.transport import TRANSPORTS
 from kvtransfer_services.engine.engine import Engine
 from kvtransfer_services.metrics import counter, gauge
@@ -19,10 +21,14 @@ def describe(info: WorkerInfo, engine: Engine, calls: Sequence[Call]) -> Iterato
         "computed": info.prompt_tokens_computed,
     }
     fallbacks = dict.fromkeys(TRANSPORTS, 0) | dict(info.fallbacks)
+    store = defaultdict[str, dict[str, int]](dict)
+    for name, count in info.store.items():
+        metric, label = COUNTS[name]
+        store[metric][label] = count
     backlog = sum(call.backlog for call in calls)
     yield gauge("worker_info", "Always 1.", {info.role: 1}, "role")
     yield counter("requests", "Prefill or Decode calls that were let in.", info.requests_total)
-    yield gauge("calls", "Those that are in progress.", len(calls))
+    yield gauge("requests_in_progress", "Those that have not ended.", len(calls))
     yield gauge("backlog_tokens", "Their tokens: to compute, or given to decode.", backlog)
     yield counter("busy_seconds", "Time spent in the engine's steps.", engine.busy_seconds)
     yield counter("prompt_tokens", "Prompt tokens, by where their KV came from.", tiers, "tier")
@@ -31,4 +37,9 @@ def describe(info: WorkerInfo, engine: Engine, calls: Sequence[Call]) -> Iterato
     yield gauge("leases", "Offers that have not ended.", info.leases)
     yield counter("preemptions", "Requests that lost their blocks.", engine.scheduler.preemptions)
     yield counter("fallbacks", "Peers for which `auto` passed one over.", fallbacks, "transport")
-    yield counter("store_events", "This worker's use of its store.", info.store, "event")
+    yield counter(
+        "store_tokens", "Loaded from the store, or saved.", store["store_tokens"], "direction"
+    )
+    yield counter(
+        "store_events", "Uses of it that came to nothing.", store["store_events"], "event"
+    )

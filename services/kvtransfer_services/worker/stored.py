@@ -1,20 +1,14 @@
-"""A worker's use of a store. Its failures are counted, and cost only a recompute."""
+"""A worker's use of a store. It writes behind, from its prefix cache."""
 
 import logging
 import threading
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
 from functools import partial
 from queue import Empty, Full, Queue
 
-from kvtransfer import Connector, Prompt, StoreClient, Ticket
-from kvtransfer.errors import (
-    DeadlineExceededError,
-    KVTransferError,
-    PeerUnavailableError,
-    QuarantinedError,
-)
+from kvtransfer import Connector, Prompt, StoreClient
+from kvtransfer.client.forgiving import COUNTS, ForgivingStore
+from kvtransfer.errors import KVTransferError
 from kvtransfer.layout.canonical import ENTRY_TOKENS
 from kvtransfer.rpc.tracing import REQUEST_ID
 from kvtransfer_services.engine.engine import Engine
@@ -24,24 +18,21 @@ from kvtransfer_services.worker.settings import WorkerSettings
 _BACKLOG = 64
 """Prompts that wait to be written. They hold no blocks until their turn."""
 _TICK = 0.2
-_SILENCES = (DeadlineExceededError, PeerUnavailableError, QuarantinedError)
-_COUNTERS = ("loaded_tokens", "saved_tokens", "misses", "failures", "dropped")
 
 log = logging.getLogger(__name__)
 
 
-class Stored:
-    """Once the store has been slow or dead, no request asks it until it has answered a probe."""
-
+class Stored(ForgivingStore):
     def __init__(self, settings: WorkerSettings, engine: Engine, connector: Connector) -> None:
         assert settings.store
-        self.timeout, self._stall_timeout = settings.store_timeout, settings.stall_timeout
-        self._engine, self._connector = engine, connector
         dial = partial(StoreClient, settings.store, engine.cache.layout, trust=settings.trust)
-        self._client = dial()
-        self._backlog = Queue[tuple[Prompt, str]](_BACKLOG)
-        self._counts, self._lock = Counter(dict.fromkeys(_COUNTERS, 0)), threading.Lock()
-        self._down, self._saving, self._closed = False, True, threading.Event()
+        super().__init__(dial(), settings.store_timeout, self._count)
+        self._engine, self._connector = engine, connector
+        self._stall_timeout, self._backlog = (
+            settings.stall_timeout,
+            Queue[tuple[Prompt, str]](_BACKLOG),
+        )
+        self._counts, self._lock = Counter(dict.fromkeys(COUNTS, 0)), threading.Lock()
         threading.Thread(target=self._write_behind, name="kvtransfer-store", daemon=True).start()
         threading.Thread(target=self._greet, args=[dial(), settings.store], daemon=True).start()
 
@@ -58,72 +49,36 @@ class Stored:
         with self._lock:
             return dict(self._counts)
 
-    def count(self, name: str, amount: int = 1) -> None:
+    def _count(self, name: str, amount: int) -> None:
         with self._lock:
             self._counts[name] += amount
-
-    def fail(self, error: KVTransferError) -> None:
-        self.count("failures")
-        if not self._down:
-            log.warning("going on without the store (%s): %s", error.reason, error)
-        self._down |= isinstance(error, _SILENCES)
-
-    @contextmanager
-    def _asking(self) -> Iterator[None]:
-        try:
-            yield
-        except KVTransferError as error:
-            self.fail(error)
-        except ValueError:  # How gRPC refuses a call that comes just after its channel has closed.
-            if not self._closed.is_set():
-                raise
-
-    def get(self, prompt: Prompt, held: int) -> Ticket | None:
-        """A ticket for more of the prompt than is held."""
-        if len(prompt) // ENTRY_TOKENS * ENTRY_TOKENS <= held:
-            return None
-        ticket = None
-        if not self._down:
-            with self._asking():
-                ticket = self._client.get(prompt, start=held, timeout=self.timeout)
-        self.count("misses", ticket is None)
-        return ticket
-
-    def stop_saving(self) -> None:
-        """The prefix cache has taken KV of another dtype, which must not pass for this one's."""
-        if self._saving:
-            log.warning("this worker pulls KV of another dtype, so it will not write to the store")
-        self._saving = False
 
     def save_later(self, prompt: Prompt) -> None:
         if len(prompt) >= ENTRY_TOKENS:
             try:
                 self._backlog.put_nowait((prompt, REQUEST_ID.get()))
             except Full:
-                self.count("dropped")
+                self.count("dropped", 1)
 
     def save_now(self, prompt: Prompt) -> None:
         self._save(prompt, self.timeout)
 
     def _save(self, prompt: Prompt, timeout: float) -> None:
         """Store as much of the prompt as the prefix cache holds."""
-        if self._down:
-            self.count("dropped")
+        if self.down:
+            self.count("dropped", 1)
             return
-        with self._asking():
-            known = self._client.lookup(prompt, timeout=self.timeout)
-            if len(prompt) - known >= ENTRY_TOKENS:
-                self._put(prompt, known, timeout)
-
-    def _put(self, prompt: Prompt, known: int, timeout: float) -> None:
-        least, patience = known + ENTRY_TOKENS, self._stall_timeout
-        with offer_cached(self._engine, self._connector, prompt, least, patience) as offer:
-            if offer and not self._saving:  # Asked only now that the blocks are held.
-                self.count("dropped")
+        if (known := self.lookup(prompt)) is None or len(prompt) < (least := known + ENTRY_TOKENS):
+            return
+        engine, patience = self._engine, self._stall_timeout
+        with (
+            self._asking(),
+            offer_cached(engine, self._connector, prompt, least, patience) as offer,
+        ):
+            if offer and not self.saving:  # Asked only now that the blocks are held.
+                self.count("dropped", 1)
             elif offer:
-                prefix = prompt.prefix(offer.ticket.tokens)
-                stored = self._client.put(prefix, offer.ticket, timeout=timeout)
-                self.count("saved_tokens", max(stored - known, 0))
+                self.put(prompt.prefix(offer.ticket.tokens), offer.ticket, known, timeout)
 
     def _write_behind(self) -> None:
         while not self._closed.is_set():
@@ -132,18 +87,6 @@ class Stored:
                 REQUEST_ID.set(request_id)
                 self._save(prompt, self._stall_timeout)
             except Empty:
-                REQUEST_ID.set("")
+                pass
             except Exception:
                 log.exception("could not write to the store")
-            if self._down and self._backlog.empty():
-                self._probe()
-
-    def _probe(self) -> None:
-        with suppress(KVTransferError, ValueError):  # The second, once the channel is closed.
-            self._client.stats(timeout=self.timeout)
-            self._down = False
-            log.info("the store answers again")
-
-    def close(self) -> None:
-        self._closed.set()
-        self._client.close()

@@ -9,6 +9,7 @@ from typing import Concatenate, ParamSpec, TypeVar
 
 from kvtransfer import Connector, Prompt, Pull, Receipt, Ticket
 from kvtransfer.errors import PullCancelledError, QuarantinedError, TransferError
+from kvtransfer.layout.canonical import ENTRY_TOKENS
 from kvtransfer_services.engine.engine import Engine
 from kvtransfer_services.engine.job import Job, Reserved
 from kvtransfer_services.worker.call import Call
@@ -57,7 +58,7 @@ class Work:
     def load(self, prompt: Prompt, held: Reserved) -> Receipt | None:
         """As much more of the prompt as the store has, but for its last token."""
         began, last = time.monotonic(), len(prompt) - 1
-        if not self.stored or held.cached >= last:
+        if not self.stored or held.cached >= min(len(prompt) // ENTRY_TOKENS * ENTRY_TOKENS, last):
             return None
         if not (ticket := self.stored.get(prompt, held.cached)):
             return None
@@ -68,10 +69,10 @@ class Work:
         except PullCancelledError:
             raise
         except QuarantinedError as error:
-            self.stored.fail(error)
+            self.stored.fail(error.reason, error)
             raise _SpoiledError from error
         except TransferError as error:
-            self.stored.fail(error)
+            self.stored.fail(error.reason, error)
             return None
         self.stored.count("loaded_tokens", receipt.tokens)
         return replace(receipt, transport="store", seconds=time.monotonic() - began)
