@@ -1,19 +1,23 @@
 """Move paged KV caches between processes, from any layout to any layout.
 
-The names in `__all__` and the errors in `kvtransfer.errors` are public. Each name is imported on
-first use, so that a program which needs no tensors never loads torch.
+docs/python.md says what is public. Each name is imported on first use, so that a program which
+needs no tensors never loads torch.
 """
 
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from kvtransfer import errors
+
 if TYPE_CHECKING:
     from kvtransfer.cache import PagedCache
     from kvtransfer.client import (
+        AsyncPrefill,
         AsyncStoreClient,
         AsyncWorkerClient,
         Handoff,
         Logprobs,
+        Prefill,
         Report,
         Sampling,
         Step,
@@ -30,6 +34,7 @@ if TYPE_CHECKING:
     from kvtransfer.rpc.trust import Trust
 
 __all__ = [
+    "AsyncPrefill",
     "AsyncStoreClient",
     "AsyncWorkerClient",
     "Connector",
@@ -41,6 +46,7 @@ __all__ = [
     "PagedCache",
     "Part",
     "Plane",
+    "Prefill",
     "Prompt",
     "Pull",
     "Readers",
@@ -57,6 +63,7 @@ __all__ = [
     "Trust",
     "WorkerClient",
     "WorkerInfo",
+    "errors",
 ]
 
 _LIGHTEST_FIRST = ("keys", "rpc.trust", "layout", "rpc.ticket", "client", "cache", "connector")
@@ -69,3 +76,7 @@ def __getattr__(name: str) -> object:
             if hasattr(module, name):
                 return getattr(module, name)
     raise AttributeError(f"module 'kvtransfer' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -4,7 +4,7 @@ import hashlib
 import json
 import struct
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, replace
 from functools import cached_property
 
 from kvtransfer.errors import InvalidRequestError
@@ -18,6 +18,7 @@ class Prompt:
     """Tokens, and all else that their KV depends on. Plain tokens do wherever one is taken."""
 
     tokens: Sequence[int]
+    _: KW_ONLY
     salt: str = ""
     adapter: str = ""
     media: Sequence[str] = ()

@@ -89,7 +89,9 @@ class Truth:
 
 
 def gqa(layers=2, heads=2, channels=8, dtype="float32", window=None):
-    return [Part(i, name, heads, channels, dtype, window) for i in range(layers) for name in "kv"]
+    return [
+        Part(i, name, heads, channels, dtype, window=window) for i in range(layers) for name in "kv"
+    ]
 
 
 def mla(layers=2, channels=576, dtype="bfloat16"):

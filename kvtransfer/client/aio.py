@@ -30,14 +30,17 @@ class AsyncPrefill:
         self.cached_tokens = cached_tokens
         """How many of the prompt's tokens the worker had cached, or pulled."""
         self.spent = False
-        """Set it once a decode worker has answered to the ticket, to spare giving it back."""
+        """Internal. Set once a decode worker has used the ticket, to spare giving it back."""
         self._scores: list[Logprobs] = []
         self._events, self._address = events, address
 
     async def wait(
-        self, on_progress: Callable[[int], object] = lambda tokens: None
+        self, *, on_progress: Callable[[int], object] = lambda tokens: None
     ) -> tuple[Logprobs, ...]:
-        """Return once the prompt is computed: if asked for, its logprobs from token 1 on."""
+        """Return once the prompt is computed: if asked for, its logprobs from token 1 on.
+
+        `on_progress` hears how many of its tokens are computed so far.
+        """
         with typed_errors(self._address):
             while (event := await self._events.read()) is not grpc.aio.EOF:
                 if event.HasField("watermark"):

@@ -29,10 +29,17 @@ class Prefill:
         self._scores: list[Logprobs] = []
         self._events, self._address = events, address
 
-    def wait(self) -> tuple[Logprobs, ...]:
-        """Return once the prompt is computed: if asked for, its logprobs from token 1 on."""
+    def wait(
+        self, *, on_progress: Callable[[int], object] = lambda tokens: None
+    ) -> tuple[Logprobs, ...]:
+        """Return once the prompt is computed: if asked for, its logprobs from token 1 on.
+
+        `on_progress` hears how many of its tokens are computed so far.
+        """
         with typed_errors(self._address):
             for event in self._events:
+                if event.HasField("watermark"):
+                    on_progress(event.watermark.tokens)
                 self._scores += map(Logprobs.from_proto, event.done.prompt_logprobs)
         return tuple(self._scores)
 

@@ -11,7 +11,14 @@ from kvtransfer.rpc.codec import prompt_to_proto
 from kvtransfer.rpc.ticket import Ticket
 from kvtransfer.rpc.tracing import metadata
 from kvtransfer.rpc.trust import Address, Trust
-from kvtransfer.rpc.v1 import connector_pb2, connector_pb2_grpc, worker_pb2, worker_pb2_grpc
+from kvtransfer.rpc.v1 import (
+    connector_pb2,
+    connector_pb2_grpc,
+    vllm_pb2,
+    vllm_pb2_grpc,
+    worker_pb2,
+    worker_pb2_grpc,
+)
 
 _encoded: WeakKeyDictionary[Prompt, worker_pb2.Prompt] = WeakKeyDictionary()
 
@@ -30,7 +37,7 @@ class Calls:
         self._address, self._timeout = address, timeout
         self._trust = trust
         self._worker = worker_pb2_grpc.WorkerStub(channel)
-        self._named = worker_pb2_grpc.VllmCallsStub(channel)
+        self._named = vllm_pb2_grpc.VllmCallsStub(channel)
         self._connector = connector_pb2_grpc.ConnectorStub(channel)
 
     def describe(self) -> Any:
@@ -42,13 +49,13 @@ class Calls:
         return self._worker.Watch(request, metadata=metadata(self._trust))
 
     def recount(self, name: str) -> Any:
-        request = worker_pb2.VllmCall(name=name)
+        request = vllm_pb2.VllmCall(name=name)
         return self._named.GetHandoffs(
             request, timeout=self._timeout, metadata=metadata(self._trust)
         )
 
     def abandon(self, name: str) -> Any:
-        request = worker_pb2.VllmCall(name=name)
+        request = vllm_pb2.VllmCall(name=name)
         return self._named.Abandon(request, timeout=self._timeout, metadata=metadata(self._trust))
 
     def offer_cached(self, prompt: Prompt | Sequence[int], timeout: float) -> Any:

@@ -21,14 +21,14 @@ _Prompt = Prompt | Sequence[int]
 _TRANSFER_TIMEOUT = 600.0
 
 
-@dataclass
+@dataclass(frozen=True)
 class TierStats:
-    entries: int = 0
-    bytes: int = 0
-    limit: int = 0
-    hits: int = 0
+    entries: int
+    bytes: int
+    limit_bytes: int
+    hits: int
     """Entries that gets found here, and in no faster tier."""
-    errors: int = 0
+    errors: int
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,13 @@
 """The public face of a cache: offer its blocks to others, and pull into it from them."""
 
 import logging
+import math
 import secrets
 import socket
 import threading
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
+from numbers import Real
 from typing import Self
 
 from kvtransfer.cache import PagedCache
@@ -162,6 +164,7 @@ class Connector:
         filled = len(prompt) if filled is None else filled
         if not 0 <= filled <= len(prompt):
             raise InvalidRequestError(f"cannot fill {filled} of {len(prompt)} offered tokens")
+        _check_timeout(timeout)
         offer = self._lessor.offer(self._address, lease, prompt, blocks, timeout)
         offer.advance(filled)
         if self._closed.is_set():  # Since we looked, and perhaps too early to revoke this one.
@@ -177,7 +180,7 @@ class Connector:
         start: int = 0,
         stop: int | None = None,
         readers: Readers | None = None,
-        rank: int = 0,
+        rank: int | None = None,
         timeout: float = _TIMEOUT,
     ) -> Pull:
         """Start to copy tokens [start, stop) of the ticket's prompt into `blocks`.
@@ -194,8 +197,10 @@ class Connector:
             raise InvalidRequestError(
                 f"tokens [{start}, {stop}) are not within the prompt's {len(prompt)}"
             )
-        if not 0 <= rank < readers.count:
+        rank = 0 if rank is None and readers.count == 1 else rank
+        if rank is None or not 0 <= rank < readers.count:
             raise InvalidRequestError(f"rank {rank} is not among the {readers.count} readers")
+        _check_timeout(timeout)
         if stop != len(prompt) and any(group.state for group in layout.groups):
             raise InvalidRequestError(
                 f"recurrent state is valid after the {len(prompt)} offered tokens, not after "
@@ -224,6 +229,11 @@ class Connector:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _check_timeout(seconds: float) -> None:
+    if not (isinstance(seconds, Real) and 0 <= seconds < math.inf):
+        raise InvalidRequestError(f"timeout is {seconds}; it must be a number of seconds")
 
 
 def _advertised(bind: Address, host: str | None, port: int) -> Address:

@@ -149,7 +149,7 @@ class Lessor:
     def Claim(self, request: pb.ClaimRequest, context: object) -> pb.ClaimReply:
         reader, binding = request.reader, (request.model, request.prompt_digest)
         with self._leases() as table:
-            claim = self._lease_id(reader), reader.pull, reader.index, request.readers, binding
+            claim = self._lease_id(reader), reader.pull, reader.rank, request.readers, binding
             lease = table.claim(*claim, time.monotonic())
             tables = [ints_to_bytes(blocks) for blocks in lease.tables]
             return pb.ClaimReply(tables=tables, watermark=watermark_to_proto(lease.filled))
@@ -167,10 +167,10 @@ class Lessor:
 
     def Confirm(self, request: pb.Reader, context: object) -> pb.Ack:
         with self._leases() as table:
-            table.confirm(self._lease_id(request), request.pull, request.index, time.monotonic())
+            table.confirm(self._lease_id(request), request.pull, request.rank, time.monotonic())
         return pb.Ack()
 
     def Release(self, request: pb.Reader, context: object) -> pb.Ack:
         with self._leases() as table:
-            table.release(request.lease, request.pull, request.index, time.monotonic())
+            table.release(request.lease, request.pull, request.rank, time.monotonic())
         return pb.Ack()

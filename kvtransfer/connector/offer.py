@@ -5,7 +5,7 @@ from collections.abc import Callable, Generator
 from concurrent.futures import Future
 from typing import Any
 
-from kvtransfer.errors import DeadlineExceededError, InvalidRequestError
+from kvtransfer.errors import InvalidRequestError
 from kvtransfer.rpc.ticket import Ticket
 
 
@@ -43,11 +43,11 @@ class Offer:
         return self._ended.done()
 
     def wait(self, timeout: float | None = None) -> str:
-        """Wait until the blocks are free. Returns "released", "expired" or "revoked"."""
-        try:
-            return self._ended.result(timeout)
-        except TimeoutError:
-            raise DeadlineExceededError(f"the offer is still leased after {timeout} s") from None
+        """Wait until the blocks are free. Returns "released", "expired" or "revoked".
+
+        After `timeout` it raises the built-in TimeoutError, and the offer stays as it is.
+        """
+        return self._ended.result(timeout)
 
     def add_done_callback(self, callback: Callable[["Offer"], object]) -> None:
         """It may run on any thread, and must not block."""

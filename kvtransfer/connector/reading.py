@@ -45,8 +45,8 @@ def each(
             raise error
 
 
-def reader_of(source: Source, pull: bytes = b"", index: int = 0) -> pb.Reader:
-    return pb.Reader(incarnation=source.incarnation, lease=source.lease, pull=pull, index=index)
+def reader_of(source: Source, pull: bytes = b"", rank: int = 0) -> pb.Reader:
+    return pb.Reader(incarnation=source.incarnation, lease=source.lease, pull=pull, rank=rank)
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ V tensor per layer, "lbhnpd" packs K and V per token, and "blpnhd" is one tensor
 """
 
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from typing import TypedDict
 
 from kvtransfer.errors import LayoutError
@@ -27,6 +27,7 @@ class Part:
     heads: int
     channels: int
     dtype: str
+    _: KW_ONLY
     window: int | None = None
     state: bool = False
     """Recurrent state: cached once per sequence instead of once per token."""
@@ -101,7 +102,8 @@ def arrange(
         planes += [_plane(draft, number, page, scales or {}) for draft in members]
     planes.sort(key=lambda plane: plane.layer)
     heads_total = min(draft.part.heads for draft in drafts) if drafts else 1
-    return KVLayout(model, tuple(groups), tuple(planes), *sharding.replica(rank, heads_total))
+    replica, replicas = sharding.replica(rank, heads_total)
+    return KVLayout(model, tuple(groups), tuple(planes), replica=replica, replicas=replicas)
 
 
 def _check_order(order: str, transpose_k: bool) -> str:
@@ -120,7 +122,13 @@ def _group(part: Part, block_size: int, sharding: Sharding, rank: int) -> Group:
     if part.state:
         return Group(1, state=True)
     interleave = sharding.interleave if sharding.dcp > 1 else 1
-    return Group(block_size, interleave, sharding.dcp, rank % sharding.dcp, part.window)
+    return Group(
+        block_size,
+        interleave=interleave,
+        ranks=sharding.dcp,
+        rank=rank % sharding.dcp,
+        window=part.window,
+    )
 
 
 def _label(draft: _Draft, axis: str) -> Hashable:

@@ -81,7 +81,7 @@ class _Gqa:
         for layer in range(layers):
             window = _window(config, layer, self.slides)
             heads, channels = self._shape(config, layer, window)
-            parts += [Part(layer, name, heads, channels, dtype, window) for name in "kv"]
+            parts += [Part(layer, name, heads, channels, dtype, window=window) for name in "kv"]
         return parts
 
     @staticmethod

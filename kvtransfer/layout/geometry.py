@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
 from itertools import pairwise
 from typing import TYPE_CHECKING, NamedTuple, TypeVar, Unpack
@@ -38,6 +38,7 @@ class Group:
     """How tokens map to the rows of the planes that share a block table."""
 
     block_size: int
+    _: KW_ONLY
     interleave: int = 1
     """Tokens go to `ranks` ranks in turn, this many at a time."""
     ranks: int = 1
@@ -114,6 +115,7 @@ class Plane:
     tensor: int
     offset: int
     strides: Strides
+    _: KW_ONLY
     group: int = 0
     scale: float = 1.0
     """A stored value times the scale is the real value."""
@@ -176,6 +178,7 @@ class KVLayout:
     """The fingerprint of the model. KV moves only between equal fingerprints."""
     groups: tuple[Group, ...]
     planes: tuple[Plane, ...]
+    _: KW_ONLY
     replica: int = 0
     """This rank's place among the `replicas` ranks that hold the same bytes."""
     replicas: int = 1

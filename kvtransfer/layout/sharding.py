@@ -6,7 +6,7 @@ from itertools import accumulate
 from kvtransfer.errors import LayoutError
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Sharding:
     """Ranks are numbered stage by stage: `rank = stage * tp + tp_rank`."""
 

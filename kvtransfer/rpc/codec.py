@@ -26,11 +26,20 @@ def layout_from_proto(message: layout_pb2.Layout) -> KVLayout:
     if (count := max(len(message.planes), len(message.groups))) > MAX_PLANES:
         raise LayoutError(f"a layout has {count:,} planes or groups; the most is {MAX_PLANES:,}")
     groups = tuple(
-        Group(g.block_size, g.interleave, g.ranks, g.rank, g.window or None, g.state)
+        Group(
+            g.block_size,
+            interleave=g.interleave,
+            ranks=g.ranks,
+            rank=g.rank,
+            window=g.window or None,
+            state=g.state,
+        )
         for g in message.groups
     )
     planes = tuple(_plane_from_proto(plane) for plane in message.planes)
-    return KVLayout(message.model, groups, planes, message.replica, message.replicas)
+    return KVLayout(
+        message.model, groups, planes, replica=message.replica, replicas=message.replicas
+    )
 
 
 _PLAIN = ("layer", "part", "dtype", "scale", "channels", "group", "tensor", "offset", "opaque")
@@ -60,7 +69,7 @@ def prompt_to_proto(prompt: Prompt) -> worker_pb2.Prompt:
 
 
 def prompt_from_proto(message: worker_pb2.Prompt) -> Prompt:
-    return Prompt(message.tokens, message.salt, message.adapter, message.media)
+    return Prompt(message.tokens, salt=message.salt, adapter=message.adapter, media=message.media)
 
 
 def watermark_to_proto(mark: Watermark) -> connector_pb2.Watermark:

@@ -20,7 +20,7 @@ from kvtransfer.errors import KVTransferError, PeerUnavailableError
 from kvtransfer.rpc.channel import MAX_MESSAGE_BYTES
 from kvtransfer.rpc.server import Service
 from kvtransfer.rpc.status import from_reason
-from kvtransfer.rpc.v1 import connector_pb2 as pb
+from kvtransfer.rpc.v1 import transport_pb2 as pb
 
 SUPPORTED = sys.platform == "linux"
 

@@ -9,10 +9,10 @@ from collections.abc import Mapping, Sequence
 from itertools import chain
 from pathlib import Path
 
-from kvtransfer.client import TierStats
 from kvtransfer.errors import CorruptDataError, KVTransferError
 from kvtransfer.store.folder import Folder
 from kvtransfer.store.record import HEADER_BYTES, Header
+from kvtransfer.store.tier import Tally
 from kvtransfer.store.tree import ROOT, Tree
 
 _PASSING = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
@@ -25,7 +25,7 @@ class Disk:
     name = "disk"
 
     def __init__(self, path: Path, limit: int) -> None:
-        self.stats = TierStats(limit=limit)
+        self.stats = Tally(limit_bytes=limit)
         self._folder, self._tree = Folder(path), Tree[int]()
         # Lookups and reads take only the first, so they never wait for the device.
         self._books, self._changing = threading.Lock(), threading.Lock()
@@ -121,13 +121,13 @@ class Disk:
             self._folder.close()
 
     def _make_room(self, size: int, parent: bytes) -> bool:
-        while self.stats.bytes + size > self.stats.limit >= size:
+        while self.stats.bytes + size > self.stats.limit_bytes >= size:
             with self._books:
                 evicted = self._forget(self._tree.evict(lambda key, _: key == parent))
             if not evicted:
                 break
             self._unlink(evicted)
-        return self.stats.bytes + size <= self.stats.limit
+        return self.stats.bytes + size <= self.stats.limit_bytes
 
     def _list(self, header: Header) -> None:
         with self._books:

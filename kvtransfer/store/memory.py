@@ -4,8 +4,8 @@ import threading
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from kvtransfer.client import TierStats
 from kvtransfer.store.arena import Arena
+from kvtransfer.store.tier import Tally
 from kvtransfer.store.tree import Tree, parent_of
 
 
@@ -25,7 +25,7 @@ class Slot:
 
 class Memory:
     def __init__(self, limit: int) -> None:
-        self.stats = TierStats(limit=limit)
+        self.stats = Tally(limit_bytes=limit)
         self._arena, self._tree = Arena(limit), Tree[Slot]()
         self._lock = threading.Lock()
 
@@ -40,7 +40,7 @@ class Memory:
             for slot in slots:
                 slot.users += 1
             held = len(slots)
-            while len(slots) < len(keys) and size * (len(slots) + 1) <= self.stats.limit:
+            while len(slots) < len(keys) and size * (len(slots) + 1) <= self.stats.limit_bytes:
                 if (offset := self._arena.take(size)) is not None:
                     slots.append(Slot(offset, size))
                     self.stats.bytes += size

@@ -9,10 +9,10 @@ from functools import partial
 from threading import Event, Semaphore, Thread
 from typing import TypeVar
 
-from kvtransfer.client import TierStats
 from kvtransfer.errors import CorruptDataError, PeerUnavailableError
 from kvtransfer.store.backends import TIMEOUT, Backend
 from kvtransfer.store.record import FORMAT, HEADER_BYTES, Header
+from kvtransfer.store.tier import Tally
 
 _CALLS = 2
 """Values in transit at once. Each takes a few times its entry's size in memory."""
@@ -32,7 +32,7 @@ class Remote:
     name = "backend"
 
     def __init__(self, backend: Backend) -> None:
-        self.stats = TierStats()
+        self.stats = Tally()
         self._backend, self._closed, self._warned = backend, Event(), set[str]()
         # A full backend must still be read, and a lookup must not queue behind a transfer.
         self._lanes = {kind: Semaphore(_CALLS) for kind in ("look up", "read", "write", "delete")}

@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
 
-from kvtransfer.client import StoreStats
+from kvtransfer.client import StoreStats, TierStats
 from kvtransfer.connector import Pull
 from kvtransfer.errors import OverloadedError
 from kvtransfer.keys import Prompt
@@ -123,7 +123,8 @@ class Store:
 
     def stats(self) -> StoreStats:
         tiers = {"memory": self._memory.stats} | {tier.name: tier.stats for tier in self._tiers}
-        return StoreStats(tiers, self._misses, self._pools.leases)
+        frozen = {name: TierStats(**vars(tally)) for name, tally in tiers.items()}
+        return StoreStats(frozen, self._misses, self._pools.leases)
 
     def _payload(self, slot: Slot) -> memoryview:
         return self._pools.bytes[slot.offset : slot.offset + slot.size]

@@ -1,9 +1,19 @@
 """The contract of a tier below memory."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Protocol
 
-from kvtransfer.client import TierStats
+
+@dataclass
+class Tally:
+    """A tier's running counts, which a client sees as TierStats."""
+
+    entries: int = 0
+    bytes: int = 0
+    limit_bytes: int = 0
+    hits: int = 0
+    errors: int = 0
 
 
 class Tier(Protocol):
@@ -13,7 +23,7 @@ class Tier(Protocol):
     """
 
     name: str
-    stats: TierStats
+    stats: Tally
 
     def extend(self, keys: Sequence[bytes], known: int) -> int:
         """How many of the keys can be had in a row, given that faster tiers have `known`."""

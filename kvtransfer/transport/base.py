@@ -11,7 +11,7 @@ from kvtransfer.kernels import Kernel
 from kvtransfer.layout import KVLayout
 from kvtransfer.plan import Move
 from kvtransfer.rpc.trust import Address
-from kvtransfer.rpc.v1.connector_pb2 import DataPort
+from kvtransfer.rpc.v1.transport_pb2 import DataPort
 from kvtransfer.transport.chunk_client import ChunkClient, ChunkLink
 from kvtransfer.transport.chunk_server import ChunkServer
 from kvtransfer.transport.chunk_wire import Claim

@@ -28,7 +28,6 @@ from kvtransfer.rpc.codec import ints_to_bytes
 from kvtransfer.rpc.status import from_reason
 from kvtransfer.rpc.trust import Address
 from kvtransfer.rpc.v1 import transport_pb2 as pb
-from kvtransfer.rpc.v1.connector_pb2 import DataPort
 from kvtransfer.transport.chunk_gate import FULL, present_key
 from kvtransfer.transport.chunk_wire import MAX_CHUNK_BYTES, Claim, checksum, open_socket
 from kvtransfer.transport.credit import POLL_SECONDS, Credit
@@ -66,7 +65,7 @@ class _Lane:
 class ChunkLink:
     """The connections to one source's data port."""
 
-    def __init__(self, client: ChunkClient, host: str, port: DataPort, transport: str) -> None:
+    def __init__(self, client: ChunkClient, host: str, port: pb.DataPort, transport: str) -> None:
         if not 0 < port.port < 1 << 16:
             raise TransportUnavailableError("it names no data port")
         self._client, self._port, self._transport = client, port, transport

@@ -15,7 +15,7 @@ from zmq.utils import z85
 from zmq.utils.monitor import recv_monitor_message
 
 from kvtransfer.errors import ConfigError, TransportUnavailableError
-from kvtransfer.rpc.v1 import connector_pb2 as pb
+from kvtransfer.rpc.v1 import transport_pb2 as pb
 
 MAX_CONNECTIONS = 4096
 UNKNOWN, FULL = 400, 500

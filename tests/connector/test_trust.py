@@ -14,6 +14,7 @@ from kvtransfer.connector.peers import Peer
 from kvtransfer.rpc.shortcut import ShortcutClient
 from kvtransfer.rpc.trust import Address, Trust
 from kvtransfer.rpc.v1 import connector_pb2 as pb
+from kvtransfer.rpc.v1.transport_pb2 import Shortcut
 from tests.connector.conftest import TABLES, TOKENS
 
 
@@ -89,7 +90,7 @@ def test_the_shortcut_needs_the_key_that_only_describe_gives(make_source):
     trusted = ShortcutClient(described.shortcut, "source")
     assert pb.Description.FromString(trusted.call("Describe", pb.DescribeRequest(), 5)) == described
     trusted.close()
-    stranger = ShortcutClient(pb.Shortcut(name=described.shortcut.name, key=b"guess"), "source")
+    stranger = ShortcutClient(Shortcut(name=described.shortcut.name, key=b"guess"), "source")
     with pytest.raises(errors.PeerUnavailableError):
         stranger.call("Describe", pb.DescribeRequest(), 5)
 

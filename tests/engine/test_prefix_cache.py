@@ -7,7 +7,9 @@ from kvtransfer_services.engine.blocks import BlockPool
 from tests.checkpoints import random_prompt, reference_tokens
 from tests.engine.driving import PATIENCE, Gate, collect, eventually, generate, greedy
 
-ROOT = root_key("llama/abc@main", "bfloat16", Prompt([], "salt", "adapter", ["image"]))
+ROOT = root_key(
+    "llama/abc@main", "bfloat16", Prompt([], salt="salt", adapter="adapter", media=["image"])
+)
 
 
 def test_keys_are_the_same_in_every_process_and_release():
@@ -64,7 +66,9 @@ def test_a_next_turn_reuses_what_was_generated_under_the_same_salt(salt, compute
     engine, prompt = start(llama), random_prompt(20)
     [answer] = generate(engine, [prompt], greedy(20))
     turn = [*prompt, *answer, 7]
-    assert generate(engine, [Prompt(turn, salt)], greedy(5)) == [reference_tokens(llama, turn, 5)]
+    assert generate(engine, [Prompt(turn, salt=salt)], greedy(5)) == [
+        reference_tokens(llama, turn, 5)
+    ]
     assert engine.prompt_tokens_computed == 20 + computed
 
 
@@ -86,7 +90,7 @@ def test_a_hold_keeps_a_cached_prefix_and_computes_nothing(llama, start):
     [answer] = generate(engine, [prompt], greedy(20))
     seated = engine.submit([1], greedy(1), paused=True)
     turn = [*prompt, *answer, *random_prompt(100)]
-    job, missed = engine.hold(turn), engine.hold(Prompt(turn, "another"))
+    job, missed = engine.hold(turn), engine.hold(Prompt(turn, salt="another"))
     held, nothing = job.wait(PATIENCE), missed.wait(PATIENCE)
     assert (len(held.blocks), held.cached, nothing.blocks, nothing.cached) == (2, 32, (), 0)
     seated.close()

@@ -37,7 +37,9 @@ def answers(job, endings):
 def apart(engine, prompt, sampling, n):
     """What each sample gives as a request of its own, with no cache to draw on."""
     return {
-        sample: generate(engine, [Prompt(prompt, f"{sample}")], replace(sampling, sample=sample))[0]
+        sample: generate(
+            engine, [Prompt(prompt, salt=f"{sample}")], replace(sampling, sample=sample)
+        )[0]
         for sample in range(sampling.sample, sampling.sample + n)
     }
 

@@ -72,7 +72,7 @@ def test_replies_from_a_data_port(fuzz, opened):
     request, payload = b"request", bytes(range(64))
     reply = transport_pb2.ChunkReply(id=1, checksum=checksum(request, payload))
     client = opened(closing(ChunkClient(peer_timeout=1)))
-    link = ChunkLink(client, "127.0.0.1", connector_pb2.DataPort(port=1), "zmq")
+    link = ChunkLink(client, "127.0.0.1", transport_pb2.DataPort(port=1), "zmq")
 
     def case(rng):
         frames = [reply.SerializeToString(), payload]
@@ -100,7 +100,7 @@ def test_calls_over_the_shortcut(fuzz, opened):
         calls |= {"Renew": connector_pb2.RenewRequest(reader=reader), "Release": reader}
         answered = 0
         for method in ["Claim", *rng.choices(list(calls), k=2)]:
-            call = connector_pb2.ShortcutCall(key=server.endpoint.key, method=method)
+            call = transport_pb2.ShortcutCall(key=server.endpoint.key, method=method)
             call.request = mutate.wire(rng, calls[method])
             data = call.SerializeToString()
             data = len(data).to_bytes(4, "little") + data

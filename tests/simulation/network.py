@@ -86,7 +86,7 @@ class Channel:
             try:
                 reply = getattr(server.leases, method)(request, None)
                 if method == "Confirm":
-                    current.confirmed.add((request.lease, request.index))
+                    current.confirmed.add((request.lease, request.rank))
             except KVTransferError as error:
                 reply = error
             current.point(f"{method} is answered: {type(reply).__name__}")

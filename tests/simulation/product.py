@@ -9,7 +9,7 @@ import sys
 from contextlib import nullcontext
 from types import SimpleNamespace
 
-from kvtransfer.rpc.v1 import connector_pb2 as pb
+from kvtransfer.rpc.v1 import transport_pb2 as pb
 from tests.simulation import network, stdlib
 
 _SIMULATED = (

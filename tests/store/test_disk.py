@@ -5,7 +5,7 @@ import os
 import random
 import shutil
 import subprocess
-import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
@@ -63,16 +63,11 @@ def test_after_kill_9_at_any_moment_every_finished_put_is_there(opened, tmp_path
             if life == 2:
                 break
             goal = len(finished) + rng.randint(5, 15)
-            threads = [
-                threading.Thread(target=keep_putting, args=(user, 1000 * (3 * life + index)))
-                for index, user in enumerate(users)
-            ]
-            for thread in threads:
-                thread.start()
+            firsts = range(3000 * life, 3000 * (life + 1), 1000)
+            putting = stack.enter_context(ThreadPoolExecutor(3)).map(keep_putting, users, firsts)
             wait_until(lambda goal=goal: len(finished) >= goal)
             program.process.kill()
-            for thread in threads:
-                thread.join()
+            list(putting)
 
 
 DAMAGE = {

@@ -51,7 +51,7 @@ def test_corrupting_one_received_block_changes_the_tokens(family, start, tmp_pat
 
     expected = reference_tokens(model, PROMPT, 8)
     assert decode.decode(PROMPT, prefill.prefill(PROMPT)).tokens == expected
-    decode.connector.pull, uncached = pull_and_corrupt, Prompt(PROMPT, "salt")
+    decode.connector.pull, uncached = pull_and_corrupt, Prompt(PROMPT, salt="salt")
     answer = decode.decode(uncached, prefill.prefill(uncached))
     assert answer.handoff.route == "disaggregated"
     assert answer.tokens != expected
@@ -95,7 +95,7 @@ def test_a_seeded_request_gives_the_same_tokens_by_either_route(start):
     sampling = replace(greedy(12), temperature=1.0, top_p=0.9, seed=7)
     with prefill.client.prefill(PROMPT) as offered:
         remote = list(decode.client.decode(PROMPT, sampling, offered.ticket))
-    local = list(decode.client.decode(Prompt(PROMPT, "uncached"), sampling))
+    local = list(decode.client.decode(Prompt(PROMPT, salt="uncached"), sampling))
     assert [step.tokens for step in remote] == [step.tokens for step in local]
     assert (remote[0].handoff.route, local[0].handoff.route) == ("disaggregated", "local")
     assert decode.info.prompt_tokens_computed == 1 + len(PROMPT)

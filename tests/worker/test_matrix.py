@@ -66,7 +66,7 @@ def assert_logprobs(actual, tokens, expected):
 
 def warm(node, salt, count):
     if count:
-        job = node.engine.submit(Prompt(PROMPT[:count], salt), None)
+        job = node.engine.submit(Prompt(PROMPT[:count], salt=salt), None)
         eventually(lambda: getattr(job.wait(1), "tokens", 0) == count)
         job.close()
     return node.engine.prompt_tokens_computed
@@ -76,7 +76,11 @@ def warm(node, salt, count):
 @pytest.mark.parametrize("route", ["local", "disaggregated"])
 @pytest.mark.parametrize("prefix", PREFIXES)
 def test_tokens_and_logprobs_equal_the_reference(prefix, route, scored, pair, model):
-    prefill, decode, prompt = pair.prefill, pair.decode, Prompt(PROMPT, f"{prefix}{route}{scored}")
+    prefill, decode, prompt = (
+        pair.prefill,
+        pair.decode,
+        Prompt(PROMPT, salt=f"{prefix}{route}{scored}"),
+    )
     at_prefill, at_decode = PREFIXES[prefix]
     before = warm(decode, prompt.salt, at_decode)
     if route == "local":

@@ -38,7 +38,9 @@ def test_a_replayed_ticket(start, assert_recomputed):
     assert_recomputed(decode, decode.decode(PROMPT, ticket), "ticket_replayed")
 
 
-@pytest.mark.parametrize("other", [random_prompt(40, seed=1), PROMPT[:9], Prompt(PROMPT, "salt")])
+@pytest.mark.parametrize(
+    "other", [random_prompt(40, seed=1), PROMPT[:9], Prompt(PROMPT, salt="salt")]
+)
 def test_a_ticket_for_another_prompt(other, start, assert_recomputed):
     prefill, decode = start("prefill"), start("decode")
     assert_recomputed(decode, decode.decode(PROMPT, prefill.prefill(other)), "prompt_mismatch")

@@ -17,7 +17,7 @@ from kvtransfer.integrations.vllm.events import Tap, Translator
 from kvtransfer.integrations.vllm.params import params_of
 from kvtransfer.rpc.server import Server, Service
 from kvtransfer.rpc.trust import Address, Trust
-from kvtransfer.rpc.v1 import connector_pb2
+from kvtransfer.rpc.v1 import connector_pb2, vllm_pb2
 from kvtransfer.rpc.v1 import worker_pb2 as pb
 
 MAX_CALLS = 1 << 14
@@ -69,7 +69,7 @@ class Describer:
         self._silent: dict[str, Any] = {}
         """The requests that have yet to give a token."""
         self._lock = threading.Lock()
-        services = pb.DESCRIPTOR.services_by_name
+        services = {**pb.DESCRIPTOR.services_by_name, **vllm_pb2.DESCRIPTOR.services_by_name}
         self._server = Server(listen, trust, [Service(each, self) for each in services.values()])
         self.port = self._server.port
         self._server.start()
@@ -143,16 +143,16 @@ class Describer:
         for report in self._reporter.watch(self._describe(), context, request.caller):
             yield report.to_proto()
 
-    def GetHandoffs(self, request: pb.VllmCall, context: object) -> pb.Handoffs:
+    def GetHandoffs(self, request: vllm_pb2.VllmCall, context: object) -> vllm_pb2.Handoffs:
         with self._lock:
             call = self._named.get(request.name, _Call())
-            return pb.Handoffs(
+            return vllm_pb2.Handoffs(
                 handoffs=[each.to_proto() for each in call.handoffs.values()],
                 kv_seconds=call.kv_seconds,
                 first_token_seconds=call.first_token_seconds,
             )
 
-    def Abandon(self, request: pb.VllmCall, context: object) -> connector_pb2.Ack:
+    def Abandon(self, request: vllm_pb2.VllmCall, context: object) -> connector_pb2.Ack:
         with self._lock:
             call = self._remember(request.name[:_MAX_NAME])
             call.abandoned, give_back, call.give_back = True, call.give_back, None

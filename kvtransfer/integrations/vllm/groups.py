@@ -38,4 +38,10 @@ def group_of(group: Any, sharding: Sharding, rank: int) -> Group:
     window = policy.sliding_window if kind.__name__ in _SLIDING else None
     if sharding.dcp == 1 or not spec.dcp_sharded:
         return Group(spec.block_size, window=window)
-    return Group(spec.block_size, sharding.interleave, sharding.dcp, rank % sharding.dcp, window)
+    return Group(
+        spec.block_size,
+        interleave=sharding.interleave,
+        ranks=sharding.dcp,
+        rank=rank % sharding.dcp,
+        window=window,
+    )

@@ -60,7 +60,9 @@ class Prompts:
             f"{item.identifier}@{item.mm_position.offset}+{item.mm_position.length}"
             for item in request.mm_features
         ]
-        prompt = Prompt(request.prompt_token_ids, request.cache_salt or "", adapter, media)
+        prompt = Prompt(
+            request.prompt_token_ids, salt=request.cache_salt or "", adapter=adapter, media=media
+        )
         try:
             return prompt if prompt.digest else None
         except InvalidRequestError:  # Raised in vLLM's scheduler, it would stop the engine.

@@ -73,8 +73,9 @@ def translate(
         )
     split = len(tensors[0]) // cache_config.num_blocks
     ours = tuple(replace(each, block_size=each.block_size // split) for each in groups.values())
-    replica = sharding.replica(rank, 1 if config.model_config.use_mla else total or sharding.tp)
-    layout = KVLayout(model, ours, tuple(planes), *replica)
+    whole = 1 if config.model_config.use_mla else total or sharding.tp
+    replica, replicas = sharding.replica(rank, whole)
+    layout = KVLayout(model, ours, tuple(planes), replica=replica, replicas=replicas)
     return Translation(PagedCache(layout, tensors), groups, split)
 
 
@@ -112,7 +113,17 @@ def _planes(
     prefix = "" if _USUAL_NAME.fullmatch(layer.name) else f"{layer.name}."
     return [
         Plane(
-            number, prefix + part, dtype, heads, channels, tensor, at, strides, group, scale, opaque
+            number,
+            prefix + part,
+            dtype,
+            heads,
+            channels,
+            tensor,
+            at,
+            strides,
+            group=group,
+            scale=scale,
+            opaque=opaque,
         )
         for part, dtype, channels, at, strides, scale in pieces
     ]

@@ -1,4 +1,5 @@
 from kvtransfer.rpc.v1 import layout_pb2 as _layout_pb2
+from kvtransfer.rpc.v1 import transport_pb2 as _transport_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
@@ -46,19 +47,9 @@ class Description(_message.Message):
     incarnation: bytes
     layout: _layout_pb2.Layout
     blocks: int
-    shortcut: Shortcut
-    data: DataPort
-    def __init__(self, incarnation: _Optional[bytes] = ..., layout: _Optional[_Union[_layout_pb2.Layout, _Mapping]] = ..., blocks: _Optional[int] = ..., shortcut: _Optional[_Union[Shortcut, _Mapping]] = ..., data: _Optional[_Union[DataPort, _Mapping]] = ...) -> None: ...
-
-class DataPort(_message.Message):
-    __slots__ = ("port", "key", "curve_key")
-    PORT_FIELD_NUMBER: _ClassVar[int]
-    KEY_FIELD_NUMBER: _ClassVar[int]
-    CURVE_KEY_FIELD_NUMBER: _ClassVar[int]
-    port: int
-    key: bytes
-    curve_key: bytes
-    def __init__(self, port: _Optional[int] = ..., key: _Optional[bytes] = ..., curve_key: _Optional[bytes] = ...) -> None: ...
+    shortcut: _transport_pb2.Shortcut
+    data: _transport_pb2.DataPort
+    def __init__(self, incarnation: _Optional[bytes] = ..., layout: _Optional[_Union[_layout_pb2.Layout, _Mapping]] = ..., blocks: _Optional[int] = ..., shortcut: _Optional[_Union[_transport_pb2.Shortcut, _Mapping]] = ..., data: _Optional[_Union[_transport_pb2.DataPort, _Mapping]] = ...) -> None: ...
 
 class ConnectRequest(_message.Message):
     __slots__ = ("transport", "named")
@@ -74,45 +65,17 @@ class ConnectReply(_message.Message):
     endpoint: bytes
     def __init__(self, endpoint: _Optional[bytes] = ...) -> None: ...
 
-class Shortcut(_message.Message):
-    __slots__ = ("name", "key")
-    NAME_FIELD_NUMBER: _ClassVar[int]
-    KEY_FIELD_NUMBER: _ClassVar[int]
-    name: str
-    key: bytes
-    def __init__(self, name: _Optional[str] = ..., key: _Optional[bytes] = ...) -> None: ...
-
-class ShortcutCall(_message.Message):
-    __slots__ = ("key", "method", "request")
-    KEY_FIELD_NUMBER: _ClassVar[int]
-    METHOD_FIELD_NUMBER: _ClassVar[int]
-    REQUEST_FIELD_NUMBER: _ClassVar[int]
-    key: bytes
-    method: str
-    request: bytes
-    def __init__(self, key: _Optional[bytes] = ..., method: _Optional[str] = ..., request: _Optional[bytes] = ...) -> None: ...
-
-class ShortcutReply(_message.Message):
-    __slots__ = ("reply", "reason", "message")
-    REPLY_FIELD_NUMBER: _ClassVar[int]
-    REASON_FIELD_NUMBER: _ClassVar[int]
-    MESSAGE_FIELD_NUMBER: _ClassVar[int]
-    reply: bytes
-    reason: str
-    message: str
-    def __init__(self, reply: _Optional[bytes] = ..., reason: _Optional[str] = ..., message: _Optional[str] = ...) -> None: ...
-
 class Reader(_message.Message):
-    __slots__ = ("incarnation", "lease", "pull", "index")
+    __slots__ = ("incarnation", "lease", "pull", "rank")
     INCARNATION_FIELD_NUMBER: _ClassVar[int]
     LEASE_FIELD_NUMBER: _ClassVar[int]
     PULL_FIELD_NUMBER: _ClassVar[int]
-    INDEX_FIELD_NUMBER: _ClassVar[int]
+    RANK_FIELD_NUMBER: _ClassVar[int]
     incarnation: bytes
     lease: bytes
     pull: bytes
-    index: int
-    def __init__(self, incarnation: _Optional[bytes] = ..., lease: _Optional[bytes] = ..., pull: _Optional[bytes] = ..., index: _Optional[int] = ...) -> None: ...
+    rank: int
+    def __init__(self, incarnation: _Optional[bytes] = ..., lease: _Optional[bytes] = ..., pull: _Optional[bytes] = ..., rank: _Optional[int] = ...) -> None: ...
 
 class ClaimRequest(_message.Message):
     __slots__ = ("reader", "readers", "model", "prompt_digest")

@@ -26,7 +26,7 @@ from kvtransfer.rpc.v1 import connector_pb2 as kvtransfer_dot_rpc_dot_v1_dot_con
 from kvtransfer.rpc.v1 import worker_pb2 as kvtransfer_dot_rpc_dot_v1_dot_worker__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1dkvtransfer/rpc/v1/store.proto\x12\rkvtransfer.v1\x1a!kvtransfer/rpc/v1/connector.proto\x1a\x1ekvtransfer/rpc/v1/worker.proto\"\x1d\n\rLookupRequest\x12\x0c\n\x04keys\x18\x01 \x01(\x0c\"\x1d\n\x0bLookupReply\x12\x0e\n\x06tokens\x18\x01 \x01(\r\"h\n\nPutRequest\x12\x0c\n\x04\x66orm\x18\x01 \x01(\x0c\x12%\n\x06prompt\x18\x02 \x01(\x0b\x32\x15.kvtransfer.v1.Prompt\x12%\n\x06ticket\x18\x03 \x01(\x0b\x32\x15.kvtransfer.v1.Ticket\"\x1a\n\x08PutReply\x12\x0e\n\x06tokens\x18\x01 \x01(\r\"P\n\nGetRequest\x12\x0c\n\x04\x66orm\x18\x01 \x01(\x0c\x12%\n\x06prompt\x18\x02 \x01(\x0b\x32\x15.kvtransfer.v1.Prompt\x12\r\n\x05start\x18\x03 \x01(\r\"1\n\x08GetReply\x12%\n\x06ticket\x18\x01 \x01(\x0b\x32\x15.kvtransfer.v1.Ticket\"\x1d\n\rDeleteRequest\x12\x0c\n\x04keys\x18\x01 \x01(\x0c\"\x0e\n\x0cStatsRequest\"X\n\tTierStats\x12\x0f\n\x07\x65ntries\x18\x01 \x01(\x04\x12\r\n\x05\x62ytes\x18\x02 \x01(\x04\x12\r\n\x05limit\x18\x03 \x01(\x04\x12\x0c\n\x04hits\x18\x04 \x01(\x04\x12\x0e\n\x06\x65rrors\x18\x05 \x01(\x04\"\xa9\x01\n\nStoreStats\x12\x33\n\x05tiers\x18\x01 \x03(\x0b\x32$.kvtransfer.v1.StoreStats.TiersEntry\x12\x0e\n\x06misses\x18\x02 \x01(\x04\x12\x0e\n\x06leases\x18\x03 \x01(\r\x1a\x46\n\nTiersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\'\n\x05value\x18\x02 \x01(\x0b\x32\x18.kvtransfer.v1.TierStats:\x02\x38\x01\x32\xbe\x02\n\x05Store\x12\x42\n\x06Lookup\x12\x1c.kvtransfer.v1.LookupRequest\x1a\x1a.kvtransfer.v1.LookupReply\x12\x39\n\x03Put\x12\x19.kvtransfer.v1.PutRequest\x1a\x17.kvtransfer.v1.PutReply\x12\x39\n\x03Get\x12\x19.kvtransfer.v1.GetRequest\x1a\x17.kvtransfer.v1.GetReply\x12:\n\x06\x44\x65lete\x12\x1c.kvtransfer.v1.DeleteRequest\x1a\x12.kvtransfer.v1.Ack\x12?\n\x05Stats\x12\x1b.kvtransfer.v1.StatsRequest\x1a\x19.kvtransfer.v1.StoreStatsb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1dkvtransfer/rpc/v1/store.proto\x12\rkvtransfer.v1\x1a!kvtransfer/rpc/v1/connector.proto\x1a\x1ekvtransfer/rpc/v1/worker.proto\"\x1d\n\rLookupRequest\x12\x0c\n\x04keys\x18\x01 \x01(\x0c\"\x1d\n\x0bLookupReply\x12\x0e\n\x06tokens\x18\x01 \x01(\r\"h\n\nPutRequest\x12\x0c\n\x04\x66orm\x18\x01 \x01(\x0c\x12%\n\x06prompt\x18\x02 \x01(\x0b\x32\x15.kvtransfer.v1.Prompt\x12%\n\x06ticket\x18\x03 \x01(\x0b\x32\x15.kvtransfer.v1.Ticket\"\x1a\n\x08PutReply\x12\x0e\n\x06tokens\x18\x01 \x01(\r\"P\n\nGetRequest\x12\x0c\n\x04\x66orm\x18\x01 \x01(\x0c\x12%\n\x06prompt\x18\x02 \x01(\x0b\x32\x15.kvtransfer.v1.Prompt\x12\r\n\x05start\x18\x03 \x01(\r\"1\n\x08GetReply\x12%\n\x06ticket\x18\x01 \x01(\x0b\x32\x15.kvtransfer.v1.Ticket\"\x1d\n\rDeleteRequest\x12\x0c\n\x04keys\x18\x01 \x01(\x0c\"\x0e\n\x0cStatsRequest\"^\n\tTierStats\x12\x0f\n\x07\x65ntries\x18\x01 \x01(\x04\x12\r\n\x05\x62ytes\x18\x02 \x01(\x04\x12\x13\n\x0blimit_bytes\x18\x03 \x01(\x04\x12\x0c\n\x04hits\x18\x04 \x01(\x04\x12\x0e\n\x06\x65rrors\x18\x05 \x01(\x04\"\xa9\x01\n\nStoreStats\x12\x33\n\x05tiers\x18\x01 \x03(\x0b\x32$.kvtransfer.v1.StoreStats.TiersEntry\x12\x0e\n\x06misses\x18\x02 \x01(\x04\x12\x0e\n\x06leases\x18\x03 \x01(\r\x1a\x46\n\nTiersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\'\n\x05value\x18\x02 \x01(\x0b\x32\x18.kvtransfer.v1.TierStats:\x02\x38\x01\x32\xbe\x02\n\x05Store\x12\x42\n\x06Lookup\x12\x1c.kvtransfer.v1.LookupRequest\x1a\x1a.kvtransfer.v1.LookupReply\x12\x39\n\x03Put\x12\x19.kvtransfer.v1.PutRequest\x1a\x17.kvtransfer.v1.PutReply\x12\x39\n\x03Get\x12\x19.kvtransfer.v1.GetRequest\x1a\x17.kvtransfer.v1.GetReply\x12:\n\x06\x44\x65lete\x12\x1c.kvtransfer.v1.DeleteRequest\x1a\x12.kvtransfer.v1.Ack\x12?\n\x05Stats\x12\x1b.kvtransfer.v1.StatsRequest\x1a\x19.kvtransfer.v1.StoreStatsb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -52,11 +52,11 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_STATSREQUEST']._serialized_start=475
   _globals['_STATSREQUEST']._serialized_end=489
   _globals['_TIERSTATS']._serialized_start=491
-  _globals['_TIERSTATS']._serialized_end=579
-  _globals['_STORESTATS']._serialized_start=582
-  _globals['_STORESTATS']._serialized_end=751
-  _globals['_STORESTATS_TIERSENTRY']._serialized_start=681
-  _globals['_STORESTATS_TIERSENTRY']._serialized_end=751
-  _globals['_STORE']._serialized_start=754
-  _globals['_STORE']._serialized_end=1072
+  _globals['_TIERSTATS']._serialized_end=585
+  _globals['_STORESTATS']._serialized_start=588
+  _globals['_STORESTATS']._serialized_end=757
+  _globals['_STORESTATS_TIERSENTRY']._serialized_start=687
+  _globals['_STORESTATS_TIERSENTRY']._serialized_end=757
+  _globals['_STORE']._serialized_start=760
+  _globals['_STORE']._serialized_end=1078
 # @@protoc_insertion_point(module_scope)

@@ -62,18 +62,18 @@ class StatsRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class TierStats(_message.Message):
-    __slots__ = ("entries", "bytes", "limit", "hits", "errors")
+    __slots__ = ("entries", "bytes", "limit_bytes", "hits", "errors")
     ENTRIES_FIELD_NUMBER: _ClassVar[int]
     BYTES_FIELD_NUMBER: _ClassVar[int]
-    LIMIT_FIELD_NUMBER: _ClassVar[int]
+    LIMIT_BYTES_FIELD_NUMBER: _ClassVar[int]
     HITS_FIELD_NUMBER: _ClassVar[int]
     ERRORS_FIELD_NUMBER: _ClassVar[int]
     entries: int
     bytes: int
-    limit: int
+    limit_bytes: int
     hits: int
     errors: int
-    def __init__(self, entries: _Optional[int] = ..., bytes: _Optional[int] = ..., limit: _Optional[int] = ..., hits: _Optional[int] = ..., errors: _Optional[int] = ...) -> None: ...
+    def __init__(self, entries: _Optional[int] = ..., bytes: _Optional[int] = ..., limit_bytes: _Optional[int] = ..., hits: _Optional[int] = ..., errors: _Optional[int] = ...) -> None: ...
 
 class StoreStats(_message.Message):
     __slots__ = ("tiers", "misses", "leases")

@@ -63,6 +63,16 @@ class UcxEndpoint(_message.Message):
     slots: int
     def __init__(self, metadata: _Optional[bytes] = ..., device: _Optional[int] = ..., tensors: _Optional[_Iterable[int]] = ..., slots: _Optional[int] = ...) -> None: ...
 
+class DataPort(_message.Message):
+    __slots__ = ("port", "key", "curve_key")
+    PORT_FIELD_NUMBER: _ClassVar[int]
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    CURVE_KEY_FIELD_NUMBER: _ClassVar[int]
+    port: int
+    key: bytes
+    curve_key: bytes
+    def __init__(self, port: _Optional[int] = ..., key: _Optional[bytes] = ..., curve_key: _Optional[bytes] = ...) -> None: ...
+
 class ChunkRequest(_message.Message):
     __slots__ = ("id", "lease", "pull", "planes", "head_start", "head_stop", "starts", "counts", "transport", "landed")
     ID_FIELD_NUMBER: _ClassVar[int]
@@ -96,3 +106,31 @@ class ChunkReply(_message.Message):
     checksum: int
     reason: str
     def __init__(self, id: _Optional[int] = ..., checksum: _Optional[int] = ..., reason: _Optional[str] = ...) -> None: ...
+
+class Shortcut(_message.Message):
+    __slots__ = ("name", "key")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    key: bytes
+    def __init__(self, name: _Optional[str] = ..., key: _Optional[bytes] = ...) -> None: ...
+
+class ShortcutCall(_message.Message):
+    __slots__ = ("key", "method", "request")
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    METHOD_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_FIELD_NUMBER: _ClassVar[int]
+    key: bytes
+    method: str
+    request: bytes
+    def __init__(self, key: _Optional[bytes] = ..., method: _Optional[str] = ..., request: _Optional[bytes] = ...) -> None: ...
+
+class ShortcutReply(_message.Message):
+    __slots__ = ("reply", "reason", "message")
+    REPLY_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    reply: bytes
+    reason: str
+    message: str
+    def __init__(self, reply: _Optional[bytes] = ..., reason: _Optional[str] = ..., message: _Optional[str] = ...) -> None: ...

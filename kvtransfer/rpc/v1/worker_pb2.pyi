@@ -7,22 +7,6 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
-class VllmCall(_message.Message):
-    __slots__ = ("name",)
-    NAME_FIELD_NUMBER: _ClassVar[int]
-    name: str
-    def __init__(self, name: _Optional[str] = ...) -> None: ...
-
-class Handoffs(_message.Message):
-    __slots__ = ("handoffs", "kv_seconds", "first_token_seconds")
-    HANDOFFS_FIELD_NUMBER: _ClassVar[int]
-    KV_SECONDS_FIELD_NUMBER: _ClassVar[int]
-    FIRST_TOKEN_SECONDS_FIELD_NUMBER: _ClassVar[int]
-    handoffs: _containers.RepeatedCompositeFieldContainer[Handoff]
-    kv_seconds: float
-    first_token_seconds: float
-    def __init__(self, handoffs: _Optional[_Iterable[_Union[Handoff, _Mapping]]] = ..., kv_seconds: _Optional[float] = ..., first_token_seconds: _Optional[float] = ...) -> None: ...
-
 class WorkerInfo(_message.Message):
     __slots__ = ("role", "layout", "max_model_len", "blocks_total", "blocks_in_use", "leases", "requests_total", "prompt_tokens_computed", "tokens_pulled", "pull_failures", "fallbacks", "incarnation", "max_requests", "allow_lossy", "store", "other_ranks")
     class PullFailuresEntry(_message.Message):

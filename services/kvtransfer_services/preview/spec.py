@@ -23,7 +23,9 @@ def layouts_of(checkpoint: Checkpoint, spec: str, flag: str) -> list[KVLayout]:
             _number(key, values[key]) for key in ("tp", "dcp", "interleave", "block")
         )
         stages = tuple(_number("pp", size) for size in values["pp"].split("+"))
-        sharding = Sharding(tp, stages if len(stages) > 1 else stages[0], dcp, interleave)
+        sharding = Sharding(
+            tp=tp, pp=stages if len(stages) > 1 else stages[0], dcp=dcp, interleave=interleave
+        )
         if sharding.ranks > _MOST_RANKS:
             raise ConfigError(f"it has {sharding.ranks} ranks, and the limit is {_MOST_RANKS}")
         return [

@@ -55,7 +55,9 @@ def routes(chooser: Chooser) -> APIRouter:
         rows = list(map(_row, workers, await asyncio.gather(*map(fleet.describe, workers))))
         for (role, name), reason in fleet.unresolved.items():
             named = {"address": str(name), "role": role, "state": "unreachable", "reason": reason}
-            rows.append(named | dict.fromkeys(("requests", "model", "indexed_blocks", *_COUNTERS)))
+            rows.append(
+                named | dict.fromkeys(("requests", "fingerprint", "indexed_blocks", *_COUNTERS))
+            )
         return {"model": chooser.settings.model, "workers": rows}
 
     @routes.get("/requests")
@@ -76,7 +78,7 @@ def _row(worker: Worker, info: WorkerInfo | None) -> Json:
         "state": worker.state,
         "reason": worker.reason,
         "requests": info and worker.requests,
-        "model": info and info.layout.model,
+        "fingerprint": info and info.layout.model,
         "indexed_blocks": info and len(worker.index),
         **{name: info and getattr(info, name) for name in _COUNTERS},
     }

@@ -4,8 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
 
-from kvtransfer.client import Logprobs
-from kvtransfer.client.aio import AsyncPrefill
+from kvtransfer.client import AsyncPrefill, Logprobs
 from kvtransfer.errors import KVTransferError
 from kvtransfer.rpc.ticket import Ticket
 from kvtransfer_services.router.choice import Trip
@@ -51,7 +50,7 @@ class Prefilling:
         """A failure is returned, as it matters only for scores: decode recomputes what it lacks."""
         with self._claim:
             try:
-                scores = await self.call.wait(self._advance)
+                scores = await self.call.wait(on_progress=self._advance)
             except KVTransferError as error:
                 return error
         self._trip.record.end_prefill()

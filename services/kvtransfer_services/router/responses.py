@@ -98,9 +98,10 @@ def event(body: object) -> bytes:
 def total(handoffs: Sequence[Handoff]) -> Handoff:
     """A response's `kv_transfer`. Where their routes differ, a recompute is never hidden."""
     routes = {handoff.route for handoff in handoffs}
+    transports = {name for each in handoffs if each.transport for name in each.transport.split("+")}
     return Handoff(
         route=next((r for r in ("recomputed", "disaggregated") if r in routes), "local"),
-        transport=",".join(sorted({h.transport for h in handoffs if h.transport})) or None,
+        transport="+".join(sorted(transports)) or None,
         tokens=sum(handoff.tokens for handoff in handoffs),
         bytes=sum(handoff.bytes for handoff in handoffs),
         seconds=sum(handoff.seconds for handoff in handoffs),

@@ -157,6 +157,8 @@ class Worker:
                 yield from (step.to_proto() for step in steps)
 
     def Drop(self, request: pb.DropRequest, context: grpc.ServicerContext) -> connector_pb2.Ack:
+        if not request.request_id:
+            raise InvalidRequestError("to drop a sample, give its decode call a request_id")
         for call in self._roster.calls:
             if (call.request_id, call.peer) == (request.request_id, context.peer()):
                 call.drop(request.sample)

@@ -25,7 +25,7 @@ from kvtransfer.keys import Prompt, block_keys, root_key
 from kvtransfer.layout import KVLayout
 from kvtransfer.rpc.ticket import Source, Ticket
 from kvtransfer.rpc.trust import Address
-from kvtransfer.rpc.v1 import connector_pb2, worker_pb2_grpc
+from kvtransfer.rpc.v1 import connector_pb2, vllm_pb2, vllm_pb2_grpc, worker_pb2_grpc
 from kvtransfer.rpc.v1 import worker_pb2 as pb
 
 INTERVAL = 0.25
@@ -82,19 +82,19 @@ class _Worker(worker_pb2_grpc.WorkerServicer):
 
     def _keys(self, prompt: pb.Prompt) -> list[int]:
         layout = self._layout
-        root = root_key(layout.model, layout.planes[0].dtype, Prompt((), prompt.salt))
+        root = root_key(layout.model, layout.planes[0].dtype, Prompt((), salt=prompt.salt))
         return list(map(short_key, block_keys(root, prompt.tokens, layout.groups[0].block_size)))
 
 
-class _Calls(worker_pb2_grpc.VllmCallsServicer):
+class _Calls(vllm_pb2_grpc.VllmCallsServicer):
     """What our connector adds to a vLLM worker."""
 
     routes: ClassVar[dict[str | None, str]] = {}
 
-    async def GetHandoffs(self, request: pb.VllmCall, context: object) -> pb.Handoffs:
-        return pb.Handoffs(handoffs=[pb.Handoff(route=self.routes.pop(request.name))])
+    async def GetHandoffs(self, request: vllm_pb2.VllmCall, context: object) -> vllm_pb2.Handoffs:
+        return vllm_pb2.Handoffs(handoffs=[pb.Handoff(route=self.routes.pop(request.name))])
 
-    async def Abandon(self, request: pb.VllmCall, context: object) -> connector_pb2.Ack:
+    async def Abandon(self, request: vllm_pb2.VllmCall, context: object) -> connector_pb2.Ack:
         del self.routes[request.name]
         return connector_pb2.Ack()
 
@@ -141,7 +141,7 @@ async def _serve(model: str) -> None:
     for role in ("prefill", "decode"):
         servers.append(server := grpc.aio.server())
         worker_pb2_grpc.add_WorkerServicer_to_server(_Worker(role, layout), server)
-        worker_pb2_grpc.add_VllmCallsServicer_to_server(_Calls(), server)
+        vllm_pb2_grpc.add_VllmCallsServicer_to_server(_Calls(), server)
         ports.append(server.add_insecure_port("127.0.0.1:0"))
         await server.start()
     routes = [Route("/v1/completions", _complete, methods=["POST"]), Route("/health", _health)]

@@ -35,7 +35,7 @@ class _Bench:
         self._tokens = list(range(SHAPE.tokens))
 
     def put(self, salt: str) -> None:
-        self.client.put(Prompt(self._tokens, salt), self._source.offer(self._tables, salt))
+        self.client.put(Prompt(self._tokens, salt=salt), self._source.offer(self._tables, salt))
 
     def direct(self) -> float:
         ticket = self._source.offer(self._tables)
@@ -45,7 +45,7 @@ class _Bench:
         return self._timed(salt, self.client.get)
 
     def _timed(self, salt: str, ticket_for: Callable[[Prompt], Ticket | None]) -> float:
-        prompt, blocks = Prompt(self._tokens, salt), self._tables.ours.tolist()
+        prompt, blocks = Prompt(self._tokens, salt=salt), self._tables.ours.tolist()
         began = time.perf_counter()
         if ticket := ticket_for(prompt):
             self._connector.pull(ticket, prompt, blocks).result()

@@ -34,7 +34,7 @@ def lookups(repeats: int) -> dict[str, float]:
             daemon = stack.enter_context(StoreDaemon(StoreSettings(port=0, memory=str(256 * size))))
             clients[size] = stack.enter_context(StoreClient(daemon.address, _LAYOUT))
             for salt in range(size // _CHAIN):
-                prompt = Prompt(tokens, str(salt))
+                prompt = Prompt(tokens, salt=str(salt))
                 clients[size].put(prompt, source.offer(prompt, range(_CHAIN)).ticket)
         runs = zip(*([*map(seconds, _SIZES)] for _ in range(100 * repeats)), strict=True)
         return {

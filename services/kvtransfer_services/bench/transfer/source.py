@@ -52,7 +52,7 @@ def _serve(name: str, tokens: str, transport: str, device: str, threads: str) ->
     connector = Connector(cache, listen="127.0.0.1:0", transport=transport, threads=int(threads))
 
     def offer(blocks: list[int], salt: str) -> str:
-        return bytes(connector.offer(Prompt(range(shape.tokens), salt), blocks).ticket).hex()
+        return bytes(connector.offer(Prompt(range(shape.tokens), salt=salt), blocks).ticket).hex()
 
     with connector:
         services: dict[str, Any] = {

@@ -56,7 +56,9 @@ class Hints:
         wanted = asked.number("max_completion_tokens") or asked.number("max_tokens")
         wanted = min(wanted, limit - len(tokens))
         prompt = Prompt(
-            tokens, asked.text("cache_salt"), model * self._is_adapter.get(model, False)
+            tokens,
+            salt=asked.text("cache_salt"),
+            adapter=model * self._is_adapter.get(model, False),
         )
         sampling = Sampling(max_tokens=wanted) if wanted else None
         return Order(REQUEST_ID.get(), prompt, sampling)

@@ -1,0 +1,24 @@
+from kvtransfer.rpc.v1 import connector_pb2 as _connector_pb2
+from kvtransfer.rpc.v1 import worker_pb2 as _worker_pb2
+from google.protobuf.internal import containers as _containers
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class VllmCall(_message.Message):
+    __slots__ = ("name",)
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    def __init__(self, name: _Optional[str] = ...) -> None: ...
+
+class Handoffs(_message.Message):
+    __slots__ = ("handoffs", "kv_seconds", "first_token_seconds")
+    HANDOFFS_FIELD_NUMBER: _ClassVar[int]
+    KV_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    FIRST_TOKEN_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    handoffs: _containers.RepeatedCompositeFieldContainer[_worker_pb2.Handoff]
+    kv_seconds: float
+    first_token_seconds: float
+    def __init__(self, handoffs: _Optional[_Iterable[_Union[_worker_pb2.Handoff, _Mapping]]] = ..., kv_seconds: _Optional[float] = ..., first_token_seconds: _Optional[float] = ...) -> None: ...
