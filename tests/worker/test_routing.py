@@ -9,7 +9,7 @@ import pytest
 
 from kvtransfer import AsyncWorkerClient, Prompt
 from kvtransfer.client.values import short_key
-from kvtransfer.errors import PeerUnavailableError
+from kvtransfer.errors import InvalidRequestError, PeerUnavailableError
 from kvtransfer.keys import block_keys, root_key
 from kvtransfer_services.worker import prefill as prefill_role
 from tests.checkpoints import random_prompt, reference_tokens
@@ -91,6 +91,8 @@ def test_a_dropped_sample_ends_and_the_others_go_on(start):
     gate.let_pass(1)
     steps = node.client.decode(PROMPT, replace(greedy(9), sample=4), n=2, request_id="a")
     assert [next(steps).sample for _ in range(2)] == [4, 5]
+    with pytest.raises(InvalidRequestError, match="request_id"):
+        node.client.drop("", 5)
     node.client.drop("a", 4)
     gate.open()
     assert [(step.sample, len(step.tokens)) for step in steps] == [(4, 0), *[(5, 1)] * 8]
@@ -121,7 +123,7 @@ def test_a_ticket_that_crosses_its_cancellation_is_given_back(start):
             await asyncio.to_thread(node.await_requests, 1)
             filler.close()
             # The loop is blocked, so the worker finishes the call before its ticket is read.
-            eventually(lambda: node.info.leases and not node.worker._roster.calls)
+            eventually(lambda: node.info.leases and not node.worker.roster.calls)
             waiting.cancel()
             await asyncio.wait([waiting])
 

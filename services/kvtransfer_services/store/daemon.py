@@ -1,26 +1,18 @@
-"""A store behind the Store service of store.proto."""
+"""Put a store together from its settings, and run it until the process is told to stop."""
 
 import logging
 import signal
 import time
-from collections.abc import Iterator
 from contextlib import ExitStack, closing, suppress
 from functools import partial
 from pathlib import Path
 from typing import Self
 
-import grpc
-from prometheus_client.core import Metric
-
-from kvtransfer import Connector, PagedCache, Pull, Ticket, host
+from kvtransfer import Connector, PagedCache, host
 from kvtransfer.connector.routes import check_transport, resolve_ucx_devices
-from kvtransfer.errors import InvalidRequestError, KVTransferError
 from kvtransfer.kernels.cpu import CpuKernel
-from kvtransfer.layout.canonical import ENTRY_TOKENS
-from kvtransfer.rpc.codec import prompt_from_proto
 from kvtransfer.rpc.server import Server, Service, check_port
 from kvtransfer.rpc.trust import Address
-from kvtransfer.rpc.v1 import connector_pb2
 from kvtransfer.rpc.v1 import store_pb2 as pb
 from kvtransfer.store.backends import open_backend
 from kvtransfer.store.disk import Disk
@@ -29,22 +21,13 @@ from kvtransfer.store.remote import Remote
 from kvtransfer.store.sizes import parse_size
 from kvtransfer.store.store import Store
 from kvtransfer.store.tier import Tier
-from kvtransfer_services.metrics import counter, gauge, publish
+from kvtransfer_services.metrics import publish
 from kvtransfer_services.monitor import Monitor
-from kvtransfer_services.pulls import Pulls
+from kvtransfer_services.store.service import StoreService
 from kvtransfer_services.store.settings import StoreSettings
 from kvtransfer_services.threads import use_threads
 
-_KEY_BYTES = 32
 _DEFAULT_MEMORY = 4 << 30
-_TIER_METRICS = (
-    (gauge, "entries", "entries", "Entries that a tier holds."),
-    (gauge, "bytes", "bytes", "Their size."),
-    (gauge, "limit_bytes", "limit", "The most that a tier may hold, or 0 if it is not known."),
-    (counter, "hits", "hits", "Entries that gets found in a tier, and in no faster one."),
-    (counter, "errors", "errors", "Failed reads and writes, and damaged entries."),
-)
-
 log = logging.getLogger(__name__)
 
 
@@ -54,7 +37,6 @@ class StoreDaemon:
         check_port(listen, trust)
         check_transport(settings.transport)
         resolve_ucx_devices(settings.ucx_devices, listen, trust)
-        self._pulls = Pulls()
         with ExitStack() as resources:
             tiers: list[Tier] = []
             if settings.backend:
@@ -66,9 +48,10 @@ class StoreDaemon:
                 tiers.insert(0, resources.enter_context(closing(disk)))
                 log.info("%s holds %d entries", settings.disk, disk.stats.entries)
             pools = Pools(_memory(settings), partial(_connector, settings))
-            self._store = Store(resources.enter_context(closing(pools)), tiers)
+            self.service = StoreService(Store(resources.enter_context(closing(pools)), tiers))
             CpuKernel(1).close()  # It is compiled now, and not for the first request.
-            server = Server(listen, trust, [Service(pb.DESCRIPTOR.services_by_name["Store"], self)])
+            served = Service(pb.DESCRIPTOR.services_by_name["Store"], self.service)
+            server = Server(listen, trust, [served])
             server.start()
             resources.callback(server.stop)
             self.address = str(Address(settings.host, server.port))
@@ -79,62 +62,6 @@ class StoreDaemon:
 
     def __exit__(self, *_: object) -> None:
         self._resources.close()
-
-    def collect(self) -> Iterator[Metric]:
-        """For Prometheus."""
-        stats = self._store.stats()
-        for kind, name, field, meaning in _TIER_METRICS:
-            values = {tier: getattr(each, field) for tier, each in stats.tiers.items()}
-            yield kind(f"store_{name}", meaning, values, "tier")
-        yield counter("store_misses", "Gets that found nothing new.", stats.misses)
-        yield gauge("leases", "Offers that have not ended.", stats.leases)
-        yield from self._pulls.collect()
-
-    def _count(self, pull: Pull) -> None:
-        try:
-            self._pulls.count(pull.result())
-        except KVTransferError as error:
-            self._pulls.fail(error)
-
-    # The Store service of store.proto.
-
-    def Lookup(self, request: pb.LookupRequest, context: object) -> pb.LookupReply:
-        return pb.LookupReply(tokens=self._store.lookup(_keys(request.keys)) * ENTRY_TOKENS)
-
-    def Put(self, request: pb.PutRequest, context: grpc.ServicerContext) -> pb.PutReply:
-        prompt, ticket = prompt_from_proto(request.prompt), Ticket.from_proto(request.ticket)
-
-        def watch(pull: Pull) -> None:
-            pull.add_done_callback(self._count)
-            if not context.add_callback(pull.cancel):
-                pull.cancel()
-
-        stored = self._store.put(request.form, prompt, ticket, watch)
-        log.debug("put of %d tokens: %d are stored", len(prompt), stored)
-        return pb.PutReply(tokens=stored)
-
-    def Get(self, request: pb.GetRequest, context: object) -> pb.GetReply:
-        prompt = prompt_from_proto(request.prompt)
-        ticket = self._store.get(request.form, prompt, request.start)
-        log.debug("get of %d tokens: %d are offered", len(prompt), ticket.tokens if ticket else 0)
-        return pb.GetReply(ticket=ticket.to_proto() if ticket else None)
-
-    def Delete(self, request: pb.DeleteRequest, context: object) -> connector_pb2.Ack:
-        self._store.delete(_keys(request.keys))
-        return connector_pb2.Ack()
-
-    def Stats(self, request: object, context: object) -> pb.StoreStats:
-        stats = self._store.stats()
-        tiers = {name: pb.TierStats(**vars(tier)) for name, tier in stats.tiers.items()}
-        return pb.StoreStats(tiers=tiers, misses=stats.misses, leases=stats.leases)
-
-
-def _keys(data: bytes) -> list[bytes]:
-    if len(data) % _KEY_BYTES:
-        raise InvalidRequestError(
-            f"{len(data)} bytes are no whole number of {_KEY_BYTES}-byte keys"
-        )
-    return [data[start : start + _KEY_BYTES] for start in range(0, len(data), _KEY_BYTES)]
 
 
 def _memory(settings: StoreSettings) -> int:
@@ -166,7 +93,7 @@ def serve(settings: StoreSettings, monitor: Monitor) -> None:
     use_threads(settings.threads)
     monitor.wait_for("its tiers")
     with suppress(KeyboardInterrupt), StoreDaemon(settings) as daemon:
-        publish(monitor, daemon)
+        publish(monitor, daemon.service)
         monitor.become("ready")
         log.info("store ready on %s", daemon.address)
         try:
