@@ -5,6 +5,7 @@ import logging
 import os
 import re
 import sys
+from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Literal
 
@@ -15,6 +16,7 @@ Level = Literal["debug", "info", "warning"]
 
 # All that could end a line, or that a terminal would obey.
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
+_TEXT_LINE = re.compile(r"[\d:]+ (?P<level>[A-Z]+) (?P<message>.*)")
 _COLOURS = {logging.DEBUG: 2, logging.INFO: 32, logging.WARNING: 33}
 
 
@@ -54,6 +56,14 @@ class _Json(logging.Formatter):
             "traceback": record.exc_info and self.formatException(record.exc_info),
         }
         return json.dumps({name: value for name, value in line.items() if value})
+
+
+def read(line: str) -> tuple[int, str] | None:
+    """The level and the message of a line in either format, if it is one of ours."""
+    with suppress(ValueError, LookupError, TypeError, AttributeError):
+        found = _TEXT_LINE.fullmatch(line) or json.loads(line)
+        return logging.getLevelNamesMapping()[found["level"].upper()], found["message"]
+    return None
 
 
 def start(daemon: str, form: Format, level: Level) -> None:

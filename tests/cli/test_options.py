@@ -1,6 +1,7 @@
 import socket
 import subprocess
 import sys
+import tomllib
 
 import pytest
 
@@ -10,6 +11,7 @@ from kvtransfer_services.cli.options import invocation
 from kvtransfer_services.router import daemon
 from kvtransfer_services.router.settings import RouterSettings
 from kvtransfer_services.worker.settings import WorkerSettings
+from tests.cluster import ROOT
 
 
 @pytest.fixture
@@ -103,6 +105,14 @@ def test_a_busy_port_is_one_message_and_status_2(run, capsys, command):
         assert run(*command.split(), "--model", "m", "--port", port) == 2
     [line] = capsys.readouterr().err.splitlines()
     assert line.startswith(f"error: cannot listen on 127.0.0.1:{port}: Address already in use")
+
+
+def test_the_version_is_the_packages_and_has_no_variable(run, capsys):
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    assert run("--version") == 0
+    assert capsys.readouterr().out == f"kvtransfer {project['version']}\n"
+    assert run("demo", "--max-tokens=0", KVTRANSFER_VERSION="1") == 2
+    assert "--max-tokens is 0" in capsys.readouterr().err
 
 
 def test_the_program_starts_without_the_heavy_libraries():

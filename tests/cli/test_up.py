@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import signal
 from pathlib import Path
 
@@ -68,3 +69,17 @@ def test_an_unsupported_model_is_one_message_and_status_2(model, tmp_path):
         assert not up.family()
         assert (up.output.count("error: "), up.output.count("Traceback")) == (1, 0)
         assert "gpt2" in up.output.partition("error: ")[2]
+
+
+def test_up_passes_on_every_daemons_json_log_with_one_id(model):
+    options = "--device=cpu", "--log-format=json", "--log-level=debug", "--min-remote-tokens=0"
+    with Program("up", "--model", model, "--port", 0, *options) as up:
+        router = Router(up.wait_for(r"Serving on (\S+)/v1")[1])
+        wanted = router.complete(random_prompt(300), max_tokens=2)["id"]
+        router.http.close()
+
+        def daemons():
+            lines = map(json.loads, re.findall(r"^({.*})\n", up.output, re.MULTILINE))
+            return {line["daemon"] for line in lines if line.get("request_id") == wanted}
+
+        wait_until(lambda: daemons() == {"router", "prefill", "decode", "store"})

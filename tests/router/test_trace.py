@@ -69,7 +69,7 @@ def test_a_trace_reads_the_same_however_it_was_saved(path, saved):
         (LINES.replace('"hash_ids": [9', '"ids": [9'), "line 3: hash_ids: Field required"),
         (LINES.replace("1536", "-1"), "line 2: input_length is -1"),
         (LINES.replace("500", "NaN"), "line 2: timestamp is nan"),
-        (LINES.replace("1536", "48"), "line 2: 3 hash_ids of 512 tokens .* --block-size"),
+        (LINES.replace("1536", "48"), "line 2: 3 hash_ids of 512 tokens .* --hash-tokens"),
     ],
 )
 def test_a_bad_trace_is_refused_with_its_line(path, text, message):

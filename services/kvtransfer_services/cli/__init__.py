@@ -1,16 +1,13 @@
 """The `kvtransfer` program. A command imports what it needs when it runs, to keep --help fast."""
 
 import sys
+from typing import Annotated
 
 import typer
 
 from kvtransfer.errors import ConfigError, KVTransferError
 from kvtransfer_services.cli import (
     bench,
-    bench_engine,
-    bench_router,
-    bench_store,
-    bench_trace,
     doctor,
     plan,
     serving,
@@ -36,11 +33,25 @@ app.command()(serving.store)
 app.command()(status.status)
 app.command()(plan.plan)
 app.command()(doctor.doctor)
-bench.app.command()(bench_engine.engine)
-bench.app.command()(bench_router.router)
-bench.app.command()(bench_store.store)
-bench.app.command()(bench_trace.trace)
 app.add_typer(bench.app, name="bench")
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"kvtransfer {version('kvtransfer')}")
+        raise typer.Exit
+
+
+_VERSION = typer.Option(
+    "--version", callback=_print_version, is_eager=True, help="Show the version."
+)
+
+
+@app.callback()
+def _program(version: Annotated[bool, _VERSION] = False) -> None:
+    pass
 
 
 def main() -> None:

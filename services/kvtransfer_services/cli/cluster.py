@@ -9,6 +9,7 @@ from dataclasses import dataclass, fields, replace
 from kvtransfer import host
 from kvtransfer.errors import ConfigError
 from kvtransfer.rpc.trust import Address, Trust
+from kvtransfer_services import logs
 from kvtransfer_services.cli.options import invocation, variable
 from kvtransfer_services.cli.process import Child, stop
 from kvtransfer_services.cli.router_client import RouterClient
@@ -26,6 +27,8 @@ class Blueprint:
     prefill: int = 1
     decode: int = 1
     store: StoreSettings | None = None
+    log_format: logs.Format = "text"
+    log_level: logs.Level = "info"
 
     def __post_init__(self) -> None:
         for role, count, least in (("prefill", self.prefill, 0), ("decode", self.decode, 1)):
@@ -72,6 +75,9 @@ def launch(blueprint: Blueprint, on_line: Callable[[str, str], None]) -> Iterato
             settings.host, settings.port or ports.enter_context(free_port(settings.host))
         )
         arguments, secrets = invocation(replace(settings, port=address.port))
+        # Their parent learns from the info lines how far they are, and prints only those asked for.
+        arguments += [f"--log-format={blueprint.log_format}"]
+        arguments += ["--log-level=debug"] * (blueprint.log_level == "debug")
         child = Child(name, [role, *arguments], _environment() | secrets, on_line)
         members.append(Member(role, address, child))
         return address

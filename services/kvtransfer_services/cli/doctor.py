@@ -8,7 +8,7 @@ import typer
 
 from kvtransfer.errors import PeerUnavailableError, UnauthenticatedError
 from kvtransfer.rpc.trust import Address, Trust
-from kvtransfer_services.cli.bench import Json
+from kvtransfer_services.cli.options import Json
 from kvtransfer_services.doctor import Finding
 
 _Peers = Annotated[list[str], typer.Option(help="A worker's host:port to try. Repeat it for more.")]

@@ -21,6 +21,9 @@ if TYPE_CHECKING:
 _Command = TypeVar("_Command", bound=Callable[..., None])
 _Settings = TypeVar("_Settings", bound="DataclassInstance")
 
+DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON object, and nothing else.")]
+
 # A command line is public, so the token has no option. Trust reads it from the environment.
 _NOT_OPTIONS = ("role", "token")
 _HELP = {
@@ -136,7 +139,7 @@ def settings_from(kind: type[_Settings], values: Mapping[str, Any], **fixed: Any
 def read_environment(command: Any) -> None:
     """Let every option of a command, and of those under it, also come from its variable."""
     for parameter in command.params:
-        if parameter.param_type_name == "option":
+        if parameter.param_type_name == "option" and not parameter.is_eager:  # As --version is.
             parameter.envvar = variable(max(parameter.opts, key=len))
             parameter.show_envvar = False
     for subcommand in getattr(command, "commands", {}).values():

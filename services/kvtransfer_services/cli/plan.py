@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from kvtransfer.errors import ConfigError, IncompatibleLayoutsError
-from kvtransfer_services.cli.bench import Json
+from kvtransfer_services.cli.options import Json
 
 if TYPE_CHECKING:
     from kvtransfer_services.preview.survey import Read

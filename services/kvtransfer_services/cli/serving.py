@@ -1,22 +1,20 @@
 """The commands that serve a model: the four daemons, and the two that start them together."""
 
 import os
-import resource
 import signal
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
 from kvtransfer.errors import ConfigError
 from kvtransfer_services import logs
-from kvtransfer_services.cli.options import option, options_of, settings_from, takes
+from kvtransfer_services.cli.options import DEMO_MODEL, option, options_of, settings_from, takes
+from kvtransfer_services.cli.process import allow_many_files
 from kvtransfer_services.router.settings import RouterSettings
 from kvtransfer_services.store.settings import StoreSettings
 from kvtransfer_services.worker.settings import WorkerSettings
 
 if TYPE_CHECKING:
     from kvtransfer_services.monitor import Monitor
-
-DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 _TIERS = ("memory", "disk", "disk_size", "backend")
 _DEMO = (
@@ -74,6 +72,7 @@ def store(**values: Any) -> None:
     option("no_store", bool, False),
     *(each for each in options_of(StoreSettings) if each.name in _TIERS),
     option("memory", str, "1GiB"),
+    *_LOGS,
 )
 def up(prefill_workers: int, decode_workers: int, no_store: bool, **values: Any) -> None:
     """Start a router, its workers and a store on this machine, and serve until Ctrl-C."""
@@ -87,7 +86,8 @@ def up(prefill_workers: int, decode_workers: int, no_store: bool, **values: Any)
     elif values["disk"] or values["backend"] or (no_store and values["store"]):
         raise ConfigError("give only one of --no-store, --store, and --disk or --backend")
     front, worker = settings_from(RouterSettings, values), _local_worker(values)
-    keep_serving(Blueprint(front, worker, prefill_workers, decode_workers, own_store))
+    logging = values["log_format"], values["log_level"]
+    keep_serving(Blueprint(front, worker, prefill_workers, decode_workers, own_store, *logging))
 
 
 @takes(
@@ -131,8 +131,5 @@ def _monitored(settings: WorkerSettings | StoreSettings) -> "AbstractContextMana
 def _become_daemon(name: str, values: dict[str, Any]) -> None:
     # A container's first process would ignore the signal until it had a handler of its own.
     signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
-    # Each connection is a file, and the usual soft limit of 1,024 is below our own.
-    with suppress(ValueError):
-        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    allow_many_files()
     logs.start(name, values["log_format"], values["log_level"])

@@ -11,7 +11,7 @@ import typer
 
 from kvtransfer.errors import ConfigError, KVTransferError
 from kvtransfer.rpc.trust import Trust
-from kvtransfer_services.cli.bench import Json
+from kvtransfer_services.cli.options import Json
 
 if TYPE_CHECKING:
     from rich.console import RenderableType

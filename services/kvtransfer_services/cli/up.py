@@ -2,7 +2,6 @@
 
 import gc
 import logging
-import re
 import signal
 import time
 from collections.abc import Iterator, Mapping
@@ -18,17 +17,17 @@ from kvtransfer.errors import ConfigError, PeerUnavailableError
 from kvtransfer.layout import Checkpoint
 from kvtransfer.rpc.server import check_port
 from kvtransfer.rpc.trust import Address
+from kvtransfer_services import logs
 from kvtransfer_services.cli.cluster import Blueprint, Cluster, launch
 from kvtransfer_services.router.settings import TOKENIZER_FILES
 
 _WEIGHT_FILES = "model*.safetensors"
-_LOG_LINE = re.compile(r"[\d:]+ (INFO|WARNING|ERROR|CRITICAL) (.*)")
 _TICK = 0.1
 
 
 def keep_serving(blueprint: Blueprint) -> None:
     """Until a signal, or until no request can be served."""
-    console = Console(highlight=False)
+    console = Console(highlight=False, stderr=blueprint.log_format == "json")
     with suppress(KeyboardInterrupt), running(blueprint, console, follow_logs=True) as cluster:
         console.print(f"\nServing on [bold]{cluster.client.url}/v1[/]. Press Ctrl-C to stop.")
         alive = list(cluster.members)
@@ -53,7 +52,7 @@ def running(blueprint: Blueprint, console: Console, follow_logs: bool = False) -
     download(router.model, weights=blueprint.worker.load_format != "dummy")
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
-    progress = _Progress(console)
+    progress = _Progress(console, blueprint)
     with launch(blueprint, progress.note) as cluster:
         progress.wait_for(cluster)
         progress.threshold = logging.NOTSET if follow_logs else logging.WARNING
@@ -85,25 +84,32 @@ def download(model: str, weights: bool) -> None:
 class _Progress:
     """What the children say: a row each on a terminal while they start, and otherwise lines."""
 
-    def __init__(self, console: Console) -> None:
-        self._console = console
+    def __init__(self, console: Console, blueprint: Blueprint) -> None:
+        self._console, self._as_json = console, blueprint.log_format == "json"
+        self._least = logging.getLevelNamesMapping()[blueprint.log_level.upper()]
         self._doing: dict[str, str] = {}
         self._store_ready = False
         self._spinner = Spinner("dots", style="cyan")
-        self.threshold = logging.WARNING if console.is_terminal else logging.INFO
+        self.threshold = (
+            logging.WARNING if console.is_terminal and not self._as_json else logging.INFO
+        )
         """Lines of this level or above are printed."""
 
     def note(self, name: str, line: str) -> None:
         level = logging.NOTSET  # Such a line may be an error, which `Child.failure` reports once.
-        if logged := _LOG_LINE.fullmatch(line):
-            level, self._doing[name] = logging.getLevelNamesMapping()[logged[1]], logged[2]
-            self._store_ready |= logged[2].startswith("store ready")
-        if level >= self.threshold:
+        if logged := logs.read(line):
+            level, self._doing[name] = logged
+            self._store_ready |= logged[1].startswith("store ready")
+        if level < self.threshold or (logged and level < self._least):
+            return
+        if logged and self._as_json:  # Standard output has nothing else.
+            print(f"{line}\n", end="", flush=True)
+        else:
             self._console.print(Text.assemble((f"{name:>9} | ", "dim"), line), soft_wrap=True)
 
     def wait_for(self, cluster: Cluster) -> None:
         states: dict[str, str] = {}
-        with Live(console=self._console, transient=True) as live:
+        with Live(console=self._console, transient=True, redirect_stdout=False) as live:
             while set(states.values()) != {"ready"}:
                 live.update(self._table(cluster, states))
                 time.sleep(_TICK)

@@ -16,6 +16,7 @@ from tempfile import TemporaryFile
 
 from kvtransfer.errors import ConfigError, KVTransferError
 from kvtransfer_services.cli.cluster import free_port
+from kvtransfer_services.cli.process import allow_many_files
 from kvtransfer_services.router.tls import pinned_context
 
 HOST = "127.0.0.1"
@@ -45,8 +46,7 @@ def subjects(
     """Our router; with a self-signed certificate and its key, the same under TLS; and if `peer`
     names the `vllm-router` program, that and ours in front of vLLM workers.
     """
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    allow_many_files()
     with ExitStack() as stack:
         command = [sys.executable, "-m", f"{__package__}.mock", model]
         mock = stack.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE))

@@ -54,7 +54,7 @@ def read_trace(path: Path, block_size: int) -> list[Arrival]:
         if abs(len(arrival.hash_ids) * block_size - arrival.input_length) >= block_size:
             raise ConfigError(
                 f"{path}, line {line}: {len(arrival.hash_ids)} hash_ids of {block_size} tokens do "
-                f"not make an input_length of {arrival.input_length}; give the trace's --block-size"
+                f"not make an input_length of {arrival.input_length}; set --hash-tokens"
             )
         arrivals.append(arrival)
     if not arrivals:

@@ -5,8 +5,8 @@ from typing import Annotated, Literal
 import typer
 
 from kvtransfer.errors import ConfigError
-from kvtransfer_services.cli.bench import Json, Repeats, print_figures
-from kvtransfer_services.cli.serving import DEMO_MODEL
+from kvtransfer_services.cli.bench.shared import Repeats, print_figures
+from kvtransfer_services.cli.options import DEMO_MODEL, Json
 from kvtransfer_services.engine.settings import EngineSettings
 
 Work = Literal["prefill", "decode", "attention", "handoff", "memory"]

@@ -5,8 +5,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from kvtransfer_services.cli.bench import Json
-from kvtransfer_services.cli.serving import DEMO_MODEL
+from kvtransfer_services.cli.options import DEMO_MODEL, Json
 
 _COUNTS = {"latency": 1000, "streams": 1000, "decision": 256, "memory": 100_000}
 

@@ -11,9 +11,9 @@ from typing import Annotated, Literal
 
 import typer
 
-from kvtransfer_services.cli.bench import Json, Repeats, load_peers, print_figures
+from kvtransfer_services.cli.bench.shared import Repeats, load_peers, print_figures
+from kvtransfer_services.cli.options import DEMO_MODEL, Json
 from kvtransfer_services.cli.process import Child, stop
-from kvtransfer_services.cli.serving import DEMO_MODEL
 
 Work = Literal["memory", "disk", "lookup", "ttft"]
 

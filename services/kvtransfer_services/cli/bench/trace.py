@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from kvtransfer.errors import ConfigError
-from kvtransfer_services.cli.bench import Json
+from kvtransfer_services.cli.options import Json
 from kvtransfer_services.router.policy import POLICIES, policy_named
 
 
@@ -20,7 +20,7 @@ def trace(
     decode: Annotated[int, typer.Option(min=1, help="Decode workers.")] = 8,
     cache_tokens: Annotated[int, typer.Option(min=0, help="In each worker's cache.")] = 3_000_000,
     prefill_rate: Annotated[float, typer.Option(help="Tokens/s of a prefill worker.")] = 10_000,
-    block_size: Annotated[int, typer.Option(min=1, help="Tokens for each of hash_ids.")] = 512,
+    hash_tokens: Annotated[int, typer.Option(min=1, help="Tokens for each of hash_ids.")] = 512,
     policy: Annotated[
         str | None, typer.Option(help=f"{', '.join(POLICIES)}. By default, each of them.")
     ] = None,
@@ -33,8 +33,8 @@ def trace(
     if not 1 <= prefill_rate < math.inf:
         raise ConfigError(f"--prefill-rate is {prefill_rate:g}; it must be 1 or more")
     policies = POLICIES if policy is None else {policy: policy_named(policy)}
-    arrivals = read_trace(file, block_size)
-    scenario = Scenario(prefill, decode, cache_tokens, prefill_rate, block_size)
+    arrivals = read_trace(file, hash_tokens)
+    scenario = Scenario(prefill, decode, cache_tokens, prefill_rate, hash_tokens)
     outcomes = {name: simulate(arrivals, scenario, each) for name, each in policies.items()}
     if as_json:
         figures = {name: asdict(outcome) for name, outcome in outcomes.items()}

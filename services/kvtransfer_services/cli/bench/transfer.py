@@ -1,7 +1,7 @@
-"""`kvtransfer bench`."""
+"""`kvtransfer bench transfer`, `plan` and `overlap`."""
 
 import json
-from collections.abc import Mapping
+import sys
 from contextlib import ExitStack
 from dataclasses import asdict
 from importlib.util import find_spec
@@ -10,18 +10,14 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from kvtransfer.errors import ConfigError, CorruptDataError, TransportUnavailableError
-from kvtransfer_services.cli.serving import DEMO_MODEL
+from kvtransfer.errors import ConfigError, CorruptDataError
+from kvtransfer_services.cli.bench.shared import Repeats, load_peers
+from kvtransfer_services.cli.options import DEMO_MODEL, Json
 
-app = typer.Typer(help="Measure speed against a limit in the same run.", no_args_is_help=True)
-
-Json = Annotated[bool, typer.Option("--json", help="Print one JSON object, and nothing else.")]
-Repeats = Annotated[int, typer.Option(min=1, help="Timed runs.")]
 _SHAPES = "mla64, mla16, gqa, reshard, short or dcp."
 _LINK = "Gbit/s to which a network of the benchmark's own is shaped."
 
 
-@app.command()
 def transfer(
     shape: Annotated[str, typer.Option(help=f"{_SHAPES} Or several, with commas.")] = "mla64",
     transport: Annotated[Literal["auto", "local", "ucx", "zmq"], typer.Option()] = "auto",
@@ -43,7 +39,12 @@ def transfer(
     from kvtransfer_services.bench import network
 
     names = [_shape(name) for name in shape.split(",")]
-    rivals = ["NIXL", "Mooncake"][: 2 if (transport, device) == ("zmq", "cpu") else 1] * peers
+    rivals = ["NIXL"] * peers
+    if peers and (transport, device) == ("zmq", "cpu"):
+        if find_spec("mooncake"):
+            rivals.append("Mooncake")
+        else:
+            print("Mooncake is left out, since it is not installed.", file=sys.stderr)
     if chart and (chart.suffix not in (".png", ".svg") or not chart.parent.is_dir()):
         raise ConfigError(f"--chart is {chart}; name a .png or .svg file in a folder that exists")
     if chart and not find_spec("matplotlib"):
@@ -81,7 +82,6 @@ def transfer(
         raise CorruptDataError("the destination does not hold exactly the source's bytes")
 
 
-@app.command()
 def plan(
     shape: Annotated[str, typer.Option(help=_SHAPES)] = "mla16",
     repeats: Repeats = 101,
@@ -99,7 +99,6 @@ def plan(
         print(f"{each.tokens:>9,} tokens {each.median_ms:8.3f} ms {each.peak_bytes:>11,} bytes")
 
 
-@app.command()
 def overlap(
     model: Annotated[str, typer.Option(help="A Hugging Face name or a folder.")] = DEMO_MODEL,
     tokens: Annotated[int, typer.Option(min=2, help="The prompt's length.")] = 1000,
@@ -138,26 +137,6 @@ def overlap(
     ):
         print(f"{way}: first token in {first:,.0f} ms, {wait:,.0f} ms after prefill's end.")
     print(f"{result.hidden:.0%} of the transfer is hidden.")
-
-
-def print_figures(figures: Mapping[str, str | float], as_json: bool) -> None:
-    if as_json:
-        print(json.dumps(figures))
-        return
-    width = max(map(len, figures))
-    for name, value in figures.items():
-        print(f"{name:{width}} ", f"{value:,.3f}" if isinstance(value, float) else value)
-
-
-def load_peers(names: list[str], tcp: bool) -> None:
-    from kvtransfer_services.bench.transfer.peers import PEERS, tune
-
-    tune(tcp)
-    try:
-        for name in names:
-            PEERS[name].load()
-    except TransportUnavailableError as error:
-        raise ConfigError(f"--peers cannot run: {error}") from None
 
 
 def _shape(name: str) -> str:
