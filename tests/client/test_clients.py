@@ -100,8 +100,8 @@ def test_kv_pulled_into_ones_own_tensors_is_what_transformers_computes(model, wo
 
 def test_a_ticket_that_nobody_pulls_is_given_back(nodes, workers):
     with WorkerClient(workers[0]) as worker, worker.prefill(random_prompt(30, seed=5)) as offered:
-        offered.wait()
-        assert worker.describe().leases == 1
+        offered.wait(on_progress=(computed := []).append)
+        assert computed[-1] == 30 and worker.describe().leases == 1
     assert nodes[0].info.leases == 0
 
 

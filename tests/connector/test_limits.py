@@ -8,7 +8,17 @@ import numpy as np
 import pytest
 import zmq
 
-from kvtransfer import Connector, KVLayout, PagedCache, Part, Sharding, Ticket, Trust, errors
+from kvtransfer import (
+    Connector,
+    KVLayout,
+    PagedCache,
+    Part,
+    Readers,
+    Sharding,
+    Ticket,
+    Trust,
+    errors,
+)
 from kvtransfer.connector.peers import Peer
 from kvtransfer.keys import Prompt
 from kvtransfer.rpc import server
@@ -140,3 +150,20 @@ def test_too_large_a_frame_ends_its_connection_alone(make_source, make_reader):
 def test_a_reader_may_have_more_sockets_than_zmq_allows_by_default(opened):
     context = opened(closing(ChunkClient(peer_timeout=1))).context
     assert context.get(zmq.MAX_SOCKETS) > 16 * 1024
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"timeout": float("nan")}, "timeout is nan"),
+        ({"timeout": None}, "timeout is None"),
+        ({"readers": Readers.new(2)}, "rank None"),
+    ],
+)
+def test_a_bad_argument_leaves_the_ticket_good(make_source, make_reader, options, message):
+    offer, reader = make_source().offer(TOKENS, TABLES), make_reader()
+    with pytest.raises(errors.InvalidRequestError, match=message):
+        reader.pull(offer.ticket, TOKENS, TABLES, **options)
+    with pytest.raises(TimeoutError):
+        offer.wait(0)
+    assert reader.pull(offer.ticket, TOKENS, TABLES).result().tokens == len(TOKENS)

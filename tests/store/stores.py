@@ -21,9 +21,9 @@ def tokens(length, first=0):
 class User:
     """One rank that puts and gets."""
 
-    def __init__(self, stack, address, layout=LAYOUT, **options):
+    def __init__(self, stack, address, layout=LAYOUT, device="cpu", **options):
         blocks, self.tables = shuffled_tables(layout, 2048, seed=0)
-        cache = PagedCache.allocate(layout, blocks)
+        cache = PagedCache.allocate(layout, blocks, device)
         self.connector = stack.enter_context(Connector(cache, listen="127.0.0.1:0", **options))
         self.client = stack.enter_context(StoreClient(address, layout))
 

@@ -252,3 +252,14 @@ print(*(key.hex() for key in Form.of(KVLayout.from_parts("m@1", parts)).keys(pro
 """
     command, env = [sys.executable, "-c", program], os.environ | {"PYTHONHASHSEED": hash_seed}
     assert subprocess.check_output(command, env=env, text=True).split() == GOLDEN
+
+
+@pytest.mark.gpu
+def test_a_gpus_kv_goes_to_disk_and_comes_back_to_a_gpu_and_to_a_host(tmp_path):
+    prompt = tokens(600)
+    with store(disk=str(tmp_path)) as host:
+        assert User(host.stack, host.address, device="cuda").put(prompt) == 512
+    with store(disk=str(tmp_path)) as host:
+        gpu = User(host.stack, host.address, device="cuda")
+        assert (gpu.get(prompt), gpu.receipt.transport, gpu.tier("disk").hits) == (512, "zmq", 2)
+        assert (host.get(prompt), host.receipt.transport) == (512, "local")
