@@ -119,8 +119,11 @@ class Connector:
 
     def _sweep(self) -> None:
         while not self._closed.wait(_SWEEP_SECONDS):
-            self._lessor.expire()
-            self._puller.sweep()
+            try:
+                self._lessor.expire()
+                self._puller.sweep()
+            except Exception:  # Without this thread, no abandoned lease would ever expire.
+                log.exception("could not sweep the leases and pulls")
 
     @property
     def address(self) -> str | None:

@@ -144,11 +144,12 @@ class Peers:
     def sweep(self, everyone: bool = False) -> None:
         idle_since = time.monotonic() - _IDLE_SECONDS
         with self._lock:
-            latest = {peer.address: peer for peer in self._known.values() if peer.connected}
+            # Read once, since a peer connects outside this lock.
+            connected = [peer for peer in self._known.values() if peer.connected]
+            replaced = {*connected} - {*{peer.address: peer for peer in connected}.values()}
             for key, peer in list(self._known.items()):
                 idle = not peer.users and peer.last_used < idle_since
-                replaced = peer.connected and latest[peer.address] is not peer
-                if everyone or peer.gone or idle or replaced:
+                if everyone or peer.gone or idle or peer in replaced:
                     self._retired.append(self._known.pop(key))
             unused = [peer for peer in self._retired if not peer.users]
             self._retired = [peer for peer in self._retired if peer.users]

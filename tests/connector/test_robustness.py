@@ -1,12 +1,15 @@
 """Pulls on a host that is slow or out of threads, and pulls that race."""
 
 import threading
+from itertools import chain, repeat
 from queue import SimpleQueue
+from unittest import mock
 
 import numpy as np
 import pytest
 
-from kvtransfer import Ticket, errors
+from kvtransfer import Ticket, Trust, errors
+from kvtransfer.connector.peers import Peer, Peers
 from kvtransfer.connector.reading import Reading
 from kvtransfer.connector.routes import Routes
 from kvtransfer.kernels.cpu import CpuKernel
@@ -114,3 +117,19 @@ def test_a_source_that_was_replaced_at_its_address_is_forgotten(make_source, mak
             reader.pull(source.offer(range(40), [3, 1, 2]).ticket, range(40), [3, 1, 2]).result()
             address = source.address
     wait_until(lambda: len(reader._puller._peers._known) == 1)
+
+
+def test_a_peer_that_connects_during_a_sweep_is_kept(make_source, monkeypatch):
+    peers, sources = Peers(Trust(), 8), make_source().offer(TOKENS, TABLES).ticket.sources
+    with peers.use(sources) as [peer]:
+        peer.link, looks = mock.Mock(), chain([False], repeat(True))
+        monkeypatch.setattr(Peer, "connected", property(lambda _: next(looks)), raising=False)
+        peers.sweep()
+    with peers.use(sources) as [again]:
+        assert again is peer
+    peers.sweep(everyone=True)
+
+
+def test_leases_still_expire_after_a_sweep_has_failed(make_source, monkeypatch):
+    monkeypatch.setattr(Peers, "sweep", lambda _, everyone=False: 1 / everyone)
+    assert make_source(lease_ttl=1).offer(TOKENS, TABLES).wait(60) == "expired"
