@@ -78,6 +78,7 @@ USER 10001:0
 ENTRYPOINT ["vllm", "serve"]
 
 
+# Last, and so the default target.
 FROM base AS cpu
 # The default index has only torch's CUDA build, which runs on a CPU but brings gigabytes of
 # libraries. Give this the address of PyTorch's index of CPU builds to leave them out.
