@@ -73,7 +73,10 @@ class ForgivingStore:
         if not self.down:
             log.warning("going on without the store (%s): %s", reason, cause)
         if reason in _SILENCES and self._probing.acquire(blocking=False):
-            threading.Thread(target=self._probe, name="kvtransfer-probe", daemon=True).start()
+            try:
+                threading.Thread(target=self._probe, name="kvtransfer-probe", daemon=True).start()
+            except RuntimeError:  # No thread can start, so the next request probes.
+                self._probing.release()
         self.count("failures", 1)
 
     def stop_saving(self) -> None:
@@ -98,7 +101,7 @@ class ForgivingStore:
 
     def _probe(self) -> None:
         while not self._closed.wait(_PROBE_SECONDS):
-            with suppress(KVTransferError, ValueError):
+            with suppress(Exception):
                 self._client.stats(timeout=self.timeout)
                 self._probing.release()
                 log.info("the store answers again")

@@ -78,9 +78,11 @@ class ShortcutServer:
                     continue
                 if len(self._connections) < _MAX_CONNECTIONS and _same_user(connection):
                     self._connections.add(connection)
-                    threading.Thread(target=self._serve, args=[connection], daemon=True).start()
-                else:
-                    connection.close()
+                    with suppress(RuntimeError):  # No thread can start.
+                        threading.Thread(target=self._serve, args=[connection], daemon=True).start()
+                        continue
+                    self._connections.discard(connection)
+                connection.close()
 
     def _serve(self, connection: socket.socket) -> None:
         try:

@@ -1,6 +1,9 @@
 from kvtransfer_services.cli.cluster import Blueprint
+from kvtransfer_services.cli.process import Child
 from kvtransfer_services.router.settings import RouterSettings
 from kvtransfer_services.worker.settings import WorkerSettings
+from tests.cluster import environment
+from tests.waiting import wait_until
 
 
 def threads(cores, asked=None, **counts):
@@ -16,3 +19,15 @@ def test_the_workers_divide_the_cores():
 
 def test_a_thread_count_that_was_asked_for_is_kept():
     assert threads(8, asked=3) == {"prefill": 3, "decode": 3}
+
+
+def test_a_childs_output_is_still_read_once_ours_is_closed():
+    heard = []
+
+    def on_line(_, line):
+        heard.append(line)
+        raise BrokenPipeError
+
+    child = Child("help", ["--help"], environment(), on_line)
+    wait_until(child.failure)
+    assert "Commands:" in heard

@@ -12,7 +12,7 @@ from kvtransfer.errors import KVTransferError
 from kvtransfer.rpc.trust import Trust
 from kvtransfer_services.monitor import monitored
 from tests.checkpoints import random_prompt
-from tests.cluster import START_SECONDS, Program, reserved_port
+from tests.cluster import START_SECONDS, Process, Program, environment, reserved_port
 from tests.waiting import wait_until
 
 HEALTHY, READY = (200, {"status": "ok"}), (200, {"status": "ready"})
@@ -143,3 +143,16 @@ def test_clients_that_never_finish_do_not_keep_probes_out(opened, monkeypatch):
     slow = [opened(socket.create_connection(("127.0.0.1", port), 30)) for _ in range(64)]
     assert get(port, "/health") == HEALTHY
     assert slow[0].recv(1) == b""
+
+
+def test_a_daemon_that_loses_a_thread_exits():
+    script = """
+import threading
+from kvtransfer_services.cli import main, serving
+serving._work = lambda _: (threading.Thread(target=lambda: 1 / 0).start(), threading.Event().wait())
+main()
+"""
+    command = [sys.executable, "-c", script, "decode", "--model=m", "--port=0"]
+    with Process(command, environment()) as daemon:
+        assert daemon.finish() == 1
+        assert "a thread has failed" in daemon.output and "ZeroDivisionError" in daemon.output

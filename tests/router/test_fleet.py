@@ -1,5 +1,6 @@
 from kvtransfer import Trust
 from kvtransfer.layout import Checkpoint
+from kvtransfer_services.router.fleet import Fleet
 from kvtransfer_services.router.index import PrefixIndex
 from tests.cluster import reserved_port
 from tests.router.fakes import MAX_MODEL_LEN
@@ -144,6 +145,16 @@ def test_workers_join_and_leave_by_their_name(stage, records):
         assert read(pending)["choices"][0]["text"] == "one two three"
     assert (len(old.requests), len(new.requests)) == (1, 1)
     wait_until(lambda: listed(router) == {new.address: "ready"})
+
+
+def test_a_lookup_that_breaks_does_not_end_discovery(stage, records, monkeypatch, caplog):
+    port = stage.enter_context(reserved_port())
+    worker, records[:] = stage.worker("decode", port=port), ["127.0.0.1"]
+    with monkeypatch.context() as patch:
+        patch.setattr(Fleet, "_dial", lambda *_: 1 / 0)
+        router = stage.router(decode=[f"workers.test:{port}"])
+        wait_until(lambda: "could not look for decode workers" in caplog.text)
+    wait_until(lambda: listed(router) == {worker.address: "ready"})
 
 
 def test_workers_that_answer_outlast_their_name(stage, records):

@@ -1,6 +1,7 @@
 """A daemon as a child process that never outlives its parent."""
 
 import ctypes
+import logging
 import os
 import resource
 import signal
@@ -20,6 +21,8 @@ STOP_SECONDS = 5
 _PARENT = "_KVTRANSFER_PARENT"
 _PR_SET_PDEATHSIG = 1
 
+log = logging.getLogger(__name__)
+
 
 def die_with_parent() -> None:
     """In a child, have the kernel kill us when the parent ends, however that comes about."""
@@ -28,6 +31,16 @@ def die_with_parent() -> None:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         if os.getppid() != int(parent):  # It ended before we asked.
             sys.exit(1)
+
+
+def die_with_any_thread() -> None:
+    """A daemon that has lost a thread, such as gRPC's own, would look healthy and serve nothing."""
+
+    def die(failure: threading.ExceptHookArgs) -> None:
+        log.critical("a thread has failed, so the daemon stops", exc_info=failure.exc_value)
+        os._exit(1)
+
+    threading.excepthook = die
 
 
 def allow_many_files() -> None:
@@ -64,7 +77,9 @@ class Child:
     def _read(self, on_line: Callable[[str, str], None]) -> None:
         for line in self.process.stdout or ():
             self._tail.append(line.rstrip())
-            on_line(self.name, line.rstrip())
+            # Our own output may be closed, and a child whose output went unread would block.
+            with suppress(OSError, SystemExit):
+                on_line(self.name, line.rstrip())
 
     def failure(self) -> KVTransferError | None:
         """Why it ended, if it has."""

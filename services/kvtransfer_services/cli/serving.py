@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from kvtransfer.errors import ConfigError
 from kvtransfer_services import logs
 from kvtransfer_services.cli.options import DEMO_MODEL, option, options_of, settings_from, takes
-from kvtransfer_services.cli.process import allow_many_files
+from kvtransfer_services.cli.process import allow_many_files, die_with_any_thread
 from kvtransfer_services.router.settings import RouterSettings
 from kvtransfer_services.store.settings import StoreSettings
 from kvtransfer_services.worker.settings import WorkerSettings
@@ -132,4 +132,5 @@ def _become_daemon(name: str, values: dict[str, Any]) -> None:
     # A container's first process would ignore the signal until it had a handler of its own.
     signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
     allow_many_files()
+    die_with_any_thread()
     logs.start(name, values["log_format"], values["log_level"])

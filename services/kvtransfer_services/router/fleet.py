@@ -12,6 +12,7 @@ from kvtransfer.errors import KVTransferError, PeerUnavailableError
 from kvtransfer_services.router.compatibility import misfits
 from kvtransfer_services.router.discovery import Target
 from kvtransfer_services.router.settings import RouterSettings
+from kvtransfer_services.router.tls import client_context
 from kvtransfer_services.router.vllm.client import VllmClient
 from kvtransfer_services.router.worker import Claim, Worker
 
@@ -36,6 +37,8 @@ class Fleet:
         self._workers: dict[Listing, Worker] = {}
         self._watches: dict[Worker, asyncio.Task[None]] = {}
         self._lookups: list[asyncio.Task[None]] = []
+        secure = any(target.scheme == "https" for _, target in self._found)
+        self._tls = client_context(settings.trust) if secure else None
         self._was_complete = False
         self._max_model_len = 0
         self.unresolved: dict[Listing, str] = {}
@@ -50,7 +53,7 @@ class Fleet:
         for role, target in self._found:
             if target.is_name:
                 self.unresolved[role, target] = "it is being looked up"
-                self._lookups.append(asyncio.create_task(self._look_up(role, target)))
+                self._lookups.append(asyncio.create_task(self._keep_looking_up(role, target)))
             else:
                 self._found[role, target] = [target]
         await self._reconcile()
@@ -96,22 +99,28 @@ class Fleet:
                         worker.info = await worker.client.describe()
         return None if worker.silence else worker.info
 
-    async def _look_up(self, role: str, name: Target) -> None:
-        listing = role, name
+    async def _keep_looking_up(self, role: str, name: Target) -> None:
         while True:
             try:
-                self._found[listing] = await name.resolve()
-                self.unresolved.pop(listing, None)
-            except OSError as error:
-                # An outage of the name server must not take workers that still answer.
-                kept = [a for a in self._found[listing] if not self._workers[role, a].silence]
-                self._found[listing] = kept
-                reason = f"the name does not resolve: {error}"
-                if not kept and reason != self.unresolved.get(listing):
-                    log.info("waiting for %s workers at %s: %s", role, name, reason)
-                    self.unresolved[listing] = reason
-            await self._reconcile()
+                await self._look_up(role, name)
+                await self._reconcile()
+            except Exception:  # Without this task, no new worker would ever be found.
+                log.exception("could not look for %s workers at %s", role, name)
             await asyncio.sleep(LOOKUP_INTERVAL)
+
+    async def _look_up(self, role: str, name: Target) -> None:
+        listing = role, name
+        try:
+            self._found[listing] = await name.resolve()
+            self.unresolved.pop(listing, None)
+        except OSError as error:
+            # An outage of the name server must not take workers that still answer.
+            workers = (self._workers.get((role, at)) for at in self._found[listing])
+            kept = self._found[listing] = [w.target for w in workers if w and not w.silence]
+            reason = f"the name does not resolve: {error}"
+            if not kept and reason != self.unresolved.get(listing):
+                log.info("waiting for %s workers at %s: %s", role, name, reason)
+                self.unresolved[listing] = reason
 
     async def _reconcile(self) -> None:
         """Watch each listed address, and let go of the others once their requests have ended."""
@@ -134,7 +143,7 @@ class Fleet:
     def _dial(self, target: Target) -> AsyncWorkerClient:
         trust, peer_timeout = self._settings.trust, self._settings.peer_timeout
         if target.scheme:
-            return VllmClient(target, trust, peer_timeout)
+            return VllmClient(target, trust, peer_timeout, self._tls)
         return AsyncWorkerClient(str(target), trust=trust, peer_timeout=peer_timeout)
 
     async def _watch(self, worker: Worker) -> None:

@@ -5,6 +5,7 @@ import secrets
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Mapping
 from contextlib import aclosing, asynccontextmanager, suppress
 from functools import partial
+from ssl import SSLContext
 from typing import NamedTuple, TypeVar
 
 import aiohttp
@@ -15,7 +16,6 @@ from kvtransfer.errors import KVTransferError, PeerUnavailableError
 from kvtransfer.rpc.status import typed_errors
 from kvtransfer.rpc.trust import Address, Trust
 from kvtransfer_services.router.discovery import Target
-from kvtransfer_services.router.tls import client_context
 
 _KEEP_ALIVE_SECONDS = 2
 """vLLM closes an idle connection after 5, and we must not send just as it does."""
@@ -42,10 +42,12 @@ class Account(NamedTuple):
 class VllmClient(AsyncWorkerClient):
     """A long prefill is as quiet as a frozen one, so a call is given up by what `watch` finds."""
 
-    def __init__(self, target: Target, trust: Trust, peer_timeout: float) -> None:
+    def __init__(
+        self, target: Target, trust: Trust, peer_timeout: float, tls: SSLContext | None
+    ) -> None:
         super().__init__(str(target.watched), trust=trust, peer_timeout=peer_timeout)
         self._target, self._patience, self._caller = target, peer_timeout, secrets.token_hex(8)
-        tls = client_context(trust) if target.scheme == "https" else None
+        tls = tls if target.scheme == "https" else None
         self._tls_name = (trust.tls_name or target.name) if tls else None
         self._http = aiohttp.ClientSession(
             f"{target.scheme}://{target.address}",
