@@ -115,11 +115,11 @@ def test_a_source_that_says_anything(fuzz, fence, opened, monkeypatch, name):
         if method not in lies.methods:
             return reply
         if method == "Connect":
-            endpoint = transport_pb2.LocalEndpoint.FromString(reply.message)
+            endpoint = transport_pb2.LocalEndpoint.FromString(reply.endpoint)
             endpoint.pid, pid = 0, endpoint.pid  # No other process is to be looked at.
             changed = mutate.message(lies.rng, endpoint)
             changed.pid = pid
-            return kind(message=changed.SerializeToString() + lies.rng.choice([b"", b"", b"\xff"]))
+            return kind(endpoint=changed.SerializeToString() + lies.rng.choice([b"", b"", b"\xff"]))
         if method == "Describe" and lies.rng.random() < 0.7:
             changed = kind.FromString(reply.SerializeToString())
             changed.layout.CopyFrom(mutate.message(lies.rng, reply.layout))

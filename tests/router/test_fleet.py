@@ -22,7 +22,7 @@ def test_the_cluster_shows_current_counters(router, decode, model):
             "state": "ready",
             "reason": None,
             "requests": 0,
-            "model": Checkpoint.open(model).fingerprint,
+            "fingerprint": Checkpoint.open(model).fingerprint,
             "indexed_blocks": 0,
             "max_model_len": MAX_MODEL_LEN,
             "blocks_total": 16,

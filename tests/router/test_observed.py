@@ -58,7 +58,8 @@ def test_an_idle_router_shows_every_family(stage):
     text = router.http.get("/metrics").text
     families = {family.name for family in text_string_to_metric_families(text)}
     ours = "first_token_seconds first_token_phase_seconds inter_token_seconds responses handoffs"
-    ours += " handoff_bytes handoff_seconds failovers queued workers load_requests load_tokens"
+    ours += " handoff_bytes handoff_seconds failovers queued_prompts workers"
+    ours += " load_requests load_tokens"
     assert families >= {f"kvtransfer_{name}" for name in ours.split()} | {"process_open_fds"}
     assert 'kvtransfer_workers{role="decode",state="ready"} 0' in text
     assert 'kvtransfer_load_tokens{role="prefill"} 0' in text

@@ -110,7 +110,8 @@ class Stream:
     def __init__(self, node, method, request):
         self.events, self.ended, self.error = [], False, None
         self._host, self._callbacks, self._active = node.host, [], True
-        clock.current.spawn(lambda: self._serve(getattr(node.worker, method), request), node.host)
+        service = node.worker.service
+        clock.current.spawn(lambda: self._serve(getattr(service, method), request), node.host)
 
     def _serve(self, method, request):
         current.travel()

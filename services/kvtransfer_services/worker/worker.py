@@ -34,7 +34,7 @@ class Worker:
         self.settings, self.counters = settings, Counters()
         self._incarnation, self.roster = secrets.token_hex(8), Roster(settings.max_requests)
         self.reporter = Reporter(self.roster)
-        service = WorkerService(self)
+        self.service = WorkerService(self)
         with ExitStack() as resources:
             self.engine = Engine(settings)
             resources.callback(self.engine.close)
@@ -52,14 +52,14 @@ class Worker:
                 threads=settings.threads,
                 peer_timeout=settings.peer_timeout,
                 lease_ttl=settings.lease_ttl,
-                services=[Service(pb.DESCRIPTOR.services_by_name["Worker"], service)],
+                services=[Service(pb.DESCRIPTOR.services_by_name["Worker"], self.service)],
             )
             resources.callback(self.connector.close)
             self.stored = Stored(settings, self.engine, self.connector) if settings.store else None
             if self.stored:
                 resources.callback(self.stored.close)
             self._resources = resources.pop_all()
-        service.opened.set()
+        self.service.opened.set()
 
     @property
     def address(self) -> str:
