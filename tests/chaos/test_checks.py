@@ -29,12 +29,12 @@ BlockPool.release = once
 AT_EACH_REQUEST = """
 import os, threading, time
 from kvtransfer.errors import KVTransferError
-from kvtransfer_services.worker.worker import Worker
-kept, decode = [], Worker.Decode
+from kvtransfer_services.worker.service import WorkerService
+kept, decode = [], WorkerService.Decode
 def faulty(*call):
     {}
     return decode(*call)
-Worker.Decode = faulty
+WorkerService.Decode = faulty
 """
 LEAKS = """
     kept.append((b"1" * (1 << 20), open(os.devnull)))
