@@ -101,12 +101,19 @@ def test_a_source_that_says_anything(fuzz, fence, opened, monkeypatch, name):
     reader = opened(Connector(PagedCache.allocate(LAYOUTS[name], POOL), transport="local"))
     source._lessor.description.ClearField("shortcut")
     lies, map_remote = SimpleNamespace(), local.memfd.map_remote
+    stage = local.ForeignMemory._stage
 
     def mapped(*where):
         memory = map_remote(*where)
         start = np.frombuffer(memory, np.uint8).ctypes.data
         fence.src.append((start, start + len(memory)))
         return memory
+
+    def staged(memory, *what):
+        """A source may call its pool private, which is then read into a buffer of the reader's."""
+        end, buffer = stage(memory, *what), memory._own.buffer
+        fence.src.append((buffer.ctypes.data, buffer.ctypes.data + buffer.nbytes))
+        return end
 
     def call(peer, method, request, kind, patient=True):
         if method == "Renew":  # It is never filled further.
@@ -147,6 +154,7 @@ def test_a_source_that_says_anything(fuzz, fence, opened, monkeypatch, name):
     served = dict(local._served)
     monkeypatch.setattr(local, "_served", {})
     monkeypatch.setattr(local.memfd, "map_remote", mapped)
+    monkeypatch.setattr(local.ForeignMemory, "_stage", staged)
     monkeypatch.setattr(Peer, "call", call)
     fence.dst, fence.on = blocks_of(reader.cache, TABLE), True
     assert fuzz(case, 150) >= {"local", "transport_unavailable", "corrupt_data"}
