@@ -104,10 +104,10 @@ def from_disk(address: str, pid: int, folder: Path, repeats: int) -> Figures:
         for salt in reversed(salts):
             bench.put(salt)
         figures, tiers = _in_turns({"get": get, "read": read}, repeats), bench.client.stats().tiers
+        # Its shared memory is the memory tier and, while the source lives, the source's pool.
+        status = dict(re.findall(r"(\w+):\s*(\d+) kB", Path(f"/proc/{pid}/status").read_text()))
     if tiers["memory"].hits:
         raise CorruptDataError("some entries came from memory, so the disk was not timed")
-    # Its shared memory is the memory tier, and the source's own pool, which `local` maps.
-    status = dict(re.findall(r"(\w+):\s*(\d+) kB", Path(f"/proc/{pid}/status").read_text()))
     beyond = int(status["VmHWM"]) - int(status["RssShmem"])
     return figures | {"peak_mib_beyond_memory": beyond / 1024}
 
