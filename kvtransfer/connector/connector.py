@@ -151,7 +151,8 @@ class Connector:
         """Lease the blocks that hold a prompt's KV to whoever brings the offer's ticket.
 
         `filled` says how many tokens are written so far, if not all; see `Offer.advance`.
-        However often it is renewed, the lease ends after `timeout` seconds."""
+        However often it is renewed, the lease ends after `timeout` seconds.
+        """
         return self._offer(secrets.token_bytes(16), prompt, blocks, filled, timeout)
 
     def _offer(

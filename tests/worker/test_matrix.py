@@ -76,11 +76,8 @@ def warm(node, salt, count):
 @pytest.mark.parametrize("route", ["local", "disaggregated"])
 @pytest.mark.parametrize("prefix", PREFIXES)
 def test_tokens_and_logprobs_equal_the_reference(prefix, route, scored, pair, model):
-    prefill, decode, prompt = (
-        pair.prefill,
-        pair.decode,
-        Prompt(PROMPT, salt=f"{prefix}{route}{scored}"),
-    )
+    prefill, decode = pair.prefill, pair.decode
+    prompt = Prompt(PROMPT, salt=f"{prefix}{route}{scored}")
     at_prefill, at_decode = PREFIXES[prefix]
     before = warm(decode, prompt.salt, at_decode)
     if route == "local":

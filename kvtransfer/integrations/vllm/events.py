@@ -54,10 +54,8 @@ class Translator:
         extras = [each[1:] if event.lora_name else each for each in extras]
         if event.parent_block_hash is None:
             salt = extras[0].pop() if extras[0] and isinstance(extras[0][-1], str) else ""
-            layout, context = (
-                self._info.layout,
-                Prompt((), salt=salt, adapter=event.lora_name or ""),
-            )
+            layout = self._info.layout
+            context = Prompt((), salt=salt, adapter=event.lora_name or "")
             parent = root_key(layout.model, layout.planes[0].dtype, context)
         elif known := self._blocks.get((event.group_idx, event.parent_block_hash)):
             parent = known.keys[-1]

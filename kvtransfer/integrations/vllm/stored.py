@@ -6,9 +6,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 from kvtransfer.client import StoreClient
 from kvtransfer.client.forgiving import COUNTS, ForgivingStore
-from kvtransfer.errors import (
-    ConfigError,
-)
+from kvtransfer.errors import ConfigError
 from kvtransfer.integrations.vllm.metrics import Tally
 from kvtransfer.keys import Prompt
 from kvtransfer.layout import KVLayout

@@ -6,13 +6,7 @@ from typing import Annotated
 import typer
 
 from kvtransfer.errors import ConfigError, KVTransferError
-from kvtransfer_services.cli import (
-    bench,
-    doctor,
-    plan,
-    serving,
-    status,
-)
+from kvtransfer_services.cli import bench, doctor, plan, serving, status
 from kvtransfer_services.cli.options import read_environment
 from kvtransfer_services.cli.process import ERROR_PREFIX, die_with_parent
 

@@ -28,6 +28,7 @@ from kvtransfer_services.store.settings import StoreSettings
 from kvtransfer_services.threads import use_threads
 
 _DEFAULT_MEMORY = 4 << 30
+
 log = logging.getLogger(__name__)
 
 

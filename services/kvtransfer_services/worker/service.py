@@ -9,11 +9,7 @@ from typing import TYPE_CHECKING
 import grpc
 
 from kvtransfer import Prompt, Sampling, Ticket
-from kvtransfer.errors import (
-    InvalidRequestError,
-    InvalidTicketError,
-    OverloadedError,
-)
+from kvtransfer.errors import InvalidRequestError, InvalidTicketError, OverloadedError
 from kvtransfer.rpc import tracing
 from kvtransfer.rpc.codec import prompt_from_proto
 from kvtransfer.rpc.v1 import connector_pb2

@@ -28,10 +28,8 @@ class Stored(ForgivingStore):
         dial = partial(StoreClient, settings.store, engine.cache.layout, trust=settings.trust)
         super().__init__(dial(), settings.store_timeout, self._count)
         self._engine, self._connector = engine, connector
-        self._stall_timeout, self._backlog = (
-            settings.stall_timeout,
-            Queue[tuple[Prompt, str]](_BACKLOG),
-        )
+        self._stall_timeout = settings.stall_timeout
+        self._backlog = Queue[tuple[Prompt, str]](_BACKLOG)
         self._counts, self._lock = Counter(dict.fromkeys(COUNTS, 0)), threading.Lock()
         threading.Thread(target=self._write_behind, name="kvtransfer-store", daemon=True).start()
         threading.Thread(target=self._greet, args=[dial(), settings.store], daemon=True).start()
