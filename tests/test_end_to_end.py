@@ -18,6 +18,9 @@ NEW_TOKENS = 6
 TRANSPORTS = ["local", "zmq"]
 # Decode pulls all but the last token, so both that count and the prompt's must meet a boundary.
 LENGTHS = [1, 2, B - 1, B, B + 1, B + 2, 2 * B, 2 * B + 1, 2 * B + 2, 5 * B + 3]
+# Its prefill lasts long enough to be interrupted. With seed 0, SmolLM2's fifth token is a tie that
+# rounding decides, and so differs between processors.
+SLOW_PROMPT = random_prompt(400, seed=1)
 # In float32. SmolLM2 has 30 layers, each with K and V for 3 heads of 64. The small MLA models have
 # 3 layers, each with only a latent of 32 and a RoPE key of 8.
 GQA_BYTES_PER_TOKEN = 30 * 2 * 3 * 64 * 4
@@ -136,7 +139,7 @@ class TestSmolLM2:
         cluster, [prefill] = served.cluster, served.cluster.programs["prefill"]
         with ThreadPoolExecutor() as pool:
             before = cluster.total("decode", "requests_total")
-            pending = pool.submit(served.check_answer, random_prompt(400))
+            pending = pool.submit(served.check_answer, SLOW_PROMPT)
             wait_until(lambda: cluster.total("decode", "requests_total") > before)
             with prefill.frozen():
                 unticketed = pool.submit(served.check_answer, random_prompt(B))
@@ -151,7 +154,7 @@ class TestSmolLM2:
         cluster, [prefill] = served.cluster, served.cluster.programs["prefill"]
         with ThreadPoolExecutor() as pool:
             before = cluster.total("decode", "requests_total")
-            pending = pool.submit(served.check_answer, random_prompt(400))
+            pending = pool.submit(served.check_answer, SLOW_PROMPT)
             wait_until(lambda: cluster.total("decode", "requests_total") > before)
             prefill.process.send_signal(signal.SIGKILL)
             assert pending.result()["route"] == "recomputed"
