@@ -3,6 +3,7 @@
 import copy
 import json
 import random
+import threading
 from functools import cache, partial
 from pathlib import Path
 
@@ -16,6 +17,8 @@ SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Ids 0 to 255 are bytes, in the tokenizer's own order.
 EOS = 256
 VOCAB_SIZE = 258
+# When two threads load a model at once, transformers leaves its tied weights random.
+_LOADING = threading.Lock()
 
 _COMMON = {
     "vocab_size": VOCAB_SIZE,
@@ -143,7 +146,8 @@ def _reference(model):
     if (family := fields.pop("model_type")) == "phi3small":
         return phi3_small.Reference(model)
     config, load = _config(family, fields), transformers.AutoModelForCausalLM.from_pretrained
-    return load(model, config=config, dtype=torch.float32)
+    with _LOADING:
+        return load(model, config=config, dtype=torch.float32)
 
 
 @torch.inference_mode()
