@@ -31,6 +31,12 @@ PROMPTS = [random_prompt(length) for length in range(200, 800, 75)]
 
 
 @pytest.fixture(scope="module")
+def model(llama):
+    """This suite has no network from which to fetch the other router tests' tokenizer."""
+    return llama
+
+
+@pytest.fixture(scope="module")
 def cluster(llama):
     options = ["--device", "cpu", "--threads", 1, "--num-blocks", 512]
     options += ["--max-num-batched-tokens", 16]  # So that prefill is seldom idle.
