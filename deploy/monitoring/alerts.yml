@@ -56,12 +56,14 @@ groups:
           summary: KV failed its checksum on the way to {{ $labels.instance }}, and was not used.
 
       - alert: KVTransferSlowTransport
-        expr: kvtransfer_fallbacks_total{transport="ucx"} > 0 and on () kvtransfer_pull_bytes_total{transport="ucx"} > 0
+        expr: >-
+          {__name__=~"(vllm:)?kvtransfer_fallbacks_total", transport="ucx"} > 0
+          and on () {__name__=~"(vllm:)?kvtransfer_pull_bytes_total", transport="ucx"} > 0
         for: 10m
-        labels: {severity: info}
+        labels: {severity: warning}
         annotations:
           summary: >-
-            {{ $labels.instance }} fell back from RDMA in a cluster that uses it.
+            {{ $labels.instance }} reads over TCP in a cluster that uses RDMA.
             Run `kvtransfer doctor --peer`.
 
       - alert: KVTransferPoolFull

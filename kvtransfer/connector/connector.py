@@ -16,7 +16,12 @@ from kvtransfer.connector.offer import Offer
 from kvtransfer.connector.pull import Pull, Readers
 from kvtransfer.connector.puller import Puller
 from kvtransfer.connector.reading import Order
-from kvtransfer.connector.routes import Routes, check_transport, resolve_ucx_devices
+from kvtransfer.connector.routes import (
+    Routes,
+    check_transport,
+    resolve_nixl_backend,
+    resolve_ucx_devices,
+)
 from kvtransfer.errors import ConfigError, InvalidRequestError
 from kvtransfer.kernels import kernel_for
 from kvtransfer.keys import Prompt, digest_of
@@ -47,6 +52,7 @@ class Connector:
         data_port: The port for packed chunks. 0 picks a free one.
         transport: What pulls use. "auto" takes the fastest that works; a name never falls back.
         ucx_devices: Such as "mlx5_0:1,mlx5_1:1". Beyond loopback, the default is UCX's own.
+        nixl_backend: What carries the `ucx` transport: "UCX", or "LIBFABRIC" for AWS's EFA.
         allow_lossy: Accept KV whose conversion to this cache's dtype loses precision.
         verify_checksums: Compare what each pull landed with the source's blocks, by checksum.
         trust: The cluster token and TLS. Defaults to `Trust.from_environment()`.
@@ -56,6 +62,7 @@ class Connector:
     """
 
     _services: Sequence[Service] = ()
+    _fences_pulls = True
 
     def __init__(
         self,
@@ -66,6 +73,7 @@ class Connector:
         data_port: int = 0,
         transport: str = "auto",
         ucx_devices: str | None = None,
+        nixl_backend: str = "UCX",
         allow_lossy: bool = False,
         verify_checksums: bool = False,
         trust: Trust | None = None,
@@ -79,6 +87,7 @@ class Connector:
         trust = trust or Trust.from_environment()
         bind = None if listen is None else Address.parse(listen)
         devices = resolve_ucx_devices(ucx_devices, bind, trust)
+        backend = resolve_nixl_backend(nixl_backend, trust)
         self.cache, self._closed = cache, threading.Event()
         self._address: Address | None = None
         self._server: Server | None = None
@@ -86,7 +95,7 @@ class Connector:
             kernel = opened.enter_context(closing(kernel_for(cache.device, threads)))
             client = opened.enter_context(closing(ChunkClient(peer_timeout)))
             encrypts = trust.certificates is not None
-            site = Site(cache, kernel, client, peer_timeout, devices, encrypts)
+            site = Site(cache, kernel, client, peer_timeout, devices, encrypts, backend)
             self._routes = Routes(site, transport)
             self._lessor = Lessor(cache, kernel, self._routes, trust, lease_ttl)
             self._puller = Puller(
@@ -137,7 +146,7 @@ class Connector:
 
     @property
     def fallbacks(self) -> Mapping[str, int]:
-        """For how many peers "auto" passed over each transport."""
+        """For how many peers "auto" passed over each transport, or `ucx` itself ran on TCP."""
         return dict(self._routes.fallbacks)
 
     def offer(
@@ -213,7 +222,7 @@ class Connector:
         tokens = range(start, stop)
         tables = block_tables(layout, self.cache.blocks, blocks, tokens, stop, self.cache.sharing)
         order = Order(ticket, digest_of(prompt), len(prompt), tokens, tables, readers, rank)
-        return Pull(self._puller.start(order, timeout))
+        return Pull(self._puller.start(order, timeout, self._fences_pulls))
 
     def renew(self, ticket: Ticket) -> None:
         """Keep a ticket alive until its pull starts. Call it every `ticket.ttl / 3` seconds."""

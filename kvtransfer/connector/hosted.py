@@ -13,10 +13,22 @@ from kvtransfer.rpc.ticket import Source
 
 
 class HostedConnector(Connector):
-    """`services` share its gRPC port."""
+    """A connector inside a daemon or an engine.
 
-    def __init__(self, cache: PagedCache, services: Sequence[Service] = (), **options: Any) -> None:
-        self._services = services
+    Args:
+        services: They share its gRPC port.
+        fence_pulls: Whether a pull waits for the device's queued work. Pass False only if the
+            engine never gives a pull blocks that such work may still read or write.
+    """
+
+    def __init__(
+        self,
+        cache: PagedCache,
+        services: Sequence[Service] = (),
+        fence_pulls: bool = True,
+        **options: Any,
+    ) -> None:
+        self._services, self._fences_pulls = services, fence_pulls
         super().__init__(cache, **options)
 
     @property

@@ -54,8 +54,10 @@ class Puller:
         self._closed = False
         self._lock = threading.Lock()
 
-    def start(self, order: Order, timeout: float) -> Outcome:
-        outcome, began, fence = Outcome(), time.monotonic(), self._kernel.fence()
+    def start(self, order: Order, timeout: float, fenced: bool) -> Outcome:
+        """A fenced pull writes only after the work that is queued on the caller's stream."""
+        outcome, began = Outcome(), time.monotonic()
+        fence = self._kernel.fence() if fenced else None
         outcome.announced.add_done_callback(lambda _: self._clean_up(order, outcome))
         with self._lock:
             if self._closed:

@@ -6,7 +6,6 @@ import socket
 import threading
 from collections import Counter
 from collections.abc import Callable
-from contextlib import suppress
 
 from google.protobuf.message import DecodeError
 
@@ -14,6 +13,7 @@ from kvtransfer.errors import ConfigError, TransportUnavailableError
 from kvtransfer.rpc.trust import Address, Trust
 from kvtransfer.transport import TRANSPORTS, Link, Remote, Site, rdma
 from kvtransfer.transport.chunk_server import ChunkServer
+from kvtransfer.transport.nixl import BACKENDS
 
 log = logging.getLogger(__name__)
 
@@ -21,6 +21,18 @@ log = logging.getLogger(__name__)
 def check_transport(name: str) -> None:
     if name != "auto" and name not in TRANSPORTS:
         raise ConfigError(f"--transport is {name}; choose from auto, {', '.join(TRANSPORTS)}")
+
+
+def resolve_nixl_backend(given: str, trust: Trust) -> str:
+    """NIXL's name for the back end. Only UCX can be kept to loopback."""
+    if (name := given.strip().upper()) not in BACKENDS:
+        raise ConfigError(f"--nixl-backend is {given}; choose from {', '.join(BACKENDS)}")
+    if name != "UCX" and not trust.beyond_loopback:
+        raise ConfigError(
+            f"refusing to open every device with --nixl-backend {name} without a cluster token; "
+            "set KVTRANSFER_TOKEN, or pass --insecure on a network that you trust"
+        )
+    return name
 
 
 def resolve_ucx_devices(given: str | None, listen: Address | None, trust: Trust) -> str:
@@ -59,9 +71,12 @@ class Routes:
             except TransportUnavailableError as error:
                 if name == self._choice:
                     raise ConfigError(f"transport {name} cannot be used: {error}") from None
-            if chunks is not None:
-                with suppress(TransportUnavailableError):
+                continue
+            try:
+                if chunks is not None:
                     self.endpoint(name, named=name == self._choice)
+            except TransportUnavailableError as error:
+                log.warning("no peer can read this pool over %s, since %s", name, error)
 
     def _prepare(self, name: str, named: bool) -> None:
         """Only this side's own word lifts its requirement of encryption, never a reader's."""
@@ -94,7 +109,7 @@ class Routes:
                 continue
             for refusal in refusals.values():
                 log.warning("%s; using %s", refusal, name)
-            self.fallbacks.update(refusals.keys())
+            self.fallbacks.update([*refusals, name] if link.notice else [*refusals])
             return name, link
         raise TransportUnavailableError("; ".join(refusals.values()))
 

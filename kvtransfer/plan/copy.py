@@ -1,6 +1,8 @@
 """A copy, as the kernels take it: addresses, strides and counts, and no model."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -66,23 +68,79 @@ class Copy:
     counts: Ints
     row: Row
 
-    @property
+    @cached_property
     def nbytes(self) -> int:
         return len(self.src.planes) * int(self.counts.sum()) * self.row.nbytes
 
-    def fragments(self) -> tuple[Ints, Ints, Ints]:
-        """Sources, destinations and sizes, with neighbours joined. Each run must be one span."""
-        outer, inner, width, fused = self.loops()
-        assert fused or self.counts.max() == 1
-        places = []
-        for end, side in ((self.src, 1), (self.dst, 2)):
+    @property
+    def plane_bytes(self) -> int:
+        return self.nbytes // len(self.src.planes)
+
+    def slabs(self, limit: int) -> Iterator["Copy"]:
+        """The same bytes in copies of at most `limit` bytes in each plane, or of one run."""
+        if self.plane_bytes <= limit:
+            yield self
+            return
+        step = max(limit // (int(self.counts.max()) * self.row.nbytes), 1)
+        for first in range(0, len(self.counts), step):
+            yield self._only(slice(None), slice(first, first + step))
+
+    def parts(self, limit: int) -> Iterator["Copy"]:
+        """The same bytes in copies of at most `limit` bytes, or of one run of one plane."""
+        for slab in self.slabs(limit):
+            planes, step = len(slab.src.planes), max(limit // slab.plane_bytes, 1)
+            for first in range(0, planes, step):
+                yield (
+                    slab if step >= planes else slab._only(slice(first, first + step), slice(None))
+                )
+
+    def _only(self, planes: slice, runs: slice) -> "Copy":
+        src, dst = (
+            replace(end, planes=end.planes[planes], runs=end.runs[runs])
+            for end in (self.src, self.dst)
+        )
+        return Copy(src, dst, self.counts[runs], self.row)
+
+    @cached_property
+    def fragment_count(self) -> int:
+        """The length of `fragments`, without listing them."""
+        outer, inner, _, fused = self.loops()
+        spans = len(self._stretches[0]) if fused or self._is_paged else int(self.counts.sum())
+        return len(self.src.planes) * spans * outer.size * inner.size
+
+    def fragments(self) -> Ints:
+        """Three rows: the source, the destination and the size of each contiguous piece."""
+        outer, inner, *_ = self.loops()
+        src, dst, sizes = self._stretches
+        table = np.empty((3, len(self.src.planes), len(sizes), outer.size * inner.size), np.int64)
+        for side, end, runs in ((1, self.src, src), (2, self.dst, dst)):
             within = np.add.outer(*(np.arange(axis.size) * axis[side] for axis in (outer, inner)))
-            places.append(np.add.outer(np.add.outer(end.planes, end.runs), within.ravel()).ravel())
-        (src, dst), per_run = places, outer.size * inner.size
-        sizes = np.tile(np.repeat(self.counts * width, per_run), len(self.src.planes))
+            table[side - 1] = np.add.outer(np.add.outer(end.planes, runs), within.ravel())
+        table[2] = sizes[:, None]
+        return table.reshape(3, -1)
+
+    @property
+    def _is_paged(self) -> bool:
+        """Whether each run is a single row, such as a whole page."""
+        return bool(self.counts.max() == 1)
+
+    @cached_property
+    def _stretches(self) -> tuple[Ints, Ints, Ints]:
+        """Offsets and sizes within a plane, with the runs that touch on both sides joined.
+
+        They are joined by address and not by token, since an allocator that frees a request's
+        last block first hands out its blocks in descending order afterwards.
+        """
+        _, _, width, fused = self.loops()
+        src, dst, counts = self.src.runs, self.dst.runs, self.counts
+        if not (fused or self._is_paged):
+            tokens = np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
+            src = np.repeat(src, counts) + tokens * self.src.token_stride
+            dst = np.repeat(dst, counts) + tokens * self.dst.token_stride
+            return src, dst, np.full_like(tokens, width)
+        order = np.argsort(dst, kind="stable")
+        src, dst, sizes = src[order], dst[order], counts[order] * width
         apart = (src[:-1] + sizes[:-1] != src[1:]) | (dst[:-1] + sizes[:-1] != dst[1:])
-        # Planes may lie in separate allocations, which one descriptor cannot span.
-        apart[len(self.counts) * per_run - 1 :: len(self.counts) * per_run] = True
         firsts = np.flatnonzero(np.concatenate([[True], apart]))
         return src[firsts], dst[firsts], np.add.reduceat(sizes, firsts)
 
@@ -101,3 +159,16 @@ class Copy:
                 left.append(axis)
         inner, outer = [*left, Axis(1, 0, 0), Axis(1, 0, 0)][:2]
         return Loops(outer, inner, width, src.token_stride == dst.token_stride == width)
+
+
+def batches(copies: Iterable[Copy], limit: int) -> Iterator[list[Copy]]:
+    """The same bytes in lists of at most `limit` bytes, or of one run of one plane."""
+    batch, size = list[Copy](), 0
+    for part in (part for copy in copies for part in copy.parts(limit)):
+        if batch and size + part.nbytes > limit:
+            yield batch
+            batch, size = [], 0
+        batch.append(part)
+        size += part.nbytes
+    if batch:
+        yield batch

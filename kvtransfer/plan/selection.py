@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -83,7 +84,7 @@ def likeness(plane: Plane) -> Hashable:
 
 @dataclass(frozen=True, eq=False)
 class Selection:
-    """The same heads of several like planes."""
+    """The same heads of several like planes. Equal if they are the same part of one layout."""
 
     layout: KVLayout
     planes: Ints
@@ -113,6 +114,16 @@ class Selection:
         layers = np.array([plane.layer for plane in chosen])
         return cls(layout, np.array(planes), heads, like, tensors, offsets, layers)
 
+    @cached_property
+    def _key(self) -> Hashable:
+        return id(self.layout), self.planes.tobytes(), self.heads
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Selection) and self._key == other._key
+
     def __len__(self) -> int:
         return len(self.planes)
 
@@ -133,19 +144,25 @@ class Selection:
     def nbytes(self, runs: Runs) -> int:
         return len(self) * runs.rows * self.row.nbytes
 
-    def locate(self, runs: Runs, bases: Ints, tables: Sequence[Ints]) -> End:
-        """Addresses, given where each tensor starts and tables from `block_tables`."""
-        strides, size = self.like.strides, self.group.block_size
-        rows = self.group.row(runs.starts)
-        pages = rows // size
-        blocks = tables[self.like.group][pages]
+    def starts(self, bases: Ints) -> Ints:
+        """Each plane's address in block 0, given where each tensor starts."""
+        return bases[self.tensors] + self.offsets
+
+    def slots(self, runs: Runs, tables: Sequence[Ints]) -> Ints:
+        """Where each run begins: a row of blocks and a row of slots. See `block_tables`."""
+        places = np.array(np.divmod(self.group.row(runs.starts), self.group.block_size))
+        blocks = places[0] = tables[self.like.group][places[0]]
         if blocks.min() < 0:
             raise LeaseLostError(
                 f"token {runs.starts[blocks.argmin()]} of {self.like} has left the source's window"
             )
-        offsets = blocks * strides.block + (rows - pages * size) * strides.slot
+        return places
+
+    def locate(self, runs: Runs, bases: Ints, tables: Sequence[Ints]) -> End:
+        """The addresses of the runs, given where each tensor starts."""
+        strides, (blocks, slots) = self.like.strides, self.slots(runs, tables)
         inner = (0, 0, 1) if self.like.opaque else strides[1:]
-        return End(bases[self.tensors] + self.offsets, offsets, *inner)
+        return End(self.starts(bases), blocks * strides.block + slots * strides.slot, *inner)
 
     def check(self, runs: Runs, tokens: int) -> None:
         """Refuse a peer's runs unless each lies in one block, within the first `tokens` tokens."""

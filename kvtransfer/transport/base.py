@@ -29,6 +29,7 @@ class Site:
     ucx_devices: str
     encrypts: bool
     """Whether KV must be encrypted on a network."""
+    nixl_backend: str = "UCX"
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,7 +52,7 @@ class Link(ABC):
     """A lasting connection to one source rank. Several pulls may read through it at once."""
 
     notice = ""
-    """Why it works less well than it should, if so."""
+    """Why it works less well than it should, if so. Such a link is counted as a fallback."""
 
     @abstractmethod
     def read(self, moves: Sequence[Move], claim: Claim, sink: Sink) -> None:

@@ -8,22 +8,23 @@ import ctypes
 import errno
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import replace
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from kvtransfer.errors import PeerUnavailableError, TransportUnavailableError
 from kvtransfer.layout import Ints
-from kvtransfer.plan import End, Move
+from kvtransfer.plan import Copy, End, Joiner, Move, Row
 from kvtransfer.transport.credit import POLL_SECONDS
 from kvtransfer.transport.sink import Sink
 
 _IOV_MAX = 1024
 _CHUNK_BYTES = 1 << 20
+_Part = TypeVar("_Part", Copy, Move)
 
 
 @cache
@@ -46,6 +47,17 @@ def read_spans(pid: int, starts: Ints, sizes: Ints, address: int) -> None:
         address += total
 
 
+def _spans(source: End, counts: Ints, row: Row) -> Ints:
+    """The bytes from each run's first to its last, in one plane."""
+    within = (row.heads - 1) * source.head_stride + (row.channels - 1) * source.channel_stride
+    return (counts - 1) * source.token_stride + within + row.itemsize
+
+
+def _limit(source: End, counts: Ints, row: Row) -> int:
+    """How many wanted bytes fill a buffer, since a span also holds the bytes between them."""
+    return _CHUNK_BYTES * int(counts.sum()) * row.nbytes // int(_spans(source, counts, row).sum())
+
+
 class ForeignMemory:
     def __init__(self, pid: int, probe: int, threads: int) -> None:
         self._pid, self._threads = pid, threads
@@ -63,30 +75,41 @@ class ForeignMemory:
         self._own = threading.local()
 
     def read(
-        self, moves: Sequence[Move], addresses: Ints, tables: Sequence[Ints], sink: Sink
+        self, sink: Sink, moves: Sequence[Move], joiner: Joiner, tables: Sequence[Ints]
     ) -> None:
-        def land(chunks: list[Move]) -> None:
-            for chunk in chunks:
-                source = chunk.src.locate(chunk.runs, addresses, tables)
-                sink.copy([(chunk, self._stage(chunk, source))])
+        """As `Sink.read`, through this process's buffers."""
 
-        for move in moves:
-            # A span also holds the bytes between those that we want, so take fewer at a time.
-            like, size = move.src.like, move.src.group.block_size
-            spread = (like.end(size) - like.offset) // size
-            limit = _CHUNK_BYTES * move.src.row.nbytes // max(spread, move.src.row.nbytes)
-            chunks, ways = list(move.chunks(limit)), self._threads
-            readers = [self._readers.submit(land, chunks[way::ways]) for way in range(ways)]
-            while wait(readers, POLL_SECONDS).not_done:
-                sink.check()
-            for reader in readers:
-                reader.result()
+        def copy(part: Copy) -> None:
+            sink.copy([replace(part, src=self._stage(part.src, part.counts, part.row))])
 
-    def _stage(self, chunk: Move, source: End) -> End:
+        def convert(chunk: Move) -> None:
+            source = chunk.src.locate(chunk.runs, joiner.src, tables)
+            sink.land(chunk, self._stage(source, chunk.runs.counts, chunk.src.row))
+
+        for _, copies in joiner.join(moves, tables, sink.tables):
+            for each in copies:
+                self._share(copy, each.parts(_limit(each.src, each.counts, each.row)), sink)
+        for move in (move for move in moves if move.converts):
+            source = move.src.locate(move.runs, joiner.src, tables)
+            self._share(convert, move.chunks(_limit(source, move.runs.counts, move.src.row)), sink)
+
+    def _share(self, land: Callable[[_Part], None], parts: Iterable[_Part], sink: Sink) -> None:
+        """Land the parts on all of the threads."""
+
+        def land_all(some: list[_Part]) -> None:
+            for part in some:
+                land(part)
+
+        listed, ways = list(parts), self._threads
+        readers = [self._readers.submit(land_all, listed[way::ways]) for way in range(ways)]
+        while wait(readers, POLL_SECONDS).not_done:
+            sink.check()
+        for reader in readers:
+            reader.result()
+
+    def _stage(self, source: End, counts: Ints, row: Row) -> End:
         """Read each run's span in each plane, and return where the source now lies here."""
-        heads, channels, itemsize = chunk.src.row
-        sizes = (chunk.runs.counts - 1) * source.token_stride + itemsize
-        sizes += (heads - 1) * source.head_stride + (channels - 1) * source.channel_stride
+        sizes = _spans(source, counts, row)
         ends, planes = np.cumsum(sizes), len(source.planes)
         if len(getattr(self._own, "buffer", ())) < planes * ends[-1]:
             self._own.buffer = np.empty(planes * ends[-1], np.uint8)

@@ -14,7 +14,7 @@ from kvtransfer.cache import PagedCache, memfd
 from kvtransfer.errors import TransportUnavailableError
 from kvtransfer.kernels.driver import Driver, DriverError, driver_of
 from kvtransfer.layout import Ints
-from kvtransfer.plan import Move
+from kvtransfer.plan import Joiner, Move
 from kvtransfer.rpc.v1 import transport_pb2 as pb
 from kvtransfer.transport.base import Link, Remote, Transport
 from kvtransfer.transport.chunk_server import ChunkServer
@@ -22,7 +22,7 @@ from kvtransfer.transport.chunk_wire import Claim
 from kvtransfer.transport.foreign import ForeignMemory
 from kvtransfer.transport.sink import Sink
 
-_Read = Callable[[Sequence[Move], Ints, Sequence[Ints], Sink], None]
+_Read = Callable[[Sink, Sequence[Move], Joiner, Sequence[Ints]], None]
 
 _served: dict[str, PagedCache] = {}
 """This process's own sources, by beacon. They need no mapping, and CUDA would refuse one."""
@@ -41,7 +41,8 @@ class LocalTransport(Transport):
         except DriverError as error:
             raise TransportUnavailableError(
                 f"its GPU memory cannot be exported ({error}); allocate the pool without "
-                "expandable_segments or cudaMallocAsync in PYTORCH_CUDA_ALLOC_CONF"
+                "expandable_segments or cudaMallocAsync in PYTORCH_CUDA_ALLOC_CONF, and under "
+                "vLLM without the cumem allocator or the extensible cache"
             ) from error
         self._beacon = memfd.SharedFile(0)
         _served[self._beacon.name] = self.site.cache
@@ -56,21 +57,22 @@ class LocalTransport(Transport):
                 "it is on another host, in another PID namespace, or run by another user; "
                 "containers on one host need to share their PID and IPC namespaces"
             )
-        own = _served.get(source.beacon.name)
+        own, ours = _served.get(source.beacon.name), self.site.cache.addresses
         if own is not None and own.device == self.site.cache.device:
             if (own.layout, own.blocks) != (remote.layout, remote.blocks):
                 raise TransportUnavailableError("it names a pool of ours, and describes another")
             held = ExitStack()
             held.callback([own].clear)  # Keeps its memory until the link closes.
-            return _LocalLink(own.addresses, _read_mapped, alive, held)
+            return _LocalLink(Joiner(own.addresses, ours), Sink.read, alive, held)
         with ExitStack() as mappings:
             segments = [self._map(source.pid, segment, mappings) for segment in source.segments]
-            addresses, read = _addresses(remote, segments, source.tensors), _read_mapped
+            addresses = _addresses(remote, segments, source.tensors)
+            read: _Read = Sink.read
             if any(segment.HasField("private") for segment in source.segments):
                 memory = ForeignMemory(source.pid, int(addresses[0]), self.site.kernel.threads)
                 mappings.callback(memory.close)
                 read = memory.read
-            return _LocalLink(addresses, read, alive, mappings.pop_all())
+            return _LocalLink(Joiner(addresses, ours), read, alive, mappings.pop_all())
 
     def _map(self, pid: int, segment: pb.Segment, mappings: ExitStack) -> tuple[int, int]:
         """The segment's address, as our reads must name it, and its size."""
@@ -140,20 +142,14 @@ def _addresses(
     return np.array([segments[place.segment][0] + place.offset for place in places], np.int64)
 
 
-def _read_mapped(
-    moves: Sequence[Move], addresses: Ints, tables: Sequence[Ints], sink: Sink
-) -> None:
-    sink.read(moves, addresses, tables)
-
-
 class _LocalLink(Link):
     def __init__(
-        self, addresses: Ints, read: _Read, alive: Callable[[], bool], mappings: ExitStack
+        self, joiner: Joiner, read: _Read, alive: Callable[[], bool], mappings: ExitStack
     ) -> None:
-        self._addresses, self._read, self._alive, self._mappings = addresses, read, alive, mappings
+        self._joiner, self._read, self._alive, self._mappings = joiner, read, alive, mappings
 
     def read(self, moves: Sequence[Move], claim: Claim, sink: Sink) -> None:
-        self._read(moves, self._addresses, claim.tables, sink)
+        self._read(sink, moves, self._joiner, claim.tables)
 
     def alive(self) -> bool:
         return self._alive()

@@ -1,7 +1,8 @@
-"""One-sided reads through UCX, by way of NIXL: the only maintained binding that offers them.
+"""One-sided reads through UCX or libfabric, by way of NIXL: the only maintained binding for them.
 
 This goes to NIXL's C++ bindings. Its Python wrapper spins a core while idle, releases handles
-whose transfers are still running, and serialises descriptors with pickle.
+whose transfers are still running, and serialises descriptors with pickle. Its pool of posting
+threads stays off too: when one thread's reads fail, it releases those of the others, in flight.
 """
 
 import ctypes
@@ -30,6 +31,8 @@ _UCX_SETTINGS = {
     "UCX_MM_ERROR_HANDLING": "y",
     "UCX_TCP_TX_SEG_SIZE": "256k",
     "UCX_TCP_RX_SEG_SIZE": "256k",
+    # Without a bound, UCX's cache of registrations leaks.
+    "UCX_RCACHE_MAX_UNRELEASED": "1024",
     "UCX_LOG_FILE": "stderr",
     "UCX_WARN_UNUSED_ENV_VARS": "n",
 }
@@ -38,8 +41,11 @@ _UCX_SETTINGS = {
 HOST = -1
 """In place of a GPU's index."""
 
-_IDLE_MICROSECONDS = 500_000
-"""The progress thread sleeps this long, unless an event wakes it."""
+BACKENDS = {"UCX": 500_000, "LIBFABRIC": 100}
+"""NIXL's back ends for one-sided reads, and the microseconds for which each one's idle progress
+thread sleeps. An event wakes UCX's thread, but nothing wakes libfabric's."""
+_LONG_POST = 64
+"""With this many descriptors, their cost outweighs that of the call."""
 _starting = threading.Lock()
 
 
@@ -81,24 +87,31 @@ class Spans:
 class Agent:
     """Safe to share among threads."""
 
-    def __init__(self, devices: str, memory: Spans) -> None:
+    def __init__(self, backend: str, devices: str, memory: Spans) -> None:
         self._nixl = nixl = bindings()
         self._lock, self._peers = threading.Lock(), Counter[str]()
         self._handles: set[int] = set()
+        self._posted: dict[str, tuple[float, int]] = {}
+        """For each peer, the processor seconds of its long posts, and their descriptors."""
         config = nixl.nixlAgentConfig()
-        config.useProgThread, config.pthrDelay = True, _IDLE_MICROSECONDS
+        config.useProgThread, config.pthrDelay = True, BACKENDS[backend]
         spans = zip(memory.starts.tolist(), memory.sizes.tolist(), strict=True)
         regions = [(start, size, max(memory.device, 0), "") for start, size in spans]
         try:
             with _environment(devices):
                 self._agent = nixl.nixlAgent(f"kvtransfer-{secrets.token_hex(16)}", config)
-                self._agent.createBackend("UCX", {})
+                self._agent.createBackend(backend, {})
             self._agent.registerMem(nixl.nixlRegDList(self._kind(memory), regions), [])
             self.metadata: bytes = self._agent.getLocalMD()
         except Exception as error:  # NIXL's errors share no base class.
+            failure = f"UCX could not start on devices {devices!r} ({error}); check --ucx-devices"
+            if backend != "UCX":
+                failure = (
+                    f"NIXL's back end {backend} could not start ({error}); check that libfabric "
+                    "is installed and that fi_info lists a device"
+                )
             raise TransportUnavailableError(
-                f"UCX could not start on devices {devices!r} ({error}); check --ucx-devices, and "
-                "that the locked-memory limit (ulimit -l) exceeds the pool"
+                f"{failure}, and that the locked-memory limit (ulimit -l) exceeds the pool"
             ) from error
 
     def _kind(self, spans: Spans) -> Any:
@@ -128,8 +141,14 @@ class Agent:
         self._peers[name] -= 1
         if not self._peers[name]:
             del self._peers[name]
+            self._posted.pop(name, None)
             with suppress(PeerUnavailableError):
                 self._call("invalidateRemoteMD", name)
+
+    def descriptor_seconds(self, peer: str) -> float:
+        """What posting one descriptor to that peer has cost so far. 0 until it is known."""
+        seconds, count = self._posted.get(peer, (0.0, 1))
+        return seconds / count
 
     def read(self, peer: str, theirs: Spans, ours: Spans, waiting: Callable[[], None]) -> None:
         """Returns, or raises, only once nothing more can land, unless `waiting` raises.
@@ -140,7 +159,11 @@ class Agent:
         local, remote = self._descriptors(ours), self._descriptors(theirs)
         handle = self._call("createXferReq", self._nixl.NIXL_READ, local, remote, peer)
         self._handles.add(handle)
-        began, running = time.monotonic(), self._poll("postXferReq", handle)
+        began, busy = time.monotonic(), time.thread_time()
+        running = self._poll("postXferReq", handle)
+        if len(ours.starts) >= _LONG_POST:
+            seconds, count = self._posted.get(peer, (0.0, 0))
+            self._posted[peer] = seconds + time.thread_time() - busy, count + len(ours.starts)
         while running:
             waiting()
             # Sleeping frees the GIL. The progress thread carries the transfer meanwhile.

@@ -14,7 +14,7 @@ from kvtransfer.cache import PagedCache
 from kvtransfer.kernels import Kernel
 from kvtransfer.kernels.convert import convert
 from kvtransfer.layout import Ints
-from kvtransfer.plan import Copy, End, Move, Runs, Selection
+from kvtransfer.plan import Copy, End, Joiner, Move, Runs, Selection, batches
 
 _STEP_BYTES = 512 << 20
 """A cancelled pull drains after at most this much copying."""
@@ -56,45 +56,41 @@ class Sink:
     converted: dict[Move, bytes] | None = None
     """If given, it gets the digest of the source's bytes for each move that is converted."""
 
-    def read(self, moves: Sequence[Move], addresses: Ints, tables: Sequence[Ints]) -> None:
-        """Land moves from a pool that this device can address."""
-        step, size = list[tuple[Move, End]](), 0
+    def read(self, moves: Sequence[Move], joiner: Joiner, tables: Sequence[Ints]) -> None:
+        """Land moves from a pool that this device can address. `tables` are the source's."""
+        joined = joiner.join(moves, tables, self.tables)
+        for batch in batches((copy for _, copies in joined for copy in copies), _STEP_BYTES):
+            self.copy(batch)
         for move in moves:
-            for chunk in move.chunks(_CONVERT_BYTES if move.converts else _STEP_BYTES):
-                if size + chunk.nbytes > _STEP_BYTES:
-                    self.copy(step)
-                    step, size = [], 0
-                step.append((chunk, chunk.src.locate(chunk.runs, addresses, tables)))
-                size += chunk.nbytes
-        self.copy(step)
-
-    def copy(self, moves: Sequence[tuple[Move, End]]) -> None:
-        """Land moves, each from where its source lies."""
-        self.check()
-        direct = [self.toward(move, source) for move, source in moves if not move.converts]
-        with self.writing():
-            self.kernel.run(direct)
-        for move, source in moves:
-            if move.converts:
-                self.check()
-                with _converting, self.kernel.stream():
-                    packed = torch.empty(move.nbytes, dtype=torch.uint8, device=self.cache.device)
-                    self.kernel.run([pack(move.src, move.runs, source, packed.data_ptr())])
-                    if self.converted is not None:
-                        self.converted[move] = digest(packed)
-                    converted = convert(packed, move.src, move.dst)
-                    self._scatter(move, converted)
+            for chunk in move.chunks(_CONVERT_BYTES) if move.converts else ():
+                self.land(chunk, chunk.src.locate(chunk.runs, joiner.src, tables))
 
     def unpack(self, move: Move, address: int) -> None:
         """Land a move whose source was packed into memory that this device can address."""
-        self.copy([(move, End.packed(address, len(move.src), move.runs.counts, move.src.row))])
+        self.land(move, End.packed(address, len(move.src), move.runs.counts, move.src.row))
 
-    def _scatter(self, move: Move, packed: Tensor) -> None:
-        source = End.packed(packed.data_ptr(), len(move.dst), move.runs.counts, move.dst.row)
+    def land(self, move: Move, source: End) -> None:
+        """Land a move from where its source lies, and convert it if need be."""
+        if not move.converts:
+            self.copy([self._toward(move, source)])
+            return
+        self.check()
+        with _converting, self.kernel.stream():
+            packed = torch.empty(move.nbytes, dtype=torch.uint8, device=self.cache.device)
+            self.kernel.run([pack(move.src, move.runs, source, packed.data_ptr())])
+            if self.converted is not None:
+                self.converted[move] = digest(packed)
+            packed = convert(packed, move.src, move.dst)
+            source = End.packed(packed.data_ptr(), len(move.dst), move.runs.counts, move.dst.row)
+            with self.writing():
+                self.kernel.run([self._toward(move, source)])
+
+    def copy(self, copies: Sequence[Copy]) -> None:
+        """Run copies into the pull's blocks."""
+        self.check()
         with self.writing():
-            self.kernel.run([self.toward(move, source)])
+            self.kernel.run(copies)
 
-    def toward(self, move: Move, source: End) -> Copy:
-        """The copy from there into the pull's blocks. Run it only inside `writing`."""
+    def _toward(self, move: Move, source: End) -> Copy:
         target = move.dst.locate(move.runs, self.cache.addresses, self.tables)
         return Copy(source, target, move.runs.counts, move.dst.row)

@@ -1,14 +1,15 @@
 """Between hosts with RDMA: one-sided reads, which cost the source nothing.
 
-Each descriptor has a price, so only large fragments are read where they lie. The source packs
-small ones into a staging slot, which is read whole and scattered.
+Each descriptor has a price, so only large fragments are read where they lie. Into a GPU, blocks may
+be read in the order of their addresses, which joins more of them, and then be shuffled. The source
+packs what is still small into a staging slot, which is read whole and scattered.
 """
 
 import logging
 import threading
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 import numpy as np
@@ -20,7 +21,8 @@ from kvtransfer.errors import (
     TransportUnavailableError,
 )
 from kvtransfer.layout import Ints
-from kvtransfer.plan import Copy, Move
+from kvtransfer.plan import Copy, Joiner, Move, batches
+from kvtransfer.plan.sorting import by_address, through_scratch
 from kvtransfer.rpc.v1 import transport_pb2 as pb
 from kvtransfer.transport import rdma
 from kvtransfer.transport.base import Link, Remote, Site, Transport
@@ -33,11 +35,13 @@ from kvtransfer.transport.sink import Sink
 from kvtransfer.transport.ucx_staging import SLOT_BYTES, SLOTS, Stager
 
 DIRECT_BYTES = 16 << 10
-"""Fragments of this size or more are read directly. docs/performance.md has the measurement."""
-_JOINABLE_BYTES = 2 << 10
-"""From this size on, it pays to look whether neighbouring fragments join into large ones."""
+"""Fragments of this mean size are read directly. docs/performance.md has the measurement."""
 _STEP_BYTES = 128 << 20
 """Posted at once, and so the most that a cancelled pull has to drain."""
+_SCRATCH_BYTES = {"cuda": 64 << 20}
+"""For shuffles. In host memory one would take longer than the descriptors that it saves."""
+_SHUFFLE_SECONDS = 0.00025
+"""For as many bytes as the scratch holds."""
 _LANDINGS = 8
 _PROBE_BYTES = 256 << 10
 
@@ -50,10 +54,13 @@ class _Registered:
 
     agent: Agent
     device: int
+    tensors: Ints
     staging: torch.Tensor
     """The slots that readers read, the buffers that our packed reads land in, and the probe's."""
     landings: list[int]
     credit: Credit
+    scratch: torch.Tensor
+    shuffling: threading.Lock = field(default_factory=threading.Lock)
 
 
 class UcxTransport(Transport):
@@ -71,7 +78,7 @@ class UcxTransport(Transport):
             raise TransportUnavailableError(
                 "there is no active RDMA device, and zmq is faster than UCX on TCP"
             )
-        if not named and not _expects_rdma(devices):
+        if not named and self.site.nixl_backend == "UCX" and not _expects_rdma(devices):
             raise TransportUnavailableError(
                 f"UCX is limited to {devices}; for RDMA, listen beyond loopback with a token, "
                 f"and let --ucx-devices include one of {', '.join(rdma.active_ports())}"
@@ -88,6 +95,7 @@ class UcxTransport(Transport):
             device=self._started.device,
             tensors=self.site.cache.addresses.tolist(),
             slots=slots,
+            backend=self.site.nixl_backend,
         ).SerializeToString()
 
     def connect(self, remote: Remote, endpoint: bytes, named: bool) -> Link:
@@ -95,11 +103,16 @@ class UcxTransport(Transport):
         source, before = pb.UcxEndpoint.FromString(endpoint), rdma.tcp_received(())
         if len(source.tensors) != len(remote.layout.tensors):
             raise TransportUnavailableError("its endpoint does not match its layout")
+        if (theirs := source.backend or "UCX") != self.site.nixl_backend:
+            raise TransportUnavailableError(
+                f"its NIXL back end is {theirs}, and ours is {self.site.nixl_backend}; "
+                "give both sides one --nixl-backend"
+            )
         chunks = remote.chunks(self.site, self.name)
         link = None
         try:
             link = _UcxLink(self._started, source, chunks, self.site.peer_timeout)
-            link.probe()
+            link.probe(remote.layout.extent(0, remote.blocks))
         except PeerUnavailableError as error:
             if link is not None:
                 link.close()
@@ -137,8 +150,10 @@ def _register(site: Site) -> _Registered:
     if device != HOST:
         torch.cuda.synchronize(device)  # Or the zeros could land after a first chunk.
     landings = [staging.data_ptr() + (SLOTS + i) * SLOT_BYTES for i in range(_LANDINGS)]
-    agent = Agent(site.ucx_devices, Spans(device, starts, sizes))
-    return _Registered(agent, device, staging, landings, Credit(_LANDINGS, site.peer_timeout))
+    agent = Agent(site.nixl_backend, site.ucx_devices, Spans(device, starts, sizes))
+    scratch = staging.new_empty(_SCRATCH_BYTES.get(cache.device.type, 0))
+    credit = Credit(_LANDINGS, site.peer_timeout)
+    return _Registered(agent, device, cache.addresses, staging, landings, credit, scratch)
 
 
 class _UcxLink(Link):
@@ -146,27 +161,51 @@ class _UcxLink(Link):
         self, ours: _Registered, source: pb.UcxEndpoint, chunks: ChunkLink, timeout: float
     ) -> None:
         self._ours, self._source, self._chunks, self._timeout = ours, source, chunks, timeout
-        self._addresses = np.array(source.tensors, np.int64)
+        self._joiner = Joiner(np.array(source.tensors, np.int64), ours.tensors)
         self._peer = ours.agent.add_peer(source.metadata)
         self._landings = Credit(_LANDINGS // 2, timeout)  # A frozen peer must not hold them all.
 
-    def probe(self) -> None:
-        """It may give up on a read in flight, since nothing ever uses what that writes to."""
-        scratch = self._ours.staging.data_ptr() + len(self._ours.staging) - _PROBE_BYTES
-        self._read(*np.array([[self._source.slots], [scratch], [_PROBE_BYTES]]), sink=None)
+    def probe(self, pool_bytes: int) -> None:
+        """Read the pool if its first tensor is large enough: UCX may reach it unlike the staging.
+
+        It may give up on a read in flight, since nothing ever uses what that writes to.
+        """
+        source = self._source.tensors[0] if pool_bytes >= _PROBE_BYTES else self._source.slots
+        target = self._ours.staging.data_ptr() + len(self._ours.staging) - _PROBE_BYTES
+        self._read(*np.array([[source], [target], [_PROBE_BYTES]]), sink=None)
 
     def read(self, moves: Sequence[Move], claim: Claim, sink: Sink) -> None:
-        packed: list[Move] = []
-        for chunk in (chunk for move in moves for chunk in move.chunks(_STEP_BYTES)):
-            copy = sink.toward(chunk, chunk.src.locate(chunk.runs, self._addresses, claim.tables))
-            if chunk.converts or not (fragments := _large_fragments(copy)):
-                packed += chunk.chunks(SLOT_BYTES)
-                continue
+        direct, shuffles = list[Copy](), list[Copy]()
+        packed = [move for move in moves if move.converts]
+        for joined, copies in self._joiner.join(moves, claim.tables, sink.tables):
+            reads, after = self._cheapest(copies)
+            if _are_large(reads) or any(move.src.row.nbytes > SLOT_BYTES for move in joined):
+                direct += reads
+                shuffles += after
+            else:
+                packed += joined
+        for batch in batches(direct, _STEP_BYTES):
+            fragments = np.concatenate([copy.fragments() for copy in batch], axis=1)
             sink.check()
             with sink.writing():
                 self._read(*fragments, sink=sink)
+        if shuffles:
+            scratch = self._ours.scratch
+            with self._ours.shuffling:
+                sink.copy(list(through_scratch(shuffles, scratch.data_ptr(), len(scratch))))
         if packed:
-            self._chunks.fetch(packed, claim, sink.check, partial(self._land, sink))
+            chunks = (chunk for move in packed for chunk in move.chunks(SLOT_BYTES))
+            self._chunks.fetch(chunks, claim, sink.check, partial(self._land, sink))
+
+    def _cheapest(self, copies: list[Copy]) -> tuple[list[Copy], list[Copy]]:
+        """The copies as they are, or paired by address along with their shuffles."""
+        room, each = len(self._ours.scratch), self._ours.agent.descriptor_seconds(self._peer)
+        if not room or (_are_large(copies) and _descriptors(copies) * each <= _SHUFFLE_SECONDS):
+            return copies, []
+        reads, shuffles = by_address(copies, room)
+        saved = _descriptors(copies) - _descriptors(reads)
+        cost = _SHUFFLE_SECONDS * sum(-(-shuffle.nbytes // room) for shuffle in shuffles)
+        return (reads, shuffles) if saved * each > cost or not _are_large(copies) else (copies, [])
 
     def _land(self, sink: Sink, chunk: Move, payload: memoryview) -> None:
         slot = int.from_bytes(payload, "little")
@@ -213,14 +252,10 @@ class _UcxLink(Link):
         self._ours.agent.remove_peer(self._peer)
 
 
-def _large_fragments(copy: Copy) -> tuple[Ints, Ints, Ints] | None:
-    """Its fragments, unless they are so small that packing them is faster."""
-    loops, runs, rows = copy.loops(), len(copy.counts), int(copy.counts.sum())
-    if not loops.fused and rows > runs:  # It would take a descriptor for each token.
-        return None
-    if copy.row.nbytes > SLOT_BYTES:
-        return copy.fragments()
-    if loops.width * rows < _JOINABLE_BYTES * runs:
-        return None
-    fragments = copy.fragments()
-    return fragments if copy.nbytes >= DIRECT_BYTES * len(fragments[0]) else None
+def _descriptors(copies: Sequence[Copy]) -> int:
+    return sum(copy.fragment_count for copy in copies)
+
+
+def _are_large(copies: Sequence[Copy]) -> bool:
+    """Whether reading the fragments where they lie beats packing them."""
+    return sum(copy.nbytes for copy in copies) >= DIRECT_BYTES * _descriptors(copies)

@@ -40,6 +40,17 @@ tests:
         eval_time: 20m
         exp_samples: [{value: 9}]
 
+  - name: ucx runs on TCP under vLLM
+    interval: 1m
+    input_series:
+      - {series: kvtransfer_queued_prompts, values: 0x30}
+      - {series: 'vllm:kvtransfer_fallbacks_total{transport="ucx"}', values: 1x30}
+      - {series: 'vllm:kvtransfer_pull_bytes_total{transport="ucx"}', values: 9x30}
+    promql_expr_test:
+      - expr: count by (alertname) (ALERTS{alertstate="firing"})
+        eval_time: 20m
+        exp_samples: [{labels: '{alertname="KVTransferSlowTransport"}', value: 1}]
+
   - name: nothing is scraped
     promql_expr_test:
       - expr: count by (alertname) (ALERTS{alertstate="firing"})

@@ -244,7 +244,7 @@ class Agent:
 
     check_write = staticmethod(lambda address: None)
 
-    def __init__(self, devices, memory):
+    def __init__(self, backend, devices, memory):
         self.metadata = clock.current.random.randbytes(8)
         current.ports[self.metadata] = getcurrent().host
 
@@ -253,6 +253,9 @@ class Agent:
 
     def remove_peer(self, peer):
         pass
+
+    def descriptor_seconds(self, peer):
+        return 0
 
     def read(self, peer, theirs, ours, waiting):
         def move(src, dst, size):

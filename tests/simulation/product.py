@@ -69,4 +69,4 @@ module("transport.sink")._STEP_BYTES = ucx._STEP_BYTES = 64
 module("transport.zmq")._CHUNK_BYTES, module("transport.zmq")._STAGING_BYTES = 64, 3 * 64
 for _each in (ucx, module("transport.ucx_staging")):
     _each.SLOTS, _each.SLOT_BYTES = 2, 64
-ucx._PROBE_BYTES, ucx._JOINABLE_BYTES = 8, 0
+ucx._PROBE_BYTES = 8

@@ -3,6 +3,7 @@
 import os
 from unittest import mock
 
+import numpy as np
 import pytest
 
 from kvtransfer.transport import Sink
@@ -14,6 +15,7 @@ def test_the_shapes_have_their_published_sizes():
         "mla64": 287_834_112,
         "mla16": 287_834_112,
         "gqa": 335_544_320,
+        "vllm-gqa": 536_870_912,
         "reshard": 134_217_728,
         "short": 8_994_816,
         "dcp": 287_834_112,
@@ -35,6 +37,23 @@ def test_we_and_a_peer_move_every_byte(kvtransfer, device):
     ]
 
 
+def test_we_and_a_peer_move_vllms_pages_in_runs(kvtransfer, device):
+    options = "--shape=vllm-gqa", "--tokens=256", "--run=5", "--transport=ucx", "--peers"
+    with mock.patch.dict(os.environ):
+        ran = kvtransfer(
+            "bench", "transfer", *options, "--repeats=1", f"--device={device}", "--json"
+        )
+    assert (ran.json["bytes"], ran.json["run"], ran.json["verified"]) == (32 << 20, 5, True)
+
+
+@pytest.mark.parametrize("run", [1, 5, 8, 256, 1000])
+def test_blocks_are_drawn_in_runs(run):
+    for table in SHAPES["vllm-gqa"].draw(np.random.default_rng(0), run):
+        assert len(set(table)) == 256 and table.min() >= 0 and table.max() < 512
+        breaks = np.flatnonzero(np.diff(table) != 1) + 1
+        assert not (breaks % run).any() and len(breaks) >= 0.8 * (255 // run)
+
+
 def test_one_lost_layer_fails_the_benchmark(kvtransfer, monkeypatch):
     unpack = Sink.unpack
     monkeypatch.setattr(Sink, "unpack", lambda *given: 60 in given[1].dst.layers or unpack(*given))
@@ -52,6 +71,7 @@ def test_a_plan_takes_memory_in_proportion_to_its_tokens(kvtransfer):
     ("options", "message"),
     [
         (["--shape=mla"], "choose from mla64"),
+        (["--run=0"], "--run"),
         (["--link-speed=1"], "--transport zmq"),
         (["--chart=chart.gif"], ".png or .svg"),
     ],

@@ -52,6 +52,20 @@ def test_private_memory_is_read_by_the_kernel(opened, source, monkeypatch, arran
     assert sum(sizes) >= receipt.bytes > 0
 
 
+def test_private_k_beside_v_is_read_once(opened, monkeypatch):
+    layout, read_spans, sizes = (
+        KVLayout.from_parts("m", PARTS, order="lbnhpd"),
+        foreign.read_spans,
+        [],
+    )
+    source = opened(RankProcess(layout, TOKENS, allocate=private_pool))
+    monkeypatch.setattr(
+        foreign, "read_spans", lambda *a: sizes.append(a[2].sum()) or read_spans(*a)
+    )
+    receipt, _ = pull(opened, source, layout)
+    assert sum(sizes) == receipt.bytes + 1  # One byte is the probe's.
+
+
 def test_where_the_kernel_forbids_it_auto_falls_back_and_says_why(
     opened, source, monkeypatch, caplog
 ):

@@ -1,25 +1,28 @@
 """What is special to `ucx`: its two ways to read, and reads that nobody can cancel."""
 
+import os
 import time
 from types import SimpleNamespace
+from unittest import mock
 
 import psutil
 import pytest
 
-from kvtransfer import KVLayout, PagedCache, Sharding, Trust
+from kvtransfer import Connector, KVLayout, PagedCache, Sharding, Trust
 from kvtransfer.errors import (
     ConfigError,
     LeaseExpiredError,
     OverloadedError,
     PeerUnavailableError,
     QuarantinedError,
+    TransportUnavailableError,
 )
-from kvtransfer.transport import rdma
+from kvtransfer.transport import rdma, ucx
 from kvtransfer.transport.chunk_client import ChunkLink
-from kvtransfer.transport.nixl import Agent
+from kvtransfer.transport.nixl import Agent, bindings
 from kvtransfer.transport.ucx_staging import SLOTS, Stager
 from tests.cells import gqa
-from tests.ranks import RDMA_PORT, RankProcess, connect, holds, shuffled_tables
+from tests.ranks import RDMA_PORT, RankProcess, connect, holds, shuffled_tables, write
 from tests.waiting import wait_until
 
 TOKENS = 1024
@@ -111,6 +114,51 @@ def test_small_pages_that_lie_side_by_side_are_read_as_one(opened, path):
     assert all(map(lambda a, b: a.equal(b), caches[0].tensors, caches[1].tensors))
 
 
+def pull_within_a_process(opened, layout, theirs, ours):
+    caches = [PagedCache.allocate(layout, len(ours)) for _ in range(2)]
+    write(caches[0], [theirs], range(TOKENS))
+    source = opened(connect(caches[0], listen="127.0.0.1:0"))
+    reader = opened(connect(caches[1], transport="ucx"))
+    reader.pull(source.offer(range(TOKENS), theirs).ticket, range(TOKENS), ours).result()
+    assert holds(caches[1], [ours], range(TOKENS))
+
+
+@pytest.mark.parametrize("order", ["lbnhpd", "lbhnpd"])
+def test_k_beside_v_in_blocks_that_descend_is_one_read_for_each_layer(opened, path, order):
+    down = list(range(TOKENS // 16))[::-1]
+    pull_within_a_process(opened, KVLayout.from_parts("m", PARTS, order=order), down, down)
+    assert (path.packed, path.descriptors - 1) == (0, 4)
+
+
+@pytest.mark.parametrize(
+    ("block_size", "descriptor_seconds", "descriptors"),
+    [(32, 0, 8 * 32), (32, 1, 8), (4, 0, 8)],
+    ids=["cheap descriptors", "dear descriptors", "pages that would be packed"],
+)
+def test_blocks_in_opposite_orders_are_read_by_address_where_that_pays(
+    opened, path, monkeypatch, block_size, descriptor_seconds, descriptors
+):
+    monkeypatch.setitem(ucx._SCRATCH_BYTES, "cpu", 2 << 20)
+    monkeypatch.setattr(Agent, "descriptor_seconds", lambda *_: descriptor_seconds)
+    layout, up = KVLayout.from_parts("m", PARTS, block_size=block_size), range(TOKENS // block_size)
+    pull_within_a_process(opened, layout, list(up), list(up)[::-1])
+    assert (path.packed, path.descriptors - 1) == (0, descriptors)
+
+
+@pytest.mark.gpu
+def test_a_link_over_cuda_ipc_learns_that_descriptors_are_dear(opened, path):
+    source = opened(RankProcess(SOURCE, TOKENS, "cuda", transport="ucx"))
+    reader = opened(connect(PagedCache.allocate(SOURCE, BLOCKS, "cuda"), transport="ucx"))
+    posted = []
+    for _ in range(8):
+        reader.cache.tensors[0].zero_()
+        before = path.descriptors
+        reader.pull(source.offer(TOKENS), range(TOKENS), TABLES).result()
+        assert holds(reader.cache, TABLES, range(TOKENS))
+        posted.append(path.descriptors - before)
+    assert posted[0] > 200 and posted[-1] < 64
+
+
 @pytest.mark.parametrize("block_size", [32, 4], ids=["direct", "packed"])
 def test_a_peer_killed_in_mid_read(opened, tcp, monkeypatch, block_size):
     # Soft-RoCE ends a read within its post, so there the peer dies between two of the pull's.
@@ -162,13 +210,13 @@ def test_tcp_in_place_of_rdma_is_reported(opened, tcp, monkeypatch, caplog):
         caplog.clear()
         reader = opened(connect(PagedCache.allocate(SOURCE, BLOCKS), transport=choice))
         assert reader.pull(source.offer(40), range(40), TABLES).result().transport == used
-        assert caplog.text.count("UCX chose TCP, not RDMA") == 1
+        assert caplog.text.count("UCX chose TCP, not RDMA") == reader.fallbacks["ucx"] == 1
 
 
 def test_no_warning_where_ucx_is_not_on_tcp(opened, source, device, caplog):
     reader = opened(connect(PagedCache.allocate(SOURCE, BLOCKS, device), transport="ucx"))
     reader.pull(source.offer(40), range(40), TABLES).result()
-    assert "TCP" not in caplog.text
+    assert "TCP" not in caplog.text and not reader.fallbacks
 
 
 @pytest.mark.skipif(not RDMA_PORT, reason="it needs an RDMA device")
@@ -182,6 +230,44 @@ def test_a_device_that_does_not_exist_is_named():
     with pytest.raises(ConfigError, match="--ucx-devices names nosuch0:1; this host has"):
         cache = PagedCache.allocate(SOURCE, 1)
         connect(cache, transport="ucx", ucx_devices="nosuch0:1", trust=Trust(insecure=True)).close()
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"nixl_backend": "efa"}, "--nixl-backend is efa; choose from UCX, LIBFABRIC"),
+        ({"nixl_backend": "libfabric", "trust": Trust()}, "without a cluster token"),
+    ],
+)
+def test_a_back_end_that_is_unknown_or_would_listen_everywhere_is_refused(options, words):
+    with pytest.raises(ConfigError, match=words):
+        Connector(PagedCache.allocate(SOURCE, 1), transport="ucx", **options)
+
+
+def test_the_chosen_back_end_is_the_one_that_nixl_is_asked_for(monkeypatch):
+    """NIXL is stood in for, since libfabric would listen on every device."""
+    agent = mock.Mock(**{"createBackend.side_effect": RuntimeError("no EFA device")})
+    monkeypatch.setattr(bindings(), "nixlAgent", lambda *_: agent)
+    options = {"transport": "ucx", "nixl_backend": " libfabric", "trust": Trust(insecure=True)}
+    with pytest.raises(ConfigError, match=r"LIBFABRIC could not start \(no EFA device\)"):
+        Connector(PagedCache.allocate(SOURCE, 1), **options)
+    assert agent.createBackend.call_args[0][0] == "LIBFABRIC"
+
+
+def test_sides_with_different_back_ends_say_so(opened, monkeypatch):
+    cache, trust = PagedCache.allocate(SOURCE, BLOCKS), Trust(insecure=True)
+    monkeypatch.setattr(ucx, "Agent", lambda backend, *rest: Agent("UCX", *rest))
+    source = opened(connect(cache, listen="127.0.0.1:0", nixl_backend="LIBFABRIC", trust=trust))
+    reader = opened(connect(PagedCache.allocate(SOURCE, BLOCKS), transport="ucx"))
+    with pytest.raises(TransportUnavailableError, match="back end is LIBFABRIC, and ours is UCX"):
+        reader.pull(source.offer(range(40), TABLES).ticket, range(40), TABLES).result()
+
+
+def test_the_cache_of_registrations_is_bounded_unless_the_user_says_otherwise():
+    for given, bound in [({}, "1024"), ({"UCX_RCACHE_MAX_UNRELEASED": "7"}, "7")]:
+        with mock.patch.dict(os.environ, given, clear=True):
+            bindings()
+            assert os.environ["UCX_RCACHE_MAX_UNRELEASED"] == bound
 
 
 def test_an_idle_source_does_not_spin(opened):

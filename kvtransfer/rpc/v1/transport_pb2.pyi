@@ -52,16 +52,18 @@ class Placement(_message.Message):
     def __init__(self, segment: _Optional[int] = ..., offset: _Optional[int] = ...) -> None: ...
 
 class UcxEndpoint(_message.Message):
-    __slots__ = ("metadata", "device", "tensors", "slots")
+    __slots__ = ("metadata", "device", "tensors", "slots", "backend")
     METADATA_FIELD_NUMBER: _ClassVar[int]
     DEVICE_FIELD_NUMBER: _ClassVar[int]
     TENSORS_FIELD_NUMBER: _ClassVar[int]
     SLOTS_FIELD_NUMBER: _ClassVar[int]
+    BACKEND_FIELD_NUMBER: _ClassVar[int]
     metadata: bytes
     device: int
     tensors: _containers.RepeatedScalarFieldContainer[int]
     slots: int
-    def __init__(self, metadata: _Optional[bytes] = ..., device: _Optional[int] = ..., tensors: _Optional[_Iterable[int]] = ..., slots: _Optional[int] = ...) -> None: ...
+    backend: str
+    def __init__(self, metadata: _Optional[bytes] = ..., device: _Optional[int] = ..., tensors: _Optional[_Iterable[int]] = ..., slots: _Optional[int] = ..., backend: _Optional[str] = ...) -> None: ...
 
 class DataPort(_message.Message):
     __slots__ = ("port", "key", "curve_key")

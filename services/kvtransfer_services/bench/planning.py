@@ -7,7 +7,7 @@ from statistics import median
 
 import numpy as np
 
-from kvtransfer.plan import Copy, Planner, block_tables
+from kvtransfer.plan import Joiner, Planner, block_tables
 from kvtransfer_services.bench.transfer.shapes import Shape
 
 LENGTHS = [4096 * 4**power for power in range(5)]
@@ -23,24 +23,20 @@ class Cost:
 def cost(shape: Shape, tokens: int, repeats: int) -> Cost:
     shape = replace(shape, tokens=tokens)
     source, destination = shape.source, shape.destination
-    planner, tables = Planner([source], destination), shape.draw(np.random.default_rng(0), False)
-    bases, blocks = np.zeros(len(source.tensors), np.int64), tables.ours.tolist()
-    pool = shape.pool_blocks(destination)
+    planner, tables = Planner([source], destination), shape.draw(np.random.default_rng(0))
+    bases = np.arange(len(source.tensors)) << 40
+    joiner, blocks, pool = (
+        Joiner(bases, bases),
+        tables.ours.tolist(),
+        shape.pool_blocks(destination),
+    )
 
     def plan() -> float:
         began = time.perf_counter()
         ours = block_tables(destination, pool, blocks, range(tokens), tokens)
-        copies = [
-            Copy(
-                move.src.locate(move.runs, bases, [tables.theirs]),
-                move.dst.locate(move.runs, bases, ours),
-                move.runs.counts,
-                move.dst.row,
-            )
-            for move in planner.plan(0, tokens)
-        ]
+        joined = list(joiner.join(planner.plan(0, tokens), [tables.theirs], ours))
         seconds = time.perf_counter() - began
-        assert sum(copy.nbytes for copy in copies) == shape.nbytes
+        assert sum(copy.nbytes for _, copies in joined for copy in copies) == shape.nbytes
         return seconds
 
     milliseconds = median(plan() for _ in range(repeats)) * 1e3

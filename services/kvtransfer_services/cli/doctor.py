@@ -20,6 +20,7 @@ def doctor(
     ucx_devices: Annotated[
         str | None, typer.Option(help="Towards a peer, as for a worker.")
     ] = None,
+    nixl_backend: Annotated[str, typer.Option(help="Towards a peer, as for a worker.")] = "UCX",
     insecure: Annotated[bool, typer.Option("--insecure", help="As for a worker.")] = False,
     as_json: Json = False,
 ) -> None:
@@ -27,7 +28,7 @@ def doctor(
     addresses = [Address.parse(each) for each in peer]
     trust = Trust.from_environment(insecure=insecure)
 
-    from kvtransfer.connector.routes import resolve_ucx_devices
+    from kvtransfer.connector.routes import resolve_nixl_backend, resolve_ucx_devices
     from kvtransfer_services.doctor import host, links
     from kvtransfer_services.engine.resolve import resolve_device
 
@@ -35,8 +36,9 @@ def doctor(
     tried = {} if addresses else {"within this host": links.within_host(device)}
     for address in addresses:
         devices = resolve_ucx_devices(ucx_devices, address, trust)
+        backend = resolve_nixl_backend(nixl_backend, trust)
         try:
-            found = links.towards(address, device, trust, devices)
+            found = links.towards(address, device, trust, devices, backend)
         except (PeerUnavailableError, UnauthenticatedError) as error:
             found = [Finding("gRPC", False, str(error))]
         tried[f"towards {address}"] = found

@@ -62,6 +62,7 @@ _HELP = {
     "threads": "CPU threads of each worker or store.",
     "transport": "auto, local, ucx or zmq. auto takes the fastest that works.",
     "ucx_devices": "The devices that ucx may use, such as mlx5_0:1,mlx5_1:1. By default, all.",
+    "nixl_backend": "What carries the ucx transport: UCX, or LIBFABRIC for AWS's EFA.",
     "allow_lossy": "Accept KV whose conversion to this worker's dtype loses precision.",
     "verify_checksums": "Compare all pulled KV with its source by checksum, on any transport.",
     "max_requests": "The most requests that a worker holds, running or waiting.",

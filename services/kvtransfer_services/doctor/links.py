@@ -24,7 +24,9 @@ from kvtransfer_services.doctor import Finding
 _LAYOUT = KVLayout.from_parts("doctor", [Part(0, "k", 1, 64, "uint8")])
 
 
-def towards(address: Address, device: str, trust: Trust, ucx_devices: str) -> list[Finding]:
+def towards(
+    address: Address, device: str, trust: Trust, ucx_devices: str, nixl_backend: str
+) -> list[Finding]:
     """Each transport, from here to a worker or any other listening connector."""
     source, cache = Source(address, b"", b"", 0), PagedCache.allocate(_LAYOUT, 1, device)
     with closing(Peer(source, trust, PEER_TIMEOUT)) as peer:
@@ -37,9 +39,8 @@ def towards(address: Address, device: str, trust: Trust, ucx_devices: str) -> li
             return [Finding("gRPC", False, detail)]
     source = replace(source, incarnation=described.incarnation)
     with closing(kernel_for(cache.device)) as kernel, closing(ChunkClient(PEER_TIMEOUT)) as chunks:
-        site = Site(
-            cache, kernel, chunks, PEER_TIMEOUT, ucx_devices, trust.certificates is not None
-        )
+        encrypts = trust.certificates is not None
+        site = Site(cache, kernel, chunks, PEER_TIMEOUT, ucx_devices, encrypts, nixl_backend)
         return [_try(name, site, Peer(source, trust, PEER_TIMEOUT)) for name in TRANSPORTS]
 
 
@@ -62,7 +63,7 @@ def within_host(device: str) -> list[Finding]:
     with ExitStack() as stack:
         sources = [stack.enter_context(Connector(each, listen="127.0.0.1:0")) for each in caches]
         command = [sys.executable, "-m", "kvtransfer_services", "doctor", "--json"]
-        command += [f"--device={device}", "--ucx-devices=lo"]
+        command += [f"--device={device}", "--ucx-devices=lo", "--nixl-backend=UCX"]
         command += [f"--peer={source.address}" for source in sources]
         child = subprocess.run(command, capture_output=True, text=True, timeout=300)
     if not child.stdout:

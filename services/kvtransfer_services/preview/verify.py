@@ -16,7 +16,7 @@ from kvtransfer import KVLayout, PagedCache, Plane, host
 from kvtransfer.errors import ConfigError
 from kvtransfer.kernels import Kernel, kernel_for
 from kvtransfer.layout import Ints
-from kvtransfer.plan import Planner
+from kvtransfer.plan import Joiner, Planner
 from kvtransfer.plan.encodings import values
 from kvtransfer.transport import Sink
 
@@ -116,8 +116,10 @@ def _verify(
     for layout in destinations:
         ours = _Rank.poisoned(layout, tables(layout))
         sink = Sink(ours.cache, kernel, ours.tables, nullcontext, lambda: None, lambda _: None)
-        for move in Planner(sources, layout, allow_lossy=lossy).plan(0, tokens):
-            sink.read([move], filled[move.source].cache.addresses, filled[move.source].tables)
+        moves = Planner(sources, layout, allow_lossy=lossy).plan(0, tokens)
+        for rank, theirs in enumerate(filled):
+            joiner = Joiner(theirs.cache.addresses, ours.cache.addresses)
+            sink.read([move for move in moves if move.source == rank], joiner, theirs.tables)
         expected = _Rank.poisoned(layout, ours.tables).write(truth, tokens)
         pairs = zip(ours.cache.tensors, expected.cache.tensors, strict=True)
         if not all(np.array_equal(got.numpy(), wanted.numpy()) for got, wanted in pairs):

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Self
 
 from kvtransfer import Connector, PagedCache, host
-from kvtransfer.connector.routes import check_transport, resolve_ucx_devices
+from kvtransfer.connector.routes import check_transport, resolve_nixl_backend, resolve_ucx_devices
 from kvtransfer.kernels.cpu import CpuKernel
 from kvtransfer.rpc.server import Server, Service, check_port
 from kvtransfer.rpc.trust import Address
@@ -38,6 +38,7 @@ class StoreDaemon:
         check_port(listen, trust)
         check_transport(settings.transport)
         resolve_ucx_devices(settings.ucx_devices, listen, trust)
+        resolve_nixl_backend(settings.nixl_backend, trust)
         with ExitStack() as resources:
             tiers: list[Tier] = []
             if settings.backend:
@@ -82,6 +83,7 @@ def _connector(settings: StoreSettings, cache: PagedCache, number: int) -> Conne
         data_port=port and port + 1,
         transport=settings.transport,
         ucx_devices=settings.ucx_devices,
+        nixl_backend=settings.nixl_backend,
         verify_checksums=settings.verify_checksums,
         trust=settings.trust,
         threads=settings.threads,

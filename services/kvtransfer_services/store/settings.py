@@ -21,6 +21,7 @@ class StoreSettings:
     http_port: int | None = None
     transport: str = "auto"
     ucx_devices: str | None = None
+    nixl_backend: str = "UCX"
     threads: int | None = None
     verify_checksums: bool = False
     trust: Trust = field(default_factory=Trust.from_environment)

@@ -36,7 +36,7 @@ def describe(info: WorkerInfo, engine: Engine, calls: Sequence[Call]) -> Iterato
     yield gauge("blocks_in_use", "Blocks that cannot be evicted.", info.blocks_in_use)
     yield gauge("leases", "Offers that have not ended.", info.leases)
     yield counter("preemptions", "Requests that lost their blocks.", engine.scheduler.preemptions)
-    yield counter("fallbacks", "Peers for which `auto` passed one over.", fallbacks, "transport")
+    yield counter("fallbacks", "Peers read a slower way than by this one.", fallbacks, "transport")
     yield counter(
         "store_tokens", "Loaded from the store, or saved.", store["store_tokens"], "direction"
     )

@@ -24,6 +24,7 @@ class WorkerSettings(EngineSettings):
     http_port: int | None = None
     transport: str = "auto"
     ucx_devices: str | None = None
+    nixl_backend: str = "UCX"
     allow_lossy: bool = False
     verify_checksums: bool = False
     trust: Trust = field(default_factory=Trust.from_environment)

@@ -11,7 +11,7 @@ from prometheus_client.core import Metric
 from kvtransfer import WorkerInfo
 from kvtransfer.client.reports import Reporter
 from kvtransfer.connector.hosted import HostedConnector
-from kvtransfer.connector.routes import check_transport, resolve_ucx_devices
+from kvtransfer.connector.routes import check_transport, resolve_nixl_backend, resolve_ucx_devices
 from kvtransfer.rpc.server import Service, check_port, server_credentials
 from kvtransfer.rpc.trust import Address
 from kvtransfer.rpc.v1 import worker_pb2 as pb
@@ -46,6 +46,7 @@ class Worker:
                 data_port=settings.data_port,
                 transport=settings.transport,
                 ucx_devices=settings.ucx_devices,
+                nixl_backend=settings.nixl_backend,
                 allow_lossy=settings.allow_lossy,
                 verify_checksums=settings.verify_checksums,
                 trust=settings.trust,
@@ -120,4 +121,5 @@ def _check(settings: WorkerSettings) -> Address:
     for port in (settings.port, settings.data_port):
         check_port(Address(host, port), trust)
     resolve_ucx_devices(settings.ucx_devices, None, trust)
+    resolve_nixl_backend(settings.nixl_backend, trust)
     return Address(host, settings.port)

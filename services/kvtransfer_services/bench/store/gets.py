@@ -31,7 +31,7 @@ class _Bench:
         cache = PagedCache.allocate(SHAPE.destination, SHAPE.pool_blocks(SHAPE.destination))
         self._connector = stack.enter_context(Connector(cache, transport="local", threads=2))
         self.client = stack.enter_context(StoreClient(address, SHAPE.source))
-        self._tables = SHAPE.draw(np.random.default_rng(0), contiguous=False)
+        self._tables = SHAPE.draw(np.random.default_rng(0))
         self._tokens = list(range(SHAPE.tokens))
 
     def put(self, salt: str) -> None:

@@ -35,13 +35,14 @@ class Setting:
     tokens: int | None = None
     peers: Sequence[str] = ()
     verify_checksums: bool = False
+    run: int = 1
 
 
 @dataclass(frozen=True)
 class Figure:
     name: str
     blocks: str
-    """Either "random" or "contiguous"."""
+    """Either "random", in the result's runs, or "contiguous"."""
     median_ms: float
     gb_per_s: float
     runs: int
@@ -51,6 +52,8 @@ class Figure:
 class Result:
     shape: str
     tokens: int
+    run: int
+    """How many blocks in a row are neighbours."""
     device: str
     threads: int
     transport: str
@@ -89,8 +92,8 @@ class _Contender:
 class _Requests:
     """Moves the shape between newly drawn blocks, and checks what arrived."""
 
-    def __init__(self, shape: Shape, connector: Connector, source: SourceProcess) -> None:
-        self._shape, self._connector, self._source = shape, connector, source
+    def __init__(self, shape: Shape, run: int, connector: Connector, source: SourceProcess) -> None:
+        self._shape, self._run, self._connector, self._source = shape, run, connector, source
         self._tokens, self._random = list(range(shape.tokens)), np.random.default_rng(0)
         self.intact = True
 
@@ -101,8 +104,8 @@ class _Requests:
         return time.perf_counter() - began
 
     def checked(self, move: Callable[[Tables], float], blocks: str = "random") -> float:
-        cache, tables = self._connector.cache, self._shape.draw(self._random, blocks != "random")
-        seconds = move(tables)
+        tables = self._shape.draw(self._random, self._run if blocks == "random" else None)
+        cache, seconds = self._connector.cache, move(tables)
         self.intact &= pattern.check_and_clear(cache, self._shape, tables)
         if cache.device.type == "cuda":
             torch.cuda.synchronize(cache.device)
@@ -131,7 +134,7 @@ def measure(setting: Setting) -> Result:
             threads=setting.threads,
             verify_checksums=setting.verify_checksums,
         )
-        requests = _Requests(shape, stack.enter_context(connector), source)
+        requests = _Requests(shape, setting.run, stack.enter_context(connector), source)
         source.ask("ready")
         staging = requests.checked(
             lambda tables: peak_growth([os.getpid(), source.pid], partial(requests.pull, tables))
@@ -166,6 +169,7 @@ def measure(setting: Setting) -> Result:
     return Result(
         setting.shape,
         shape.tokens,
+        setting.run,
         torch.cuda.get_device_name(cache.device) if cache.device.type == "cuda" else "cpu",
         setting.threads,
         transport,

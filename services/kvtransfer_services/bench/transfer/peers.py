@@ -41,7 +41,7 @@ class _Fragments:
         source, destination = shape.source.planes[0], shape.destination.planes[0]
         self._whole = source.heads == destination.heads and shape.sharding.dcp == 1
         self._shape, rows = shape, shape.block_size if self._whole else 1
-        self.size = rows * destination.row_bytes
+        self.size = rows * destination.strides.slot  # With V too, where it lies beside K.
 
         def addresses(layout: KVLayout, bases: Ints) -> Ints:
             plane = layout.planes[0]

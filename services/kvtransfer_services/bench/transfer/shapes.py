@@ -27,15 +27,23 @@ class Shape:
     tokens: int = 4096
     sharding: Sharding = field(default_factory=Sharding)
     rank: int = 0
+    order: str = "nhd"
 
     @cached_property
     def source(self) -> KVLayout:
-        return KVLayout.from_parts("bench", self.parts, block_size=self.block_size)
+        return KVLayout.from_parts(
+            "bench", self.parts, block_size=self.block_size, order=self.order
+        )
 
     @cached_property
     def destination(self) -> KVLayout:
         return KVLayout.from_parts(
-            "bench", self.parts, block_size=self.block_size, sharding=self.sharding, rank=self.rank
+            "bench",
+            self.parts,
+            block_size=self.block_size,
+            order=self.order,
+            sharding=self.sharding,
+            rank=self.rank,
         )
 
     def pool_blocks(self, layout: KVLayout) -> int:
@@ -47,12 +55,15 @@ class Shape:
         rows = self.destination.groups[0].rows(self.tokens)
         return rows * sum(plane.row_bytes for plane in self.destination.planes)
 
-    def draw(self, random: np.random.Generator, contiguous: bool) -> Tables:
+    def draw(self, random: np.random.Generator, run: int | None = 1) -> Tables:
+        """Random blocks in runs of `run` neighbours, or all in one run if it is None."""
+
         def table(layout: KVLayout) -> Ints:
             pool, count = self.pool_blocks(layout), layout.groups[0].blocks(self.tokens)
-            if contiguous:
+            if run is None or run >= count:
                 return np.arange(count) + random.integers(pool - count + 1)
-            return random.permutation(pool)[:count]
+            firsts = random.permutation(pool // run) * run
+            return np.add.outer(firsts, np.arange(run)).ravel()[:count]
 
         return Tables(table(self.source), table(self.destination))
 
@@ -74,6 +85,7 @@ SHAPES = {
     "mla64": Shape(_MLA, 64),
     "mla16": Shape(_MLA, 16),
     "gqa": Shape(_gqa(80, 2), 16),
+    "vllm-gqa": Shape(_gqa(32, 8), 16, order="lbnhpd"),
     "reshard": Shape(_gqa(32, 8), 16, sharding=Sharding(tp=4), rank=1),
     "short": Shape(_MLA, 64, tokens=128),
     "dcp": Shape(_MLA, 64, tokens=16384, sharding=Sharding(tp=4, dcp=4), rank=1),

@@ -14,7 +14,7 @@ from kvtransfer.errors import ConfigError, CorruptDataError
 from kvtransfer_services.cli.bench.shared import Repeats, load_peers
 from kvtransfer_services.cli.options import DEMO_MODEL, Json
 
-_SHAPES = "mla64, mla16, gqa, reshard, short or dcp."
+_SHAPES = "mla64, mla16, gqa, vllm-gqa, reshard, short or dcp."
 _LINK = "Gbit/s to which a network of the benchmark's own is shaped."
 
 
@@ -24,6 +24,7 @@ def transfer(
     device: Annotated[Literal["cpu", "cuda"], typer.Option(help="Where both pools are.")] = "cpu",
     threads: Annotated[int, typer.Option(min=1, help="For our copy and for the limit's.")] = 2,
     tokens: Annotated[int | None, typer.Option(min=1, help="In place of the shape's.")] = None,
+    run: Annotated[int, typer.Option(min=1, help="Blocks come in runs of this many.")] = 1,
     repeats: Repeats = 15,
     peers: Annotated[
         bool, typer.Option("--peers", help="Also run NIXL, and beside zmq Mooncake.")
@@ -64,7 +65,7 @@ def transfer(
     results, reports = [], list[dict[str, Any]]()
     for name in names:
         setting = Setting(
-            name, transport, device, threads, repeats, tokens, rivals, verify_checksums
+            name, transport, device, threads, repeats, tokens, rivals, verify_checksums, run
         )
         results.append(measure(setting))
         reports.append(asdict(results[-1]))
