@@ -12,7 +12,8 @@ isolated = @PATH="$$PATH:/usr/sbin:/sbin:$(CURDIR)/build/valkey/bin"; \
 export HF_HUB_DISABLE_TELEMETRY = 1
 
 .PHONY: demo setup check proto test \
-	test-browser test-chaos test-deploy test-gpu test-network test-rdma test-store test-thorough test-vllm
+	test-browser test-chaos test-deploy test-gpu test-network test-rdma test-store test-thorough \
+	test-vllm test-vllm-gpu
 
 demo: setup
 	$(BIN)/kvtransfer demo
@@ -66,6 +67,14 @@ test-thorough: setup
 
 test-vllm: setup
 	tests/vllm/run $(BIN)/python
+
+# It runs in the environment that has vLLM for CUDA, and that PYTHON names.
+test-vllm-gpu:
+	@$(PYTHON) -c 'import torch; assert torch.cuda.is_available()' 2>/dev/null || \
+		{ echo "make $@ needs a CUDA device, and a CUDA build of torch in $(PYTHON)"; exit 1; }
+	@$(PYTHON) -c 'import vllm, pytest_timeout' || \
+		{ echo "make $@ needs vLLM: $(PYTHON) -m pip install vllm '.[ucx]' pytest-timeout"; exit 1; }
+	$(PYTHON) -m pytest -m vllm_gpu tests/vllm_gpu
 
 test-rdma: setup
 	$(BIN)/python -m tests.rdma.guest tests/transport -k ucx

@@ -92,8 +92,8 @@ _CHAT_TEMPLATE = (
 
 
 def write_checkpoint(family, folder, *, seed=0, max_shard_size="1GB", **overrides):
-    """Write a model of one of FAMILIES with its tokenizer, and return the folder's path."""
-    fields = copy.deepcopy(_COMMON | FAMILIES[family] | overrides)
+    """Write a model of a family that transformers knows, with a tokenizer. Returns its path."""
+    fields = copy.deepcopy(_COMMON | FAMILIES.get(family, {}) | overrides)
     randomise = partial(_randomise, generator=torch.Generator().manual_seed(seed))
     if family == "phi3small":
         phi3_small.write(fields, folder, randomise)

@@ -1,11 +1,13 @@
+import threading
 from types import SimpleNamespace
 
 import pytest
 
-from kvtransfer.integrations.vllm.events import Tap, Translator
+from kvtransfer.integrations.vllm.events import Tap, Translator, TranslatorThread
 from kvtransfer.keys import Prompt, block_keys, root_key
 from kvtransfer.layout import KVLayout
 from tests.router.vllm_events import AllBlocksCleared, BlockRemoved, BlockStored, Pool
+from tests.waiting import wait_until
 
 TOKENS = list(range(100, 164))
 
@@ -63,6 +65,21 @@ def test_blocks_whose_tokens_are_unclear_are_left_out(cache):
 
 def test_blocks_that_are_never_removed_do_not_pile_up(cache):
     assert len(cache.after(*(BlockStored([n], None, [n] * 16) for n in range(100)))) == 32
+
+
+def test_events_are_translated_in_order_off_the_callers_thread_and_past_a_bad_one(caplog):
+    seen = []
+
+    def translate(events):
+        seen.append((1 / events[0], threading.current_thread().name))
+
+    thread = TranslatorThread(SimpleNamespace(translate=translate))
+    for batch in ([1], [], [0], [2]):
+        thread.put(batch)
+    thread.close()
+    wait_until(lambda: len(seen) == 2)
+    assert seen == [(1, "kvtransfer-events"), (0.5, "kvtransfer-events")]
+    assert "could not read vLLM's cache events" in caplog.text
 
 
 def test_the_tap_sees_each_event_once_and_leaves_it_to_vllm():

@@ -12,8 +12,9 @@ from vllm.model_executor.layers.attention.mla_attention import MLAAttention
 from vllm.model_executor.models.deepseek_v2 import DeepseekV32IndexerCache
 from vllm.v1.attention.backend import AttentionType
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
-from vllm.v1.kv_cache_interface import FullAttentionSpec, SlidingWindowSpec, get_kv_quant_mode
-from vllm.v1.worker.utils import customize_attention_spec
+from vllm.v1.kv_cache_interface import get_kv_quant_mode
+
+from tests.vllm.releases import as_vllms, attention_cache
 
 HEAD_SIZE = 32
 FP8 = torch.float8_e4m3fn
@@ -61,16 +62,16 @@ class Attention:
         return self.backend
 
     def get_kv_cache_spec(self, config):
-        fields = {
-            "block_size": config.cache_config.block_size,
-            "num_kv_heads": len(self.heads),
-            "head_size": HEAD_SIZE,
-            "dtype": torch.uint8 if self.cache_dtype == "fp8" else torch.bfloat16,
-            "kv_quant_mode": get_kv_quant_mode(self.cache_dtype),
-        }
-        if self.window:
-            return SlidingWindowSpec(sliding_window=self.window, **fields)
-        return FullAttentionSpec(**fields)
+        return attention_cache(
+            self.window,
+            block_size=config.cache_config.block_size,
+            num_kv_heads=len(self.heads),
+            head_size=HEAD_SIZE,
+            dtype=torch.uint8 if self.cache_dtype == "fp8" else torch.bfloat16,
+            kv_quant_mode=get_kv_quant_mode(self.cache_dtype),
+        )
+
+    get_kv_cache_config = get_kv_cache_spec
 
     def write(self, view, slots, seeds):
         key, value = (
@@ -99,9 +100,9 @@ class Attention:
             update(impl, self, key, value, view, slots)
 
 
-class Latent(Attention):
+class Latent(as_vllms(MLAAttention), Attention):
     sliding_window, indexer, non_causal_multi_token_decode, head_size = None, None, False, 576
-    get_kv_cache_spec = MLAAttention.get_kv_cache_spec
+    topk_buffer_width, impl = None, SimpleNamespace(get_fp8_ds_mla_row_bytes=lambda: 656)
 
     def write(self, view, slots, seeds):
         row = true_values(seeds, self.layer, 0, [0], 576)[:, 0]
@@ -115,9 +116,8 @@ class Latent(Attention):
         view[slots // view.shape[2], 0, slots % view.shape[2]] = row
 
 
-class Indexer:
+class Indexer(as_vllms(DeepseekV32IndexerCache)):
     window, head_dim, dtype = None, 132, torch.uint8
-    get_kv_cache_spec = DeepseekV32IndexerCache.get_kv_cache_spec
     get_attn_backend = DeepseekV32IndexerCache.get_attn_backend
 
     def __init__(self, layer, config):
@@ -131,7 +131,3 @@ class Indexer:
         pages[blocks, rows * 128 + torch.arange(128)] = values[:, :128].to(FP8).view(torch.uint8)
         scales = values[:, 128:].float().view(torch.uint8)
         pages[blocks, size * 128 + rows * 4 + torch.arange(4)] = scales
-
-
-def spec_of(module, config):
-    return customize_attention_spec(module.get_attn_backend(), module.get_kv_cache_spec(config))

@@ -8,7 +8,7 @@ attend to, and writes that of its new tokens.
 import copy
 import zlib
 from contextlib import ExitStack, contextmanager
-from functools import cache
+from functools import cache, partial
 from itertools import accumulate, count
 from pathlib import Path
 from types import SimpleNamespace
@@ -24,15 +24,15 @@ from vllm.engine.arg_utils import EngineArgs
 from vllm.utils.hashing import sha256
 from vllm.v1.attention.backends.utils import get_dcp_local_seq_lens
 from vllm.v1.core import kv_cache_utils as planning
+from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.kv_cache_layout import KVCacheLayout
-from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
-from vllm.v1.worker import kv_connector_model_runner_mixin as runner
 from vllm.v1.worker.utils import allocate_kv_cache
 
 from kvtransfer.integrations.vllm import connector as ours
-from tests.vllm.backends import Attention, Indexer, Latent, backend_of, spec_of
+from tests.vllm import releases
+from tests.vllm.backends import Attention, Indexer, Latent, backend_of
 from tests.vllm.instances import free_ports
 from tests.waiting import wait_until
 
@@ -43,7 +43,8 @@ _names = map(str, count())
 @cache
 def _config(model):
     arguments = EngineArgs(model, dtype="bfloat16", max_model_len=1024, enforce_eager=True)
-    return arguments.create_engine_config()
+    with mock.patch("vllm.triton_utils.HAS_TRITON", releases.NEW):  # Its GPU runner asks.
+        return arguments.create_engine_config()
 
 
 def config_of(model, role="kv_both", **extra):
@@ -67,6 +68,8 @@ def _context(request):
 
 
 class Engine:
+    """With `overlapped`, it keeps two steps in flight and calls the hooks in a drafter's order."""
+
     def __init__(
         self,
         model,
@@ -83,6 +86,7 @@ class Engine:
         dtype="auto",
         window=None,
         isa="vec",
+        overlapped=False,
         **extra,
     ):
         self.config = config = config_of(model, **extra)
@@ -95,17 +99,21 @@ class Engine:
         settings.block_size, settings.num_gpu_blocks_override = block, blocks
         settings.kv_cache_layout, settings.enable_prefix_caching = order, True
         config.scheduler_config.enable_chunked_prefill = True
+        config.scheduler_config.async_scheduling = self._ahead = overlapped and pp == 1
+        self._drafts, self._in_flight = overlapped, []
         config.scheduler_config.max_num_batched_tokens = 200
         config.scheduler_config.max_num_scheduled_tokens = 200
         self._layer = lambda *place: self._layers(backend, dtype, window, isa, *place)
         self.ranks = [self._rank(stage, rank) for stage in range(pp) for rank in range(tp)]
-        specs = [{n: spec_of(m, config) for n, m in rank.modules.items()} for rank in self.ranks]
-        plans = planning.get_kv_cache_configs(config, specs, [1 << 30] * len(specs))
+        caches = [
+            {n: releases.cache_of(m, config) for n, m in r.modules.items()} for r in self.ranks
+        ]
+        scheduler_plan, plans = releases.plan(config, caches)
         self.replies, self.requests, self.computed = {}, {}, {}
         with ExitStack() as stack:
             for rank, plan in zip(self.ranks, plans, strict=True):
                 self._start(stack, rank, plan, KVCacheLayout[order], kernel_block or block)
-            self._start_scheduler(stack, planning.generate_scheduler_kv_cache_config(plans))
+            self._start_scheduler(stack, scheduler_plan)
             self._stack = stack.pop_all()
 
     def __enter__(self):
@@ -142,7 +150,11 @@ class Engine:
         with (
             mock.patch.multiple(ours, get_tp_group=lambda: tp, get_pp_group=lambda: pp),
             mock.patch.multiple(
-                runner, get_kv_transfer_group=lambda: rank.connector, get_forward_context=dict
+                releases.runner,
+                get_kv_transfer_group=lambda: rank.connector,
+                get_forward_context=dict,
+                is_forward_context_available=lambda: True,
+                create=True,
             ),
         ):
             yield
@@ -157,13 +169,14 @@ class Engine:
         stack.callback(rank.connector.shutdown)
         self.config.compilation_config.static_forward_context = rank.modules
         with self._as(rank):
-            rank.connector.register_kv_caches(rank.views)
+            rank.hooks = releases.Hooks(self.config, plan, rank.connector, rank.views)
 
     def _start_scheduler(self, stack, plan):
         self.config.cache_config.num_gpu_blocks = plan.num_blocks
         size, hashed = planning.resolve_kv_cache_block_sizes(plan, self.config)
         grammars = mock.Mock(**{"should_advance.return_value": False})
-        self.scheduler = Scheduler(self.config, plan, grammars, size, hashed)
+        kind = AsyncScheduler if self._ahead else Scheduler
+        self.scheduler = kind(self.config, plan, grammars, size, hashed)
         stack.callback(self.scheduler.shutdown)
         ranks = {(r.stage, r.rank): r.connector.get_handshake_metadata() for r in self.ranks}
         self.scheduler.connector.set_xfer_handshake_metadata_pp_aware(ranks)
@@ -183,20 +196,35 @@ class Engine:
 
     def step(self):
         """As vLLM's loop, which rests while the scheduler says that it has no work."""
-        if not self.scheduler.has_requests():
-            return
+        if busy := self.scheduler.has_requests():
+            self._launch()
+        while len(self._in_flight) > (busy and self._ahead):
+            self._collect(*self._in_flight.pop(0))
+
+    def _launch(self):
         step, outputs = self.scheduler.schedule(), []
-        names = list(step.num_scheduled_tokens)
+        names, last = list(step.num_scheduled_tokens), self.parallel.pipeline_parallel_size - 1
         sampled = [[] if self.requests[name].is_prefill_chunk else [7] for name in names]
+
+        def forward(rank):
+            for name, tokens in step.num_scheduled_tokens.items():
+                self._forward(rank, self.requests[name], tokens)
+
         for rank in self.ranks:
-            hooks = runner.KVConnectorModelRunnerMixin._get_kv_connector_output(step)
-            with self._as(rank), hooks as output:
-                for name, tokens in step.num_scheduled_tokens.items():
-                    self._forward(rank, self.requests[name], tokens)
-            places = {name: at for at, name in enumerate(names)}
-            outputs.append(ModelRunnerOutput(names, places, sampled, kv_connector_output=output))
+            drafts = self._drafts and rank.stage == last
+            with self._as(rank):
+                outputs.append(
+                    rank.hooks.step(step, names, sampled, partial(forward, rank), drafts)
+                )
         for name, tokens in step.num_scheduled_tokens.items():
             self.computed[name] += tokens
+        self._in_flight.append((step, outputs))
+
+    def _collect(self, step, pending):
+        outputs = []
+        for rank, output in zip(self.ranks, pending, strict=True):
+            with self._as(rank):
+                outputs.append(output())
         output = self._aggregator.aggregate(outputs)
         for batch in self.scheduler.update_from_output(step, output).values():
             finished = [each for each in batch.outputs if each.finish_reason is not None]
@@ -204,9 +232,8 @@ class Engine:
 
     def _forward(self, rank, request, new):
         stop, dcp = request.num_computed_tokens, self.parallel.decode_context_parallel_size
-        seeds = accumulate(
-            request.all_token_ids, lambda a, b: (a * 31 + b) % 999_983, initial=_context(request)
-        )
+        tokens = [*request.all_token_ids, 7, 7]  # With those that steps in flight will sample.
+        seeds = accumulate(tokens, lambda a, b: (a * 31 + b) % 999_983, initial=_context(request))
         seeds, interleave = torch.tensor(list(seeds)[1:]), self.parallel.cp_kv_cache_interleave_size
         rows = get_dcp_local_seq_lens(
             torch.arange(stop + 1), dcp, rank.rank % dcp, interleave
@@ -224,9 +251,13 @@ class Engine:
 
         for name, module in rank.modules.items():
             # Writing the true KV of the tokens that it already has must change nothing.
-            before, start = rank.views[name].clone(), stop - new
+            # Only its own blocks are compared, since pulls may be writing to others.
+            view, start = rank.views[name], stop - new
+            blocks = torch.arange(len(view)) * self.config.cache_config.num_gpu_blocks // len(view)
+            own = torch.isin(blocks, torch.tensor(tables[rank.groups[name]]))
+            before = view[own]
             write(name, max(start - (module.window or stop + 1) + 1, 0), start)
-            same = torch.equal(before, rank.views[name])
+            same = torch.equal(before, view[own])
             assert same, f"{name} has wrong KV in stage {rank.stage}, rank {rank.rank}"
             write(name, start, stop)
 
@@ -251,5 +282,5 @@ class Engine:
 
     def drain(self):
         """The leases' own deadline is further off than this one's."""
-        self.until(lambda: not self.scheduler.has_requests())
+        self.until(lambda: not self.scheduler.has_requests() and not self._in_flight)
         assert self.blocks_in_use == 0

@@ -1,4 +1,4 @@
-"""Real vLLM servers on the CPU, started through its command line as a user starts them."""
+"""Real vLLM servers, started through its command line as a user starts them."""
 
 import base64
 import json
@@ -8,31 +8,25 @@ import socket
 import sys
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
-from pathlib import Path
 
 import httpx
 
 from kvtransfer import Ticket
-from tests.cluster import Process, environment, metric_sum
+from tests.cluster import Process, Program, Router, environment, metric_sum
 from tests.waiting import wait_until
 
 START_SECONDS = 600
-_PORTS = 20
+_PORTS = 40
 ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
     "DO_NOT_TRACK": "1",
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
     "UCX_NET_DEVICES": "lo",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "OMP_NUM_THREADS": "1",
-    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # One rank then shares its scheduler's process.
 }
-_OPTIONS = [
-    *("--host", "127.0.0.1", "--enforce-eager", "--gpu-memory-utilization", 0.01),
-    *("--max-model-len", 1024, "--max-num-seqs", 16, "--kv-cache-memory-bytes", 128 << 20),
-    "--enable-prompt-tokens-details",
-]
 _taken = set()
 
 
@@ -49,12 +43,12 @@ def free_ports():
 
 
 class Server(Process):
-    """A program of this environment that serves OpenAI's API. Leaving its block kills it."""
+    """A module of this environment that serves OpenAI's API. Leaving its block kills it."""
 
-    def __init__(self, port, program, *arguments, env=None):
+    def __init__(self, port, module, *arguments, env=None):
         self.url = f"http://127.0.0.1:{port}"
         self.http = httpx.Client(base_url=self.url, timeout=120, trust_env=False)
-        command = [Path(sys.executable).with_name(program), *arguments]
+        command = [sys.executable, "-m", module, *arguments]
         super().__init__(command, environment(**ENVIRONMENT | (env or {})))
 
     def __exit__(self, *_):
@@ -63,6 +57,10 @@ class Server(Process):
         self.http.close()
         self._folder.cleanup()
 
+    def settle(self):
+        """Wait until it listens or has failed. That is far cheaper than failed requests."""
+        wait_until(lambda: self.process.poll() is not None or self._listens(), START_SECONDS, 0.1)
+
     def ready(self):
         def healthy():
             self.check_running()
@@ -70,8 +68,7 @@ class Server(Process):
                 return self.http.get("/health").status_code == 200
             return False
 
-        # Connecting to a closed port is far cheaper than a failed request.
-        wait_until(lambda: self.process.poll() is not None or self._listens(), START_SECONDS)
+        self.settle()
         wait_until(healthy, START_SECONDS)
         return self
 
@@ -96,7 +93,16 @@ class Server(Process):
 
 
 class Instance(Server):
-    """`vllm serve` with our connector, whose options are the keywords. Call `ready` on it."""
+    """`vllm serve` on the CPU with our connector, whose options are the keywords.
+
+    With a role of None it has no connector. Call `ready` on it.
+    """
+
+    OPTIONS = (
+        *("--enforce-eager", "--gpu-memory-utilization", 0.01, "--max-model-len", 1024),
+        *("--max-num-seqs", 16, "--kv-cache-memory-bytes", 128 << 20),
+    )
+    ENVIRONMENT = (("VLLM_ENABLE_V1_MULTIPROCESSING", "0"),)  # The rank is in the API's process.
 
     def __init__(self, model, role, *options, env=None, connector=None, **extra):
         port = free_ports()
@@ -107,17 +113,14 @@ class Instance(Server):
             "kv_role": role,
             "kv_port": self.kv_port,
             "kv_load_failure_policy": "recompute",
-            "kv_connector_extra_config": {"lease_ttl": 30} | extra,  # Tests share few cores.
+            "kv_connector_extra_config": extra,
         }
-        options = (
-            *_OPTIONS,
-            "--port",
-            port,
-            "--kv-transfer-config",
-            json.dumps(config | (connector or {})),
-            *options,
-        )
-        super().__init__(port, "vllm", "serve", model, *options, env=env)
+        arguments = "serve", model, "--host", "127.0.0.1", "--port", port
+        arguments += "--enable-prompt-tokens-details", *self.OPTIONS, *options
+        if role:
+            arguments += "--kv-transfer-config", json.dumps(config | (connector or {}))
+        env = dict(self.ENVIRONMENT) | (env or {})
+        super().__init__(port, "vllm.entrypoints.cli.main", *arguments, env=env)
 
     def prefill(self, prompt, **fields):
         """The first leg. Returns what the second takes as `kv_transfer_params`."""
@@ -141,6 +144,17 @@ class Instance(Server):
         """No block is in use and no lease remains. The default is less than a lease's life."""
         names = "kv_cache_usage_perc", "kvtransfer_leases", "num_requests_waiting"
         wait_until(lambda: not any(map(self.metric, names)), timeout)
+
+
+class GpuInstance(Instance):
+    """Instances share one GPU, so give each a `pool` unless it starts while the others rest."""
+
+    OPTIONS = ("--max-model-len", 8192, "--max-num-seqs", 32)
+    ENVIRONMENT = ()
+
+    def __init__(self, model, role, *options, pool="1G", **named):
+        sized = ["--gpu-memory-utilization", 0.02, "--kv-cache-memory-bytes", pool] if pool else []
+        super().__init__(model, role, *sized, *options, **named)
 
 
 @contextmanager
@@ -168,6 +182,22 @@ def with_sources(params, **changes):
 
 
 @contextmanager
+def routing(model, prefill, decode, *options):
+    """Our router, once it has heard from both."""
+    listed = []
+    for role, worker in (("prefill", prefill), ("decode", decode)):
+        listed += [f"--{role}", f"{worker.url}?kv_port={worker.kv_port}"]
+    with Program("router", "--model", model, "--port", 0, *listed, *options) as program:
+        router = Router(program.wait_for(r"serving on (\S+)\n")[1])
+        router.program = program
+        with router.http:
+            wait_until(
+                lambda: {"unknown", "unreachable"}.isdisjoint(router.states() or ["unknown"])
+            )
+            yield router
+
+
+@contextmanager
 def vllm_router(prefill, decode):
     port = free_ports()
     options = [
@@ -175,5 +205,5 @@ def vllm_router(prefill, decode):
         *("--port", port, "--prometheus-host", "127.0.0.1", "--prometheus-port", port + 1),
         *("--policy", "round_robin", "--worker-startup-check-interval", 1),
     ]
-    with Server(port, "vllm-router", *options) as router:
+    with Server(port, "vllm_router.launch_router", *options) as router:
         yield router.ready()

@@ -5,11 +5,13 @@ Decode's steps compare what arrived with what its backend would have written.
 
 import re
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import vllm
 
 from kvtransfer.integrations.vllm import pages
+from kvtransfer.transport.ucx_staging import Stager
 from tests.checkpoints import random_prompt
 from tests.vllm.engines import Engine
 
@@ -93,6 +95,14 @@ def test_k_and_v(gqa, source, target):
 )
 def test_mla_and_the_sparse_indexer(latent, source, target, row_bytes):
     assert hand_over(latent, source, target)[-1]["bytes"] == 329 * 3 * row_bytes
+
+
+@pytest.mark.parametrize(("interleave", "packs"), [(1, True), (64, False)])
+def test_dcp_in_whole_blocks_is_read_over_ucx_without_packing(latent, interleave, packs):
+    mla = {"backend": "FLASHMLA", "block": 64, "transport": "ucx"}
+    with mock.patch.object(Stager, "deliver", autospec=True, side_effect=Stager.deliver) as deliver:
+        hand_over(latent, mla, mla | {"tp": 2, "dcp": 2, "interleave": interleave}, [330])
+    assert deliver.called == packs
 
 
 def test_indexers_whose_scales_are_exponents_move_only_among_themselves(latent, monkeypatch):

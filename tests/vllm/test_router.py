@@ -1,14 +1,14 @@
 """Real vLLM workers behind our router. The last tests freeze and kill a shared prefill worker."""
 
 import json
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 
 import psutil
 import pytest
 
 from tests.checkpoints import SMOLLM2, random_prompt, reference_tokens
-from tests.cluster import Program, Router
 from tests.router.requests import begin, chunks, tokens_of
+from tests.vllm.instances import routing
 from tests.waiting import wait_until
 
 pytestmark = [pytest.mark.vllm, pytest.mark.timeout(900)]
@@ -25,21 +25,6 @@ WEATHER = {
 TOOLS = [
     {"type": "function", "function": {"name": "weather", "parameters": WEATHER, "strict": True}}
 ]
-
-
-@contextmanager
-def routing(model, prefill, decode, *options):
-    listed = []
-    for role, worker in (("prefill", prefill), ("decode", decode)):
-        listed += [f"--{role}", f"{worker.url}?kv_port={worker.kv_port}"]
-    with Program("router", "--model", model, "--port", 0, *listed, *options) as program:
-        router = Router(program.wait_for(r"serving on (\S+)\n")[1])
-        router.program = program
-        with router.http:
-            wait_until(
-                lambda: {"unknown", "unreachable"}.isdisjoint(router.states() or ["unknown"])
-            )
-            yield router
 
 
 @pytest.fixture(scope="module")

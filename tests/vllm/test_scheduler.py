@@ -10,6 +10,7 @@ import pytest
 import torch
 from vllm.lora.request import LoRARequest
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
+from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.request import RequestStatus
 
 from kvtransfer.connector.reading import Reading
@@ -18,6 +19,7 @@ from kvtransfer.rpc.trust import Address
 from kvtransfer_services.store.daemon import StoreDaemon
 from kvtransfer_services.store.settings import StoreSettings
 from tests.checkpoints import random_prompt
+from tests.vllm import releases
 from tests.vllm.engines import Engine
 from tests.vllm.instances import with_sources
 
@@ -27,13 +29,13 @@ PROMPT = random_prompt(100)
 LONG = random_prompt(300)
 
 
-@pytest.fixture
-def engine(gqa, opened):
+@pytest.fixture(params=["serial", "overlapped"])
+def engine(request, gqa, opened):
     """Makes engines. Afterwards, none has a block in use or a lease."""
     made = []
 
     def make(model=gqa, **options):
-        made.append(opened(Engine(model, **options)))
+        made.append(opened(Engine(model, overlapped=request.param == "overlapped", **options)))
         return made[-1]
 
     yield make
@@ -173,6 +175,33 @@ def test_blocks_before_a_pulled_window_are_not_cached(engine, length, retained):
     decode.decode(prompt, prefill.prefill(prompt))
     for shorter in range(90, 103):
         decode.decode(prompt[:shorter])
+
+
+@pytest.mark.parametrize("zeroes", [False, True])
+def test_a_pull_starts_before_the_forward_pass_and_is_fenced_only_if_it_must_be(engine, zeroes):
+    order = []
+    zeroing = property(lambda _: zeroes, lambda *_: None)  # As where layers differ in precision.
+    with mock.patch.object(KVCacheConfig, "needs_kv_cache_zeroing", zeroing):
+        prefill, decode = engine(), engine(role="kv_consumer")
+    params, connector = prefill.prefill(PROMPT), decode.ranks[0].connector._rank._connector
+    decode.add([1, 2, 3], max_tokens=1)
+    name, pull = decode.add(PROMPT, params), connector.pull
+    with (
+        mock.patch.object(connector._puller._kernel, "fence", lambda: order.append("fence")),
+        mock.patch.object(connector, "pull", lambda *a, **k: order.append("pull") or pull(*a, **k)),
+        mock.patch.object(decode, "_forward", wraps=decode._forward) as forward,
+    ):
+        forward.side_effect = lambda *_: order.append("forward") or mock.DEFAULT
+        decode.step()
+    assert order == ["pull", *["fence"] * (zeroes or not releases.NEW), "forward"]
+    assert decode.finish(name)["kv_transfer"]["route"] == "disaggregated"
+
+
+@pytest.mark.skipif(not releases.NEW, reason="before, such an instance's pulls are fenced")
+def test_vllm_holds_back_freed_blocks_for_a_producer_only_if_it_loads_from_a_store(gqa, store):
+    for options, defers in [({}, False), ({"store": store}, True)]:
+        with Engine(gqa, role="kv_producer", overlapped=True, **options) as producer:
+            assert producer.scheduler.defer_block_free == defers
 
 
 def test_a_ticket_is_renewed_while_decode_has_no_room(engine):

@@ -1,27 +1,37 @@
 """What is refused at start-up, and in which words."""
 
 import socket
+import subprocess
+import sys
+from functools import partial
 from unittest import mock
 
 import pytest
 import torch
-from vllm import SamplingParams
+from vllm import SamplingParams, envs
+from vllm.distributed.kv_transfer.kv_connector.utils import get_kv_connector_cache_layout
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.v1 import kv_cache_interface as specs
+from vllm.v1.core import single_type_kv_cache_manager as managers
 from vllm.v1.request import Request
 
 from kvtransfer.errors import ConfigError
-from kvtransfer.integrations.vllm import pages
+from kvtransfer.integrations.vllm import pages, startup
 from kvtransfer.integrations.vllm.groups import group_of
 from kvtransfer.integrations.vllm.identity import Prompts, fingerprint_of
-from kvtransfer.integrations.vllm.settings import Settings, check_supported
+from kvtransfer.integrations.vllm.settings import Settings
+from kvtransfer.integrations.vllm.startup import check_supported
 from kvtransfer.layout import Checkpoint, Sharding
 from tests.checkpoints import random_prompt, write_checkpoint
+from tests.cluster import environment
 from tests.vllm.engines import Engine, config_of
+from tests.vllm.releases import NEW
 
 pytestmark = pytest.mark.vllm
 
 HEADS = {"block_size": 16, "num_kv_heads": 1, "head_size": 32, "dtype": torch.bfloat16}
+STATE = {"block_size": 16, "shapes": ((4, 4),), "dtypes": (torch.float32,)}
+new_only = pytest.mark.skipif(not NEW, reason="it came after 0.32")
 
 
 @pytest.mark.parametrize(
@@ -31,6 +41,7 @@ HEADS = {"block_size": 16, "num_kv_heads": 1, "head_size": 32, "dtype": torch.bf
         ({"token": "secret"}, "option token "),
         ({"threads": "many"}, "option threads .* integer"),
         ({"store": "nowhere"}, "write host:port"),
+        ({"nixl_backend": "efa"}, "choose from UCX, LIBFABRIC"),
         ({"transport": "pigeon"}, "choose from auto"),
         ({"host": "0.0.0.0"}, "set KVTRANSFER_TOKEN"),
         ({"order": "LHBNC"}, "VLLM_KV_CACHE_LAYOUT"),
@@ -52,18 +63,120 @@ def test_an_unknown_page_with_gaps_is_refused(gqa, monkeypatch):
         Engine(gqa, order="BHLNC")
 
 
+def group(manager, spec, **policy):
+    """One layer's cache group, as this release of vLLM describes it."""
+    if not NEW:
+        return specs.KVCacheGroupSpec(["layer"], spec(**policy))
+    layer = getattr(managers, f"{manager}Manager").layer_config(spec(), **policy)
+    return specs.KVCacheGroup.from_layers({"layer": layer})
+
+
+def attention(older):
+    return partial(getattr(specs, "AttentionSpec" if NEW else older), **HEADS)
+
+
 @pytest.mark.parametrize(
-    ("spec", "words"),
+    ("manager", "spec", "policy", "words"),
     [
-        (specs.MambaSpec(16, ((4, 4),), (torch.float32,)), "no recurrent"),
-        (specs.MLAAttentionSpec(tokens_per_state=4, **HEADS), "compressed"),
-        (specs.RSWASpec(rswa_window=8, **HEADS), "RSWASpec"),
-        (specs.ChunkedLocalAttentionSpec(attention_chunk_size=64, **HEADS), "--disable-hybrid"),
+        ("Mamba", partial(specs.MambaSpec, **STATE), {}, "no recurrent"),
+        (
+            "FullAttention",
+            partial(specs.MLAAttentionSpec, tokens_per_state=4, **HEADS),
+            {},
+            "compressed",
+        ),
+        ("RSWA", attention("RSWASpec"), {"rswa_window": 8}, "RSWA"),
+        (
+            "ChunkedLocalAttention",
+            attention("ChunkedLocalAttentionSpec"),
+            {"attention_chunk_size": 64},
+            "--disable-hybrid",
+        ),
     ],
 )
-def test_caches_without_one_lasting_row_for_each_token_are_refused(spec, words):
+def test_caches_without_one_lasting_row_for_each_token_are_refused(manager, spec, policy, words):
     with pytest.raises(ConfigError, match=words):
-        group_of(specs.KVCacheGroupSpec(["layer"], spec), Sharding(), 0)
+        group_of(group(manager, spec, **policy), Sharding(), 0)
+
+
+def test_this_release_is_known_and_a_later_one_is_warned_of(gqa, monkeypatch):
+    with mock.patch.object(startup, "log") as log:
+        check_supported(config_of(gqa))
+        assert not log.warning.called
+        monkeypatch.setattr(startup, "VERSION", (0, 37))
+        check_supported(config_of(gqa))
+        assert log.warning.called
+
+
+def test_a_lease_outlasts_vllms_wait_for_a_requests_media(gqa):
+    config = config_of(gqa)
+    config.kv_transfer_config.kv_connector_extra_config = {}
+    fetches = envs.VLLM_IMAGE_FETCH_TIMEOUT, envs.VLLM_AUDIO_FETCH_TIMEOUT
+    assert Settings.of(config).lease_ttl >= 2 * max(fetches)
+
+
+def test_our_variables_are_among_those_that_vllm_copies_to_ray(gqa):
+    """In a process of its own, since importing the connector is what arranges it."""
+    program = f"""
+from unittest import mock
+from vllm.config import KVTransferConfig
+from vllm.engine.arg_utils import EngineArgs
+from vllm.ray.ray_env import get_env_vars_to_copy
+connector = KVTransferConfig(
+    kv_connector="KVTransferConnector",
+    kv_connector_module_path="kvtransfer.integrations.vllm",
+    kv_role="kv_both",
+)
+arguments = EngineArgs({gqa!r}, enforce_eager=True, kv_transfer_config=connector)
+import vllm.distributed.kv_transfer.kv_connector.factory, vllm.v1.core.sched.scheduler
+assert "KVTRANSFER_TOKEN" not in get_env_vars_to_copy()
+with mock.patch("vllm.triton_utils.HAS_TRITON", {NEW}):
+    arguments.create_engine_config()
+assert {{"KVTRANSFER_TOKEN", "MINE_TOO"}} <= get_env_vars_to_copy()
+"""
+    given = {"KVTRANSFER_TOKEN": "t", "MINE_TOO": "1"}
+    env = environment(**given, VLLM_RAY_EXTRA_ENV_VAR_PREFIXES_TO_COPY="MINE_")
+    subprocess.run([sys.executable, "-c", program], env=env, check=True)
+
+
+@new_only
+@pytest.mark.parametrize(
+    ("role", "options", "kept"),
+    [
+        ("kv_consumer", {"transport": "auto"}, True),
+        ("kv_consumer", {"transport": "auto", "store": "127.0.0.1:1"}, False),
+        ("kv_producer", {"transport": "auto"}, False),
+        ("kv_producer", {"transport": "ucx"}, True),
+        ("kv_both", {"transport": "zmq"}, True),
+    ],
+    ids=str,
+)
+def test_the_extensible_cache_is_kept_or_its_loss_is_said(gqa, role, options, kept):
+    config = config_of(gqa, role, **options)
+    config.device_config.device_type, cache = "cuda", config.cache_config
+    cache.enable_extensible_kv_cache, cache._extensible_kv_cache_resolved = None, False
+    with (
+        mock.patch("vllm.platforms.current_platform.is_cuda_alike", return_value=True),
+        mock.patch("vllm.utils.vmm_driver.imex_channel_available", return_value=True),
+        mock.patch.object(startup, "log") as log,
+    ):
+        config._resolve_extensible_kv_cache()
+        startup.warn_of_costs(config, Settings.of(config))
+    assert (cache.enable_extensible_kv_cache, log.warning.called) == (kept, not kept)
+
+
+@pytest.mark.parametrize("chosen", [False, True])
+def test_dcp_deals_out_whole_blocks_or_says_how_to(gqa, chosen):
+    config = config_of(gqa)
+    config.cache_config.block_size, parallel = 64, config.parallel_config
+    parallel.decode_context_parallel_size = 8
+    parallel._allow_auto_resolve_cp_interleave_size = not chosen
+    assert get_kv_connector_cache_layout(config) is None
+    with mock.patch.object(startup, "log") as log:
+        startup.warn_of_costs(config, Settings.of(config))
+    whole = NEW and not chosen
+    assert parallel.cp_kv_cache_interleave_size == (64 if whole else 1)
+    assert log.warning.called != whole
 
 
 def test_sleep_mode_is_refused(gqa):

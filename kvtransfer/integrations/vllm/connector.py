@@ -14,6 +14,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 from vllm.distributed.parallel_state import get_pp_group, get_tp_group
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
 
+from kvtransfer.integrations.vllm import startup
 from kvtransfer.integrations.vllm.identity import fingerprint_of
 from kvtransfer.integrations.vllm.layouts import translate
 from kvtransfer.integrations.vllm.memory import SharedAllocation
@@ -21,10 +22,13 @@ from kvtransfer.integrations.vllm.messages import Introduction, Orders, Report
 from kvtransfer.integrations.vllm.metrics import Metrics, Stats
 from kvtransfer.integrations.vllm.rank import Rank
 from kvtransfer.integrations.vllm.scheduler import Scheduler
-from kvtransfer.integrations.vllm.settings import Settings, check_supported
+from kvtransfer.integrations.vllm.settings import Settings
 from kvtransfer.integrations.vllm.stored import check_storable
 
 log = logging.getLogger(__name__)
+
+# vLLM imports this module as it checks its arguments, which is before it starts anything on Ray.
+startup.pass_variables_to_ray()
 
 
 class KVTransferConnector(KVConnectorBase_V1, SupportsHMA):
@@ -34,15 +38,22 @@ class KVTransferConnector(KVConnectorBase_V1, SupportsHMA):
     def __init__(self, vllm_config: Any, role: KVConnectorRole, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
         _log_as_vllm_does()
-        check_supported(vllm_config)
+        startup.check_supported(vllm_config)
         self._settings, self._allocation = Settings.of(vllm_config), SharedAllocation()
 
     @classmethod
     def kv_cache_access(cls, kv_transfer_config: Any) -> Any:
-        """`local` exports the pool by CUDA IPC, and `ucx` registers it."""
-        from vllm.config.kv_transfer import KVCacheAccess  # It is as new as this method.
+        return startup.cache_access(kv_transfer_config)
 
-        return KVCacheAccess.LEGACY_IPC | KVCacheAccess.REGISTERS
+    @classmethod
+    def get_required_kvcache_layout(cls, vllm_config: Any) -> None:
+        """Any layout will do. This is also the last hook before vLLM settles DCP's interleave."""
+        startup.prefer_whole_blocks(vllm_config)
+
+    @property
+    def has_unordered_loads(self) -> bool:
+        """True has vLLM reuse a block only once the steps that touch it have ended."""
+        return bool(self._kv_transfer_config.is_kv_consumer or self._settings.store)
 
     def shutdown(self) -> None:
         for half in ("_rank", "_scheduler"):
@@ -55,8 +66,8 @@ class KVTransferConnector(KVConnectorBase_V1, SupportsHMA):
 
     def get_mem_pool_context(self) -> SharedAllocation | None:
         config = self._vllm_config
-        read = config.device_config.device_type == "cpu" and self._settings.offers(config)
-        return self._allocation if read else None
+        offers = self._settings.offers(config.kv_transfer_config)
+        return self._allocation if offers and config.device_config.device_type == "cpu" else None
 
     def register_kv_caches(self, kv_caches: dict[str, Tensor]) -> None:
         config, tp = self._vllm_config, get_tp_group()
@@ -68,13 +79,21 @@ class KVTransferConnector(KVConnectorBase_V1, SupportsHMA):
             check_storable(layout)
         for order in {plane.opaque for plane in layout.planes if plane.opaque}:
             log.warning("pages of %s are opaque: they move only between equal geometries", order)
-        self._rank = Rank(config, self._settings, cache, rank)
+        # A pull waits for the GPU only if vLLM zeroes its blocks, or ignores `has_unordered_loads`.
+        ordered = hasattr(KVConnectorBase_V1, "has_unordered_loads")
+        fence = self._kv_cache_config.needs_kv_cache_zeroing or not ordered
+        self._rank = Rank(config, self._settings, cache, rank, fence_pulls=fence)
 
     def get_handshake_metadata(self) -> Introduction:
         return self._rank.introduce()
 
+    def bind_connector_metadata(self, connector_metadata: Orders) -> None:
+        """Start the step's pulls: vLLM has queued any zeroing, and not yet the forward pass."""
+        super().bind_connector_metadata(connector_metadata)
+        self._rank.begin(connector_metadata)
+
     def start_load_kv(self, forward_context: object, **kwargs: object) -> None:
-        self._rank.begin(self._get_connector_metadata())
+        """The pulls have started. A fence taken here would wait for the whole forward pass."""
 
     def wait_for_layer_load(self, layer_name: str) -> None:
         """A request runs only once all of its KV has been confirmed."""

@@ -13,7 +13,7 @@ from kvtransfer.client import Handoff, WorkerInfo
 from kvtransfer.client.reports import Reporter
 from kvtransfer.client.values import CALL_FIELD
 from kvtransfer.errors import ConfigError
-from kvtransfer.integrations.vllm.events import Tap, Translator
+from kvtransfer.integrations.vllm.events import Tap, Translator, TranslatorThread
 from kvtransfer.integrations.vllm.params import params_of
 from kvtransfer.rpc.server import Server, Service
 from kvtransfer.rpc.trust import Address, Trust
@@ -60,7 +60,7 @@ class Describer:
         self, listen: Address, trust: Trust, describe: Callable[[], WorkerInfo], pool: Any
     ) -> None:
         self._describe, self._reporter = describe, Reporter(self)
-        self._translator = Translator(describe(), self._reporter.hear)
+        self._translator = TranslatorThread(Translator(describe(), self._reporter.hear))
         self._tap = Tap(pool)
         self._loads: dict[str, _Load] = {}
         self._named = OrderedDict[str, _Call]()
@@ -76,7 +76,7 @@ class Describer:
 
     def stepped(self) -> None:
         """Call it from `take_events`, just before which vLLM has taken the pool's own."""
-        self._translator.translate(self._tap.take())
+        self._translator.put(self._tap.take())
         for request in list(self._silent.values()):
             self._time_first_token(request)
 
@@ -116,6 +116,7 @@ class Describer:
 
     def close(self) -> None:
         self._server.stop()
+        self._translator.close()
 
     @property
     def calls(self) -> list[_Load]:

@@ -4,9 +4,13 @@ vLLM names a block by a hash of its own, but an event also has the block's token
 That is enough to chain our key onto the parent's.
 """
 
-from collections import Counter, OrderedDict
+import logging
+import threading
+import time
+from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
+from queue import SimpleQueue
 from typing import Any
 
 from kvtransfer.client import WorkerInfo
@@ -14,13 +18,17 @@ from kvtransfer.keys import Prompt, block_keys, root_key
 
 _HASHES_PER_BLOCK = 4
 """Bounds the books, should vLLM announce a block more often than it removes it."""
+_DELAY = 0.02
+"""Seconds for which events wait, so that the replies of their step go out first."""
+
+log = logging.getLogger(__name__)
 
 
-@dataclass
+@dataclass(slots=True)
 class _Block:
     keys: list[bytes]
     """Several, where a block of vLLM's spans ranks or is larger than another group's."""
-    copies: int = 0
+    copies: int = 1
     """Requests that compute or load one prefix side by side each cache a copy."""
 
 
@@ -30,7 +38,7 @@ class Translator:
     def __init__(self, info: WorkerInfo, hear: Callable[[bytes, bool], object]) -> None:
         self._info, self._hear, self._size = info, hear, info.block_size
         self._blocks = OrderedDict[tuple[int | None, Hashable], _Block]()
-        self._holders = Counter[bytes]()
+        self._holders: dict[bytes, int] = {}
 
     def translate(self, events: Iterable[Any]) -> None:
         for event in events:
@@ -50,10 +58,12 @@ class Translator:
         # A sliding window skips blocks, and then nothing says which tokens are whose.
         if not names or size % self._size or len(event.token_ids) != size * len(names):
             return
-        extras = [list(each or ()) for each in event.extra_keys or [None] * len(names)]
-        extras = [each[1:] if event.lora_name else each for each in extras]
+        first = 1 if event.lora_name else 0
+        extras = [each[first:] if each else () for each in event.extra_keys or [None] * len(names)]
         if event.parent_block_hash is None:
-            salt = extras[0].pop() if extras[0] and isinstance(extras[0][-1], str) else ""
+            salt = ""
+            if extras[0] and isinstance(extras[0][-1], str):
+                *extras[0], salt = extras[0]
             layout = self._info.layout
             context = Prompt((), salt=salt, adapter=event.lora_name or "")
             parent = root_key(layout.model, layout.planes[0].dtype, context)
@@ -61,20 +71,20 @@ class Translator:
             parent = known.keys[-1]
         else:
             return
+        keys, each = block_keys(parent, event.token_ids, self._size), size // self._size
         for at, (name, media) in enumerate(zip(names, extras, strict=False)):
             if media:
                 return
-            keys = block_keys(parent, event.token_ids[at * size : (at + 1) * size], self._size)
-            self._add((event.group_idx, name), keys)
-            parent = keys[-1]
+            self._add((event.group_idx, name), keys[at * each : (at + 1) * each])
 
     def _add(self, name: tuple[int | None, Hashable], keys: list[bytes]) -> None:
-        if name not in self._blocks:
-            self._blocks[name] = _Block(keys)
-            self._holders.update(keys)
-            for key in keys:
-                self._hear(key, True)
-        self._blocks[name].copies += 1
+        if block := self._blocks.get(name):
+            block.copies += 1
+            return
+        self._blocks[name] = _Block(keys)
+        for key in keys:
+            self._holders[key] = self._holders.get(key, 0) + 1
+            self._hear(key, True)
         if len(self._blocks) > _HASHES_PER_BLOCK * self._info.blocks_total:
             self._forget(next(iter(self._blocks)))
 
@@ -90,6 +100,36 @@ class Translator:
                 self._holders[key] = others
             else:
                 self._hear(key, False)
+
+
+class TranslatorThread:
+    """Runs a translator off the scheduler's thread.
+
+    A long prompt stores and evicts hundreds of blocks. Translating those takes milliseconds, which
+    the scheduler would add to the step that ends the prompt.
+    """
+
+    def __init__(self, translator: Translator) -> None:
+        self._translator, self._batches = translator, SimpleQueue[list[Any] | None]()
+        threading.Thread(target=self._run, name="kvtransfer-events", daemon=True).start()
+
+    def put(self, events: list[Any]) -> None:
+        if events:
+            self._batches.put(events)
+
+    def close(self) -> None:
+        self._batches.put(None)
+
+    def _run(self) -> None:
+        idle = True
+        while events := self._batches.get():
+            if idle:
+                time.sleep(_DELAY)
+            try:
+                self._translator.translate(events)
+            except Exception:  # Only a router's choices depend on it.
+                log.exception("could not read vLLM's cache events")
+            idle = self._batches.empty()
 
 
 class Tap:

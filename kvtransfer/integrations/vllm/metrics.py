@@ -18,7 +18,7 @@ _COUNTERS = {
     "pull_bytes": ("transport", "Bytes that those pulls read, over all ranks."),
     "pull_failures": ("reason", "Tickets that gave no KV."),
     "offers": ("outcome", "Leases that have ended."),
-    "fallbacks": ("transport", "Peers for which a rank passed over a transport."),
+    "fallbacks": ("transport", "Peers that a rank reads a slower way than by this transport."),
     "store_tokens": ("direction", "Tokens that were loaded from the store, or saved to it."),
     "store_events": ("event", "Uses of the store that came to nothing."),
 }

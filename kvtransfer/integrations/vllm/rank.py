@@ -22,13 +22,16 @@ log = logging.getLogger(__name__)
 
 
 class Rank:
-    def __init__(self, config: Any, settings: Settings, cache: Translation, rank: int) -> None:
+    def __init__(
+        self, config: Any, settings: Settings, cache: Translation, rank: int, fence_pulls: bool
+    ) -> None:
         self._cache, self._rank, address = cache, rank, settings.address(config, rank)
         self._connector = HostedConnector(
             cache.cache,
-            listen=str(address) if settings.offers(config) else None,
+            listen=str(address) if settings.offers(config.kv_transfer_config) else None,
             advertise_host=settings.advertised(config),
             data_port=address.port + 1,
+            fence_pulls=fence_pulls,
             **settings.model_dump(exclude={"host", "advertise_host", "store", "store_timeout"}),
         )
         self._offers: dict[bytes, Offer] = {}

@@ -19,6 +19,7 @@ from kvtransfer.integrations.vllm.metrics import Tally
 from kvtransfer.integrations.vllm.offers import Offers
 from kvtransfer.integrations.vllm.params import params_of, reply
 from kvtransfer.integrations.vllm.settings import Settings
+from kvtransfer.integrations.vllm.startup import warn_of_costs
 from kvtransfer.integrations.vllm.stored import Stored
 from kvtransfer.layout.canonical import ENTRY_TOKENS
 from kvtransfer.rpc.ticket import Ticket
@@ -47,6 +48,7 @@ class Scheduler:
         self.offers = Offers(manager, ranks, trust, self.tally)
         self.describer = Describer(settings.address(config), trust, self._describe, self._pool)
         self.loads = Loads(manager, ranks, self.stored, trust, self.tally, self.describer.arrived)
+        warn_of_costs(config, settings)
         pulls = self._role != "prefill" or store
         if pulls and config.kv_transfer_config.kv_load_failure_policy != "recompute":
             log.warning(

@@ -1,10 +1,8 @@
 """The options in `kv_connector_extra_config`, and the ports that follow from `kv_port`."""
 
-import logging
 import os
 from typing import Any, Self
 
-import vllm
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from vllm.utils.network_utils import get_ip
 
@@ -13,10 +11,6 @@ from kvtransfer.rpc.channel import PEER_TIMEOUT
 from kvtransfer.rpc.trust import Address
 
 _LAST_PORT = 65535
-_NEWEST = (0, 35)
-"""The last release of vLLM whose pages and scheduler were checked against this code."""
-
-log = logging.getLogger(__name__)
 
 
 class Settings(BaseModel):
@@ -28,21 +22,27 @@ class Settings(BaseModel):
     advertise_host: str | None = None
     transport: str = "auto"
     ucx_devices: str | None = None
+    nixl_backend: str = "UCX"
     allow_lossy: bool = False
     verify_checksums: bool = False
     threads: int | None = Field(None, ge=1)
     peer_timeout: float = PEER_TIMEOUT
-    lease_ttl: float = PEER_TIMEOUT
+    lease_ttl: float = 30.0
+    """Nobody renews a lease while decode's API server fetches and prepares a request's media."""
     store: str | None = None
     store_timeout: float = Field(5.0, gt=0, lt=1e6)
 
     @classmethod
     def of(cls, config: Any) -> Self:
+        return cls.of_connector(config.kv_transfer_config)
+
+    @classmethod
+    def of_connector(cls, kv_transfer_config: Any) -> Self:
         """What vLLM's config does not give comes from KVTRANSFER_<OPTION>."""
         found = {name: os.environ.get(f"KVTRANSFER_{name.upper()}") for name in cls.model_fields}
         given = {name: text for name, text in found.items() if text}
         try:
-            settings = cls(**given | config.kv_transfer_config.kv_connector_extra_config)
+            settings = cls(**given | kv_transfer_config.kv_connector_extra_config)
         except ValidationError as error:
             problem = error.errors()[0]
             raise ConfigError(
@@ -53,9 +53,9 @@ class Settings(BaseModel):
             Address.parse(settings.store)
         return settings
 
-    def offers(self, config: Any) -> bool:
+    def offers(self, kv_transfer_config: Any) -> bool:
         """Whether anything will read this instance's pool: a decode instance, or the store."""
-        return bool(config.kv_transfer_config.is_kv_producer or self.store)
+        return bool(kv_transfer_config.is_kv_producer or self.store)
 
     def advertised(self, config: Any) -> str | None:
         """The host that this rank's tickets name. Options reach the ranks of every node alike."""
@@ -78,21 +78,3 @@ class Settings(BaseModel):
         if first < 1 or port + span - 1 > _LAST_PORT:
             raise ConfigError(f"kv_port is {first}; this engine needs {span} ports from {port} on")
         return Address(self.host.strip("[]"), port if rank is None else port + 1 + 2 * rank)
-
-
-def check_supported(config: Any) -> None:
-    if vllm.__version_tuple__[:2] > _NEWEST:
-        log.warning(
-            "kvtransfer knows the pages of vLLM up to %d.%d; with %s, compare its answers with "
-            "a single instance's before you serve",
-            *_NEWEST,
-            vllm.__version__,
-        )
-    if config.model_config.enable_sleep_mode:
-        raise ConfigError(
-            "sleep mode takes away memory that peers have mapped; drop --enable-sleep-mode"
-        )
-    if config.parallel_config.prefill_context_parallel_size > 1:
-        raise ConfigError(
-            "prefill context parallelism is not supported; drop --prefill-context-parallel-size"
-        )

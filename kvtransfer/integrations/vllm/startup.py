@@ -1,0 +1,92 @@
+"""What the connector asks of vLLM's configuration, what it refuses, and what it warns of."""
+
+import logging
+import os
+from typing import Any
+
+import vllm
+
+from kvtransfer.errors import ConfigError
+from kvtransfer.integrations.vllm.settings import Settings
+
+VERSION = vllm.__version_tuple__[:2]
+_NEWEST = (0, 36)
+"""The last release of vLLM whose pages and scheduler were checked against this code."""
+_RAY_PREFIXES = "VLLM_RAY_EXTRA_ENV_VAR_PREFIXES_TO_COPY"
+
+log = logging.getLogger(__name__)
+
+
+def check_supported(config: Any) -> None:
+    if VERSION > _NEWEST:
+        log.warning(
+            "kvtransfer knows the pages of vLLM up to %d.%d; with %s, compare its answers with "
+            "a single instance's before you serve",
+            *_NEWEST,
+            vllm.__version__,
+        )
+    if config.model_config.enable_sleep_mode:
+        raise ConfigError(
+            "sleep mode takes away memory that peers have mapped; drop --enable-sleep-mode"
+        )
+    if config.parallel_config.prefill_context_parallel_size > 1:
+        raise ConfigError(
+            "prefill context parallelism is not supported; drop --prefill-context-parallel-size"
+        )
+
+
+def pass_variables_to_ray() -> None:
+    """Have vLLM copy KVTRANSFER_* to the engines and ranks that it starts through Ray."""
+    prefixes = [each for each in os.environ.get(_RAY_PREFIXES, "").split(",") if each]
+    os.environ[_RAY_PREFIXES] = ",".join(dict.fromkeys([*prefixes, "KVTRANSFER_"]))
+
+
+def cache_access(kv_transfer_config: Any) -> Any:
+    """What the pool must allow. The fewer the demands, the likelier vLLM's extensible cache."""
+    from vllm.config.kv_transfer import KVCacheAccess  # It is as new as the hook that asks.
+
+    settings = Settings.of_connector(kv_transfer_config)
+    if _is_mapped(settings, kv_transfer_config):
+        return KVCacheAccess.REGISTERS | KVCacheAccess.LEGACY_IPC
+    if settings.transport == "ucx" and settings.offers(kv_transfer_config):
+        return KVCacheAccess.REGISTERS | KVCacheAccess.EXPORTS_FABRIC  # For UCX within a host.
+    return KVCacheAccess.REGISTERS
+
+
+def _is_mapped(settings: Settings, kv_transfer_config: Any) -> bool:
+    """Whether readers on this host are meant to map the pool, which takes legacy CUDA IPC."""
+    return settings.offers(kv_transfer_config) and settings.transport in ("auto", "local")
+
+
+def prefer_whole_blocks(config: Any) -> None:
+    """Under DCP, deal tokens to the ranks in whole blocks, unless the user chose an interleave.
+
+    Call it where vLLM does the same for NixlConnector: in the engine core, before the core sends
+    the interleave to its ranks, which it does from 0.36 on. Some drafters need an interleave of 1.
+    """
+    parallel = config.parallel_config
+    sharded = parallel.decode_context_parallel_size > 1
+    if VERSION < (0, 36) or not sharded or config.speculative_config:
+        return
+    if parallel._allow_auto_resolve_cp_interleave_size:
+        parallel.cp_kv_cache_interleave_size = config.cache_config.block_size
+
+
+def warn_of_costs(config: Any, settings: Settings) -> None:
+    """Say what this configuration loses, and how to get it back."""
+    cache, parallel = config.cache_config, config.parallel_config
+    measured = cache.kv_cache_memory_bytes is None and cache.num_gpu_blocks_override is None
+    extensible = hasattr(cache, "enable_extensible_kv_cache") and measured
+    on_gpu = config.device_config.device_type == "cuda"
+    if extensible and on_gpu and _is_mapped(settings, config.kv_transfer_config):
+        log.warning(
+            "vLLM's extensible KV cache is off, since readers on this host could not map it, so "
+            "the pool is sized from an estimate and may be smaller; if every reader is on another "
+            'host, set the option "transport" to ucx or zmq and pass --enable-extensible-kv-cache'
+        )
+    if parallel.decode_context_parallel_size > 1 and parallel.cp_kv_cache_interleave_size == 1:
+        log.warning(
+            "with an interleave of 1, KV from an instance with another DCP is packed token by "
+            "token; to read whole blocks, pass --cp-kv-cache-interleave-size %d",
+            cache.block_size,
+        )
