@@ -21,7 +21,7 @@ class Kernel(ABC):
 
     @abstractmethod
     def run(self, copies: Sequence[Copy]) -> None:
-        """Run them in order. Return once every byte has landed, or nothing can land any more."""
+        """Return once every byte has landed, or nothing can land any more."""
 
     @abstractmethod
     def fence(self) -> torch.cuda.Event | None:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
@@ -72,36 +73,25 @@ class Copy:
     def nbytes(self) -> int:
         return len(self.src.planes) * int(self.counts.sum()) * self.row.nbytes
 
-    @property
-    def plane_bytes(self) -> int:
-        return self.nbytes // len(self.src.planes)
-
-    def slabs(self, limit: int) -> Iterator["Copy"]:
-        """The same bytes in copies of at most `limit` bytes in each plane, or of one run."""
-        if self.plane_bytes <= limit:
-            yield self
-            return
-        step = max(limit // (int(self.counts.max()) * self.row.nbytes), 1)
-        for first in range(0, len(self.counts), step):
-            yield self._only(slice(None), slice(first, first + step))
-
     def parts(self, limit: int) -> Iterator["Copy"]:
         """The same bytes in copies of at most `limit` bytes, or of one run of one plane."""
-        for slab in self.slabs(limit):
-            planes, step = len(slab.src.planes), max(limit // slab.plane_bytes, 1)
-            for first in range(0, planes, step):
-                yield (
-                    slab if step >= planes else slab._only(slice(first, first + step), slice(None))
-                )
+        if self.nbytes <= limit:
+            yield self
+            return
+        planes, runs = len(self.src.planes), len(self.counts)
+        plane_step = max(limit * planes // self.nbytes, 1)
+        run_step = runs
+        if self.nbytes > limit * planes:
+            run_step = max(limit // (int(self.counts.max()) * self.row.nbytes), 1)
+        for plane, run in product(range(0, planes, plane_step), range(0, runs, run_step)):
+            some = slice(run, run + run_step)
+            src, dst = (
+                replace(end, planes=end.planes[plane : plane + plane_step], runs=end.runs[some])
+                for end in (self.src, self.dst)
+            )
+            yield Copy(src, dst, self.counts[some], self.row)
 
-    def _only(self, planes: slice, runs: slice) -> "Copy":
-        src, dst = (
-            replace(end, planes=end.planes[planes], runs=end.runs[runs])
-            for end in (self.src, self.dst)
-        )
-        return Copy(src, dst, self.counts[runs], self.row)
-
-    @cached_property
+    @property
     def fragment_count(self) -> int:
         """The length of `fragments`, without listing them."""
         outer, inner, _, fused = self.loops()

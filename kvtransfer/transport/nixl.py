@@ -44,8 +44,6 @@ HOST = -1
 BACKENDS = {"UCX": 500_000, "LIBFABRIC": 100}
 """NIXL's back ends for one-sided reads, and the microseconds for which each one's idle progress
 thread sleeps. An event wakes UCX's thread, but nothing wakes libfabric's."""
-_LONG_POST = 64
-"""With this many descriptors, their cost outweighs that of the call."""
 _starting = threading.Lock()
 
 
@@ -91,8 +89,6 @@ class Agent:
         self._nixl = nixl = bindings()
         self._lock, self._peers = threading.Lock(), Counter[str]()
         self._handles: set[int] = set()
-        self._posted: dict[str, tuple[float, int]] = {}
-        """For each peer, the processor seconds of its long posts, and their descriptors."""
         config = nixl.nixlAgentConfig()
         config.useProgThread, config.pthrDelay = True, BACKENDS[backend]
         spans = zip(memory.starts.tolist(), memory.sizes.tolist(), strict=True)
@@ -141,14 +137,8 @@ class Agent:
         self._peers[name] -= 1
         if not self._peers[name]:
             del self._peers[name]
-            self._posted.pop(name, None)
             with suppress(PeerUnavailableError):
                 self._call("invalidateRemoteMD", name)
-
-    def descriptor_seconds(self, peer: str) -> float:
-        """What posting one descriptor to that peer has cost so far. 0 until it is known."""
-        seconds, count = self._posted.get(peer, (0.0, 1))
-        return seconds / count
 
     def read(self, peer: str, theirs: Spans, ours: Spans, waiting: Callable[[], None]) -> None:
         """Returns, or raises, only once nothing more can land, unless `waiting` raises.
@@ -159,11 +149,7 @@ class Agent:
         local, remote = self._descriptors(ours), self._descriptors(theirs)
         handle = self._call("createXferReq", self._nixl.NIXL_READ, local, remote, peer)
         self._handles.add(handle)
-        began, busy = time.monotonic(), time.thread_time()
-        running = self._poll("postXferReq", handle)
-        if len(ours.starts) >= _LONG_POST:
-            seconds, count = self._posted.get(peer, (0.0, 0))
-            self._posted[peer] = seconds + time.thread_time() - busy, count + len(ours.starts)
+        began, running = time.monotonic(), self._poll("postXferReq", handle)
         while running:
             waiting()
             # Sleeping frees the GIL. The progress thread carries the transfer meanwhile.

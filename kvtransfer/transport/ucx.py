@@ -1,15 +1,14 @@
 """Between hosts with RDMA: one-sided reads, which cost the source nothing.
 
-Each descriptor has a price, so only large fragments are read where they lie. Into a GPU, blocks may
-be read in the order of their addresses, which joins more of them, and then be shuffled. The source
-packs what is still small into a staging slot, which is read whole and scattered.
+Each descriptor has a price, so only large fragments are read where they lie. The source packs
+small ones into a staging slot, which is read whole and scattered.
 """
 
 import logging
 import threading
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -22,7 +21,6 @@ from kvtransfer.errors import (
 )
 from kvtransfer.layout import Ints
 from kvtransfer.plan import Copy, Joiner, Move, batches
-from kvtransfer.plan.sorting import by_address, through_scratch
 from kvtransfer.rpc.v1 import transport_pb2 as pb
 from kvtransfer.transport import rdma
 from kvtransfer.transport.base import Link, Remote, Site, Transport
@@ -38,10 +36,6 @@ DIRECT_BYTES = 16 << 10
 """Fragments of this mean size are read directly. docs/performance.md has the measurement."""
 _STEP_BYTES = 128 << 20
 """Posted at once, and so the most that a cancelled pull has to drain."""
-_SCRATCH_BYTES = {"cuda": 64 << 20}
-"""For shuffles. In host memory one would take longer than the descriptors that it saves."""
-_SHUFFLE_SECONDS = 0.00025
-"""For as many bytes as the scratch holds."""
 _LANDINGS = 8
 _PROBE_BYTES = 256 << 10
 
@@ -59,8 +53,6 @@ class _Registered:
     """The slots that readers read, the buffers that our packed reads land in, and the probe's."""
     landings: list[int]
     credit: Credit
-    scratch: torch.Tensor
-    shuffling: threading.Lock = field(default_factory=threading.Lock)
 
 
 class UcxTransport(Transport):
@@ -151,9 +143,8 @@ def _register(site: Site) -> _Registered:
         torch.cuda.synchronize(device)  # Or the zeros could land after a first chunk.
     landings = [staging.data_ptr() + (SLOTS + i) * SLOT_BYTES for i in range(_LANDINGS)]
     agent = Agent(site.nixl_backend, site.ucx_devices, Spans(device, starts, sizes))
-    scratch = staging.new_empty(_SCRATCH_BYTES.get(cache.device.type, 0))
     credit = Credit(_LANDINGS, site.peer_timeout)
-    return _Registered(agent, device, cache.addresses, staging, landings, credit, scratch)
+    return _Registered(agent, device, cache.addresses, staging, landings, credit)
 
 
 class _UcxLink(Link):
@@ -175,13 +166,10 @@ class _UcxLink(Link):
         self._read(*np.array([[source], [target], [_PROBE_BYTES]]), sink=None)
 
     def read(self, moves: Sequence[Move], claim: Claim, sink: Sink) -> None:
-        direct, shuffles = list[Copy](), list[Copy]()
-        packed = [move for move in moves if move.converts]
+        direct, packed = list[Copy](), [move for move in moves if move.converts]
         for joined, copies in self._joiner.join(moves, claim.tables, sink.tables):
-            reads, after = self._cheapest(copies)
-            if _are_large(reads) or any(move.src.row.nbytes > SLOT_BYTES for move in joined):
-                direct += reads
-                shuffles += after
+            if _reads_directly(joined, copies):
+                direct += copies
             else:
                 packed += joined
         for batch in batches(direct, _STEP_BYTES):
@@ -189,23 +177,9 @@ class _UcxLink(Link):
             sink.check()
             with sink.writing():
                 self._read(*fragments, sink=sink)
-        if shuffles:
-            scratch = self._ours.scratch
-            with self._ours.shuffling:
-                sink.copy(list(through_scratch(shuffles, scratch.data_ptr(), len(scratch))))
         if packed:
             chunks = (chunk for move in packed for chunk in move.chunks(SLOT_BYTES))
             self._chunks.fetch(chunks, claim, sink.check, partial(self._land, sink))
-
-    def _cheapest(self, copies: list[Copy]) -> tuple[list[Copy], list[Copy]]:
-        """The copies as they are, or paired by address along with their shuffles."""
-        room, each = len(self._ours.scratch), self._ours.agent.descriptor_seconds(self._peer)
-        if not room or (_are_large(copies) and _descriptors(copies) * each <= _SHUFFLE_SECONDS):
-            return copies, []
-        reads, shuffles = by_address(copies, room)
-        saved = _descriptors(copies) - _descriptors(reads)
-        cost = _SHUFFLE_SECONDS * sum(-(-shuffle.nbytes // room) for shuffle in shuffles)
-        return (reads, shuffles) if saved * each > cost or not _are_large(copies) else (copies, [])
 
     def _land(self, sink: Sink, chunk: Move, payload: memoryview) -> None:
         slot = int.from_bytes(payload, "little")
@@ -252,10 +226,7 @@ class _UcxLink(Link):
         self._ours.agent.remove_peer(self._peer)
 
 
-def _descriptors(copies: Sequence[Copy]) -> int:
-    return sum(copy.fragment_count for copy in copies)
-
-
-def _are_large(copies: Sequence[Copy]) -> bool:
-    """Whether reading the fragments where they lie beats packing them."""
-    return sum(copy.nbytes for copy in copies) >= DIRECT_BYTES * _descriptors(copies)
+def _reads_directly(moves: Sequence[Move], copies: Sequence[Copy]) -> bool:
+    """Whether the fragments are large enough to beat packing, or a row is too large to pack."""
+    size, fragments = sum(c.nbytes for c in copies), sum(c.fragment_count for c in copies)
+    return size >= DIRECT_BYTES * fragments or any(m.src.row.nbytes > SLOT_BYTES for m in moves)

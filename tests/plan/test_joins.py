@@ -11,7 +11,6 @@ import torch
 from kvtransfer import KVLayout, PagedCache, Part, Sharding
 from kvtransfer.kernels import kernel_for
 from kvtransfer.plan import Joiner, Planner, batches, block_tables, joins
-from kvtransfer.plan.sorting import by_address, through_scratch
 from tests.cells import ORDERS, Rank, Truth, gqa, mla, random_parts, random_ranks, rank_layouts
 
 
@@ -62,16 +61,8 @@ def by_fragments(kernel, rng, copies):
             ctypes.memmove(dst, src, size)
 
 
-def by_address_and_shuffles(kernel, rng, copies):
-    room = rng.choice([1 << 20, 4096, 300])
-    scratch = torch.zeros(room + 1, dtype=torch.uint8, device=kernel.device)
-    reads, shuffles = by_address(copies, room)
-    kernel.run([*reads, *through_scratch(shuffles, scratch.data_ptr(), room)])
-    assert scratch[-1] == 0
-
-
 @pytest.mark.parametrize("batch", range(2))
-@pytest.mark.parametrize("run", [by_kernel, by_fragments, by_address_and_shuffles])
+@pytest.mark.parametrize("run", [by_kernel, by_fragments])
 def test_joined_copies_write_every_wanted_cell_once_and_nothing_else(kernel, run, batch):
     if run is by_fragments and kernel.device.type != "cpu":
         pytest.skip("memmove needs host memory")
@@ -143,8 +134,7 @@ def test_like_pools_take_one_fragment_for_each_tensor_and_run_of_blocks(parts, h
     assert fragments(copies_of(caches, UP, UP)) == per_block
     assert fragments(copies_of(caches, DOWN, DOWN)) == per_block
     assert fragments(copies_of(caches, UP, UP[4:] + UP[:4])) == 2 * per_block
-    assert fragments(opposed := copies_of(caches, UP, DOWN)) == 8 * per_block
-    assert fragments(by_address(opposed, 1 << 20)[0]) == per_block
+    assert fragments(copies_of(caches, UP, DOWN)) == 8 * per_block
 
 
 @pytest.mark.parametrize(("order", "count"), [("lbnhpd", 3), ("lbhnpd", 3 + 3 * 2)])

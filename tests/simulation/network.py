@@ -254,9 +254,6 @@ class Agent:
     def remove_peer(self, peer):
         pass
 
-    def descriptor_seconds(self, peer):
-        return 0
-
     def read(self, peer, theirs, ours, waiting):
         def move(src, dst, size):
             current.travel()

@@ -114,49 +114,16 @@ def test_small_pages_that_lie_side_by_side_are_read_as_one(opened, path):
     assert all(map(lambda a, b: a.equal(b), caches[0].tensors, caches[1].tensors))
 
 
-def pull_within_a_process(opened, layout, theirs, ours):
-    caches = [PagedCache.allocate(layout, len(ours)) for _ in range(2)]
-    write(caches[0], [theirs], range(TOKENS))
+@pytest.mark.parametrize(("order", "reads"), [("lbnhpd", 4), ("lbhnpd", 4), ("blhnpd", 1)])
+def test_k_beside_v_in_blocks_that_descend_is_one_read_for_each_tensor(opened, path, order, reads):
+    layout, down = KVLayout.from_parts("m", PARTS, order=order), list(range(TOKENS // 16))[::-1]
+    caches = [PagedCache.allocate(layout, len(down)) for _ in range(2)]
+    write(caches[0], [down], range(TOKENS))
     source = opened(connect(caches[0], listen="127.0.0.1:0"))
     reader = opened(connect(caches[1], transport="ucx"))
-    reader.pull(source.offer(range(TOKENS), theirs).ticket, range(TOKENS), ours).result()
-    assert holds(caches[1], [ours], range(TOKENS))
-
-
-@pytest.mark.parametrize("order", ["lbnhpd", "lbhnpd"])
-def test_k_beside_v_in_blocks_that_descend_is_one_read_for_each_layer(opened, path, order):
-    down = list(range(TOKENS // 16))[::-1]
-    pull_within_a_process(opened, KVLayout.from_parts("m", PARTS, order=order), down, down)
-    assert (path.packed, path.descriptors - 1) == (0, 4)
-
-
-@pytest.mark.parametrize(
-    ("block_size", "descriptor_seconds", "descriptors"),
-    [(32, 0, 8 * 32), (32, 1, 8), (4, 0, 8)],
-    ids=["cheap descriptors", "dear descriptors", "pages that would be packed"],
-)
-def test_blocks_in_opposite_orders_are_read_by_address_where_that_pays(
-    opened, path, monkeypatch, block_size, descriptor_seconds, descriptors
-):
-    monkeypatch.setitem(ucx._SCRATCH_BYTES, "cpu", 2 << 20)
-    monkeypatch.setattr(Agent, "descriptor_seconds", lambda *_: descriptor_seconds)
-    layout, up = KVLayout.from_parts("m", PARTS, block_size=block_size), range(TOKENS // block_size)
-    pull_within_a_process(opened, layout, list(up), list(up)[::-1])
-    assert (path.packed, path.descriptors - 1) == (0, descriptors)
-
-
-@pytest.mark.gpu
-def test_a_link_over_cuda_ipc_learns_that_descriptors_are_dear(opened, path):
-    source = opened(RankProcess(SOURCE, TOKENS, "cuda", transport="ucx"))
-    reader = opened(connect(PagedCache.allocate(SOURCE, BLOCKS, "cuda"), transport="ucx"))
-    posted = []
-    for _ in range(8):
-        reader.cache.tensors[0].zero_()
-        before = path.descriptors
-        reader.pull(source.offer(TOKENS), range(TOKENS), TABLES).result()
-        assert holds(reader.cache, TABLES, range(TOKENS))
-        posted.append(path.descriptors - before)
-    assert posted[0] > 200 and posted[-1] < 64
+    reader.pull(source.offer(range(TOKENS), down).ticket, range(TOKENS), down).result()
+    assert holds(caches[1], [down], range(TOKENS))
+    assert (path.packed, path.descriptors - 1) == (0, reads)
 
 
 @pytest.mark.parametrize("block_size", [32, 4], ids=["direct", "packed"])

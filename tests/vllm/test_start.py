@@ -12,6 +12,7 @@ from vllm import SamplingParams, envs
 from vllm.distributed.kv_transfer.kv_connector.utils import get_kv_connector_cache_layout
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.v1 import kv_cache_interface as specs
+from vllm.v1.attention.backends.utils import resolve_kv_cache_layout
 from vllm.v1.core import single_type_kv_cache_manager as managers
 from vllm.v1.request import Request
 
@@ -22,6 +23,7 @@ from kvtransfer.integrations.vllm.identity import Prompts, fingerprint_of
 from kvtransfer.integrations.vllm.settings import Settings
 from kvtransfer.integrations.vllm.startup import check_supported
 from kvtransfer.layout import Checkpoint, Sharding
+from kvtransfer.transport import rdma
 from tests.checkpoints import random_prompt, write_checkpoint
 from tests.cluster import environment
 from tests.vllm.engines import Engine, config_of
@@ -163,6 +165,27 @@ def test_the_extensible_cache_is_kept_or_its_loss_is_said(gqa, role, options, ke
         config._resolve_extensible_kv_cache()
         startup.warn_of_costs(config, Settings.of(config))
     assert (cache.enable_extensible_kv_cache, log.warning.called) == (kept, not kept)
+
+
+@pytest.mark.parametrize(
+    ("transport", "ports", "block", "outer"),
+    [
+        ("ucx", [], None, True),
+        ("auto", ["mlx5_0:1"], None, True),
+        ("auto", [], None, False),
+        ("local", ["mlx5_0:1"], None, False),
+        ("ucx", [], 256, False),
+    ],
+)
+def test_vllm_is_asked_for_a_block_outer_cache_where_ucx_will_read(
+    gqa, monkeypatch, transport, ports, block, outer
+):
+    monkeypatch.setattr(rdma, "active_ports", lambda: ports)
+    config = config_of(gqa, transport=transport)
+    config.device_config.device_type, cache = "cuda", config.cache_config
+    cache.block_size, cache.kv_cache_layout = block or cache.DEFAULT_BLOCK_SIZE, None
+    layout = resolve_kv_cache_layout(config, [["LBNHC", "BLHNC"]])
+    assert layout.name == ("BLHNC" if outer and NEW else "LBNHC")
 
 
 @pytest.mark.parametrize("chosen", [False, True])

@@ -1,7 +1,8 @@
 """Our connector beside NixlConnector and one plain instance, under real vLLM on one GPU.
 
 Run `python -m tests.vllm_gpu.benchmark` where `make test-vllm-gpu` runs. The contenders take turns
-in a new order each round, each with a new prompt. Figures are medians and quartiles, in ms.
+in a new order each round, each with a new prompt. Figures are quartiles, in ms. Options that it
+does not know go to `vllm serve`.
 """
 
 import argparse
@@ -28,16 +29,18 @@ MODELS = {
     "mla": (partial(write_checkpoint, "deepseek_v3", **MLA | {"num_hidden_layers": 61}), ()),
     "8b": (write_8b, ("--load-format", "dummy")),
 }
-NIXL = "NixlConnector"
-_PULL = {NIXL: "nixl_xfer_time_seconds", "ucx": "kvtransfer_pull_seconds"}
-_PULL["local"] = _PULL["ucx"]
+NIXL, BLOCK_OUTER = "NixlConnector", "NixlConnector, block-outer"
 
 
-def nixl_instance(make, role, threads):
+def nixl_instance(make, role, **env):
     side_channel = {"HOST": "127.0.0.1", "PORT": str(free_ports())}
-    env = {f"VLLM_NIXL_SIDE_CHANNEL_{key}": value for key, value in side_channel.items()}
+    env |= {f"VLLM_NIXL_SIDE_CHANNEL_{key}": value for key, value in side_channel.items()}
     connector = {"kv_connector": NIXL, "kv_connector_module_path": "tests.vllm_gpu.tuned_nixl"}
-    return make(role, env=env | {"NIXL_ROLE": role}, connector=connector, num_threads=threads)
+    return make(role, env=env | {"NIXL_ROLE": role}, connector=connector)
+
+
+def pull_metric(name):
+    return "nixl_xfer_time_seconds" if NIXL in name else "kvtransfer_pull_seconds"
 
 
 def counters(instance):
@@ -72,7 +75,7 @@ def first_token(server, prompt, **fields):
 class Race:
     """One model's instances, and what each of them has taken."""
 
-    def __init__(self, stack, name, options, nixl_threads):
+    def __init__(self, stack, name, options):
         write, own = MODELS[name]
         self._model = write(stack.enter_context(tempfile.TemporaryDirectory()))
         self._stack, self.times = stack, defaultdict(list)
@@ -83,7 +86,10 @@ class Race:
 
         self.single = make(None)
         roles = "kv_producer", "kv_consumer"
-        self.pairs = {NIXL: [nixl_instance(make, role, nixl_threads) for role in roles]}
+        self.pairs = {NIXL: [nixl_instance(make, role) for role in roles]}
+        if name != "8b":  # Two more of those would not fit on one GPU.
+            outer = partial(nixl_instance, make, VLLM_KV_CACHE_LAYOUT="BLHNC")
+            self.pairs[BLOCK_OUTER] = [outer(role) for role in roles]
         prefill = make("kv_producer", transport="ucx")
         for transport in ("ucx", "local"):
             self.pairs[transport] = [prefill, make("kv_consumer", transport=transport)]
@@ -153,9 +159,9 @@ class Race:
             figures["decode's leg"] = first_token(decode, prompt, kv_transfer_params=params)
         figures["first token"] = sum(figures.values())
         after = self._pulled(name, before)
-        figures["pull"] = after[f"{_PULL[name]}_sum"]
-        if name == NIXL:
-            figures["descriptors, in thousands"] = after["nixl_num_descriptors_sum"] / 1e6
+        figures["pull"] = after[f"{pull_metric(name)}_sum"]
+        if NIXL in name:
+            figures["descriptors"] = after["nixl_num_descriptors_sum"] / 1000  # Shown as ms are.
         if loaded:
             del figures["prefill's leg"], figures["first token"]
         return figures
@@ -167,7 +173,7 @@ class Race:
 
     def _pulled(self, name, before):
         """What decode's counters have gained, which must be one pull of the whole prompt."""
-        decode, pulls = self.pairs[name][1], f"{_PULL[name]}_count"
+        decode, pulls = self.pairs[name][1], f"{pull_metric(name)}_count"
         gained = wait_until(lambda: (now := counters(decode) - before)[pulls] and now)
         assert gained[pulls] == 1 and gained["external_prefix_cache_hits_total"] >= TOKENS - 1
         assert not gained["kvtransfer_pull_failures_total"] + gained["kvtransfer_fallbacks_total"]
@@ -184,10 +190,9 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="+", choices=MODELS, help="They start side by side.")
     parser.add_argument("--rounds", type=int, default=30)
-    parser.add_argument("--nixl-threads", type=int, default=4, help="NixlConnector's num_threads.")
     given, options = parser.parse_known_args()
     with ExitStack() as stack:
-        races = {name: Race(stack, name, options, given.nixl_threads) for name in given.models}
+        races = {name: Race(stack, name, options) for name in given.models}
         for race in races.values():
             race.prepare()
         for name, race in races.items():

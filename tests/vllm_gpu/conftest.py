@@ -13,13 +13,13 @@ from tests.vllm.models import GQA, GRAPHS, MLA, write_hybrid, write_sparse
 PREFILL, DECODE, BOTH = "kv_producer", "kv_consumer", "kv_both"
 _EAGER = "--enforce-eager"
 _FP8 = "--kv-cache-dtype", "fp8", "--attention-config", '{"flash_attn_version":3}', *GRAPHS
-_TRITON = "--attention-backend", "TRITON_ATTN", "--block-size", 64, *GRAPHS
+_TRITON = "--attention-backend", "TRITON_ATTN", "--block-size", 16, *GRAPHS
 _NGRAM = (
     "--speculative-config",
     '{"method":"ngram","num_speculative_tokens":3,"prompt_lookup_max":3}',
     *GRAPHS,
 )
-_BLOCK_OUTER = {"VLLM_KV_CACHE_LAYOUT": "BLHNC"}
+_LAYER_OUTER = {"VLLM_KV_CACHE_LAYOUT": "LBNHC"}
 
 
 @pytest.fixture(scope="session")
@@ -45,22 +45,22 @@ def instances(models):
 
         _, store = start(stack.enter_context, "--memory", "1GiB")
         for side, role in (("prefill", PREFILL), ("decode", DECODE)):
-            add(f"compiled {side}", models.llama, role)
-            add(f"window {side}", models.window, role, *GRAPHS)
-            add(f"sparse {side}", models.sparse, role, _EAGER)
-            add(f"ngram {side}", qwen, role, *_NGRAM)
-            add(f"block-outer {side}", qwen, role, _EAGER, env=_BLOCK_OUTER, transport="ucx")
+            add(f"default {side}", models.llama, role)
+            # An instance that names ucx asks vLLM for a block-outer cache.
+            add(f"compiled {side}", qwen, role, transport="ucx")
+            add(f"mla {side}", models.mla, role, *GRAPHS, transport="ucx")
+            add(f"window {side}", models.window, role, *GRAPHS, transport="ucx")
+            add(f"sparse {side}", models.sparse, role, _EAGER, transport="ucx")
+            add(f"ngram {side}", qwen, role, *_NGRAM, transport="ucx")
         add("gqa prefill", qwen, PREFILL, *GRAPHS)
         add("triton decode", qwen, DECODE, *_TRITON)
-        add("ucx decode", qwen, DECODE, *GRAPHS, transport="ucx")
+        add("ucx decode", qwen, DECODE, *GRAPHS, env=_LAYER_OUTER, transport="ucx")
         add("zmq decode", qwen, DECODE, _EAGER, transport="zmq")
-        add("fp8 prefill", qwen, PREFILL, *_FP8)
-        add("fp8 decode", qwen, DECODE, *_FP8, "--block-size", 64)
-        add("mla prefill", models.mla, PREFILL, *GRAPHS)
-        add("mla decode", models.mla, DECODE, *GRAPHS, transport="ucx")
+        add("fp8 prefill", qwen, PREFILL, *_FP8, transport="ucx")
+        add("fp8 decode", qwen, DECODE, *_FP8, "--block-size", 16)
         add("flashmla decode", models.mla, DECODE, *GRAPHS, "--attention-backend", "FLASHMLA")
         add("store writer", qwen, PREFILL, _EAGER, store=store)
-        add("store reader", qwen, PREFILL, _EAGER, "--block-size", 64, store=store)
+        add("store reader", qwen, PREFILL, _EAGER, "--block-size", 16, store=store)
         for instance in fleet.values():
             instance.settle()
         # It measures what memory is free, so it starts last.

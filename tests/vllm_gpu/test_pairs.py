@@ -12,6 +12,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from kvtransfer import WorkerClient
 from tests.checkpoints import random_prompt
 from tests.vllm.instances import handoff_of, routing, tokens_of
 from tests.waiting import wait_until
@@ -32,18 +33,18 @@ def half_in_a_window(tokens):
 
 # Each pair's instances, its transport, and the bytes that it must move for some tokens.
 PAIRS = {
-    "gqa, with vLLM's defaults": ("compiled", "compiled decode", "local", every_token(GQA_ROW)),
+    "gqa, with vLLM's defaults": ("default", "default decode", "local", every_token(GQA_ROW)),
     "unlike backends and blocks": ("gqa", "triton decode", "local", every_token(GQA_ROW)),
-    "ucx": ("gqa", "ucx decode", "ucx", every_token(GQA_ROW)),
-    "ucx, block-outer": ("block-outer", "block-outer decode", "ucx", every_token(GQA_ROW)),
-    "ucx, unlike orders": ("gqa", "block-outer decode", "ucx", every_token(GQA_ROW)),
+    "ucx": ("compiled", "compiled decode", "ucx", every_token(GQA_ROW)),
+    "ucx, layer-outer": ("gqa", "ucx decode", "ucx", every_token(GQA_ROW)),
+    "ucx, unlike orders": ("compiled", "ucx decode", "ucx", every_token(GQA_ROW)),
     "zmq": ("gqa", "zmq decode", "zmq", every_token(GQA_ROW)),
     "mla": ("mla", "mla decode", "ucx", every_token(MLA_ROW)),
     "mla, unlike backends": ("mla", "flashmla decode", "local", every_token(MLA_ROW)),
     "fp8, unlike blocks": ("fp8", "fp8 decode", "local", every_token(GQA_ROW // 2)),
-    "windows": ("window", "window decode", "local", half_in_a_window),
-    "the indexer": ("sparse", "sparse decode", "local", every_token(MLA_ROW + INDEXER_ROW)),
-    "speculation": ("ngram", "ngram decode", "local", every_token(GQA_ROW)),
+    "windows": ("window", "window decode", "ucx", half_in_a_window),
+    "the indexer": ("sparse", "sparse decode", "ucx", every_token(MLA_ROW + INDEXER_ROW)),
+    "speculation": ("ngram", "ngram decode", "ucx", every_token(GQA_ROW)),
     "into an extensible cache": ("gqa", "extensible", "ucx", every_token(GQA_ROW)),
 }
 
@@ -97,8 +98,24 @@ def test_a_pair_moves_the_kv_and_answers_as_transformers_does(instances, name):
     check_answers(decode, prompts, replies)
     assert decode.metric("kvtransfer_pulls_total", transport=transport) == before + len(prompts)
     assert decode.metric("kvtransfer_fallbacks_total") == 0
+    assert (decode.metric("spec_decode_num_drafts_total") > 0) == (name == "speculation")
     prefill.wait_idle()
     decode.wait_idle()
+
+
+def test_the_pairs_differ_where_their_names_say_so(instances):
+    def layout(name):
+        with WorkerClient(f"127.0.0.1:{instances[name].ready().kv_port}") as worker:
+            return worker.describe().layout
+
+    def block_size(name):
+        return layout(name).groups[0].block_size
+
+    assert block_size("gqa prefill") != block_size("triton decode")
+    assert block_size("fp8 prefill") != block_size("fp8 decode")
+    assert block_size("store writer") != block_size("store reader")
+    for name, layers in [("compiled decode", LAYERS), ("ucx decode", 1), ("gqa prefill", 1)]:
+        assert layout(name).planes[0].strides.block == layers * block_size(name) * GQA_ROW
 
 
 def test_an_instance_with_other_blocks_loads_what_another_stored(instances):

@@ -46,9 +46,10 @@ class KVTransferConnector(KVConnectorBase_V1, SupportsHMA):
         return startup.cache_access(kv_transfer_config)
 
     @classmethod
-    def get_required_kvcache_layout(cls, vllm_config: Any) -> None:
-        """Any layout will do. This is also the last hook before vLLM settles DCP's interleave."""
+    def get_required_kvcache_layout(cls, vllm_config: Any) -> str | None:
+        """Only a preference. This is also the last hook before vLLM settles DCP's interleave."""
         startup.prefer_whole_blocks(vllm_config)
+        return startup.preferred_layout(vllm_config)
 
     @property
     def has_unordered_loads(self) -> bool:

@@ -4,10 +4,12 @@ import logging
 import os
 from typing import Any
 
+import torch
 import vllm
 
 from kvtransfer.errors import ConfigError
 from kvtransfer.integrations.vllm.settings import Settings
+from kvtransfer.transport import rdma
 
 VERSION = vllm.__version_tuple__[:2]
 _NEWEST = (0, 36)
@@ -56,6 +58,20 @@ def cache_access(kv_transfer_config: Any) -> Any:
 def _is_mapped(settings: Settings, kv_transfer_config: Any) -> bool:
     """Whether readers on this host are meant to map the pool, which takes legacy CUDA IPC."""
     return settings.offers(kv_transfer_config) and settings.transport in ("auto", "local")
+
+
+def preferred_layout(config: Any) -> str | None:
+    """Block-outer where `ucx` is expected, so that one descriptor moves a block of every layer.
+
+    In a pool that has served for a while, few blocks are neighbours, so nothing else joins them.
+    vLLM takes its own default if a backend lacks this layout. It cannot split such blocks for its
+    kernels, as it may have to for a block size above its own.
+    """
+    transport, cache = Settings.of(config).transport, config.cache_config
+    over_ucx = transport == "ucx" or (transport == "auto" and rdma.active_ports())
+    on_cuda = config.device_config.device_type == "cuda" and not torch.version.hip
+    unsplit = cache.block_size <= cache.DEFAULT_BLOCK_SIZE
+    return "BLHNC" if VERSION >= (0, 36) and over_ucx and on_cuda and unsplit else None
 
 
 def prefer_whole_blocks(config: Any) -> None:
