@@ -62,7 +62,7 @@ class Connector:
     """
 
     _services: Sequence[Service] = ()
-    _fences_pulls = True
+    _fence_pulls = True
 
     def __init__(
         self,
@@ -222,7 +222,7 @@ class Connector:
         tokens = range(start, stop)
         tables = block_tables(layout, self.cache.blocks, blocks, tokens, stop, self.cache.sharing)
         order = Order(ticket, digest_of(prompt), len(prompt), tokens, tables, readers, rank)
-        return Pull(self._puller.start(order, timeout, self._fences_pulls))
+        return Pull(self._puller.start(order, timeout, self._fence_pulls))
 
     def renew(self, ticket: Ticket) -> None:
         """Keep a ticket alive until its pull starts. Call it every `ticket.ttl / 3` seconds."""

@@ -28,7 +28,7 @@ class HostedConnector(Connector):
         fence_pulls: bool = True,
         **options: Any,
     ) -> None:
-        self._services, self._fences_pulls = services, fence_pulls
+        self._services, self._fence_pulls = services, fence_pulls
         super().__init__(cache, **options)
 
     @property

@@ -95,7 +95,7 @@ class Copy:
     def fragment_count(self) -> int:
         """The length of `fragments`, without listing them."""
         outer, inner, _, fused = self.loops()
-        spans = len(self._stretches[0]) if fused or self._is_paged else int(self.counts.sum())
+        spans = len(self._stretches[0]) if fused or self._single_rows else int(self.counts.sum())
         return len(self.src.planes) * spans * outer.size * inner.size
 
     def fragments(self) -> Ints:
@@ -110,7 +110,7 @@ class Copy:
         return table.reshape(3, -1)
 
     @property
-    def _is_paged(self) -> bool:
+    def _single_rows(self) -> bool:
         """Whether each run is a single row, such as a whole page."""
         return bool(self.counts.max() == 1)
 
@@ -123,7 +123,7 @@ class Copy:
         """
         _, _, width, fused = self.loops()
         src, dst, counts = self.src.runs, self.dst.runs, self.counts
-        if not (fused or self._is_paged):
+        if not (fused or self._single_rows):
             tokens = np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
             src = np.repeat(src, counts) + tokens * self.src.token_stride
             dst = np.repeat(dst, counts) + tokens * self.dst.token_stride

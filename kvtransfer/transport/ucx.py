@@ -36,6 +36,8 @@ DIRECT_BYTES = 16 << 10
 """Fragments of this mean size are read directly. docs/performance.md has the measurement."""
 _STEP_BYTES = 128 << 20
 """Posted at once, and so the most that a cancelled pull has to drain."""
+_GPU_STEP_BYTES = 512 << 20
+"""The same into a GPU, unless over TCP. Between two steps the link waits for Python."""
 _LANDINGS = 8
 _PROBE_BYTES = 256 << 10
 
@@ -166,13 +168,10 @@ class _UcxLink(Link):
         self._read(*np.array([[source], [target], [_PROBE_BYTES]]), sink=None)
 
     def read(self, moves: Sequence[Move], claim: Claim, sink: Sink) -> None:
-        direct, packed = list[Copy](), [move for move in moves if move.converts]
-        for joined, copies in self._joiner.join(moves, claim.tables, sink.tables):
-            if _reads_directly(joined, copies):
-                direct += copies
-            else:
-                packed += joined
-        for batch in batches(direct, _STEP_BYTES):
+        direct, packed = self._choose_reads(moves, claim, sink)
+        packed += [move for move in moves if move.converts]
+        slow = self.notice or self._ours.device == HOST
+        for batch in batches(direct, _STEP_BYTES if slow else _GPU_STEP_BYTES):
             fragments = np.concatenate([copy.fragments() for copy in batch], axis=1)
             sink.check()
             with sink.writing():
@@ -180,6 +179,22 @@ class _UcxLink(Link):
         if packed:
             chunks = (chunk for move in packed for chunk in move.chunks(SLOT_BYTES))
             self._chunks.fetch(chunks, claim, sink.check, partial(self._land, sink))
+
+    def _choose_reads(
+        self, moves: Sequence[Move], claim: Claim, sink: Sink
+    ) -> tuple[list[Copy], list[Move]]:
+        """The copies to read directly, and the moves to have packed. None of them converts."""
+        direct, packed = list[Copy](), list[Move]()
+        for joined, copies in self._joiner.join(moves, claim.tables, sink.tables):
+            if _reads_directly(joined, copies):
+                direct += copies
+            elif len(joined) == 1:
+                packed += joined
+            else:  # One move's small fragments must not have the others packed too.
+                for move in joined:
+                    its_direct, its_packed = self._choose_reads([move], claim, sink)
+                    direct, packed = direct + its_direct, packed + its_packed
+        return direct, packed
 
     def _land(self, sink: Sink, chunk: Move, payload: memoryview) -> None:
         slot = int.from_bytes(payload, "little")
@@ -229,4 +244,4 @@ class _UcxLink(Link):
 def _reads_directly(moves: Sequence[Move], copies: Sequence[Copy]) -> bool:
     """Whether the fragments are large enough to beat packing, or a row is too large to pack."""
     size, fragments = sum(c.nbytes for c in copies), sum(c.fragment_count for c in copies)
-    return size >= DIRECT_BYTES * fragments or any(m.src.row.nbytes > SLOT_BYTES for m in moves)
+    return size >= DIRECT_BYTES * fragments or all(m.src.row.nbytes > SLOT_BYTES for m in moves)

@@ -126,6 +126,14 @@ def test_k_beside_v_in_blocks_that_descend_is_one_read_for_each_tensor(opened, p
     assert (path.packed, path.descriptors - 1) == (0, reads)
 
 
+def test_v_is_read_directly_although_a_transposed_k_is_packed(opened, source, device, path):
+    layout = KVLayout.from_parts("m", PARTS, block_size=32, transpose_k=True)
+    reader = opened(connect(PagedCache.allocate(layout, BLOCKS, device), transport="ucx"))
+    reader.pull(source.offer(TOKENS), range(TOKENS), TABLES).result()
+    assert holds(reader.cache, TABLES, range(TOKENS))
+    assert path.packed == 1 and path.descriptors > 4 * TOKENS // 32 // 2  # K fills one slot.
+
+
 @pytest.mark.parametrize("block_size", [32, 4], ids=["direct", "packed"])
 def test_a_peer_killed_in_mid_read(opened, tcp, monkeypatch, block_size):
     # Soft-RoCE ends a read within its post, so there the peer dies between two of the pull's.

@@ -9,6 +9,7 @@ from unittest import mock
 import pytest
 import torch
 from vllm import SamplingParams, envs
+from vllm.config import KVTransferConfig
 from vllm.distributed.kv_transfer.kv_connector.utils import get_kv_connector_cache_layout
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.v1 import kv_cache_interface as specs
@@ -183,23 +184,50 @@ def test_vllm_is_asked_for_a_block_outer_cache_where_ucx_will_read(
     monkeypatch.setattr(rdma, "active_ports", lambda: ports)
     config = config_of(gqa, transport=transport)
     config.device_config.device_type, cache = "cuda", config.cache_config
-    cache.block_size, cache.kv_cache_layout = block or cache.DEFAULT_BLOCK_SIZE, None
-    layout = resolve_kv_cache_layout(config, [["LBNHC", "BLHNC"]])
-    assert layout.name == ("BLHNC" if outer and NEW else "LBNHC")
+    cache.block_size, cache.user_specified_block_size = block or 128, bool(block)
+    cache.kv_cache_layout = None
+    layout = resolve_kv_cache_layout(config, [["LBNHC", "BLNHC"]])
+    assert layout.name == ("BLNHC" if outer and NEW else "LBNHC")
 
 
-@pytest.mark.parametrize("chosen", [False, True])
-def test_dcp_deals_out_whole_blocks_or_says_how_to(gqa, chosen):
-    config = config_of(gqa)
+def test_another_connector_beside_ours_gets_the_layout_that_it_asks_for(gqa):
+    config = config_of(gqa, transport="ucx")
+    ours, config.device_config.device_type = config.kv_transfer_config, "cuda"
+    names = "kv_connector", "kv_connector_module_path", "kv_role", "kv_connector_extra_config"
+    children = [{name: getattr(ours, name) for name in names}]
+    children.append({"kv_connector": "NixlConnector", "kv_role": "kv_both"})
+    config.kv_transfer_config = KVTransferConfig(
+        kv_connector="MultiConnector",
+        kv_role="kv_both",
+        kv_connector_extra_config={"connectors": children},
+    )
+    try:
+        assert get_kv_connector_cache_layout(config) == "LBHNC"
+    finally:
+        del sys.modules[startup._MULTI]
+
+
+@pytest.mark.parametrize(
+    ("case", "whole", "warns"),
+    [
+        ("default", NEW, not NEW),
+        ("chosen", False, True),
+        ("drafter", False, False),
+        ("sm100", False, False),
+    ],
+)
+def test_dcp_deals_out_whole_blocks_or_says_how_to(latent, case, whole, warns):
+    config = config_of(latent)
     config.cache_config.block_size, parallel = 64, config.parallel_config
     parallel.decode_context_parallel_size = 8
-    parallel._allow_auto_resolve_cp_interleave_size = not chosen
-    assert get_kv_connector_cache_layout(config) is None
-    with mock.patch.object(startup, "log") as log:
+    parallel._allow_auto_resolve_cp_interleave_size = case != "chosen"
+    config.speculative_config = mock.Mock() if case == "drafter" else None
+    platform = mock.Mock(**{"has_device_capability.return_value": case == "sm100"})
+    with mock.patch.multiple(startup, current_platform=platform, log=(log := mock.Mock())):
+        get_kv_connector_cache_layout(config)
         startup.warn_of_costs(config, Settings.of(config))
-    whole = NEW and not chosen
     assert parallel.cp_kv_cache_interleave_size == (64 if whole else 1)
-    assert log.warning.called != whole
+    assert log.warning.called == warns
 
 
 def test_sleep_mode_is_refused(gqa):

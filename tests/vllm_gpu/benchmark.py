@@ -95,15 +95,12 @@ class Race:
             self.pairs[transport] = [prefill, make("kv_consumer", transport=transport)]
 
     def prepare(self):
-        """A router watches each of our pairs, as in a cluster."""
+        """A router watches our pair over ucx, as in a cluster."""
         self.single.ready()
         for pair in self.pairs.values():
             for instance in pair:
                 instance.ready()
-        self.routers = {
-            name: self._stack.enter_context(routing(self._model, *self.pairs[name]))
-            for name in ("ucx", "local")
-        }
+        self._router = self._stack.enter_context(routing(self._model, *self.pairs["ucx"]))
         with ThreadPoolExecutor() as threads:
             list(threads.map(self._wear, self.pairs))
         self.single.complete([1])
@@ -128,8 +125,7 @@ class Race:
         for name in self.pairs:
             turns[name] = partial(self._two_legs, name, False)
             turns[f"{name}, under load"] = partial(self._two_legs, name, True)
-        for name, router in self.routers.items():
-            turns[f"{name}, behind our router"] = partial(self._routed, name, router)
+        turns["ucx, behind our router"] = self._routed
         return turns
 
     def run(self, rounds):
@@ -166,9 +162,9 @@ class Race:
             del figures["prefill's leg"], figures["first token"]
         return figures
 
-    def _routed(self, name, router, prompt):
-        before, seconds = counters(self.pairs[name][1]), first_token(router, prompt)
-        self._pulled(name, before)
+    def _routed(self, prompt):
+        before, seconds = counters(self.pairs["ucx"][1]), first_token(self._router, prompt)
+        self._pulled("ucx", before)
         return {"first token": seconds}
 
     def _pulled(self, name, before):
@@ -176,7 +172,8 @@ class Race:
         decode, pulls = self.pairs[name][1], f"{pull_metric(name)}_count"
         gained = wait_until(lambda: (now := counters(decode) - before)[pulls] and now)
         assert gained[pulls] == 1 and gained["external_prefix_cache_hits_total"] >= TOKENS - 1
-        assert not gained["kvtransfer_pull_failures_total"] + gained["kvtransfer_fallbacks_total"]
+        ever = before + gained  # A link on TCP is counted once, when it is made.
+        assert not ever["kvtransfer_pull_failures_total"] + ever["kvtransfer_fallbacks_total"]
         return gained
 
     def quartiles(self):

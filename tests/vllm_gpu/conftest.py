@@ -19,7 +19,7 @@ _NGRAM = (
     '{"method":"ngram","num_speculative_tokens":3,"prompt_lookup_max":3}',
     *GRAPHS,
 )
-_LAYER_OUTER = {"VLLM_KV_CACHE_LAYOUT": "LBNHC"}
+_HEADS_FIRST = {"VLLM_KV_CACHE_LAYOUT": "LBHNC"}
 
 
 @pytest.fixture(scope="session")
@@ -54,7 +54,7 @@ def instances(models):
             add(f"ngram {side}", qwen, role, *_NGRAM, transport="ucx")
         add("gqa prefill", qwen, PREFILL, *GRAPHS)
         add("triton decode", qwen, DECODE, *_TRITON)
-        add("ucx decode", qwen, DECODE, *GRAPHS, env=_LAYER_OUTER, transport="ucx")
+        add("ucx decode", qwen, DECODE, *GRAPHS, env=_HEADS_FIRST, transport="ucx")
         add("zmq decode", qwen, DECODE, _EAGER, transport="zmq")
         add("fp8 prefill", qwen, PREFILL, *_FP8, transport="ucx")
         add("fp8 decode", qwen, DECODE, *_FP8, "--block-size", 16)
@@ -63,7 +63,10 @@ def instances(models):
         add("store reader", qwen, PREFILL, _EAGER, "--block-size", 16, store=store)
         for instance in fleet.values():
             instance.settle()
-        # It measures what memory is free, so it starts last.
-        extensible = "--enable-extensible-kv-cache", "--gpu-memory-utilization", 0.1, _EAGER
-        add("extensible", qwen, BOTH, *extensible, pool=None, transport="ucx")
+        # These measure what memory is free, so they start last and one at a time.
+        measuring = _EAGER, "--gpu-memory-utilization", 0.1
+        add("extensible decode", qwen, DECODE, *measuring, pool=None)
+        fleet["extensible decode"].settle()
+        forced = "--enable-extensible-kv-cache"
+        add("extensible", qwen, BOTH, *measuring, forced, pool=None, transport="ucx")
         yield fleet

@@ -33,11 +33,11 @@ def half_in_a_window(tokens):
 
 # Each pair's instances, its transport, and the bytes that it must move for some tokens.
 PAIRS = {
-    "gqa, with vLLM's defaults": ("default", "default decode", "local", every_token(GQA_ROW)),
+    "gqa": ("default", "default decode", "local", every_token(GQA_ROW)),
     "unlike backends and blocks": ("gqa", "triton decode", "local", every_token(GQA_ROW)),
     "ucx": ("compiled", "compiled decode", "ucx", every_token(GQA_ROW)),
-    "ucx, layer-outer": ("gqa", "ucx decode", "ucx", every_token(GQA_ROW)),
-    "ucx, unlike orders": ("compiled", "ucx decode", "ucx", every_token(GQA_ROW)),
+    "ucx, from layer-outer": ("gqa", "compiled decode", "ucx", every_token(GQA_ROW)),
+    "ucx, into heads before tokens": ("gqa", "ucx decode", "ucx", every_token(GQA_ROW)),
     "zmq": ("gqa", "zmq decode", "zmq", every_token(GQA_ROW)),
     "mla": ("mla", "mla decode", "ucx", every_token(MLA_ROW)),
     "mla, unlike backends": ("mla", "flashmla decode", "local", every_token(MLA_ROW)),
@@ -45,7 +45,8 @@ PAIRS = {
     "windows": ("window", "window decode", "ucx", half_in_a_window),
     "the indexer": ("sparse", "sparse decode", "ucx", every_token(MLA_ROW + INDEXER_ROW)),
     "speculation": ("ngram", "ngram decode", "ucx", every_token(GQA_ROW)),
-    "into an extensible cache": ("gqa", "extensible", "ucx", every_token(GQA_ROW)),
+    "into an extensible cache": ("gqa", "extensible decode", "local", every_token(GQA_ROW)),
+    "ucx, into an extensible cache": ("gqa", "extensible", "ucx", every_token(GQA_ROW)),
 }
 
 
@@ -114,6 +115,7 @@ def test_the_pairs_differ_where_their_names_say_so(instances):
     assert block_size("gqa prefill") != block_size("triton decode")
     assert block_size("fp8 prefill") != block_size("fp8 decode")
     assert block_size("store writer") != block_size("store reader")
+    assert "Extended KV cache to" in instances["extensible decode"].ready().output
     for name, layers in [("compiled decode", LAYERS), ("ucx decode", 1), ("gqa prefill", 1)]:
         assert layout(name).planes[0].strides.block == layers * block_size(name) * GQA_ROW
 

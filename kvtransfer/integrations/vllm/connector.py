@@ -47,7 +47,8 @@ class KVTransferConnector(KVConnectorBase_V1, SupportsHMA):
 
     @classmethod
     def get_required_kvcache_layout(cls, vllm_config: Any) -> str | None:
-        """Only a preference. This is also the last hook before vLLM settles DCP's interleave."""
+        """vLLM takes its default if a backend lacks this one. It settles DCP's interleave next."""
+        _log_as_vllm_does()
         startup.prefer_whole_blocks(vllm_config)
         return startup.preferred_layout(vllm_config)
 

@@ -2,10 +2,12 @@
 
 import logging
 import os
+import sys
 from typing import Any
 
 import torch
 import vllm
+from vllm.platforms import current_platform
 
 from kvtransfer.errors import ConfigError
 from kvtransfer.integrations.vllm.settings import Settings
@@ -14,6 +16,8 @@ from kvtransfer.transport import rdma
 VERSION = vllm.__version_tuple__[:2]
 _NEWEST = (0, 36)
 """The last release of vLLM whose pages and scheduler were checked against this code."""
+_MULTI = "vllm.distributed.kv_transfer.kv_connector.v1.multi_connector"
+"""vLLM imports it only for MultiConnector, and gives a child no other sign of that."""
 _RAY_PREFIXES = "VLLM_RAY_EXTRA_ENV_VAR_PREFIXES_TO_COPY"
 
 log = logging.getLogger(__name__)
@@ -64,28 +68,37 @@ def preferred_layout(config: Any) -> str | None:
     """Block-outer where `ucx` is expected, so that one descriptor moves a block of every layer.
 
     In a pool that has served for a while, few blocks are neighbours, so nothing else joins them.
-    vLLM takes its own default if a backend lacks this layout. It cannot split such blocks for its
-    kernels, as it may have to for a block size above its own.
+    Pages keep their usual order, so they still match those of a peer with vLLM's default layout.
     """
     transport, cache = Settings.of(config).transport, config.cache_config
     over_ucx = transport == "ucx" or (transport == "auto" and rdma.active_ports())
     on_cuda = config.device_config.device_type == "cuda" and not torch.version.hip
-    unsplit = cache.block_size <= cache.DEFAULT_BLOCK_SIZE
-    return "BLHNC" if VERSION >= (0, 36) and over_ucx and on_cuda and unsplit else None
+    # vLLM cannot split such blocks for its kernels, and MultiConnector refuses unlike preferences.
+    may_split = cache.user_specified_block_size and cache.block_size > cache.DEFAULT_BLOCK_SIZE
+    if VERSION < (0, 36) or not (over_ucx and on_cuda) or may_split or _MULTI in sys.modules:
+        return None
+    return "BLHNC" if config.model_config.use_mla else "BLNHC"
 
 
 def prefer_whole_blocks(config: Any) -> None:
     """Under DCP, deal tokens to the ranks in whole blocks, unless the user chose an interleave.
 
     Call it where vLLM does the same for NixlConnector: in the engine core, before the core sends
-    the interleave to its ranks, which it does from 0.36 on. Some drafters need an interleave of 1.
+    the interleave to its ranks, which it does from 0.36 on.
     """
-    parallel = config.parallel_config
-    sharded = parallel.decode_context_parallel_size > 1
-    if VERSION < (0, 36) or not sharded or config.speculative_config:
+    parallel, size = config.parallel_config, config.cache_config.block_size
+    if VERSION < (0, 36) or not _may_interleave(config):
         return
     if parallel._allow_auto_resolve_cp_interleave_size:
-        parallel.cp_kv_cache_interleave_size = config.cache_config.block_size
+        log.info("setting --cp-kv-cache-interleave-size to %d, to read whole blocks", size)
+        parallel.cp_kv_cache_interleave_size = size
+
+
+def _may_interleave(config: Any) -> bool:
+    """Some drafters need an interleave of 1, as does the default MLA backend on Blackwell."""
+    if config.parallel_config.decode_context_parallel_size == 1 or config.speculative_config:
+        return False
+    return not (config.model_config.use_mla and current_platform.has_device_capability(100))
 
 
 def warn_of_costs(config: Any, settings: Settings) -> None:
@@ -100,9 +113,10 @@ def warn_of_costs(config: Any, settings: Settings) -> None:
             "the pool is sized from an estimate and may be smaller; if every reader is on another "
             'host, set the option "transport" to ucx or zmq and pass --enable-extensible-kv-cache'
         )
-    if parallel.decode_context_parallel_size > 1 and parallel.cp_kv_cache_interleave_size == 1:
+    if _may_interleave(config) and parallel.cp_kv_cache_interleave_size < cache.block_size:
         log.warning(
-            "with an interleave of 1, KV from an instance with another DCP is packed token by "
-            "token; to read whole blocks, pass --cp-kv-cache-interleave-size %d",
+            "with an interleave of %d, KV from an instance with another DCP moves in small pieces; "
+            "to read whole blocks, pass --cp-kv-cache-interleave-size %d",
+            parallel.cp_kv_cache_interleave_size,
             cache.block_size,
         )
