@@ -66,11 +66,11 @@ class _Stencil(NamedTuple):
     src: Ints
     dst: Ints
 
-    def at(self, src: Ints, dst: Ints, counts: Ints) -> Copy:
-        """`src` and `dst` each have a row of blocks and a row of slots, a column for each run."""
+    def at(self, src: Sequence[Ints], dst: Sequence[Ints], counts: Ints) -> Copy:
+        """The copy of some runs. `src` and `dst` each have the runs' blocks and their slots."""
         block, slot, head, channel, width = self.loop
 
-        def end(side: int, planes: Ints, runs: Ints) -> End:
+        def end(side: int, planes: Ints, runs: Sequence[Ints]) -> End:
             offsets = runs[0] * block[side] + runs[1] * slot[side]
             return End(planes, offsets, slot[side], head[side], channel[side])
 
@@ -112,7 +112,7 @@ class Joiner:
                 continue
             whole = counts == first.dst.group.block_size
             copies = [
-                stencil.at(src[:, kept], dst[:, kept], counts[kept])
+                stencil.at([at[kept] for at in src], [at[kept] for at in dst], counts[kept])
                 for stencils, kept in ((compiled.whole_block, whole), (compiled.any_run, ~whole))
                 if kept.any()
                 for stencil in stencils

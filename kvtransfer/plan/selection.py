@@ -148,15 +148,16 @@ class Selection:
         """Each plane's address in block 0, given where each tensor starts."""
         return bases[self.tensors] + self.offsets
 
-    def slots(self, runs: Runs, tables: Sequence[Ints]) -> Ints:
-        """Where each run begins: a row of blocks and a row of slots. See `block_tables`."""
-        places = np.array(np.divmod(self.group.row(runs.starts), self.group.block_size))
-        blocks = places[0] = tables[self.like.group][places[0]]
+    def slots(self, runs: Runs, tables: Sequence[Ints]) -> tuple[Ints, Ints]:
+        """The block and the slot where each run begins, given tables from `block_tables`."""
+        rows, size = self.group.row(runs.starts), self.group.block_size
+        pages = rows // size
+        blocks = tables[self.like.group][pages]
         if blocks.min() < 0:
             raise LeaseLostError(
                 f"token {runs.starts[blocks.argmin()]} of {self.like} has left the source's window"
             )
-        return places
+        return blocks, rows - pages * size
 
     def locate(self, runs: Runs, bases: Ints, tables: Sequence[Ints]) -> End:
         """The addresses of the runs, given where each tensor starts."""

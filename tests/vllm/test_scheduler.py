@@ -204,6 +204,13 @@ def test_vllm_holds_back_freed_blocks_for_a_producer_only_if_it_loads_from_a_sto
             assert producer.scheduler.defer_block_free == defers
 
 
+def test_ucx_that_runs_on_tcp_is_counted_where_the_alert_looks(engine, monkeypatch):
+    monkeypatch.setenv("UCX_TLS", "tcp")
+    prefill, decode = engine(transport="ucx"), engine(transport="ucx")
+    assert decode.decode(PROMPT, prefill.prefill(PROMPT))["transport"] == "ucx"
+    assert counts(decode, "fallbacks") == {"ucx": 1}
+
+
 def test_a_ticket_is_renewed_while_decode_has_no_room(engine):
     prefill, decode = engine(lease_ttl=3), engine(blocks=12)
     hog = decode.add(PROMPT, {"do_remote_decode": True}, max_tokens=1, cache_salt="another")
