@@ -37,12 +37,11 @@ def test_we_and_a_peer_move_every_byte(kvtransfer, device):
     ]
 
 
-def test_we_and_a_peer_move_vllms_pages_in_runs(kvtransfer, device):
+@pytest.mark.thorough  # Filling and checking two pools of 1 GiB takes a quarter of a minute.
+def test_we_and_a_peer_move_vllms_pages_in_runs(kvtransfer):
     options = "--shape=vllm-gqa", "--tokens=256", "--run=5", "--transport=ucx", "--peers"
     with mock.patch.dict(os.environ):
-        ran = kvtransfer(
-            "bench", "transfer", *options, "--repeats=1", f"--device={device}", "--json"
-        )
+        ran = kvtransfer("bench", "transfer", *options, "--repeats=1", "--json")
     assert (ran.json["bytes"], ran.json["run"], ran.json["verified"]) == (32 << 20, 5, True)
 
 
