@@ -3,14 +3,11 @@
 import hashlib
 import json
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import cached_property
 
 from kvtransfer.errors import InvalidRequestError
-
-# Config fields that say how a checkpoint was saved or is run, and not what it computes.
-_INCIDENTAL = {"_name_or_path", "dtype", "torch_dtype", "transformers_version", "use_cache"}
 
 
 @dataclass(frozen=True)
@@ -54,13 +51,6 @@ def digest_of(prompt: Prompt | Sequence[int]) -> bytes:
 def _digest(tokens: Sequence[int], *context: object) -> bytes:
     prefix = hashlib.sha256(json.dumps(context).encode()).digest()
     return hashlib.sha256(prefix + _pack(tokens)).digest()
-
-
-def fingerprint(config: Mapping[str, object], revision: str) -> str:
-    """Name a model as `type/config-hash@revision`, so that a mismatch shows what differs."""
-    kept = {key: value for key, value in config.items() if key not in _INCIDENTAL}
-    digest = hashlib.sha256(json.dumps(kept, sort_keys=True).encode()).hexdigest()
-    return f"{config.get('model_type')}/{digest[:16]}@{revision}"
 
 
 def root_key(model: str, dtype: str, prompt: Prompt) -> bytes:

@@ -16,7 +16,7 @@ groups:
           summary: No decode worker is ready, so every request fails. Run `kvtransfer status`.
 
       - alert: KVTransferWorkerLost
-        expr: max by (role, state) (kvtransfer_workers{state=~"unreachable|incompatible"}) > 0
+        expr: max by (role, state) (kvtransfer_workers{state=~"unreachable|incompatible|waiting"}) > 0
         for: 10m # Longer than most models take to load.
         labels: {severity: warning}
         annotations:

@@ -41,7 +41,7 @@ class ForgivingStore:
     def __init__(
         self, client: StoreClient, timeout: float, count: Callable[[str, int], None]
     ) -> None:
-        self.timeout, self.count, self.saving = timeout, count, True
+        self.timeout, self.count = timeout, count
         self._client, self._closed = client, threading.Event()
         self._probing = threading.Lock()
 
@@ -78,12 +78,6 @@ class ForgivingStore:
             except RuntimeError:  # No thread can start, so the next request probes.
                 self._probing.release()
         self.count("failures", 1)
-
-    def stop_saving(self) -> None:
-        """The prefix cache has taken KV of another dtype, which must not pass for this one's."""
-        if self.saving:
-            log.warning("this worker pulls KV of another dtype, so it will not write to the store")
-        self.saving = False
 
     def close(self) -> None:
         self._closed.set()

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
@@ -37,6 +37,7 @@ class _Watcher:
     news: dict[int, bool]
     """Keys stored or evicted since its last report. Opposite changes cancel, so however slow the
     watcher, these never outnumber twice the pool's blocks and none need be dropped."""
+    needs_info: bool = True
     woken: threading.Event = field(default_factory=threading.Event)
 
 
@@ -66,8 +67,15 @@ class Reporter:
             for watcher in self._watchers:
                 watcher.woken.set()
 
+    def start_over(self) -> None:
+        """The worker's model has changed, so each watcher gets the whole state again."""
+        with self._lock:
+            for watcher in self._watchers:
+                watcher.news, watcher.needs_info = dict.fromkeys(self._held, True), True
+                watcher.woken.set()
+
     def watch(
-        self, info: WorkerInfo, context: grpc.ServicerContext, caller: str = ""
+        self, describe: Callable[[], WorkerInfo], context: grpc.ServicerContext, caller: str = ""
     ) -> Iterator[Report]:
         """The watcher's own calls are those of its connection, or those that name `caller`."""
         with self._lock:
@@ -76,24 +84,26 @@ class Reporter:
         try:
             context.add_callback(watcher.woken.set)
             peer = caller or context.peer()
-            yield replace(last := self._report(watcher, peer), info=info)
+            yield (last := self._report(watcher, peer, describe))
             while context.is_active():
                 if not last.requests:  # A call's progress and its end are polled.
                     watcher.woken.wait()
-                report = self._report(watcher, peer)
-                if report != replace(last, stored=[], evicted=[]):
+                report = self._report(watcher, peer, describe)
+                if report != replace(last, info=None, stored=[], evicted=[]):
                     yield (last := report)
                 time.sleep(_BUSY_INTERVAL)
         finally:
             with self._lock:
                 self._watchers.remove(watcher)
 
-    def _report(self, watcher: _Watcher, peer: str) -> Report:
+    def _report(self, watcher: _Watcher, peer: str, describe: Callable[[], WorkerInfo]) -> Report:
         with self._lock:
             watcher.woken.clear()
             news, watcher.news = watcher.news, {}
+            needs_info, watcher.needs_info = watcher.needs_info, False
         others = [call for call in self._roster.calls if call.peer != peer]
         return Report(
+            info=describe() if needs_info else None,
             stored=[key for key, stored in news.items() if stored],
             evicted=[key for key, stored in news.items() if not stored],
             requests=len(others),

@@ -1,7 +1,7 @@
 """The clients of a store, blocking and asyncio."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any, Self
 
 from kvtransfer.errors import InvalidRequestError
@@ -140,6 +140,18 @@ class StoreClient:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+class HostedStoreClient(StoreClient):
+    """A client inside an engine whose weights may change. It is not public."""
+
+    def __init__(self, address: str, layout: KVLayout, *, trust: Trust) -> None:
+        super().__init__(address, layout, trust=trust)
+        self._layout, self._trust = layout, trust
+
+    def rename(self, model: str) -> None:
+        """Use this fingerprint's entries from now on."""
+        self._calls = _Calls(self._channel, replace(self._layout, model=model), self._trust)
 
 
 class AsyncStoreClient:

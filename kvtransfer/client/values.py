@@ -240,7 +240,7 @@ class Report:
     """A worker's whole state, or how it has changed since the last report."""
 
     info: WorkerInfo | None = None
-    """In the first report."""
+    """In the first report, and again when the model changes. Such a report has the whole state."""
     stored: Sequence[int] = ()
     """Blocks that entered the prefix cache, each as its key's first 8 bytes, little-endian."""
     evicted: Sequence[int] = ()

@@ -9,7 +9,7 @@ from kvtransfer.connector.offer import Offer
 from kvtransfer.keys import Prompt
 from kvtransfer.plan import Blocks
 from kvtransfer.rpc.server import Service
-from kvtransfer.rpc.ticket import Source
+from kvtransfer.rpc.ticket import Source, Ticket
 
 
 class HostedConnector(Connector):
@@ -42,6 +42,15 @@ class HostedConnector(Connector):
         It names the `lease` itself, with 16 random bytes that it never uses again.
         """
         return self._offer(lease, prompt, blocks)
+
+    def rename(self, model: str) -> None:
+        """Offer and pull under this fingerprint from now on, as the engine has new weights."""
+        self._puller.model = model
+        self._lessor.rename(model)
+
+    def check_model(self, ticket: Ticket) -> None:
+        """Raise the error that a pull would, if the ticket is for another model."""
+        self._puller.check_model(ticket)
 
     def drain(self) -> None:
         """Fail gRPC health checks from now on. Offers and pulls go on as before."""

@@ -42,6 +42,8 @@ class Lease:
     tables: Sequence[Ints]
     deadline: float
     """No renewal reaches past this."""
+    model: str = ""
+    """The table's, when the lease was opened."""
     expires: float = float("inf")
     state: State = State.FILLING
     filled: Watermark = Watermark()
@@ -54,7 +56,7 @@ class Lease:
 
 class LeaseTable:
     def __init__(self, model: str, ttl: float) -> None:
-        self._model, self._ttl = model, ttl
+        self.model, self._ttl = model, ttl
         self._live: dict[bytes, Lease] = {}
         self._past: OrderedDict[bytes, Lease] = OrderedDict()
         self._ended: list[Lease] = []
@@ -63,7 +65,7 @@ class LeaseTable:
         return len(self._live)
 
     def open(self, lease: Lease) -> None:
-        self._live[lease.id] = lease
+        lease.model, self._live[lease.id] = self.model, lease
 
     def advance(self, lease_id: bytes, tokens: int, layers: int | None, now: float) -> None:
         """Raise the watermark. An unclaimed lease starts to age only once it is full."""
@@ -86,7 +88,7 @@ class LeaseTable:
         if not pull or not 0 <= reader < readers:
             raise InvalidRequestError(f"a claim needs a pull id and a reader below {readers}")
         lease = self._held(lease_id, now)
-        check_binding((self._model, lease.prompt_digest), binding)
+        check_binding((lease.model, lease.prompt_digest), binding)
         taken = lease.pull and (lease.pull, lease.readers) != (pull, readers)
         if taken or reader in lease.claimed or reader in lease.left:
             raise TicketReplayedError("the ticket was already claimed; it is good for one pull")

@@ -70,6 +70,14 @@ class Lessor:
     def source(self, address: Address, lease_id: bytes = b"") -> Source:
         return Source(address, self.description.incarnation, lease_id, self._ttl)
 
+    def rename(self, model: str) -> None:
+        """Later offers are of this model. Earlier ones keep theirs, since their KV does."""
+        description = pb.Description()
+        description.CopyFrom(self.description)
+        description.layout.model = model
+        with self._leases() as table:
+            table.model, self.description = model, description
+
     def offer(
         self,
         address: Address,
@@ -95,7 +103,7 @@ class Lessor:
         with self._leases() as table:
             table.open(lease)
         source = self.source(address, lease.id)
-        ticket = Ticket(layout.model, digest, tokens, (source,)).signed(self._trust)
+        ticket = Ticket(lease.model, digest, tokens, (source,)).signed(self._trust)
         return Offer(
             ticket, ended, partial(self._advance, lease.id), partial(self._revoke, lease.id)
         )

@@ -5,6 +5,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 from contextvars import copy_context
+from dataclasses import replace
 from functools import lru_cache, partial
 
 import torch
@@ -21,6 +22,7 @@ from kvtransfer.errors import (
     TicketReplayedError,
 )
 from kvtransfer.kernels import Kernel
+from kvtransfer.model.fingerprint import Fingerprint, mismatch
 from kvtransfer.plan import Planner
 from kvtransfer.rpc.ticket import Source, Ticket
 from kvtransfer.rpc.trust import Trust
@@ -45,6 +47,8 @@ class Puller:
     ) -> None:
         self._cache, self._kernel, self._routes = cache, kernel, routes
         self._trust, self._allow_lossy, self._verify = trust, allow_lossy, verify
+        self.model = cache.layout.model
+        """Whose KV it takes."""
         self._peers = Peers(trust, peer_timeout)
         self._planner = lru_cache(maxsize=256)(self._new_planner)
         self._pulls = ThreadPoolExecutor(_PULLS, "kvtransfer-pull", kernel.attach_thread)
@@ -80,8 +84,8 @@ class Puller:
     def _pull(
         self, order: Order, outcome: Outcome, fence: torch.cuda.Event | None, began: float
     ) -> Receipt:
-        order.ticket.check_trusted(self._trust)
-        order.ticket.check_matches(self._cache.layout.model, order.prompt_digest)
+        self.check_model(order.ticket)
+        order.ticket.check_matches(self.model, order.prompt_digest)
         with self._peers.use(order.ticket.sources) as peers:
             if strangers := [peer for peer in peers if not peer.connected]:
                 self._connect(strangers, order.ticket, outcome)
@@ -90,6 +94,18 @@ class Puller:
                 fence.synchronize()  # Earlier work on these blocks must not run after we write.
             reading = Reading(order, outcome, peers, self._calls, self._verify)
             return reading.run(planner, self._cache, self._kernel, began)
+
+    def check_model(self, ticket: Ticket) -> None:
+        """Refuse a ticket for another model. Only its source can say which fields differ."""
+        ticket.check_trusted(self._trust)
+        if ticket.model == (ours := self.model):
+            return
+        (config, _, tags), fields = Fingerprint.parse(ours), {}
+        if (theirs := Fingerprint.parse(ticket.model)).config != config or theirs.tags != tags:
+            with suppress(KVTransferError), self._peers.use(ticket.sources[:1]) as [peer]:
+                described = peer.call("Describe", pb.DescribeRequest(), pb.Description, False)
+                fields = dict(described.layout.config)
+        raise mismatch(ticket.model, ours, fields, self._cache.layout.config)
 
     def _connect(self, peers: list[Peer], ticket: Ticket, outcome: Outcome) -> None:
         """Mapping a pool, or waiting for a transport that will not work, can outlast a lease."""
@@ -100,7 +116,8 @@ class Puller:
         connecting.result()
 
     def _new_planner(self, *remotes: Remote) -> Planner:
-        layouts = [remote.layout for remote in remotes]
+        """It compares only geometries. Either side may be renamed, so each claim checks models."""
+        layouts = [replace(remote.layout, model=self._cache.layout.model) for remote in remotes]
         return Planner(layouts, self._cache.layout, allow_lossy=self._allow_lossy)
 
     def _clean_up(self, order: Order, outcome: Outcome) -> None:

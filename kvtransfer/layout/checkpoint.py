@@ -1,20 +1,19 @@
 """Find a model by hub name or folder, and read its config without running any of its code."""
 
-import hashlib
 import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 from kvtransfer.errors import ConfigError, UnsupportedModelError
-from kvtransfer.keys import fingerprint
+from kvtransfer.model.fingerprint import Fingerprint, check_weights_id, digest, fields_of
+from kvtransfer.model.weights import hash_weights
 
-_SAMPLE = 1024
-_MAX_HEADER = 100 << 20  # safetensors' own limit
+_TEXT_CONFIGS = ("text_config", "llm_config", "language_config")
 
 
 @dataclass(frozen=True)
@@ -25,10 +24,23 @@ class Checkpoint:
     """The language model's config, taken out of a multimodal one where it is nested."""
     commit: str | None
     """The hub's revision. None for a local folder."""
+    weights_id: str | None = None
+    """The operator's name for the weights, which takes the place of the revision."""
+    outer_config: Mapping[str, Any] = field(default_factory=dict)
+    """The rest of a multimodal config, such as its vision tower's."""
 
     @classmethod
-    def open(cls, model: str | os.PathLike[str], revision: str | None = None) -> "Checkpoint":
-        """Fetches nothing but config.json. A path may name the folder or the file."""
+    def open(
+        cls,
+        model: str | os.PathLike[str],
+        revision: str | None = None,
+        weights_id: str | None = None,
+    ) -> "Checkpoint":
+        """Fetches nothing but config.json. A path may name the folder or the file.
+
+        As in vLLM, a path ignores `revision`.
+        """
+        check_weights_id(weights_id, "weights_id")
         name = os.fspath(model)
         path, commit = Path(name).expanduser(), None
         if path.is_dir():
@@ -36,10 +48,13 @@ class Checkpoint:
         elif not path.exists():
             from huggingface_hub import hf_hub_download
 
-            with _hub_errors(name):
+            with _hub_errors(name, revision):
                 path = Path(hf_hub_download(name, "config.json", revision=revision))
             commit = path.parent.name
-        return cls(name, path.parent, _text_config(path), commit)
+        whole = _read_config(path)
+        outer = {key: value for key, value in whole.items() if key not in _TEXT_CONFIGS}
+        config = _text_config(whole, path)
+        return cls(name, path.parent, config, commit, weights_id, {} if outer == whole else outer)
 
     @property
     def dtype(self) -> str:
@@ -48,31 +63,51 @@ class Checkpoint:
 
     @cached_property
     def fingerprint(self) -> str:
-        return fingerprint(self.config, self.commit or f"local-{weights_digest(self.folder)}")
+        """Reads all of a folder's weights, unless they have an id or this host has their hash."""
+        revision = self.weights_id or self.commit or f"local-{self._hash() or 'no-weights'}"
+        return str(Fingerprint.of(self.config, revision))
+
+    def _hash(self) -> str | None:
+        """Like a commit, it covers the config of the parts beside the language model too."""
+        weights, outer = hash_weights(self.folder), fields_of(self.outer_config)
+        return f"{weights}-{digest(outer)}" if weights and outer else weights
 
     def download(self, patterns: Sequence[str]) -> Path:
         """The folder, once it holds the matching files of this revision."""
-        if self.commit is None:
-            return self.folder
-        from huggingface_hub import snapshot_download
+        return _download(self.name, self.commit, patterns) if self.commit else self.folder
 
-        with _hub_errors(self.name):
-            found = snapshot_download(self.name, revision=self.commit, allow_patterns=[*patterns])
-        return Path(found)
+
+def find_folder(
+    name: str, revision: str | None, patterns: Sequence[str]
+) -> tuple[Path, str | None]:
+    """A folder as it is, or a hub name's matching files and their commit. It reads no config."""
+    if (folder := Path(name).expanduser()).exists():
+        return folder, None
+    folder = _download(name, revision, patterns)
+    return folder, folder.name
+
+
+def _download(name: str, revision: str | None, patterns: Sequence[str]) -> Path:
+    from huggingface_hub import snapshot_download
+
+    with _hub_errors(name, revision):
+        return Path(snapshot_download(name, revision=revision, allow_patterns=[*patterns]))
 
 
 @contextmanager
-def _hub_errors(name: str) -> Iterator[None]:
+def _hub_errors(name: str, revision: str | None) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # The hub's errors, and its HTTP client's, share no base class.
         cause = next((line for line in str(error).splitlines() if line), type(error).__name__)
+        at = f" at revision {revision!r}" if revision else ""
         raise ConfigError(
-            f"model {name!r} is not a folder, and could not be fetched from Hugging Face: {cause}"
+            f"model {name!r} is not a folder, and could not be fetched from Hugging Face{at}: "
+            f"{cause}"
         ) from error
 
 
-def _text_config(path: Path) -> dict[str, Any]:
+def _read_config(path: Path) -> dict[str, Any]:
     try:
         config = json.loads(path.read_bytes())  # From bytes, json detects a BOM and UTF-16.
     except OSError as error:
@@ -81,7 +116,11 @@ def _text_config(path: Path) -> dict[str, Any]:
         raise ConfigError(f"{path} is not valid JSON: {error}") from error
     if not isinstance(config, dict):
         raise ConfigError(f"{path} must hold a JSON object, not a {type(config).__name__}")
-    for key in ("text_config", "llm_config", "language_config"):
+    return config
+
+
+def _text_config(config: dict[str, Any], path: Path) -> dict[str, Any]:
+    for key in _TEXT_CONFIGS:
         if isinstance(config.get(key), dict):
             inherited = ("model_type", "dtype", "torch_dtype", "quantization_config")
             nested = {k: v for k, v in config[key].items() if v is not None or k not in inherited}
@@ -89,33 +128,3 @@ def _text_config(path: Path) -> dict[str, Any]:
     if not isinstance(config.get("model_type"), str):
         raise UnsupportedModelError(f"{path} names no model_type, so its architecture is unknown")
     return dict(config)
-
-
-def weights_digest(folder: Path) -> str:
-    """A cheap digest of the weights: their sizes, and a sample from the middle of every tensor."""
-    digest = hashlib.sha256()
-    paths = sorted(folder.glob("*.safetensors")) or sorted(
-        path for path in folder.iterdir() if path.suffix in (".bin", ".gguf", ".pt", ".pth")
-    )
-    for path in paths:
-        try:
-            with path.open("rb") as file:
-                size = path.stat().st_size
-                digest.update(size.to_bytes(8, "little"))
-                for offset in _sample_points(file, size, path.suffix):
-                    file.seek(offset)
-                    digest.update(file.read(_SAMPLE))
-        except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
-            raise ConfigError(f"{path} is damaged or incomplete: {error}") from error
-    return digest.hexdigest()[:16] if paths else "no-weights"
-
-
-def _sample_points(file: BinaryIO, size: int, suffix: str) -> Sequence[int]:
-    if suffix != ".safetensors":  # A pickle is never opened, so its tensors cannot be found.
-        return range(0, size, max(_SAMPLE, size // 4096))
-    length = int.from_bytes(file.read(8), "little")
-    if length > min(size, _MAX_HEADER):
-        raise ValueError("it has no safetensors header; is it a Git LFS pointer?")
-    header = json.loads(file.read(length))
-    spans = [header[name]["data_offsets"] for name in sorted(header) if name != "__metadata__"]
-    return [8 + length + max(start, (start + stop - _SAMPLE) // 2) for start, stop in spans]

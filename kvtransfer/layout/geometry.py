@@ -1,8 +1,8 @@
 """Where every byte of one rank's cache lies."""
 
 import os
-from collections.abc import Iterable
-from dataclasses import KW_ONLY, dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import cached_property
 from itertools import pairwise
 from typing import TYPE_CHECKING, NamedTuple, TypeVar, Unpack
@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from kvtransfer.errors import LayoutError
 from kvtransfer.layout.dtypes import ITEMSIZE, dtype_name
+from kvtransfer.model.fingerprint import fields_of
 
 if TYPE_CHECKING:
     from kvtransfer.layout.arrange import Arrangement, Part
@@ -182,6 +183,8 @@ class KVLayout:
     replica: int = 0
     """This rank's place among the `replicas` ranks that hold the same bytes."""
     replicas: int = 1
+    config: Mapping[str, str] = field(default_factory=dict, compare=False, repr=False)
+    """The fields behind the fingerprint, as JSON text. They only let a refusal say what differs."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "groups", tuple(self.groups))
@@ -202,15 +205,22 @@ class KVLayout:
         model: "str | os.PathLike[str] | Checkpoint",
         *,
         dtype: object = None,
+        revision: str | None = None,
+        weights_id: str | None = None,
         **arrangement: "Unpack[Arrangement]",
     ) -> "KVLayout":
-        """The layout for a hub name or a folder. The dtype defaults to the model's."""
+        """The layout for a hub name or a folder. The dtype defaults to the model's.
+
+        `revision` pins a hub name. A folder's weights are hashed, unless `weights_id` names them.
+        """
         from kvtransfer.layout.checkpoint import Checkpoint
         from kvtransfer.layout.families import parts_of
 
-        checkpoint = model if isinstance(model, Checkpoint) else Checkpoint.open(model)
-        parts = parts_of(checkpoint.config, dtype_name(dtype or checkpoint.dtype))
-        return KVLayout.from_parts(checkpoint.fingerprint, parts, **arrangement)
+        if not isinstance(model, Checkpoint):
+            model = Checkpoint.open(model, revision, weights_id)
+        parts = parts_of(model.config, dtype_name(dtype or model.dtype))
+        layout = KVLayout.from_parts("", parts, **arrangement)  # Refuse it before any hashing.
+        return replace(layout, model=model.fingerprint, config=fields_of(model.config))
 
     @staticmethod
     def from_parts(

@@ -11,8 +11,9 @@ from dataclasses import replace
 from itertools import pairwise
 from typing import NamedTuple
 
-from kvtransfer.errors import IncompatibleLayoutsError, ModelMismatchError
+from kvtransfer.errors import IncompatibleLayoutsError
 from kvtransfer.layout import Group, KVLayout, Plane
+from kvtransfer.model.fingerprint import DRAFTER, mismatch
 from kvtransfer.plan.encodings import needs_conversion
 from kvtransfer.plan.move import Move
 from kvtransfer.plan.runs import cut, whole_pages
@@ -51,15 +52,15 @@ class Planner:
         holders: dict[tuple[int, str], list[_Holder]] = defaultdict(list)
         for source, layout in enumerate(sources):
             if layout.model != destination.model:
-                raise ModelMismatchError(
-                    f"the source holds KV of model {layout.model}, not {destination.model}"
-                )
+                raise mismatch(layout.model, destination.model, layout.config, destination.config)
             for position, plane in enumerate(layout.planes):
                 group = layout.groups[plane.group]
                 holders[plane.key].append(_Holder(source, position, plane, group))
 
         pairs: dict[tuple[int, range, bool, Hashable], list[tuple[int, int]]] = defaultdict(list)
         for position, plane in enumerate(destination.planes):
+            if not holders[plane.key]:
+                raise _missing(plane, sources, destination)
             for heads, holder in _cover(destination, plane, holders[plane.key]):
                 converts = needs_conversion(holder.plane, plane, allow_lossy)
                 alike = likeness(holder.plane), likeness(plane)
@@ -94,14 +95,19 @@ class Planner:
         return moves
 
 
+def _missing(
+    plane: Plane, sources: Sequence[KVLayout], destination: KVLayout
+) -> IncompatibleLayoutsError:
+    fix, drafter = "the ticket must cover every pipeline stage", destination.config.get(DRAFTER)
+    if drafter and all(source.config.get(DRAFTER) != drafter for source in sources):
+        fix = f"the destination has the drafter {drafter}, so give the source the same one"
+    return IncompatibleLayoutsError(f"no source rank holds {plane}; {fix}")
+
+
 def _cover(
     destination: KVLayout, plane: Plane, holders: list[_Holder]
 ) -> Iterator[tuple[range, _Holder]]:
     """One holder for each run of the plane's heads and each rank of the source's interleave."""
-    if not holders:
-        raise IncompatibleLayoutsError(
-            f"no source rank holds {plane}; the ticket must cover every pipeline stage"
-        )
     group, theirs, wanted = destination.groups[plane.group], holders[0].group, plane.heads
     for holder in holders:
         _check_pair(holder, theirs, plane, group)

@@ -19,6 +19,7 @@ def layout_to_proto(layout: KVLayout) -> layout_pb2.Layout:
         planes=[_plane_to_proto(plane) for plane in layout.planes],
         replica=layout.replica,
         replicas=layout.replicas,
+        config=layout.config,
     )
 
 
@@ -38,7 +39,12 @@ def layout_from_proto(message: layout_pb2.Layout) -> KVLayout:
     )
     planes = tuple(_plane_from_proto(plane) for plane in message.planes)
     return KVLayout(
-        message.model, groups, planes, replica=message.replica, replicas=message.replicas
+        message.model,
+        groups,
+        planes,
+        replica=message.replica,
+        replicas=message.replicas,
+        config=dict(message.config),
     )
 
 

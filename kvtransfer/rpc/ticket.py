@@ -6,12 +6,8 @@ from dataclasses import dataclass, field, replace
 
 from google.protobuf.message import DecodeError
 
-from kvtransfer.errors import (
-    ConfigError,
-    InvalidTicketError,
-    ModelMismatchError,
-    PromptMismatchError,
-)
+from kvtransfer.errors import ConfigError, InvalidTicketError, PromptMismatchError
+from kvtransfer.model.fingerprint import mismatch
 from kvtransfer.rpc.trust import Address, Trust
 from kvtransfer.rpc.v1 import connector_pb2 as pb
 
@@ -123,10 +119,7 @@ class Ticket:
 def check_binding(offered: tuple[str, bytes], wanted: tuple[str, bytes]) -> None:
     """Each pair is a model's fingerprint and a prompt's digest."""
     if offered[0] != wanted[0]:
-        raise ModelMismatchError(
-            f"the ticket is for model {offered[0]}, not {wanted[0]}; "
-            "load the same checkpoint on both sides"
-        )
+        raise mismatch(offered[0], wanted[0])
     if offered[1] != wanted[1]:
         raise PromptMismatchError(
             "the ticket is for another prompt: its tokens, salt, adapter or media differ"

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -15,7 +16,7 @@ from vllm.distributed.parallel_state import get_pp_group, get_tp_group
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
 
 from kvtransfer.integrations.vllm import startup
-from kvtransfer.integrations.vllm.identity import fingerprint_of
+from kvtransfer.integrations.vllm.identity import identify
 from kvtransfer.integrations.vllm.layouts import translate
 from kvtransfer.integrations.vllm.memory import SharedAllocation
 from kvtransfer.integrations.vllm.messages import Introduction, Orders, Report
@@ -74,7 +75,9 @@ class KVTransferConnector(KVConnectorBase_V1, SupportsHMA):
     def register_kv_caches(self, kv_caches: dict[str, Tensor]) -> None:
         config, tp = self._vllm_config, get_tp_group()
         rank = get_pp_group().rank_in_group * tp.world_size + tp.rank_in_group
-        cache = translate(config, self._kv_cache_config, kv_caches, fingerprint_of(config), rank)
+        model = identify(config, self._settings.weights_id)
+        describe = partial(translate, config, self._kv_cache_config, kv_caches, model, rank)
+        cache = describe()
         layout = cache.cache.layout
         self._allocation.share(cache.cache)
         if self._settings.store:
@@ -84,7 +87,14 @@ class KVTransferConnector(KVConnectorBase_V1, SupportsHMA):
         # A pull waits for the GPU only if vLLM zeroes its blocks, or ignores `has_unordered_loads`.
         ordered = hasattr(KVConnectorBase_V1, "has_unordered_loads")
         fence = self._kv_cache_config.needs_kv_cache_zeroing or not ordered
-        self._rank = Rank(config, self._settings, cache, rank, fence_pulls=fence)
+        self._rank = Rank(config, self._settings, cache, describe, rank, fence_pulls=fence)
+
+    def unregister_kv_caches(self) -> None:
+        """vLLM lends an extensible pool's memory to a weight update, and then maps other pages."""
+        self._rank.disconnect()
+
+    def restore_kv_caches(self) -> None:
+        self._rank.reconnect()
 
     def get_handshake_metadata(self) -> Introduction:
         return self._rank.introduce()
@@ -175,8 +185,7 @@ class KVTransferConnector(KVConnectorBase_V1, SupportsHMA):
         return ()
 
     def reset_cache(self) -> bool:
-        if self._scheduler.stored:
-            self._scheduler.stored.stop()
+        self._scheduler.on_reset()
         return True
 
     def get_kv_connector_stats(self) -> Stats | None:

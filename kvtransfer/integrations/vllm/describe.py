@@ -80,6 +80,10 @@ class Describer:
         for request in list(self._silent.values()):
             self._time_first_token(request)
 
+    def on_new_model(self) -> None:
+        self._translator.put([self._describe()])
+        self._reporter.start_over()
+
     def began(self, request: Any) -> None:
         prefills = bool(params_of(request).get("do_remote_decode"))
         name = _name(request)
@@ -141,7 +145,7 @@ class Describer:
         return self._describe().to_proto()
 
     def Watch(self, request: pb.WatchRequest, context: grpc.ServicerContext) -> Iterator[pb.Report]:
-        for report in self._reporter.watch(self._describe(), context, request.caller):
+        for report in self._reporter.watch(self._describe, context, request.caller):
             yield report.to_proto()
 
     def GetHandoffs(self, request: vllm_pb2.VllmCall, context: object) -> vllm_pb2.Handoffs:

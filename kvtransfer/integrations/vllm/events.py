@@ -49,8 +49,14 @@ class Translator:
                     for name in event.block_hashes:
                         self._remove((event.group_idx, name))
                 case "AllBlocksCleared":
-                    for name in list(self._blocks):
-                        self._forget(name)
+                    self._clear()
+                case "WorkerInfo":  # Ours: the model has changed, and with it every key.
+                    self._clear()
+                    self._info = event
+
+    def _clear(self) -> None:
+        for name in list(self._blocks):
+            self._forget(name)
 
     def _store(self, event: Any) -> None:
         """A router cannot know the keys of an image or of what follows it, so they are left out."""

@@ -6,43 +6,148 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from kvtransfer.errors import ConfigError, InvalidRequestError
+from vllm.config.quantization import resolve_quantization_config
+from vllm.transformers_utils.config import get_config
+
+from kvtransfer.errors import InvalidRequestError
+from kvtransfer.integrations.vllm.adapters import Adapters
 from kvtransfer.keys import Prompt
-from kvtransfer.layout.checkpoint import Checkpoint, weights_digest
+from kvtransfer.layout.checkpoint import Checkpoint, find_folder
+from kvtransfer.model.fingerprint import DRAFTER, UNSET, Fields, digest, fields_of
+from kvtransfer.model.weights import changed_error, hash_weights, stamp_weights
+
+_PLAIN_FORMATS = {
+    *("auto", "hf", "safetensors", "fastsafetensors", "instanttensor", "runai_streamer", "dummy")
+}
+"""Loaders that all read the same files. `dummy` reads none, and is marked apart."""
+_SPEED_OPTIONS = {
+    *("enable_multithread_load", "num_threads", "enable_weights_track"),
+    *("concurrency", "memory_limit", "distributed"),
+}
+"""Options of a loader that do not change what it loads."""
+_NO_KV = ("ngram", "ngram_gpu", "suffix", "medusa", "mlp_speculator", "custom_class")
+"""Ways to draft that keep no KV."""
 
 log = logging.getLogger(__name__)
 
 
-def fingerprint_of(config: Any) -> str:
-    """The checkpoint's, and then what vLLM was told to change about it.
+def identify(config: Any, weights_id: str | None = None) -> tuple[str, Fields]:
+    """The fingerprint of the model as vLLM loaded it, and the fields behind it.
 
-    It never equals another engine's, which may order a key's channels differently.
+    It is the checkpoint's, with a tag for what vLLM was told to change, and one for a drafter. So
+    it never equals another engine's, which may order a key's channels differently.
     """
     model = config.model_config
+    checkpoint = Checkpoint.open(model.model, model.revision, weights_id)
+    basic, further = _basic_options(config), _further_options(config)
+    # Stored entries are keyed by the tag, so options that are not in use must leave it as it is.
+    tag = digest([basic, further]) if further else digest(list(basic.values()))[:8]
+    name = f"{checkpoint.fingerprint}+vllm-{tag}"
+    if not (checkpoint.commit or weights_id):
+        _check_loaded(checkpoint.folder, config)
+    if model.model_weights and not weights_id:
+        log.warning(
+            "only their URL identifies these weights; never write others there, or set the "
+            'option "weights_id"'
+        )
+    fields = fields_of(checkpoint.config) | fields_of({k: v for k, v in basic.items() if v})
+    fields |= further
+    if drafter := _drafter(config, weights_id):
+        fields[DRAFTER], own_weights = drafter
+        name += f"+{DRAFTER}-{digest(fields[DRAFTER])}" * own_weights
+    return name, fields
+
+
+def _basic_options(config: Any) -> dict[str, object]:
+    model = config.model_config
     rope = json.dumps(getattr(model.hf_text_config, "rope_parameters", None), default=str)
-    changes = [
-        getattr(model.hf_overrides, "__qualname__", model.hf_overrides),
-        model.quantization,
-        model.disable_sliding_window,
-        model.model_weights,  # Set where `model` is only a copy of the config, as from S3.
-        config.load_config.load_format == "dummy",
-        getattr(model.multimodal_config, "mm_processor_kwargs", None) or None,
-        model.max_model_len if "longrope" in rope else None,  # It chooses the frequencies.
-    ]
-    digest = hashlib.sha256(json.dumps(changes, sort_keys=True, default=str).encode())
-    checkpoint = Checkpoint.open(model.model, model.revision)
-    return f"{checkpoint.fingerprint}+vllm-{digest.hexdigest()[:8]}"
+    return {
+        "--hf-overrides": getattr(model.hf_overrides, "__qualname__", model.hf_overrides),
+        "--quantization": model.quantization,
+        "--disable-sliding-window": model.disable_sliding_window,
+        "--model": model.model_weights,  # Set where `model` is a copy of the config, as from S3.
+        "--load-format=dummy": config.load_config.load_format == "dummy",
+        "--mm-processor-kwargs": getattr(model.multimodal_config, "mm_processor_kwargs", 0) or None,
+        # It chooses the frequencies.
+        "--max-model-len": model.max_model_len if "longrope" in rope else None,
+    }
+
+
+def _further_options(config: Any) -> dict[str, str]:
+    """The rarer options that are in use, and the config's fields that they change."""
+    model, loader = config.model_config, config.load_config
+    extra = loader.model_loader_extra_config
+    extra = {key: extra[key] for key in dict(extra) if key not in _SPEED_OPTIONS}
+    implied = resolve_quantization_config(model.quantization, None)
+    options = {
+        "--load-format": loader.load_format not in _PLAIN_FORMATS and loader.load_format,
+        "--model-loader-extra-config": extra and digest(extra),  # It may hold secrets.
+        "--ignore-patterns": loader.ignore_patterns != ["original/**/*"] and loader.ignore_patterns,
+        "--quantization-config": model.quantization_config != implied and model.quantization_config,
+        "--model-class-overrides": getattr(model, "model_class_overrides", None),
+        "--code-revision": model.code_revision,
+    }
+    return fields_of({name: value for name, value in options.items() if value}) | _changes(model)
+
+
+def _changes(model: Any) -> dict[str, str]:
+    """The fields in which the config that vLLM resolved differs from the checkpoint's.
+
+    Both are resolved anew, since vLLM's models write to their config as they are built.
+    """
+    function = model.hf_overrides if callable(model.hf_overrides) else None
+    if not (model.hf_config_path or function or model.config_format != "auto"):
+        return {}
+    trusted, code, token = model.trust_remote_code, model.code_revision, model.hf_token
+    plain = get_config(model.model, trusted, model.revision, code, token=token)
+    source = model.hf_config_path or model.model, trusted
+    revision = model._hf_config_revision or model.revision
+    resolved = get_config(
+        *source, revision, code, model.config_format, hf_overrides_fn=function, token=token
+    )
+    before, after = fields_of(plain.to_dict()), fields_of(resolved.to_dict())
+    return {name: after.get(name, UNSET) for name, _ in before.items() ^ after.items()}
+
+
+def _drafter(config: Any, weights_id: str | None) -> tuple[str, bool] | None:
+    """A name for the drafter if it keeps KV, and whether it has weights outside the checkpoint."""
+    speculation = config.speculative_config
+    if not (speculation and speculation.draft_model_config) or speculation.method in _NO_KV:
+        return None
+    draft, subfolder = speculation.draft_model_config, getattr(speculation, "subfolder", None) or ""
+    if draft.model == config.model_config.model and not subfolder:
+        return str(speculation.method), False
+    folder, revision = find_folder(draft.model, draft.revision, ["config.json", "params.json"])
+    if not revision:
+        folder /= subfolder
+        files = [path.read_bytes() for path in folder.glob("config.json")]
+        weights = "named" if weights_id else hash_weights(folder)
+        revision = f"local-{weights}-{hashlib.sha256(b''.join(files)).hexdigest()[:16]}"
+        if not weights_id:
+            _check_loaded(folder, config)
+    options = filter(None, [subfolder, draft.quantization])
+    return " ".join([f"{speculation.method}@{revision}", *options]), True
+
+
+def _check_loaded(folder: Path, config: Any) -> None:
+    """Refuse files newer than vLLM's start. It loads them minutes before we can hash them."""
+    started = int(config.instance_id.partition("_")[0])  # When vLLM made its config, in ns.
+    for name, stamp in stamp_weights(folder).items():
+        path = (folder / name).absolute()
+        links = [each.lstat().st_ctime_ns for each in (path, *path.parents) if each.is_symlink()]
+        if max([stamp.ctime, *links]) > started:
+            raise changed_error(path)
 
 
 class Prompts:
-    """A request without a prompt is computed here, and its KV goes nowhere."""
+    """Builds the cache identity of requests. One that has none is never transferred or stored."""
 
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: Any, adapters: Adapters) -> None:
         media = config.model_config.multimodal_config
         # With no cache of its own that needs hashes, vLLM only numbers the images.
         cached = config.cache_config.enable_prefix_caching
         self._hashes_media = not media or cached or media.mm_processor_cache_gb > 0
-        self._adapters: dict[int, tuple[object, str | None]] = {}
+        self._adapters = adapters
         if not self._hashes_media:
             log.warning(
                 "requests with images or audio will be computed here, since vLLM does not hash "
@@ -53,7 +158,7 @@ class Prompts:
         """None unless we can name all that its KV depends on, and it generates something."""
         if request.prompt_embeds is not None or request.resumable or not request.sampling_params:
             return None
-        adapter = self.adapter(request)
+        adapter = self._adapters.name(request.lora_request)
         if adapter is None or (request.mm_features and not self._hashes_media):
             return None
         media = [
@@ -67,32 +172,3 @@ class Prompts:
             return prompt if prompt.digest else None
         except InvalidRequestError:  # Raised in vLLM's scheduler, it would stop the engine.
             return None
-
-    def adapter(self, request: Any) -> str | None:
-        """None once its files have changed: nothing tells us which weights the ranks then hold."""
-        if (lora := request.lora_request) is None:
-            return ""
-        stamp, number = _stamp(Path(lora.lora_path)), lora.lora_int_id
-        if number not in self._adapters:
-            self._adapters[number] = stamp, f"{lora.lora_name}@{_contents(Path(lora.lora_path))}"
-        elif self._adapters[number][0] != stamp:
-            log.warning("adapter %s has changed, so its KV will stay here", lora.lora_name)
-            self._adapters[number] = stamp, None
-        return self._adapters[number][1]
-
-
-def _stamp(folder: Path) -> object:
-    try:
-        files = [path.stat() for path in sorted(folder.glob("adapter_*"))]
-    except OSError:
-        files = []
-    return folder, [(each.st_size, each.st_mtime_ns) for each in files]
-
-
-def _contents(folder: Path) -> str:
-    """A store outlives a retraining in place. But the ranks alone may see the folder."""
-    try:
-        config = (folder / "adapter_config.json").read_bytes()
-        return f"{hashlib.sha256(config).hexdigest()[:16]}-{weights_digest(folder)}"
-    except (OSError, ConfigError):
-        return str(folder)

@@ -16,6 +16,7 @@ from kvtransfer.errors import LayoutError, UnsupportedModelError
 from kvtransfer.integrations.vllm.groups import group_of, specs_of
 from kvtransfer.integrations.vllm.pages import Layer, Piece, pieces_of
 from kvtransfer.layout import Group, KVLayout, Plane, Sharding, Strides
+from kvtransfer.model.fingerprint import Fields
 from kvtransfer.plan.selection import ABSENT
 
 Tables = Sequence[Sequence[int]]
@@ -43,9 +44,13 @@ class Translation:
 
 
 def translate(
-    config: Any, cache_config: Any, views: Mapping[str, Tensor], model: str, rank: int
+    config: Any,
+    cache_config: Any,
+    views: Mapping[str, Tensor],
+    model: tuple[str, Fields],
+    rank: int,
 ) -> Translation:
-    """`model` is the fingerprint. Ranks count as in `Sharding`."""
+    """`model` is the fingerprint and its fields. Ranks count as in `Sharding`."""
     parallel, modules = config.parallel_config, config.compilation_config.static_forward_context
     sharding = Sharding(
         tp=parallel.tensor_parallel_size,
@@ -75,7 +80,8 @@ def translate(
     ours = tuple(replace(each, block_size=each.block_size // split) for each in groups.values())
     whole = 1 if config.model_config.use_mla else total or sharding.tp
     replica, replicas = sharding.replica(rank, whole)
-    layout = KVLayout(model, ours, tuple(planes), replica=replica, replicas=replicas)
+    name, fields = model
+    layout = KVLayout(name, ours, tuple(planes), replica=replica, replicas=replicas, config=fields)
     return Translation(PagedCache(layout, tensors), groups, split)
 
 

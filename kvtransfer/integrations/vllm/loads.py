@@ -13,12 +13,14 @@ from typing import Any
 
 from kvtransfer.client import Handoff
 from kvtransfer.connector import Readers, Receipt
-from kvtransfer.errors import InvalidTicketError, PullCancelledError
+from kvtransfer.errors import InvalidTicketError, ModelMismatchError, PullCancelledError
 from kvtransfer.integrations.vllm.messages import Introduction, Orders, PullOrder, Report
 from kvtransfer.integrations.vllm.metrics import Tally
 from kvtransfer.integrations.vllm.offers import tables_of
 from kvtransfer.integrations.vllm.params import ticket_of
+from kvtransfer.integrations.vllm.prefix_cache import ConvertedBlocks
 from kvtransfer.integrations.vllm.stored import Stored
+from kvtransfer.integrations.vllm.updates import Weights
 from kvtransfer.keys import Prompt
 from kvtransfer.rpc.ticket import Ticket
 from kvtransfer.rpc.trust import Trust
@@ -48,6 +50,8 @@ class Load:
     tokens: range = range(0)
     results: list[Receipt | str] = field(default_factory=list)
     handoff: Handoff = field(default_factory=lambda: Handoff("local"))
+    converted: bool | None = None
+    """Whether any of its KV came in another dtype. None until its cache hits have been checked."""
 
 
 class Loads:
@@ -57,6 +61,7 @@ class Loads:
         self,
         manager: Any,
         ranks: Sequence[Introduction],
+        weights: Weights,
         stored: Stored | None,
         trust: Trust,
         tally: Tally,
@@ -64,6 +69,9 @@ class Loads:
     ) -> None:
         self._manager, self._ranks, self._stored = manager, ranks, stored
         self._trust, self._tally, self._on_handoff = trust, tally, on_handoff
+        self._weights, self._groups = weights, {n: g for r in ranks for n, g in r.groups.items()}
+        sizes = {number: group.block_size * group.ranks for number, group in self._groups.items()}
+        self._converted = ConvertedBlocks(manager, sizes)
         self._loads: dict[str, Load] = {}
         self._leaders: dict[Ticket, Load] = {}
         self._waiting: set[Load] = set()
@@ -71,6 +79,7 @@ class Loads:
         """Until every rank has reported, which may be after the request has ended."""
         self._pulls: list[PullOrder] = []
         self._releases: list[Ticket] = []
+        self._mismatches: list[tuple[str, Ticket]] = []
 
     def __getitem__(self, request_id: str) -> Load:
         return self._loads[request_id]
@@ -84,9 +93,14 @@ class Loads:
             load.given = ticket  # Even a wrong one goes back when the request ends.
             if request.abort_immediately:  # vLLM's way to say that it refused the real request.
                 return
-            ticket.check_matches(self._ranks[0].layout.model, prompt.digest if prompt else b"")
+            ticket.check_matches(self._weights.model, prompt.digest if prompt else b"")
         except InvalidTicketError as error:
-            log.warning("request %s got no KV (%s): %s", request.request_id, error.reason, error)
+            if isinstance(error, ModelMismatchError) and load.given:
+                self._mismatches.append((request.request_id, load.given))
+            else:
+                log.warning(
+                    "request %s got no KV (%s): %s", request.request_id, error.reason, error
+                )
             self._tally.count("pull_failures", error.reason)
             self._say(load, Handoff("recomputed"))
             return
@@ -118,6 +132,8 @@ class Loads:
     def start(self, request_id: str, blocks: Any, tokens: int) -> None:
         """vLLM has admitted the request, to load `tokens` tokens. That may be none after all."""
         load = self._loads[request_id]
+        if not load.request.num_computed_tokens:  # Or it is back from a pull, with those blocks.
+            load.converted = None
         if not (tokens and load.ticket and load.prompt):
             if load.ticket and not load.tokens and not load.stored:
                 self._say(load, Handoff("disaggregated"))
@@ -130,6 +146,22 @@ class Loads:
         self._pulls.append(PullOrder(request_id, *order))
         self._waiting.remove(load)
         load.ticket = None
+
+    def writing(self, load: Load, start: int, converted: bool = False) -> None:
+        """A step or a pull writes the request's KV from token `start` on."""
+        request_id = load.request.request_id
+        if load.converted is None:
+            load.converted = self._converted.among_hits(request_id, start)
+        load.converted |= converted
+        self._converted.mark(request_id, start, load.converted)
+
+    def forget_running(self) -> list[Any]:
+        """Keep the KV that requests hold now from being offered or stored. Returns those."""
+        running = [load for load in self._loads.values() if load.request.num_computed_tokens]
+        for load in running:
+            load.prompt = None
+            self._let_go(load)
+        return [load.request for load in running]
 
     def remove(self, request_id: str) -> Load:
         load = self._loads.pop(request_id)
@@ -147,6 +179,7 @@ class Loads:
 
     def order(self, orders: Orders) -> None:
         orders.pulls, self._pulls, now = self._pulls, [], time.monotonic()
+        orders.mismatches, self._mismatches = self._mismatches, []
         while self._releases:
             orders.releases.append(self._releases.pop())
         for load in self._waiting:
@@ -203,8 +236,7 @@ class Loads:
         if self._stored and load.stored:
             handoff = replace(handoff, route=load.handoff.route, transport="store")
             self._stored.count("loaded_tokens", handoff.tokens)
-        if self._stored and any(receipt.converted for receipt in receipts):
-            self._stored.stop_saving()
+        self.writing(load, load.tokens.start, any(receipt.converted for receipt in receipts))
         load.may_ask = False
         self._keep_partial_blocks_private(load)
         self._tally.pulled(handoff)
@@ -216,7 +248,7 @@ class Loads:
         It would cache those blocks as whole, and a shorter prompt's window would read the gap.
         """
         rows, partial = self._manager.get_blocks(load.request.request_id).blocks, set[int]()
-        for number, group in {n: g for rank in self._ranks for n, g in rank.groups.items()}.items():
+        for number, group in self._groups.items():
             start, size = load.tokens.start, group.block_size * group.ranks
             first = group.live(start, load.tokens.stop).start
             unfilled = rows[number][start // size : -(-first // size)]

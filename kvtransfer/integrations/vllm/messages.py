@@ -47,11 +47,15 @@ class PullOrder:
 
 @dataclass
 class Orders(KVConnectorMetadata):
+    model: str = ""
+    """The fingerprint of the weights that this step runs on."""
     offers: list[OfferOrder] = field(default_factory=list)
     revocations: list[bytes] = field(default_factory=list)
     pulls: list[PullOrder] = field(default_factory=list)
     renewals: list[Ticket] = field(default_factory=list)
     releases: list[Ticket] = field(default_factory=list)
+    mismatches: list[tuple[str, Ticket]] = field(default_factory=list)
+    """Requests whose tickets are for another model. A rank finds out what differs, and logs it."""
 
 
 @dataclass
@@ -63,6 +67,8 @@ class Report(KVConnectorWorkerMetadata):
     """Each lease, and how it ended."""
     pulled: list[tuple[str, Receipt | str]] = field(default_factory=list)
     """Each request, and its receipt or its error's reason."""
+    sources: list[tuple[int, Source]] = field(default_factory=list)
+    """Each rank whose connector has started anew, and its part of later tickets."""
     fallbacks: Counter[str] = field(default_factory=Counter)
 
     def aggregate(self, other: "Report") -> "Report":

@@ -12,6 +12,7 @@ from typing import Any
 from kvtransfer.integrations.vllm.layouts import Tables
 from kvtransfer.integrations.vllm.messages import Introduction, OfferOrder, Orders, Report
 from kvtransfer.integrations.vllm.metrics import Tally
+from kvtransfer.integrations.vllm.updates import Weights
 from kvtransfer.keys import Prompt
 from kvtransfer.plan.selection import ABSENT
 from kvtransfer.rpc.ticket import Ticket
@@ -34,10 +35,14 @@ class _Lease:
 
 class Offers:
     def __init__(
-        self, manager: Any, ranks: Sequence[Introduction], trust: Trust, tally: Tally
+        self,
+        manager: Any,
+        ranks: Sequence[Introduction],
+        weights: Weights,
+        trust: Trust,
+        tally: Tally,
     ) -> None:
-        self._manager, self._trust, self._tally = manager, trust, tally
-        self._model = ranks[0].layout.model
+        self._manager, self._weights, self._trust, self._tally = manager, weights, trust, tally
         self._sources = [rank.source for rank in ranks if rank.source]
         self._leases: dict[bytes, _Lease] = {}
         self._orders: list[OfferOrder] = []
@@ -52,7 +57,9 @@ class Offers:
         """The ticket is good once every rank has run the next orders, and `on_open` hears that."""
         lease, blocks = secrets.token_bytes(16), self._manager.get_blocks(request_id)
         sources = tuple(replace(source, lease=lease) for source in self._sources)
-        ticket = Ticket(self._model, prompt.digest, len(prompt), sources).signed(self._trust)
+        ticket = Ticket(self._weights.model, prompt.digest, len(prompt), sources).signed(
+            self._trust
+        )
         pinned = [block for row in blocks.blocks for block in row if not block.is_null]
         self._manager.block_pool.touch(pinned)
         self._leases[lease] = _Lease(ticket, pinned, on_open)
@@ -70,6 +77,8 @@ class Offers:
             orders.revocations.append(self._revocations.pop())
 
     def hear(self, report: Report) -> None:
+        for rank, source in report.sources:
+            self._sources[rank] = source
         for name in report.opened:
             lease = self._leases[name]
             lease.opened += 1

@@ -1,9 +1,11 @@
 """The half in each rank: it carries out the scheduler's orders on a Connector, and never waits."""
 
 import logging
+import secrets
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransferResults
@@ -14,26 +16,40 @@ from kvtransfer.errors import KVTransferError
 from kvtransfer.integrations.vllm.layouts import Translation
 from kvtransfer.integrations.vllm.messages import Introduction, Orders, Report
 from kvtransfer.integrations.vllm.settings import Settings
+from kvtransfer.rpc.ticket import Ticket
 
 _RENEWALS = 1024
 """At once, so that a silent source keeps no other's waiting. Threads are started as needed."""
+_NOT_CONNECTORS = {"host", "advertise_host", "store", "store_timeout", "weights_id", "adapter_ids"}
 
 log = logging.getLogger(__name__)
 
 
 class Rank:
+    """`describe` translates the cache again, as it is now."""
+
     def __init__(
-        self, config: Any, settings: Settings, cache: Translation, rank: int, fence_pulls: bool
+        self,
+        config: Any,
+        settings: Settings,
+        cache: Translation,
+        describe: Callable[[], Translation],
+        rank: int,
+        fence_pulls: bool,
     ) -> None:
-        self._cache, self._rank, address = cache, rank, settings.address(config, rank)
-        self._connector = HostedConnector(
+        self._cache, self._describe, self._rank = cache, describe, rank
+        address = settings.address(config, rank)
+        self._connect = partial(
+            HostedConnector,
             cache.cache,
             listen=str(address) if settings.offers(config.kv_transfer_config) else None,
             advertise_host=settings.advertised(config),
             data_port=address.port + 1,
             fence_pulls=fence_pulls,
-            **settings.model_dump(exclude={"host", "advertise_host", "store", "store_timeout"}),
+            **settings.model_dump(exclude=_NOT_CONNECTORS),
         )
+        self._connector, self._connected = self._connect(), True
+        self._model = cache.cache.layout.model
         self._offers: dict[bytes, Offer] = {}
         self._pulls: dict[str, Pull] = {}
         self._refused: dict[str, KVTransferError] = {}
@@ -46,6 +62,8 @@ class Rank:
     def begin(self, orders: Orders) -> None:
         """All but the offers, which may be of tokens that this step has yet to compute."""
         self._orders = orders
+        if orders.model != self._model:
+            self._rename(orders.model)
         for order in orders.pulls:
             try:
                 self._pulls[order.request_id] = self._connector.pull(
@@ -65,6 +83,24 @@ class Rank:
                 self._renewals.submit(self._connector.renew, ticket)
             for ticket in orders.releases:
                 self._connector.release(ticket)
+            for mismatch in orders.mismatches:
+                self._renewals.submit(self._explain, *mismatch)
+
+    def _rename(self, model: str) -> None:
+        """The weights have changed. A quantised cache's scales are among them."""
+        self._model = model
+        for pull in self._pulls.values():
+            pull.cancel()
+        if self._describe().cache.layout.planes != self._cache.cache.layout.planes:
+            log.error("the update changed the cache's scales, so no KV can move; restart vLLM")
+            model = f"{model}+rescaled-{secrets.token_hex(8)}"
+        self._connector.rename(model)
+
+    def _explain(self, request_id: str, ticket: Ticket) -> None:
+        try:
+            self._connector.check_model(ticket)
+        except KVTransferError as error:
+            log.warning("request %s got no KV (%s): %s", request_id, error.reason, error)
 
     def offer(self) -> None:
         """Call it once all of the step's writes are queued, for the offers wait for those."""
@@ -113,6 +149,18 @@ class Rank:
             report.fallbacks = Counter(self._connector.fallbacks) - self._fallbacks
             self._fallbacks += report.fallbacks
         return report if any(vars(report).values()) else None
+
+    def disconnect(self) -> None:
+        """End every registration of the pool, here and in the peers."""
+        self._connected = False
+        self._connector.close()
+
+    def reconnect(self) -> None:
+        if not self._connected:
+            self._connector, self._connected, self._model = self._connect(), True, ""
+            self._fallbacks.clear()
+            if source := self._connector.source:
+                self._report.sources.append((self._rank, source))
 
     def close(self) -> None:
         self._renewals.shutdown(wait=False)

@@ -11,6 +11,9 @@ from vllm.v1.request import RequestStatus
 
 from kvtransfer.client import WorkerInfo
 from kvtransfer.client.forgiving import COUNTS
+from kvtransfer.errors import ConfigError
+from kvtransfer.integrations.vllm import updates
+from kvtransfer.integrations.vllm.adapters import Adapters
 from kvtransfer.integrations.vllm.describe import Describer
 from kvtransfer.integrations.vllm.identity import Prompts
 from kvtransfer.integrations.vllm.loads import Load, Loads
@@ -18,10 +21,14 @@ from kvtransfer.integrations.vllm.messages import Introduction, Orders, Report
 from kvtransfer.integrations.vllm.metrics import Tally
 from kvtransfer.integrations.vllm.offers import Offers
 from kvtransfer.integrations.vllm.params import params_of, reply
+from kvtransfer.integrations.vllm.prefix_cache import drop_cached
 from kvtransfer.integrations.vllm.settings import Settings
 from kvtransfer.integrations.vllm.startup import warn_of_costs
 from kvtransfer.integrations.vllm.stored import Stored
+from kvtransfer.keys import Prompt
+from kvtransfer.layout import KVLayout
 from kvtransfer.layout.canonical import ENTRY_TOKENS
+from kvtransfer.model.fingerprint import Side, difference
 from kvtransfer.rpc.ticket import Ticket
 from kvtransfer.rpc.trust import Trust
 
@@ -39,15 +46,21 @@ class Scheduler:
         self._config, self._settings, self._pool = config, settings, manager.block_pool
         self._layouts, self._incarnation = [rank.layout for rank in ranks], secrets.token_hex(16)
         self._role, trust = _ROLES[config.kv_transfer_config.kv_role], Trust.from_environment()
-        self._prompts, self._requests, self._computed = Prompts(config), 0, 0
+        _check_one_model(self._layouts)
+        self._manager, self._weights = manager, updates.Weights(self._layouts[0].model)
+        self._adapters, self._gets_names = Adapters(settings.adapter_ids), False
+        self._prompts, self._requests, self._computed = Prompts(config, self._adapters), 0, 0
         self._tickets: dict[str, Ticket | None] = {}
         """Of the requests that another instance will decode."""
         self.tally, self.stored = Tally(), None
         if store := settings.store:
             self.stored = Stored(store, settings.store_timeout, self._layouts, trust, self.tally)
-        self.offers = Offers(manager, ranks, trust, self.tally)
+        self.offers = Offers(manager, ranks, self._weights, trust, self.tally)
         self.describer = Describer(settings.address(config), trust, self._describe, self._pool)
-        self.loads = Loads(manager, ranks, self.stored, trust, self.tally, self.describer.arrived)
+        self.loads = Loads(
+            manager, ranks, self._weights, self.stored, trust, self.tally, self.describer.arrived
+        )
+        self._stop_listening = updates.listen(manager, self)
         warn_of_costs(config, settings)
         pulls = self._role != "prefill" or store
         if pulls and config.kv_transfer_config.kv_load_failure_policy != "recompute":
@@ -70,15 +83,18 @@ class Scheduler:
         running = step.scheduled_cached_reqs
         computed = dict(zip(running.req_ids, running.num_computed_tokens, strict=True))
         computed |= {new.req_id: new.num_computed_tokens for new in step.scheduled_new_reqs}
-        for request_id, before in computed.items():
-            load, scheduled = self.loads[request_id], step.num_scheduled_tokens[request_id]
+        # In vLLM's order, since a request may hit blocks that an earlier one of this step writes.
+        for request_id, scheduled in step.num_scheduled_tokens.items():
+            load, before = self.loads[request_id], computed[request_id]
+            self.loads.writing(load, before)
             left = max(load.request.num_prompt_tokens - before, 0)
             self._computed += min(left, scheduled)
-            if 0 < left <= scheduled and request_id in self._tickets and load.prompt:
+            if 0 < left <= scheduled and request_id in self._tickets:
                 if earlier := self._tickets[request_id]:  # It was preempted since.
                     self.offers.revoke(earlier)
-                self._tickets[request_id] = self.offers.open(request_id, load.prompt)
-        orders = Orders()
+                prompt = self._shareable(load)
+                self._tickets[request_id] = self.offers.open(request_id, prompt) if prompt else None
+        orders = Orders(self._weights.model)
         self.offers.order(orders)
         self.loads.order(orders)
         return orders
@@ -103,7 +119,46 @@ class Scheduler:
         self.describer.ended(request)
         return reply(load.handoff, ticket)
 
+    def on_weights_update(self) -> None:
+        self._weights.update()
+        self._follow_weights()
+
+    def on_weights_name(self, version: str) -> None:
+        self._gets_names = True
+        self._weights.name(version)
+        self._follow_weights()
+
+    def on_adapter_load(self, lora: Any) -> None:
+        if self._adapters.on_load(lora):
+            drop_cached(self._manager, self.loads.forget_running())
+
+    def on_reset(self) -> None:
+        """A reset of external caches may stand for an update that we could not see."""
+        if self.stored and not self._gets_names:
+            log.warning(
+                "vLLM has reset its caches, so the store is not used until the weights are named "
+                "through /update_weight_version"
+            )
+            self.stored.use(None)
+
+    def _follow_weights(self) -> None:
+        """Whatever KV the instance holds is of other weights than the new fingerprint's."""
+        model = self._weights.model
+        if self.stored:
+            self.stored.use(model if self._weights.is_named else None)
+        if model != self._layouts[0].model:
+            drop_cached(self._manager, self.loads.forget_running())
+            self._layouts = [replace(layout, model=model) for layout in self._layouts]
+            self.describer.on_new_model()
+
+    def _shareable(self, load: Load) -> Prompt | None:
+        """The request's prompt, if its KV is what any instance with this fingerprint computes."""
+        prompt, lora = load.prompt, load.request.lora_request
+        exact = prompt and self._weights.is_named and not load.converted
+        return prompt if prompt and exact and self._adapters.name(lora) == prompt.adapter else None
+
     def close(self) -> None:
+        self._stop_listening()
         self.describer.close()
         if self.stored:
             self.stored.close()
@@ -113,10 +168,10 @@ class Scheduler:
         request = load.request
         settled = request.num_computed_tokens - request.num_in_flight_tokens
         tokens = min(settled, request.num_tokens - 1) // ENTRY_TOKENS * ENTRY_TOKENS
-        if not (self.stored and load.prompt and tokens > load.stored):
+        if not (self.stored and tokens > load.stored):
             return
-        if self._prompts.adapter(request) == load.prompt.adapter and self.stored.takes():
-            prompt = replace(load.prompt, tokens=request.all_token_ids[:tokens])
+        if (prompt := self._shareable(load)) and self.stored.takes():
+            prompt = replace(prompt, tokens=request.all_token_ids[:tokens])
             put = partial(self.stored.start_put, prompt, load.stored, self.offers.revoke)
             self.offers.open(request.request_id, prompt, on_open=put)
 
@@ -141,4 +196,16 @@ class Scheduler:
             max_requests=max(2 * self._config.scheduler_config.max_num_seqs, _FEWEST_REQUESTS),
             allow_lossy=self._settings.allow_lossy,
             store=stored if self.stored else {},
+        )
+
+
+def _check_one_model(layouts: Sequence[KVLayout]) -> None:
+    """Each rank reads the files on its own node."""
+    first, *others = (
+        Side(f"on rank {n}", each.model, each.config) for n, each in enumerate(layouts)
+    )
+    if other := next((each for each in others if each.model != first.model), None):
+        raise ConfigError(
+            f"the model {other.where} is not the one {first.where}: {difference(other, first)}; "
+            "give every node the same files, or pin a hub name with --revision"
         )

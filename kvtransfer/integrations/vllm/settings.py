@@ -3,10 +3,11 @@
 import os
 from typing import Any, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, Json, ValidationError
 from vllm.utils.network_utils import get_ip
 
 from kvtransfer.errors import ConfigError
+from kvtransfer.model.fingerprint import check_weights_id
 from kvtransfer.rpc.channel import PEER_TIMEOUT
 from kvtransfer.rpc.trust import Address
 
@@ -29,6 +30,8 @@ class Settings(BaseModel):
     peer_timeout: float = PEER_TIMEOUT
     lease_ttl: float = 30.0
     """Nobody renews a lease while decode's API server fetches and prepares a request's media."""
+    weights_id: str | None = None
+    adapter_ids: dict[str, str] | Json[dict[str, str]] = {}
     store: str | None = None
     store_timeout: float = Field(5.0, gt=0, lt=1e6)
 
@@ -49,6 +52,7 @@ class Settings(BaseModel):
                 f"option {problem['loc'][0]} of kv_connector_extra_config: {problem['msg']}; "
                 f"the options are {', '.join(cls.model_fields)}"
             ) from None
+        check_weights_id(settings.weights_id, "option weights_id")
         if settings.store:
             Address.parse(settings.store)
         return settings

@@ -74,7 +74,7 @@ class ConnectorServicer(object):
     """
 
     def Describe(self, request, context):
-        """Constant for an incarnation.
+        """Constant for an incarnation, but for the layout's model, which follows an engine's weights.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -24,17 +24,21 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ekvtransfer/rpc/v1/layout.proto\x12\rkvtransfer.v1\"\x86\x01\n\x06Layout\x12\r\n\x05model\x18\x01 \x01(\t\x12$\n\x06groups\x18\x02 \x03(\x0b\x32\x14.kvtransfer.v1.Group\x12$\n\x06planes\x18\x03 \x03(\x0b\x32\x14.kvtransfer.v1.Plane\x12\x0f\n\x07replica\x18\x04 \x01(\r\x12\x10\n\x08replicas\x18\x05 \x01(\r\"{\n\x05Group\x12\x12\n\nblock_size\x18\x01 \x01(\r\x12\x12\n\ninterleave\x18\x02 \x01(\r\x12\r\n\x05ranks\x18\x03 \x01(\r\x12\x0c\n\x04rank\x18\x04 \x01(\r\x12\x13\n\x06window\x18\x05 \x01(\rH\x00\x88\x01\x01\x12\r\n\x05state\x18\x06 \x01(\x08\x42\t\n\x07_window\"\x92\x02\n\x05Plane\x12\r\n\x05layer\x18\x01 \x01(\r\x12\x0c\n\x04part\x18\x02 \x01(\t\x12\r\n\x05\x64type\x18\x03 \x01(\t\x12\r\n\x05scale\x18\x04 \x01(\x01\x12\x12\n\nhead_start\x18\x05 \x01(\r\x12\x11\n\thead_stop\x18\x06 \x01(\r\x12\x10\n\x08\x63hannels\x18\x07 \x01(\r\x12\r\n\x05group\x18\x08 \x01(\r\x12\x0e\n\x06tensor\x18\t \x01(\r\x12\x0e\n\x06offset\x18\n \x01(\x04\x12\x14\n\x0c\x62lock_stride\x18\x0b \x01(\x04\x12\x13\n\x0bslot_stride\x18\x0c \x01(\x04\x12\x13\n\x0bhead_stride\x18\r \x01(\x04\x12\x16\n\x0e\x63hannel_stride\x18\x0e \x01(\x04\x12\x0e\n\x06opaque\x18\x0f \x01(\tb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ekvtransfer/rpc/v1/layout.proto\x12\rkvtransfer.v1\"\xe8\x01\n\x06Layout\x12\r\n\x05model\x18\x01 \x01(\t\x12$\n\x06groups\x18\x02 \x03(\x0b\x32\x14.kvtransfer.v1.Group\x12$\n\x06planes\x18\x03 \x03(\x0b\x32\x14.kvtransfer.v1.Plane\x12\x0f\n\x07replica\x18\x04 \x01(\r\x12\x10\n\x08replicas\x18\x05 \x01(\r\x12\x31\n\x06\x63onfig\x18\x06 \x03(\x0b\x32!.kvtransfer.v1.Layout.ConfigEntry\x1a-\n\x0b\x43onfigEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"{\n\x05Group\x12\x12\n\nblock_size\x18\x01 \x01(\r\x12\x12\n\ninterleave\x18\x02 \x01(\r\x12\r\n\x05ranks\x18\x03 \x01(\r\x12\x0c\n\x04rank\x18\x04 \x01(\r\x12\x13\n\x06window\x18\x05 \x01(\rH\x00\x88\x01\x01\x12\r\n\x05state\x18\x06 \x01(\x08\x42\t\n\x07_window\"\x92\x02\n\x05Plane\x12\r\n\x05layer\x18\x01 \x01(\r\x12\x0c\n\x04part\x18\x02 \x01(\t\x12\r\n\x05\x64type\x18\x03 \x01(\t\x12\r\n\x05scale\x18\x04 \x01(\x01\x12\x12\n\nhead_start\x18\x05 \x01(\r\x12\x11\n\thead_stop\x18\x06 \x01(\r\x12\x10\n\x08\x63hannels\x18\x07 \x01(\r\x12\r\n\x05group\x18\x08 \x01(\r\x12\x0e\n\x06tensor\x18\t \x01(\r\x12\x0e\n\x06offset\x18\n \x01(\x04\x12\x14\n\x0c\x62lock_stride\x18\x0b \x01(\x04\x12\x13\n\x0bslot_stride\x18\x0c \x01(\x04\x12\x13\n\x0bhead_stride\x18\r \x01(\x04\x12\x16\n\x0e\x63hannel_stride\x18\x0e \x01(\x04\x12\x0e\n\x06opaque\x18\x0f \x01(\tb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'kvtransfer.rpc.v1.layout_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
+  _globals['_LAYOUT_CONFIGENTRY']._loaded_options = None
+  _globals['_LAYOUT_CONFIGENTRY']._serialized_options = b'8\001'
   _globals['_LAYOUT']._serialized_start=50
-  _globals['_LAYOUT']._serialized_end=184
-  _globals['_GROUP']._serialized_start=186
-  _globals['_GROUP']._serialized_end=309
-  _globals['_PLANE']._serialized_start=312
-  _globals['_PLANE']._serialized_end=586
+  _globals['_LAYOUT']._serialized_end=282
+  _globals['_LAYOUT_CONFIGENTRY']._serialized_start=237
+  _globals['_LAYOUT_CONFIGENTRY']._serialized_end=282
+  _globals['_GROUP']._serialized_start=284
+  _globals['_GROUP']._serialized_end=407
+  _globals['_PLANE']._serialized_start=410
+  _globals['_PLANE']._serialized_end=684
 # @@protoc_insertion_point(module_scope)

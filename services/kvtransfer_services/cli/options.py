@@ -28,6 +28,9 @@ Json = Annotated[bool, typer.Option("--json", help="Print one JSON object, and n
 _NOT_OPTIONS = ("role", "token")
 _HELP = {
     "model": "A Hugging Face name or a folder.",
+    "revision": "The branch, tag or commit of a Hugging Face name. A commit pins the weights.",
+    "weights_id": "Your name for these weights, in place of a commit or a hash of the folder.",
+    "served_model_name": "The name that clients ask for, in place of --model. It can repeat.",
     "host": "The address to listen on. Beyond loopback, needs KVTRANSFER_TOKEN or --insecure.",
     "port": "The port to listen on; 0 picks a free one.",
     "advertise_host": "The host by which other workers reach this one, if it is not --host.",
@@ -85,6 +88,8 @@ _HELP = {
     "prompt": "What to ask. By default, a question about a page of text.",
     "max_tokens": "The most tokens of the answer.",
 }
+
+Revision = Annotated[str | None, typer.Option(help=_HELP["revision"])]
 
 
 def variable(name: str) -> str:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from kvtransfer.errors import ConfigError, IncompatibleLayoutsError
-from kvtransfer_services.cli.options import Json
+from kvtransfer_services.cli.options import Json, Revision
 
 if TYPE_CHECKING:
     from kvtransfer_services.preview.survey import Read
@@ -19,6 +19,7 @@ _SPEC = "key=value,... over tp, pp, dcp, interleave, block, order and dtype."
 
 def plan(
     model: Annotated[str, typer.Option(help="A Hugging Face name, a folder or a config.json.")],
+    revision: Revision = None,
     source: Annotated[str, typer.Option("--from", metavar="SPEC", help=f"Prefill: {_SPEC}")] = "",
     destination: Annotated[str, typer.Option("--to", metavar="SPEC", help="Decode, alike.")] = "",
     tokens: Annotated[int, typer.Option(min=1, max=1 << 24, help="The prompt's length.")] = 4096,
@@ -38,7 +39,7 @@ def plan(
 
     if not 0 < link_speed < float("inf"):
         raise ConfigError(f"--link-speed is {link_speed}; it must be above 0")
-    checkpoint = Checkpoint.open(model)
+    checkpoint = Checkpoint.open(model, revision, weights_id="unread")  # No plan depends on them.
     sides = layouts_of(checkpoint, source, "--from"), layouts_of(checkpoint, destination, "--to")
     try:
         reads = survey(*sides, tokens, allow_lossy)

@@ -18,8 +18,8 @@ if TYPE_CHECKING:
 
 _TIERS = ("memory", "disk", "disk_size", "backend")
 _DEMO = (
-    *("model", "device", "dtype", "block_size", "num_blocks", "max_model_len", "load_format"),
-    *("threads", "transport"),
+    *("model", "revision", "weights_id", "device", "dtype", "block_size", "num_blocks"),
+    *("max_model_len", "load_format", "threads", "transport"),
 )
 _LOGS = option("log_format", logs.Format, "text"), option("log_level", logs.Level, "info")
 _WORKER = (*options_of(WorkerSettings), *_LOGS)
@@ -102,7 +102,8 @@ def demo(prompt: str | None, max_tokens: int, **values: Any) -> None:
     from kvtransfer_services.cli.demo import show
 
     worker = _local_worker(values)
-    front = RouterSettings(model=worker.model, port=0, min_remote_tokens=0, trust=worker.trust)
+    named = {"model": worker.model, "revision": worker.revision}
+    front = settings_from(RouterSettings, named, port=0, min_remote_tokens=0, trust=worker.trust)
     show(Blueprint(front, worker), prompt, max_tokens)
 
 

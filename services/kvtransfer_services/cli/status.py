@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 _EVERY_SECONDS = 1.0
 _STYLES = {"ready": "green", "draining": "yellow", "unreachable": "red", "incompatible": "red"}
+_STYLES |= {"disaggregated": "green", "decode-only": "yellow", "waiting": "yellow"}
 
 
 def status(
@@ -73,21 +74,31 @@ def _view(seen: dict[str, Any]) -> "RenderableType":
     from rich.text import Text
 
     table, reasons = Table(box=None, header_style="dim", pad_edge=False), []
-    for name in ("role", "address", "state"):
+    for name in ("role", "address", "state", "group"):
         table.add_column(name, overflow="fold")
     for name in ("blocks", "leases", "running", "served"):
         table.add_column(name, justify="right", no_wrap=True)
+    groups = seen.get("groups", [])  # The first release's router has none.
+    numbers = {group["fingerprint"]: str(number) for number, group in enumerate(groups, 1)}
     for worker in seen["workers"]:
-        style, cells = _STYLES.get(worker["state"], "dim"), []
+        style, cells = _STYLES.get(worker["state"], "dim"), [numbers.get(worker["fingerprint"], "")]
         if worker["blocks_total"] is not None:
-            cells = [f"{worker['blocks_in_use']:,} of {worker['blocks_total']:,}"]
+            cells += [f"{worker['blocks_in_use']:,} of {worker['blocks_total']:,}"]
             cells += [f"{worker[name]:,}" for name in ("leases", "requests", "requests_total")]
         table.add_row(worker["role"], Text(worker["address"]), Text(worker["state"], style), *cells)
         if worker["reason"]:
             reasons.append(Text(f"{worker['address']}: {worker['reason']}", style))
-    return Group(
-        Text(seen["model"], "bold"), "", table, *reasons, "", Text(_latest(seen["requests"]))
-    )
+    lines = [
+        Text.assemble(
+            f"Group {numbers[group['fingerprint']]}: ",
+            (group["state"], _STYLES[group["state"]]),
+            f", {len(group['prefill'])} prefill and {len(group['decode'])} decode, ",
+            (group["fingerprint"], "dim"),
+        )
+        for group in groups
+    ]
+    latest = Text(_latest(seen["requests"]))
+    return Group(Text(seen["model"], "bold"), *lines, "", table, *reasons, "", latest)
 
 
 def _latest(requests: list[dict[str, Any]]) -> str:

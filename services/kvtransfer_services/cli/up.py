@@ -6,6 +6,7 @@ import signal
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 
 from rich.console import Console
 from rich.live import Live
@@ -49,7 +50,10 @@ def running(blueprint: Blueprint, console: Console, follow_logs: bool = False) -
     console.print(Text.assemble("Starting ", (router.model, "bold")))
     # Nothing needs cleaning up yet, and an exception would wait for the download's threads.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
-    download(router.model, weights=blueprint.worker.load_format != "dummy")
+    commit = download(router.model, blueprint.worker.load_format != "dummy", router.revision)
+    # Every child gets that commit, even if the branch moves while they start.
+    worker = replace(blueprint.worker, revision=commit)
+    blueprint = replace(blueprint, router=replace(router, revision=commit), worker=worker)
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
     progress = _Progress(console, blueprint)
@@ -62,13 +66,13 @@ def running(blueprint: Blueprint, console: Console, follow_logs: bool = False) -
             progress.threshold = logging.CRITICAL
 
 
-def download(model: str, weights: bool) -> None:
-    """Once and with the hub's progress bars, rather than unseen in every child."""
+def download(model: str, weights: bool, revision: str | None = None) -> str | None:
+    """Fetch a hub model once, with progress bars, for all the children. Returns its commit."""
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
-    checkpoint = Checkpoint.open(model)
+    checkpoint = Checkpoint.open(model, revision)
     if checkpoint.commit is None:
-        return
+        return None
     patterns = [*TOKENIZER_FILES, *([_WEIGHT_FILES] if weights else [])]
     if weights and not any(checkpoint.folder.glob(_WEIGHT_FILES)):
         from kvtransfer_services.engine.models.config import ModelConfig
@@ -79,6 +83,7 @@ def download(model: str, weights: bool) -> None:
     else:
         with disable_progress_bars():
             checkpoint.download(patterns)
+    return checkpoint.commit
 
 
 class _Progress:
@@ -142,6 +147,6 @@ class _Progress:
 def _states(cluster: Cluster) -> dict[str, str]:
     workers = cluster.client.workers()
     for worker in workers:
-        if worker["state"] == "incompatible":
+        if worker["state"] in ("incompatible", "waiting"):
             raise ConfigError(f"the {worker['role']} worker cannot serve: {worker['reason']}")
     return {worker["address"]: worker["state"] for worker in workers}

@@ -18,6 +18,8 @@ class BlockPool:
         # The prefix cache. Only `publish` adds to it, and only `_evict` takes from it.
         self._block_of: dict[bytes, int] = {}
         self._key_of: dict[int, bytes] = {}
+        self.converted: set[int] = set()
+        """Published blocks whose KV came in another dtype, or was computed from such KV."""
         self.listener: Callable[[bytes, bool], None] = lambda key, stored: None
         """Hears each key that enters the prefix cache, or leaves it."""
 
@@ -44,10 +46,12 @@ class BlockPool:
         table.extend(self._use(self._evict()) for _ in range(needed))
         return True
 
-    def publish(self, key: bytes, block: int) -> None:
+    def publish(self, key: bytes, block: int, converted: bool = False) -> None:
         """Of two requests that computed one prefix side by side, the first one's block is kept."""
         if key not in self._block_of:
             self._block_of[key], self._key_of[block] = block, key
+            if converted:
+                self.converted.add(block)
             self.listener(key, True)
 
     def release(self, table: list[int]) -> None:
@@ -70,5 +74,6 @@ class BlockPool:
         block = next(iter(self._idle))
         if (key := self._key_of.pop(block, None)) is not None:
             del self._block_of[key]
+            self.converted.discard(block)
             self.listener(key, False)
         return block

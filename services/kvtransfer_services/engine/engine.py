@@ -175,8 +175,11 @@ class Engine:
         self.scheduler.hold(request)
         job.post(Reserved(tuple(request.blocks), request.computed))
 
-    def _resume(self, request: Request, added: int, on_layer: OnLayer | None) -> None:
+    def _resume(
+        self, request: Request, added: int, on_layer: OnLayer | None, converted: bool = False
+    ) -> None:
         request.computed += added
+        request.converted |= converted
         request.paused, request.on_layer = False, on_layer
 
     def _remove(self, requests: list[Request]) -> None:

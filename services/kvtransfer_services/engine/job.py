@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from queue import Empty, SimpleQueue
+from typing import Protocol
 
 from kvtransfer.client import Logprobs, Step
 from kvtransfer.errors import KVTransferError
@@ -30,10 +31,14 @@ class Computed:
 Event = Reserved | Computed | Step
 
 
+class Resume(Protocol):
+    def __call__(self, added: int, on_layer: OnLayer | None, converted: bool = False, /) -> None:
+        """Start a paused job. `added` tokens follow the cached ones, perhaps from another dtype."""
+
+
 @dataclass(frozen=True)
 class Job:
-    resume: Callable[[int, OnLayer | None], None]
-    """Start a paused job, given how many tokens were added to the cached ones, and who listens."""
+    resume: Resume
     close: Callable[[], None]
     """End the job and free its blocks. Call it only when no transfer can touch them."""
     drop: Callable[[int], None]

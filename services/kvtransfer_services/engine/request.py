@@ -32,6 +32,8 @@ class Request:
     """How many of the prompt's came from the prefix cache, at every admission."""
     published: int = 0
     """How many of its blocks the prefix cache has been told of."""
+    converted: bool = False
+    """Whether any KV in its blocks came in another dtype."""
     scores: list[Logprobs] = field(default_factory=list)
     """For the prompt's tokens from the second on."""
     on_layer: OnLayer | None = None

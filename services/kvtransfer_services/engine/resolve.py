@@ -3,6 +3,7 @@
 What the user left open gets a default. What the user set is kept, or refused by its flag's name.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import torch
@@ -10,6 +11,9 @@ import torch
 from kvtransfer.errors import ConfigError, LayoutError
 from kvtransfer.layout import Checkpoint, KVLayout, dtype_name
 from kvtransfer.layout.families import parts_of
+from kvtransfer.model.fingerprint import fields_of
+from kvtransfer.model.hash_cache import Stamp
+from kvtransfer.model.weights import stamp_weights
 from kvtransfer_services.engine.memory import free_bytes
 from kvtransfer_services.engine.models.config import ModelConfig
 from kvtransfer_services.engine.models.decoder import Decoder
@@ -33,14 +37,18 @@ class Resolved:
     num_blocks: int
     max_model_len: int
     """Never more than the pool holds, so a request within it always fits."""
+    stamps: Mapping[str, Stamp] | None
+    """Of the weight files that were hashed, which must be the ones that are loaded."""
 
 
 def resolve(settings: EngineSettings) -> Resolved:
     device = resolve_device(settings.device)
-    checkpoint = Checkpoint.open(settings.model)
+    checkpoint = Checkpoint.open(settings.model, settings.revision, settings.weights_id)
     model = ModelConfig.parse(checkpoint.config, settings.max_model_len)
     dtype = _dtype(settings.dtype, device, checkpoint)
-    layout = _layout(settings, checkpoint, model, dtype, device)
+    # A cached prefix may end anywhere, so a layer with a window still keeps every token.
+    parts = [replace(part, window=None) for part in parts_of(checkpoint.config, dtype)]
+    layout = KVLayout.from_parts("", parts, block_size=settings.block_size)
     wanted_len = settings.max_model_len or model.max_positions
     if wanted_len > model.max_positions:
         raise ConfigError(
@@ -61,25 +69,26 @@ def resolve(settings: EngineSettings) -> Resolved:
             "a request needs room for 2 tokens, and there is room for 1; "
             "raise --max-model-len or --num-blocks"
         )
-    return Resolved(checkpoint, model, device, _DTYPES[dtype], layout, blocks, max_model_len)
+    # Hashing can take minutes, so it comes after every refusal.
+    hashed = not (checkpoint.commit or checkpoint.weights_id)
+    stamps = stamp_weights(checkpoint.folder) if hashed else None
+    name = _fingerprint(settings, checkpoint, model, device)
+    layout = replace(layout, model=name, config=fields_of(checkpoint.config))
+    return Resolved(
+        checkpoint, model, device, _DTYPES[dtype], layout, blocks, max_model_len, stamps
+    )
 
 
-def _layout(
-    settings: EngineSettings,
-    checkpoint: Checkpoint,
-    model: ModelConfig,
-    dtype: str,
-    device: torch.device,
-) -> KVLayout:
-    # A setting that changes the KV must change the fingerprint, or it would pass for another's.
+def _fingerprint(
+    settings: EngineSettings, checkpoint: Checkpoint, model: ModelConfig, device: torch.device
+) -> str:
+    """The checkpoint's, and a tag for each setting that changes the KV."""
     name = checkpoint.fingerprint
     if settings.load_format == "dummy":
         name += f"+dummy-{device.type}"
     if model.rope != ModelConfig.parse(checkpoint.config).rope:
         name += "+short-rope"
-    # A cached prefix may end anywhere, so a layer with a window still keeps every token.
-    parts = [replace(part, window=None) for part in parts_of(checkpoint.config, dtype)]
-    return KVLayout.from_parts(name, parts, block_size=settings.block_size)
+    return name
 
 
 def resolve_device(name: str) -> torch.device:

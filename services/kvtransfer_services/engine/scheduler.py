@@ -5,6 +5,7 @@ the oldest request may take the blocks of any younger one, so it always gets to 
 """
 
 from collections import deque
+from itertools import takewhile
 
 from kvtransfer_services.engine.blocks import BlockPool
 from kvtransfer_services.engine.request import Request, Span
@@ -52,12 +53,16 @@ class Scheduler:
         if not self._seat(sibling, parent.blocks[:full]):
             self._waiting.appendleft(sibling)
             return None
-        sibling.computed = parent.computed
+        sibling.computed, sibling.converted = parent.computed, parent.converted
         return (parent.blocks[full], sibling.blocks[full]) if partial else None
 
     def hold(self, request: Request) -> None:
-        """Give a request what is cached of its tokens, and no more. It is never run."""
-        hits = self._pool.lookup(request.keys(self._pool.block_size))
+        """Give a request what is cached of its tokens, for an offer. It is never run.
+
+        Converted KV is left out, since a reader would take it for this dtype's own.
+        """
+        cached = self._pool.lookup(request.keys(self._pool.block_size))
+        hits = list(takewhile(lambda block: block not in self._pool.converted, cached))
         request.computed = len(hits) * self._pool.block_size
         self._pool.extend(request.blocks, request.computed, shared=hits)
 
@@ -79,7 +84,7 @@ class Scheduler:
         if (full := span.stop // size) > request.published:
             keys = request.keys(size)
             for index in range(request.published, full):
-                self._pool.publish(keys[index], request.blocks[index])
+                self._pool.publish(keys[index], request.blocks[index], request.converted)
             request.published = full
 
     def _seat(self, request: Request, shared: list[int]) -> bool:
@@ -89,6 +94,7 @@ class Scheduler:
         if not (vacant and self._pool.extend(request.blocks, len(request.tokens), spare, shared)):
             return False
         request.computed, request.published = len(shared) * self._pool.block_size, len(shared)
+        request.converted = not self._pool.converted.isdisjoint(shared)
         self._active.append(request)
         return True
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from kvtransfer.errors import ConfigError
+from kvtransfer.model.fingerprint import check_weights_id
 from kvtransfer_services.settings import check_range
 
 
@@ -10,6 +11,8 @@ from kvtransfer_services.settings import check_range
 class EngineSettings:
     model: str
     """A Hugging Face name or a folder."""
+    revision: str | None = None
+    weights_id: str | None = None
     device: str = "auto"
     dtype: str = "auto"
     block_size: int = 16
@@ -23,5 +26,6 @@ class EngineSettings:
     def __post_init__(self) -> None:
         sizes = ("block_size", "num_blocks", "max_model_len", "max_num_seqs", "threads")
         check_range(self, *sizes, "max_num_batched_tokens", least=1)
+        check_weights_id(self.weights_id, "--weights-id")
         if self.load_format not in ("auto", "dummy"):
             raise ConfigError(f"--load-format is {self.load_format}; choose auto or dummy")

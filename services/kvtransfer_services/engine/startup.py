@@ -7,6 +7,7 @@ import torch
 
 from kvtransfer import PagedCache
 from kvtransfer.errors import ConfigError
+from kvtransfer.model.weights import check_unchanged
 from kvtransfer_services.engine import weights
 from kvtransfer_services.engine.limits import Limits
 from kvtransfer_services.engine.models.decoder import Decoder
@@ -40,6 +41,8 @@ def load(settings: EngineSettings, resolved: Resolved) -> tuple[Runner, PagedCac
             weights.load_dummy(model, resolved.dtype, device)
         else:
             weights.load(model, resolved.checkpoint, resolved.dtype, device)
+        if resolved.stamps is not None:
+            check_unchanged(resolved.checkpoint.folder, resolved.stamps)
         cache = PagedCache.allocate(resolved.layout, blocks=blocks, device=device)
         with on_device(device):
             runner = Runner(model, cache, settings.max_num_seqs, resolved.max_model_len)

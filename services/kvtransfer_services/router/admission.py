@@ -6,6 +6,7 @@ from contextlib import nullcontext, suppress
 
 from kvtransfer.errors import OverloadedError, PeerUnavailableError
 from kvtransfer_services.router.fleet import Fleet
+from kvtransfer_services.router.groups import Affinity
 from kvtransfer_services.router.settings import RouterSettings
 from kvtransfer_services.router.worker import Worker
 
@@ -16,12 +17,14 @@ class Admission:
         self._line = asyncio.Lock()  # It wakes its waiters in order.
         self.waiting = 0
 
-    async def enter(self, tokens: int, *, is_new: bool, is_retry: bool) -> list[Worker]:
+    async def enter(
+        self, tokens: int, affinity: Affinity, *, is_new: bool, is_retry: bool
+    ) -> list[Worker]:
         """The decode workers with a seat for so many tokens. Claim one before the next await.
 
         Only a new request is turned away from a full queue, and a retry does not queue again.
         """
-        if (is_retry or not self.waiting) and (vacant := self._vacant(tokens)):
+        if (is_retry or not self.waiting) and (vacant := self._vacant(tokens, affinity)):
             return vacant
         if is_new and self.waiting >= self._settings.max_queued:
             raise OverloadedError(f"every decode worker is full, and {self.waiting} requests wait")
@@ -31,31 +34,37 @@ class Admission:
                 asyncio.timeout(self._settings.queue_timeout),
                 nullcontext() if is_retry else self._line,
             ):
-                while not (vacant := self._vacant(tokens)):
-                    self._check_fits(tokens)
-                    await self._change()
+                while not (vacant := self._vacant(tokens, affinity)):
+                    self._check_fits(tokens, affinity)
+                    await self._change(affinity)
                 return vacant
         except TimeoutError:
             raise OverloadedError("no decode worker had room within --queue-timeout") from None
         finally:
             self.waiting -= 1
 
-    def _vacant(self, tokens: int) -> list[Worker]:
-        return [worker for worker in self._fleet.ready["decode"] if worker.takes(tokens)]
+    def _ready(self, affinity: Affinity) -> list[Worker]:
+        return affinity.among(self._fleet.ready["decode"])
 
-    def _check_fits(self, tokens: int) -> None:
+    def _vacant(self, tokens: int, affinity: Affinity) -> list[Worker]:
+        return [worker for worker in self._ready(affinity) if worker.takes(tokens)]
+
+    def _check_fits(self, tokens: int, affinity: Affinity) -> None:
         """The workers that it fitted may have gone, and it must not keep the line from the rest."""
-        limits = [w.info.max_model_len for w in self._fleet.ready["decode"] if w.info]
+        limits = [w.info.max_model_len for w in self._ready(affinity) if w.info]
         if tokens > max(limits, default=tokens):
             raise PeerUnavailableError(f"no decode worker that takes {tokens} tokens is left")
 
-    async def _change(self) -> None:
-        """A fleet without decode workers is given up as a silent peer is."""
-        fleet, patience = self._fleet, None
-        if fleet.deserted_at is not None:
-            patience = fleet.deserted_at + self._settings.peer_timeout - time.monotonic()
+    async def _change(self, affinity: Affinity) -> None:
+        """A fleet or a group without decode workers is given up as a silent peer is."""
+        fleet, now, patience = self._fleet, time.monotonic(), None
+        since = affinity.deserted_at or fleet.deserted_at or now
+        affinity.deserted_at = None if self._ready(affinity) else since
+        if affinity.deserted_at is not None:
+            patience = since + self._settings.peer_timeout - now
             if patience <= 0:
-                raise PeerUnavailableError("no decode worker is ready")
+                which = f" of model {affinity.model}" if affinity.model else ""
+                raise PeerUnavailableError(f"no decode worker{which} is ready")
         fleet.changed.clear()
         with suppress(TimeoutError):
             async with asyncio.timeout(patience):

@@ -24,8 +24,8 @@ from kvtransfer_services.router.vllm.routes import routes as vllm_routes
 
 
 def create_app(settings: RouterSettings, answers: Answers) -> FastAPI:
-    checkpoint = Checkpoint.open(settings.model)
-    fleet = Fleet(settings, checkpoint.fingerprint)
+    checkpoint = Checkpoint.open(settings.model, settings.revision)
+    fleet = Fleet(settings, checkpoint.config)
     chooser = Chooser(fleet, settings)
 
     @asynccontextmanager
@@ -49,7 +49,7 @@ def create_app(settings: RouterSettings, answers: Answers) -> FastAPI:
         openai = vllm_routes(chooser, answers)
     else:
         generator = Generator(Tokenizer(checkpoint), chooser)
-        openai = embedded_routes(settings.model, generator, answers)
+        openai = embedded_routes(settings.names, generator, answers)
     errors: dict[int | str, Json] = {status: {"model": ErrorBody} for status in ("4XX", "5XX")}
     app.include_router(openai, prefix="/v1", responses=errors)
     app.include_router(operator_routes(chooser))

@@ -9,6 +9,7 @@ from kvtransfer.errors import KVTransferError
 from kvtransfer_services.router.admission import Admission
 from kvtransfer_services.router.balancer import Balancer, Pick
 from kvtransfer_services.router.fleet import ROLES, Fleet
+from kvtransfer_services.router.groups import Affinity
 from kvtransfer_services.router.index import KeySpace
 from kvtransfer_services.router.metrics import Metrics
 from kvtransfer_services.router.order import Order
@@ -30,6 +31,7 @@ RECENT_REQUESTS = 100
 class Trip:
     order: Order
     record: Record
+    affinity: Affinity
     failed: set[Worker] = field(default_factory=set)
     """Workers that have let it down. Their reports may not yet say that they are gone."""
     stored: dict[KeySpace, int] = field(default_factory=dict)
@@ -51,9 +53,9 @@ class Chooser:
         prefill, decode = (len(self.fleet.ready[role]) for role in ROLES)
         return max(prefill, decode) > 1 or bool(prefill and self.settings.min_remote_tokens)
 
-    async def begin(self, order: Order, *, is_first: bool = True) -> Trip:
+    async def begin(self, order: Order, affinity: Affinity, *, is_first: bool = True) -> Trip:
         """A request's record follows its first prompt."""
-        trip = Trip(order, RECORD.get() if is_first else Record())
+        trip = Trip(order, RECORD.get() if is_first else Record(), affinity)
         if is_first:
             trip.record.prompt_tokens = len(order.prompt)
             self.recent.append(trip.record)
@@ -63,10 +65,10 @@ class Chooser:
         return trip
 
     async def decode(self, trip: Trip, *, is_new: bool) -> Pick[Worker]:
-        """Waits for a seat. Claim it before the next await."""
+        """Waits for a seat. Claim it, and call `affinity.calling`, before the next await."""
         retry = bool(trip.failed)
         vacant = await self._admission.enter(
-            trip.order.longest, is_new=is_new and not retry, is_retry=retry
+            trip.order.longest, trip.affinity, is_new=is_new and not retry, is_retry=retry
         )
         pick = self._pick("decode", _without(trip.failed, vacant) or vacant, trip)
         trip.record.seat(pick.worker.address)
@@ -79,7 +81,8 @@ class Chooser:
         if tokens - (0 if scored else decode.cached) < self.settings.min_remote_tokens:
             return
         for _ in range(PREFILL_ATTEMPTS):
-            vacant = [worker for worker in self.fleet.ready["prefill"] if worker.takes(tokens)]
+            group = trip.affinity.among(self.fleet.ready["prefill"])
+            vacant = [worker for worker in group if worker.takes(tokens)]
             if not (vacant := _without(trip.failed, vacant)):
                 return
             pick = self._pick("prefill", vacant, trip)

@@ -1,12 +1,13 @@
 """Which workers can serve together. Pure, so routers that see the same fleet agree."""
 
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
 from kvtransfer.errors import TransferError
 from kvtransfer.layout import KVLayout
+from kvtransfer.model.fingerprint import DRAFTER, Fingerprint, Side, difference
 from kvtransfer.plan import Planner
 
 
@@ -27,35 +28,31 @@ class Kind:
 kind_of = lru_cache(maxsize=256)(Kind)
 
 
-def misfits(fingerprint: str, listed: Sequence[tuple[str, Kind]]) -> list[str | None]:
-    """For each worker, given with the role that it is listed under: why it may not serve, if so."""
-    model = agreed_model(fingerprint, (kind.model for _, kind in listed))
-    alone = [_misfit(role, kind, model) for role, kind in listed]
-    kinds = Counter(kind for (_, kind), reason in zip(listed, alone, strict=True) if not reason)
-    together = _strangers(kinds)
+def misfits(own: Side, listed: Sequence[tuple[str, Kind]]) -> list[str | None]:
+    """For each live worker, given with the role that it is listed under: why it may not serve.
+
+    `own` is the router's model. Workers of different fingerprints never pair, so never conflict.
+    """
+    alone = [_misfit(role, kind, own) for role, kind in listed]
+    groups = defaultdict[str, Counter[Kind]](Counter)
+    for (_, kind), reason in zip(listed, alone, strict=True):
+        if not reason:
+            groups[kind.model][kind] += 1
+    together = {kind: why for group in groups.values() for kind, why in _strangers(group).items()}
     return [reason or together.get(kind) for (_, kind), reason in zip(listed, alone, strict=True)]
 
 
-def agreed_model(own: str, reported: Iterable[str]) -> str:
-    """The fingerprint that a worker must have, given the router's own and those of all workers.
-
-    The router needs no weights, so its copy of the model may be of another revision than any
-    worker's. Then the commonest revision wins. Another config never does: the tokenizer would
-    not be that model's.
-    """
-    config = own.partition("@")[0]
-    votes = Counter(model for model in reported if model.partition("@")[0] == config)
-    # After a "+", an engine says what else its KV depends on.
-    ours = [model for model in votes if model.partition("+")[0] == own]
-    return max(ours or votes, key=votes.__getitem__, default=own)
-
-
-def _misfit(role: str, kind: Kind, model: str) -> str | None:
+def _misfit(role: str, kind: Kind, own: Side) -> str | None:
+    """Any weights will do. Another config will not: the tokenizer might not be that model's."""
     if kind.role != role:
         return f"its role is {kind.role}, not {role}; list it under --{kind.role}"
-    if kind.model != model:
-        return f"its model is {kind.model}, not {model}; load one checkpoint everywhere"
-    return None
+    ours, theirs = (Fingerprint.parse(model).config for model in (own.model, kind.model))
+    if ours == theirs:
+        return None
+    fields = {name: text for name, text in kind.layouts[0].config.items() if name[:2] != "--"}
+    fields.pop(DRAFTER, None)  # The router has no options of an engine's to compare.
+    differs = difference(Side("in the worker", theirs, fields), own._replace(model=ours))
+    return f"its model is {kind.model}, and {differs}; give the router and its workers one config"
 
 
 def _strangers(workers: Counter[Kind]) -> dict[Kind, str]:

@@ -10,6 +10,7 @@ from kvtransfer.errors import InvalidRequestError, KVTransferError, PeerUnavaila
 from kvtransfer.layout.canonical import ENTRY_TOKENS
 from kvtransfer_services.router.balancer import Pick
 from kvtransfer_services.router.choice import BACKOFF, Chooser, Trip
+from kvtransfer_services.router.groups import Affinity
 from kvtransfer_services.router.order import Order, Progress
 from kvtransfer_services.router.prefilling import Prefilling, Unfinished, prefill
 from kvtransfer_services.router.worker import Claim, Worker
@@ -18,9 +19,12 @@ Sink = Callable[[Step], bool]
 """Takes a step, and says whether its sample is finished."""
 
 
-async def dispatch(chooser: Chooser, order: Order, sink: Sink, *, is_new: bool) -> None:
+async def dispatch(
+    chooser: Chooser, order: Order, sink: Sink, affinity: Affinity, *, is_new: bool
+) -> None:
     """Give the sink each step once. Cancelling frees the blocks on every worker."""
-    await _Dispatch(chooser, await chooser.begin(order, is_first=is_new), sink).travel(is_new)
+    trip = await chooser.begin(order, affinity, is_first=is_new)
+    await _Dispatch(chooser, trip, sink).travel(is_new)
 
 
 class _Dispatch:
@@ -34,7 +38,10 @@ class _Dispatch:
         while not progress.advanced:
             decode = await chooser.decode(self._trip, is_new=is_new)
             try:
-                with Claim(decode.worker, len(self._order.context)):
+                with (
+                    Claim(decode.worker, len(self._order.context)),
+                    self._trip.affinity.calling(decode.worker),
+                ):
                     return await self._attempt(decode)
             except Unfinished as prefilling:
                 chooser.blame(self._trip, prefilling.worker, prefilling.error)
@@ -50,7 +57,7 @@ class _Dispatch:
         try:
             async with asyncio.TaskGroup() as samples:
                 for rest in progress.remainder():
-                    onward = Trip(rest, self._trip.record, {decode.worker})
+                    onward = Trip(rest, self._trip.record, self._trip.affinity, {decode.worker})
                     samples.create_task(_Dispatch(chooser, onward, self._sink).travel())
         except* KVTransferError as errors:
             raise errors.exceptions[0] from None
@@ -61,6 +68,7 @@ class _Dispatch:
             source = await self._prefill(first_leg, decode)
             if source and order.sampling is None:
                 cached, scores = source.call.cached_tokens, await source.scores()
+                self._trip.affinity.begun = True
                 self._sink(Step((), "length", Handoff("local"), (), scores, cached))
                 return
             ticket = source.call.ticket if source else None
@@ -83,6 +91,7 @@ class _Dispatch:
                 scores = ()
                 async for step in steps:
                     if step.handoff:
+                        self._check_model(decode.worker)
                         step, scores = await self._arrive(step, source)
                     if finished := self._deliver(step, scores):
                         await asyncio.sleep(0)  # The client's answer goes before our books.
@@ -102,9 +111,9 @@ class _Dispatch:
         if self._via_store and not scored and entries <= decode.cached:
             return None
         for worker, cached, *_ in self._chooser.prefills(trip, decode):
-            # KV of another dtype would enter prefill's cache as if it were its own.
             pays = decode.held - cached >= max(self._chooser.settings.min_remote_tokens, 1)
-            pays &= decode.holder.space.dtype == worker.space.dtype and not self._via_store
+            # Prefill takes KV only of its own model and dtype.
+            pays &= decode.holder.space[:2] == worker.space[:2] and not self._via_store
             # While another prefill worker failed, it may have left, and its client been closed.
             pays &= decode.holder.state == "ready" and decode.holder not in trip.failed
             holder = decode.holder if pays else None
@@ -115,6 +124,11 @@ class _Dispatch:
             except KVTransferError as error:
                 self._chooser.blame(trip, worker, error)
         return None
+
+    def _check_model(self, worker: Worker) -> None:
+        """Refuse a call's steps if the worker may have restarted with other weights meanwhile."""
+        if worker.silence or worker.model != self._trip.affinity.model:
+            raise PeerUnavailableError(f"{worker.address} may have restarted since it was chosen")
 
     async def _arrive(
         self, step: Step, source: Prefilling | None
@@ -140,6 +154,7 @@ class _Dispatch:
         """Returns whether the step finished its sample. A dropped one may send a few more."""
         if step.sample not in self._progress.unfinished:
             return False
+        self._trip.affinity.begun = True
         self._progress.add(step)
         self._chooser.metrics.token(self._trip.record, step.sample)
         return self._sink(replace(step, prompt_logprobs=scores) if scores else step)

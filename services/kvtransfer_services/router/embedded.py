@@ -1,6 +1,7 @@
 """The OpenAI routes in front of embedded workers, for which the router reads and writes text."""
 
 import time
+from collections.abc import Sequence
 from contextlib import aclosing
 
 from fastapi import APIRouter
@@ -9,31 +10,33 @@ from fastapi.responses import JSONResponse, Response
 from kvtransfer.rpc.tracing import REQUEST_ID
 from kvtransfer_services.router.errors import UnknownModelError
 from kvtransfer_services.router.generation import Generator
+from kvtransfer_services.router.groups import Affinity
 from kvtransfer_services.router.replies import ChatReply, CompletionReply, Reply
 from kvtransfer_services.router.responses import Answer, AnswerResponse, Answers, Json, event
 from kvtransfer_services.router.route import BodyRoute
 from kvtransfer_services.router.schema import ChatRequest, CompletionRequest, GenerationRequest
 
 
-def routes(model: str, generator: Generator, answers: Answers) -> APIRouter:
+def routes(names: Sequence[str], generator: Generator, answers: Answers) -> APIRouter:
     routes = APIRouter()
-    card = {"id": model, "object": "model", "created": int(time.time()), "owned_by": "kvtransfer"}
+    card = {"object": "model", "created": int(time.time()), "owned_by": "kvtransfer"}
+    cards = {name: {"id": name} | card for name in names}
 
     def check_model(asked: str | None) -> None:
-        if asked not in (None, model):
-            raise UnknownModelError(asked, [model])
+        if asked is not None and asked not in cards:
+            raise UnknownModelError(asked, names)
 
     async def answer(request: GenerationRequest, kind: type[Reply]) -> Answer:
         check_model(request.model)
         request_id = REQUEST_ID.get()
         orders = await generator.orders(request, request_id)
-        reply = kind(request_id, model, generator.tokenizer, request, orders)
-        async with aclosing(generator.run(request, orders)) as deltas:
-            if request.stream:
-                async for delta in deltas:
-                    yield b"".join(map(event, reply.chunks(delta)))
-            else:
-                yield JSONResponse(reply.whole([delta async for delta in deltas]))
+        reply = kind(request_id, names[0], generator.tokenizer, request, orders)
+        if not request.stream:
+            yield JSONResponse(reply.whole(await generator.whole(request, orders)))
+            return
+        async with aclosing(generator.run(request, orders, Affinity())) as deltas:
+            async for delta in deltas:
+                yield b"".join(map(event, reply.chunks(delta)))
 
     async def completions(request: CompletionRequest) -> Response:
         return AnswerResponse(answers, answer(request, CompletionReply))
@@ -46,11 +49,11 @@ def routes(model: str, generator: Generator, answers: Answers) -> APIRouter:
 
     @routes.get("/models")
     async def models() -> Json:
-        return {"object": "list", "data": [card]}
+        return {"object": "list", "data": list(cards.values())}
 
     @routes.get("/models/{name:path}")
     async def one_model(name: str) -> Json:
         check_model(name)
-        return card
+        return cards[name]
 
     return routes

@@ -3,14 +3,17 @@
 import asyncio
 import logging
 import time
+from collections.abc import Mapping
 from contextlib import aclosing, suppress
 from statistics import fmean
 from typing import Self
 
 from kvtransfer.client import AsyncWorkerClient, WorkerInfo
 from kvtransfer.errors import KVTransferError, PeerUnavailableError
+from kvtransfer.model.fingerprint import Fingerprint, Side, fields_of
 from kvtransfer_services.router.compatibility import misfits
 from kvtransfer_services.router.discovery import Target
+from kvtransfer_services.router.groups import Group, groups_of
 from kvtransfer_services.router.settings import RouterSettings
 from kvtransfer_services.router.tls import client_context
 from kvtransfer_services.router.vllm.client import VllmClient
@@ -30,8 +33,9 @@ Listing = tuple[str, Target]
 class Fleet:
     """Finds and watches its workers while it is entered."""
 
-    def __init__(self, settings: RouterSettings, fingerprint: str) -> None:
-        self._settings, self._fingerprint = settings, fingerprint
+    def __init__(self, settings: RouterSettings, config: Mapping[str, object]) -> None:
+        self._settings = settings
+        self._model = Side("in the router", str(Fingerprint.of(config, "")), fields_of(config))
         self._found: dict[Listing, list[Target]] = {listing: [] for listing in settings.listings}
         self._listed: set[Listing] = set()
         self._workers: dict[Listing, Worker] = {}
@@ -44,6 +48,7 @@ class Fleet:
         self.unresolved: dict[Listing, str] = {}
         """Names that stand for no worker, and why."""
         self.ready: dict[str, list[Worker]] = {role: [] for role in ROLES}
+        self.groups: list[Group] = []
         self.changed = asyncio.Event()
         """Set whenever a request that waits for a decode worker should look again."""
         self.deserted_at: float | None = time.monotonic()
@@ -165,34 +170,41 @@ class Fleet:
 
     def _judge(self) -> None:
         """Derive every worker's state from what is known of them all."""
-        known = {worker: (worker.role, worker.kind) for worker in self.workers if worker.kind}
-        unfit = dict(zip(known, misfits(self._fingerprint, list(known.values())), strict=True))
         # A newcomer must not look as if it had been spared all the work so far.
         level = fmean([worker.computed for worker in self.ready["prefill"]] or [0])
-        serving: dict[str, Worker] = {}
+        live = {}
         for worker in self.workers:
             if worker.state != "ready" and worker.role == "prefill":
                 worker.computed = level
             if worker.silence:
                 worker.become("unreachable", worker.silence)
-            elif worker.info is None:
+            elif worker.kind is None:
                 continue
             elif worker.draining:
                 worker.become("draining", "it was told to stop")
             elif worker.listing not in self._listed:
                 worker.become("draining", "its name no longer resolves to it")
-            elif reason := unfit[worker]:
-                worker.become("incompatible", reason)
-            elif (twin := serving.setdefault(worker.info.incarnation, worker)) is not worker:
-                worker.become("duplicate", f"it is another address of {twin.address}")
             else:
-                worker.become("ready")
-        self._enlist(list(serving.values()))
+                live[worker] = worker.role, worker.kind
+        fit: dict[str, Worker] = {}
+        for worker, reason in zip(live, misfits(self._model, list(live.values())), strict=True):
+            assert worker.info
+            if reason:
+                worker.become("incompatible", reason)
+            elif (twin := fit.setdefault(worker.info.incarnation, worker)) is not worker:
+                worker.become("duplicate", f"it is another address of {twin.address}")
+        self._enlist(list(fit.values()))
 
-    def _enlist(self, ready: list[Worker]) -> None:
-        self.ready = {role: [worker for worker in ready if worker.role == role] for role in ROLES}
+    def _enlist(self, fit: list[Worker]) -> None:
+        self.groups, roles = groups_of(fit), {worker.role for worker in fit}
+        for group in self.groups:
+            # With no decode worker at all, it is not prefill that is out of step.
+            reason = group.reason if "decode" in roles else None
+            for worker in (*group.prefill, *group.decode):
+                worker.become("waiting" if reason else "ready", reason)
+        self.ready = {r: [w for w in fit if (w.role, w.state) == (r, "ready")] for r in ROLES}
         limits = [worker.info.max_model_len for worker in self.ready["decode"] if worker.info]
         self._max_model_len = min(limits, default=0)
-        self._was_complete = self._was_complete or not self.missing_roles
+        self._was_complete = self._was_complete or roles.issuperset(self.roles)
         self.deserted_at = None if limits else self.deserted_at or time.monotonic()
         self.changed.set()

@@ -8,11 +8,13 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 
 from kvtransfer.client import Step
+from kvtransfer.errors import PeerUnavailableError
 from kvtransfer.keys import Prompt
 from kvtransfer_services.router import limits
 from kvtransfer_services.router.choice import Chooser
-from kvtransfer_services.router.dispatch import dispatch
+from kvtransfer_services.router.dispatch import Sink, dispatch
 from kvtransfer_services.router.errors import FieldError
+from kvtransfer_services.router.groups import Affinity
 from kvtransfer_services.router.order import Order
 from kvtransfer_services.router.schema import GenerationRequest
 from kvtransfer_services.router.tokenizer import Tokenizer, TooLong
@@ -93,8 +95,24 @@ class Generator:
             size = f"{len(tokens)} tokens and the answer needs room for {wanted}"
             raise _too_long(request, size, limit)
 
+    async def whole(self, request: GenerationRequest, orders: Sequence[Order]) -> list[Delta]:
+        """All deltas at once. None was sent, so if their group is gone another can start over."""
+        affinity = Affinity()
+        try:
+            return [delta async for delta in self.run(request, orders, affinity)]
+        except PeerUnavailableError:
+            ready = self.chooser.fleet.ready["decode"]
+            if not ready or affinity.among(ready):
+                raise
+        return [delta async for delta in self.run(request, orders, Affinity(), is_new=False)]
+
     async def run(
-        self, request: GenerationRequest, orders: Sequence[Order]
+        self,
+        request: GenerationRequest,
+        orders: Sequence[Order],
+        affinity: Affinity,
+        *,
+        is_new: bool = True,
     ) -> AsyncGenerator[Delta, None]:
         """The deltas of all choices as they come. An error, or closing it, cancels every choice."""
         results: asyncio.Queue[Delta | Exception] = asyncio.Queue()
@@ -103,7 +121,8 @@ class Generator:
         async def work() -> None:
             try:
                 for index, order in waiting:
-                    await self._serve(request, index, order, results)
+                    sink = self._sink(request, index, order, results)
+                    await dispatch(self.chooser, order, sink, affinity, is_new=is_new and not index)
             except Exception as error:
                 results.put_nowait(error)
 
@@ -124,13 +143,13 @@ class Generator:
             for task in tasks if unfinished else ():
                 task.cancel()
 
-    async def _serve(
+    def _sink(
         self,
         request: GenerationRequest,
         index: int,
         order: Order,
         results: asyncio.Queue[Delta | Exception],
-    ) -> None:
+    ) -> Sink:
         writers = [
             Writer(self.tokenizer, request, index * request.n + sample, order.prompt.tokens)
             for sample in range(request.n)
@@ -143,7 +162,7 @@ class Generator:
                     results.put_nowait(writer.write(replace(step, handoff=None)))
             return delta.finish_reason is not None
 
-        await dispatch(self.chooser, order, sink, is_new=index == 0)
+        return sink
 
 
 def _too_long(request: GenerationRequest, size: str, limit: int) -> FieldError:

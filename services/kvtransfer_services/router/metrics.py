@@ -82,6 +82,14 @@ class Metrics(Collector):
         states = Tally[tuple[str, ...]]({(role, "ready"): 0 for role in self._fleet.roles})
         states.update((worker.role, worker.state) for worker in self._fleet.workers)
         yield gauge("workers", "Workers.", states, "role", "state")
+        sizes: dict[tuple[str, ...], float] = {
+            (group.fingerprint, role): len(getattr(group, role))
+            for group in self._fleet.groups
+            for role in ROLES
+        }
+        yield gauge(
+            "group_workers", "Workers that are fit, by model.", sizes, "fingerprint", "role"
+        )
         yield gauge("queued_prompts", "Prompts that wait for decode.", self._admission.waiting)
         for name, meaning, field in _LOADS:
             ready = self._fleet.ready.items()

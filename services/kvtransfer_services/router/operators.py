@@ -11,6 +11,7 @@ from prometheus_client import CONTENT_TYPE_LATEST
 
 from kvtransfer.client import WorkerInfo
 from kvtransfer_services.router.choice import Chooser
+from kvtransfer_services.router.groups import Group
 from kvtransfer_services.router.responses import Json
 from kvtransfer_services.router.worker import Worker
 
@@ -58,7 +59,8 @@ def routes(chooser: Chooser) -> APIRouter:
             rows.append(
                 named | dict.fromkeys(("requests", "fingerprint", "indexed_blocks", *_COUNTERS))
             )
-        return {"model": chooser.settings.model, "workers": rows}
+        groups = list(map(_group, fleet.groups))
+        return {"model": chooser.settings.names[0], "workers": rows, "groups": groups}
 
     @routes.get("/requests")
     async def requests() -> Json:
@@ -81,6 +83,16 @@ def _row(worker: Worker, info: WorkerInfo | None) -> Json:
         "fingerprint": info and info.layout.model,
         "indexed_blocks": info and len(worker.index),
         **{name: info and getattr(info, name) for name in _COUNTERS},
+    }
+
+
+def _group(group: Group) -> Json:
+    return {
+        "fingerprint": group.fingerprint,
+        "state": group.state,
+        "reason": group.reason,
+        "prefill": [worker.address for worker in group.prefill],
+        "decode": [worker.address for worker in group.decode],
     }
 
 

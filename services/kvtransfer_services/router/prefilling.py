@@ -6,6 +6,7 @@ from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
 
 from kvtransfer.client import AsyncPrefill, Logprobs
 from kvtransfer.errors import KVTransferError
+from kvtransfer.model.fingerprint import mismatch
 from kvtransfer.rpc.ticket import Ticket
 from kvtransfer_services.router.choice import Trip
 from kvtransfer_services.router.order import Order
@@ -79,6 +80,8 @@ async def prefill(
                     request_id=order.id,
                 )
             )
+        if call.ticket.model != (model := trip.affinity.model):  # It has just restarted.
+            raise mismatch(call.ticket.model, str(model))
         yield stack.enter_context(closing(Prefilling(call, claim, trip)))
 
 

@@ -18,6 +18,8 @@ class RouterSettings:
     model: str
     """A Hugging Face name or a folder. Only its config is loaded, and for embedded workers its
     tokenizer."""
+    revision: str | None = None
+    served_model_name: Sequence[str] = ()
     host: str = "127.0.0.1"
     port: int = 8000
     """0 picks a free port."""
@@ -41,6 +43,8 @@ class RouterSettings:
         check_range(self, "port", least=0, most=LAST_PORT)
         check_range(self, "min_remote_tokens", "max_queued", least=0)
         policy_named(self.policy)
+        if not all(name.strip() and name.isprintable() for name in self.served_model_name):
+            raise ConfigError("--served-model-name must be one or more printable characters")
         if self.store:
             Address.parse(self.store)
         elif self.via_store:
@@ -56,6 +60,11 @@ class RouterSettings:
             raise ConfigError("--ssl-ca-certs needs --ssl-certfile and --ssl-keyfile")
         if self.drives_vllm:
             self._check_vllm()
+
+    @property
+    def names(self) -> Sequence[str]:
+        """What clients may call the model. Replies give the first."""
+        return self.served_model_name or [self.model]
 
     @property
     def listings(self) -> list[tuple[str, Target]]:

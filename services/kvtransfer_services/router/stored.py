@@ -28,6 +28,7 @@ class StoredPrefixes:
     def __init__(self, settings: RouterSettings) -> None:
         self._settings, self._resting_until = settings, 0.0
         self._clients: dict[KeySpace, AsyncStoreClient] = {}
+        self._closing: set[asyncio.Task[None]] = set()
         self._trouble: str | None = None
 
     async def __aenter__(self) -> Self:
@@ -36,7 +37,7 @@ class StoredPrefixes:
 
     async def __aexit__(self, *_: object) -> None:
         self._greeting.cancel()
-        await asyncio.gather(*(client.close() for client in self._clients.values()))
+        await asyncio.gather(*self._closing, *(each.close() for each in self._clients.values()))
 
     async def _greet(self) -> None:
         address = Address.parse(self._settings.store or "")
@@ -49,6 +50,7 @@ class StoredPrefixes:
         """The tokens that workers of each kind could load. A failure leaves them out."""
         if len(prompt) < ENTRY_TOKENS or time.monotonic() < self._resting_until:
             return {}
+        self._drop_unused(workers)
         clients = {worker.space: self._client(worker) for worker in workers if worker.uses_store}
         try:
             lookups = (client.lookup(prompt, timeout=PATIENCE) for client in clients.values())
@@ -62,6 +64,12 @@ class StoredPrefixes:
         self._trouble = None
         return found
 
+    def _drop_unused(self, workers: list[Worker]) -> None:
+        """A fleet that is being trained has a new model every few minutes."""
+        for space in self._clients.keys() - {worker.space for worker in workers}:
+            self._closing.add(task := asyncio.create_task(_close_later(self._clients.pop(space))))
+            task.add_done_callback(self._closing.discard)
+
     def _client(self, worker: Worker) -> AsyncStoreClient:
         assert self._settings.store and worker.info
         if worker.space not in self._clients:
@@ -69,3 +77,8 @@ class StoredPrefixes:
             layout = Form.of(*worker.info.layouts).layout
             self._clients[worker.space] = AsyncStoreClient(address, layout, trust=trust)
         return self._clients[worker.space]
+
+
+async def _close_later(client: AsyncStoreClient) -> None:
+    await asyncio.sleep(4 * PATIENCE)  # Closing would cancel the requests that still wait for it.
+    await client.close()

@@ -32,7 +32,7 @@ class Worker(Standing):
     reason: str | None = None
     """Why it is not ready."""
     info: WorkerInfo | None = None
-    """From its first report. It outlives the worker, so that a death changes no one else's fit."""
+    """From its reports. It outlives the worker."""
     kind: Kind | None = None
     silence: str | None = None
     """Why its reports have stopped, if they have."""
@@ -45,13 +45,18 @@ class Worker(Standing):
         return str(self.target)
 
     @property
+    def model(self) -> str:
+        """Its fingerprint, as its reports last gave it."""
+        return self.space.model
+
+    @property
     def listing(self) -> tuple[str, Target]:
         return self.role, self.target
 
     def hear(self, report: Report) -> bool:
         """Returns whether its state may have changed."""
         if info := report.info:
-            # It may have restarted, and we may have missed changes: this report replaces them all.
+            # It may have restarted or changed its weights, so this report replaces all before it.
             layout, self.index, self.silence = info.layout, PrefixIndex(), None
             role = self.role if info.role == "both" else info.role
             self.info, self.kind = info, kind_of(role, info.layouts, info.allow_lossy)
@@ -71,7 +76,7 @@ class Worker(Standing):
         self.state, self.reason = state, reason
         if not changed:
             return
-        if state not in ("unreachable", "incompatible"):
+        if state not in ("unreachable", "incompatible", "waiting"):
             log.info("%s worker %s is %s", self.role, self.address, state)
         elif self.info is None:  # Daemons start in any order, so this is no cause for alarm.
             if "Connection refused" in (reason or ""):

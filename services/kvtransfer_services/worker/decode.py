@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from kvtransfer import Handoff, Prompt, Receipt, Sampling, Step, Ticket
 from kvtransfer.errors import TransferError
+from kvtransfer.layout.canonical import ENTRY_TOKENS
 from kvtransfer.rpc.v1 import connector_pb2
 from kvtransfer_services.engine.job import Computed, Job, Reserved
 from kvtransfer_services.worker.call import Call
@@ -46,14 +47,16 @@ def decode(
         elif loads and (receipt := work.load(context, work.call.reserve(job))):
             handoff = _handoff("local", receipt)
         if ticket is not None or loads:
-            job.resume(handoff.tokens, None)
+            job.resume(handoff.tokens, None, work.converted)
         kv_seconds = time.monotonic() - began
         for step in _stream(work.call, job, n, handoff):
             answers[step.sample] += step.tokens
             yield replace(step, kv_seconds=kv_seconds) if step.handoff else step
     finally:
         work.close(job)
-        if work.stored:  # The last token of an answer has no KV.
+        if work.stored and work.converted and len(context) >= ENTRY_TOKENS:
+            work.stored.count("dropped", 1)
+        elif work.stored:  # The last token of an answer has no KV.
             for answer in answers.values():
                 work.stored.save_later(replace(context, tokens=(*context.tokens, *answer[:-1])))
 

@@ -62,7 +62,9 @@ def _reserve(work: Work, job: Job, prompt: Prompt, prefix: Ticket | None) -> tup
     start = prompt.prefix(prefix.tokens)
     with work.or_recompute():
         # A step that computes the last token is what enters the pulled ones in the prefix cache.
-        return reserved, work.pull(prefix, start, reserved, min(len(start), len(prompt) - 1)).tokens
+        receipt = work.pull(prefix, start, reserved, min(len(start), len(prompt) - 1))
+        # All that prefill holds is offered as its own dtype's, so it computes what was converted.
+        return reserved, 0 if receipt.converted else receipt.tokens
     return reserved, 0
 
 

@@ -47,7 +47,7 @@ class WorkerService:
         return self._worker.info().to_proto()
 
     def Watch(self, request: object, context: grpc.ServicerContext) -> Iterator[pb.Report]:
-        for report in self._worker.reporter.watch(self._worker.info(), context):
+        for report in self._worker.reporter.watch(self._worker.info, context):
             yield report.to_proto()
 
     def Prefill(

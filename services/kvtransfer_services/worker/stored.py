@@ -73,9 +73,7 @@ class Stored(ForgivingStore):
             self._asking(),
             offer_cached(engine, self._connector, prompt, least, patience) as offer,
         ):
-            if offer and not self.saving:  # Asked only now that the blocks are held.
-                self.count("dropped", 1)
-            elif offer:
+            if offer:
                 self.put(prompt.prefix(offer.ticket.tokens), offer.ticket, known, timeout)
 
     def _write_behind(self) -> None:

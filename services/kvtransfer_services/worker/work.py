@@ -33,6 +33,8 @@ class Work:
     counters: Counters
     call: Call
     stored: Stored | None
+    converted: bool = False
+    """Whether its pull brought KV of another dtype."""
     _pull: Pull | None = None
 
     def run(
@@ -51,8 +53,7 @@ class Work:
         """The tokens that the blocks lack, up to `stop`."""
         receipt = self._fetch(ticket, prompt, held, stop, self.call.timeout)
         self.counters.count_pull(receipt.tokens)
-        if self.stored and receipt.converted:
-            self.stored.stop_saving()
+        self.converted = receipt.converted and receipt.tokens > 0
         return receipt
 
     def load(self, prompt: Prompt, held: Reserved) -> Receipt | None:

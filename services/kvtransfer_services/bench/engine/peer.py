@@ -19,13 +19,14 @@ _BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBack
 class Peer:
     def __init__(self, settings: EngineSettings, like: Tensor) -> None:
         self._device, kind = like.device, transformers.AutoModelForCausalLM
+        revision = settings.revision or "main"
         self._model: Any
         if settings.load_format == "dummy":
-            config = transformers.AutoConfig.from_pretrained(settings.model)
+            config = transformers.AutoConfig.from_pretrained(settings.model, revision=revision)
             with like.device:
                 self._model = kind.from_config(config, dtype=like.dtype).eval()
         else:
-            self._model = kind.from_pretrained(settings.model, dtype=like.dtype)
+            self._model = kind.from_pretrained(settings.model, revision=revision, dtype=like.dtype)
             self._model.to(like.device)
 
     @torch.inference_mode()

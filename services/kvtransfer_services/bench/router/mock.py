@@ -137,7 +137,7 @@ async def _health(request: Request) -> Response:
 
 async def _serve(model: str) -> None:
     """Prints the ports: prefill's and decode's over gRPC, and then over HTTP."""
-    layout, servers, ports = KVLayout.from_model(model, block_size=16), [], []
+    layout, servers, ports = KVLayout.from_model(model, weights_id="mock", block_size=16), [], []
     for role in ("prefill", "decode"):
         servers.append(server := grpc.aio.server())
         worker_pb2_grpc.add_WorkerServicer_to_server(_Worker(role, layout), server)

@@ -6,7 +6,7 @@ import typer
 
 from kvtransfer.errors import ConfigError
 from kvtransfer_services.cli.bench.shared import Repeats, print_figures
-from kvtransfer_services.cli.options import DEMO_MODEL, Json
+from kvtransfer_services.cli.options import DEMO_MODEL, Json, Revision
 from kvtransfer_services.engine.settings import EngineSettings
 
 Work = Literal["prefill", "decode", "attention", "handoff", "memory"]
@@ -18,6 +18,7 @@ def engine(
     model: Annotated[
         str, typer.Option(help="A name, a folder, or v2-lite: that shape with random weights.")
     ] = DEMO_MODEL,
+    revision: Revision = None,
     device: Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")] = "auto",
     tokens: Annotated[int | None, typer.Option(min=1, help="In each prompt.")] = None,
     batch: Annotated[int, typer.Option(min=1, help="Requests at once.")] = 8,
@@ -35,7 +36,9 @@ def engine(
     from kvtransfer_services.bench.engine import cuda, handoff, throughput
     from kvtransfer_services.engine.resolve import resolve_device
 
-    settings = EngineSettings(model=model, device=device, threads=threads, max_num_seqs=batch)
+    settings = EngineSettings(
+        model=model, revision=revision, device=device, threads=threads, max_num_seqs=batch
+    )
     tokens, where = tokens or _TOKENS[work], resolve_device(device)
     if work in ("attention", "memory") and where.type != "cuda":
         raise ConfigError(f"--device is {where}, but the {work} benchmark needs a CUDA device")

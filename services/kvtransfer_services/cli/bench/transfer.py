@@ -12,7 +12,7 @@ import typer
 
 from kvtransfer.errors import ConfigError, CorruptDataError
 from kvtransfer_services.cli.bench.shared import Repeats, load_peers
-from kvtransfer_services.cli.options import DEMO_MODEL, Json
+from kvtransfer_services.cli.options import DEMO_MODEL, Json, Revision
 
 _SHAPES = "mla64, mla16, gqa, vllm-gqa, reshard, short or dcp."
 _LINK = "Gbit/s to which a network of the benchmark's own is shaped."
@@ -102,6 +102,7 @@ def plan(
 
 def overlap(
     model: Annotated[str, typer.Option(help="A Hugging Face name or a folder.")] = DEMO_MODEL,
+    revision: Revision = None,
     tokens: Annotated[int, typer.Option(min=2, help="The prompt's length.")] = 1000,
     link_speed: Annotated[float, typer.Option(min=0.01, max=1000, help=_LINK)] = 1,
     repeats: Repeats = 5,
@@ -118,10 +119,10 @@ def overlap(
     from kvtransfer_services.router.settings import RouterSettings
     from kvtransfer_services.worker.settings import WorkerSettings
 
-    download(model, weights=True)  # The namespace reaches no hub.
+    commit = download(model, True, revision)  # The namespace reaches no hub.
     network.isolate(link_speed)
-    worker = WorkerSettings(role="decode", model=model, port=0, transport="zmq")
-    blueprint = Blueprint(RouterSettings(model=model, port=0), worker)
+    worker = WorkerSettings(role="decode", model=model, revision=commit, port=0, transport="zmq")
+    blueprint = Blueprint(RouterSettings(model=model, revision=commit, port=0), worker)
     with running(blueprint, Console(stderr=True)) as cluster, ExitStack() as clients:
         at = {member.role: str(member.address) for member in cluster.members}
         prefill, decode = (

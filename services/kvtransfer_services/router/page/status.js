@@ -61,6 +61,12 @@ function figures(workers, requests) {
   ];
 }
 
+function group({ fingerprint, state, prefill, decode }, names) {
+  const members = [...prefill, ...decode].map((address) => names.get(address)).join(" ");
+  return node("div", `panel heading ${state}`,
+    node("b", "", members), node("code", "", fingerprint), node("span", "pill", state));
+}
+
 function card(worker) {
   const made = node("article", `panel worker ${worker.state}`, node("div", "heading",
     node("b", "", worker.name), node("code", "", worker.address), node("span", "pill", worker.state)));
@@ -151,7 +157,7 @@ function tell(state, text) {
   Object.assign($("health"), { className: `pill ${state}`, textContent: text });
 }
 
-function draw({ model, workers }, { requests }) {
+function draw({ model, workers, groups }, { requests }) {
   const cards = new Map(), names = new Map();
   for (const role of ["prefill", "decode"]) {
     const own = workers.filter((worker) => worker.role === role);
@@ -162,6 +168,7 @@ function draw({ model, workers }, { requests }) {
     $(role).replaceChildren(...own.map((worker) => cards.get(worker.address)));
   }
   $("model").textContent = model;
+  $("groups").replaceChildren(...groups.map((each) => group(each, names)));
   $("figures").replaceChildren(...figures(workers, requests));
   $("timeline").replaceChildren(...timeline(requests, names));
   $("flows").replaceChildren(...flows(cards, requests));

@@ -26,7 +26,10 @@ class Relay:
         while True:
             decode = await self._chooser.decode(self._trip, is_new=True)
             try:
-                with Claim(decode.worker, len(self._trip.order.context)):
+                with (
+                    Claim(decode.worker, len(self._trip.order.context)),
+                    self._trip.affinity.calling(decode.worker),
+                ):
                     async with aclosing(self._attempt(decode)) as parts:
                         async for part in parts:
                             begun = True

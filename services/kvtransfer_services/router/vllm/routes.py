@@ -7,6 +7,7 @@ from fastapi import APIRouter, Request, Response
 from kvtransfer.rpc.tracing import REQUEST_ID
 from kvtransfer_services.router.choice import Chooser
 from kvtransfer_services.router.errors import UnknownModelError
+from kvtransfer_services.router.groups import Affinity
 from kvtransfer_services.router.limits import check_choices
 from kvtransfer_services.router.responses import Answer, AnswerResponse, Answers, Json
 from kvtransfer_services.router.route import json_object
@@ -28,7 +29,7 @@ def routes(chooser: Chooser, answers: Answers) -> APIRouter:
     routes, hints = APIRouter(), Hints(chooser)
 
     async def answer(asked: Asked) -> Answer:
-        trip = await chooser.begin(await hints.order(asked))
+        trip = await chooser.begin(await hints.order(asked), Affinity())
         async with aclosing(Relay(chooser, trip, asked).answer()) as parts:
             async for part in parts:
                 yield part

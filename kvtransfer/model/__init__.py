@@ -1,0 +1,1 @@
+"""What identifies a model: its fingerprint, and the hash of its weights."""
