@@ -3,6 +3,7 @@
 import copy
 import json
 import random
+import shutil
 import threading
 from functools import cache, partial
 from pathlib import Path
@@ -10,6 +11,7 @@ from pathlib import Path
 import tokenizers
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
 from tests import phi3_small
 
@@ -165,3 +167,14 @@ def reference_tokens(model, prompt, count):
         fed, past = [int(output.logits[0, -1].argmax())], output.past_key_values
         tokens += fed
     return tokens
+
+
+def retrained(model, folder, rows=range(10)):
+    """A copy in which only those rows of the embedding differ. `folder` may be the model's own."""
+    if Path(folder) != Path(model):
+        shutil.copytree(model, folder, dirs_exist_ok=True)
+    tensors = load_file(path := Path(folder, "model.safetensors"))
+    tensors = {name: tensor.clone() for name, tensor in tensors.items()}  # They map the file.
+    tensors["model.embed_tokens.weight"][list(rows)] *= -1
+    save_file(tensors, path, {"format": "pt"})
+    return str(folder)

@@ -186,9 +186,9 @@ class Cluster(Router):
         self.programs[role].append(self._stack.enter_context(program))
         return f"127.0.0.1:{port}"
 
-    def restart(self, role, index=0):
-        """Start a daemon that has ended again, on the same address."""
-        arguments = self.programs[role][index].arguments
+    def restart(self, role, index=0, *options):
+        """Start a daemon that has ended again, on the same address, with any more options."""
+        arguments = *self.programs[role][index].arguments, *options
         self.programs[role][index] = self._stack.enter_context(Program(*arguments))
 
     def wait_until_ready(self):

@@ -28,21 +28,27 @@ class Turn:
     logprobs: list
 
 
-def conversations(model, count):
-    """Of two turns each. None has a near-tie, so each has exactly one right answer."""
+def turn_of(model, prompt, count):
+    """None if it has a near-tie, and so more than one right answer."""
     torch.set_num_threads(1)  # On so small a model, more only wait for each other.
+    tokens = reference_tokens(model, prompt, count)
+    logits = reference_logits(model, prompt + tokens[:-1])[len(prompt) - 1 :]
+    best, second = logits.log_softmax(-1).topk(2).values.T
+    return Turn(prompt, tokens, best.tolist()) if (best - second).min() > _NEAR_TIE else None
+
+
+def conversations(model, count):
+    """Of two turns each."""
     found, draw = [], random.Random(0)
     while len(found) < count:
         turns, prompt = [], []
         for longest in (400, 200):
             prompt = [*prompt, *random_prompt(draw.randrange(40, longest), draw.random())]
-            tokens = reference_tokens(model, prompt, draw.randrange(2, 20))
-            logits = reference_logits(model, prompt + tokens[:-1])[len(prompt) - 1 :]
-            best, second = logits.log_softmax(-1).topk(2).values.T
-            if (best - second).min() > _NEAR_TIE:
-                turns.append(Turn(prompt, tokens, best.tolist()))
-            prompt = prompt + tokens
-        if len(turns) == 2:
+            if not (turn := turn_of(model, prompt, draw.randrange(2, 20))):
+                break
+            turns.append(turn)
+            prompt = prompt + turn.tokens
+        else:
             found.append(turns)
     return found
 
@@ -113,7 +119,7 @@ class Load:
         with self._lock:
             self.open[router] -= 1
             self.slowest = max(self.slowest, seconds := time.monotonic() - began)
-            outcome = "hang" if seconds >= self._patience else _judge(turn, chunks, way)
+            outcome = "hang" if seconds >= self._patience else self.judge(turn, chunks, way)
             if outcome == "error" and self.lives[router] != life:
                 outcome = "broken by a stopped router"
             self.counts[outcome] += 1
@@ -134,18 +140,17 @@ class Load:
                     if way == "hang up":
                         return
 
-
-def _judge(turn, chunks, way):
-    """Even the start of an answer that broke must be right."""
-    choices = [choice for chunk in chunks for choice in chunk.get("choices", ())]
-    tokens = [token for choice in choices for token in choice["token_ids"]]
-    scores = [choice["logprobs"] for choice in choices if choice["logprobs"]]
-    logprobs = [each for score in scores for each in score["token_logprobs"]]
-    close = (abs(a - b) < _NEAR_TIE for a, b in zip(logprobs, turn.logprobs, strict=False))
-    if tokens != turn.tokens[: len(tokens)] or len(logprobs) != len(tokens) or not all(close):
-        return "wrong"
-    if way == "hang up" and tokens:
-        return "hung up"
-    if not chunks or "kv_transfer" not in chunks[-1]:
-        return "error"
-    return "answers" if tokens == turn.tokens else "wrong"
+    def judge(self, turn, chunks, way):
+        """Even the start of an answer that broke must be right."""
+        choices = [choice for chunk in chunks for choice in chunk.get("choices", ())]
+        tokens = [token for choice in choices for token in choice["token_ids"]]
+        scores = [choice["logprobs"] for choice in choices if choice["logprobs"]]
+        logprobs = [each for score in scores for each in score["token_logprobs"]]
+        close = (abs(a - b) < _NEAR_TIE for a, b in zip(logprobs, turn.logprobs, strict=False))
+        if tokens != turn.tokens[: len(tokens)] or len(logprobs) != len(tokens) or not all(close):
+            return "wrong"
+        if way == "hang up" and tokens:
+            return "hung up"
+        if not chunks or "kv_transfer" not in chunks[-1]:
+            return "error"
+        return "answers" if tokens == turn.tokens else "wrong"

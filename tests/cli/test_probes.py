@@ -31,6 +31,8 @@ class Finder:
             gate("torch")
         if name == "kvtransfer_services.worker.daemon":
             from kvtransfer_services.worker.worker import Engine, Worker
+            from kvtransfer.model import weights
+            gated(weights, "_hash_chunk", "hash")
             gated(Engine, "_warm_up", "model")
             gated(Worker, "close", "close")
             remove = Engine._remove
@@ -58,7 +60,8 @@ class Probed:
     def __init__(self, opened, gates, *arguments, fault=""):
         self._port, self._gates = opened(reserved_port()), gates
         arguments = *arguments, "--port", 0, "--http-port", self._port
-        environment, prefix = {"GATES": str(gates), "FAULT": fault}, [sys.executable, "-c", GATED]
+        environment = {"GATES": str(gates), "FAULT": fault, "XDG_CACHE_HOME": str(gates)}
+        prefix = [sys.executable, "-c", GATED]
         self.program = opened(Program(*arguments, env=environment, prefix=prefix))
 
     def open(self, *gates):
@@ -83,8 +86,9 @@ def test_a_worker_says_what_it_awaits_and_is_not_ready_while_it_drains(opened, m
     worker = Probed(opened, tmp_path, "prefill", "--device", "cpu", *options)
     worker.becomes(waiting_for("torch"))
     worker.open("torch")
+    wait_until(lambda: (tmp_path / "kvtransfer").exists(), START_SECONDS)  # It has begun to hash.
     worker.becomes(waiting_for("the model"))
-    worker.open("model", "close")
+    worker.open("hash", "model", "close")
     worker.becomes(READY)
     worker.program.wait_for(f"waiting for the store {store}")
     client = opened(WorkerClient(worker.program.wait_for(r"ready on (\S+)\n")[1]))
@@ -97,7 +101,7 @@ def test_a_worker_says_what_it_awaits_and_is_not_ready_while_it_drains(opened, m
 def test_a_failed_engine_fails_health_and_ends_the_worker(opened, model, tmp_path, device):
     options = "--model", model, "--num-blocks", 8, "--device", device
     worker = Probed(opened, tmp_path, "decode", *options, fault=FAULTS[device])
-    worker.open("torch", "model")
+    worker.open("torch", "hash", "model")
     worker.becomes(READY)
     client = opened(WorkerClient(worker.program.wait_for(r"ready on (\S+)\n")[1]))
     assert list(client.decode([1, 2], Sampling(max_tokens=1)))

@@ -1,22 +1,8 @@
 import pytest
 
 from kvtransfer.layout import KVLayout
-from kvtransfer_services.router.compatibility import agreed_model, kind_of, misfits
-
-
-@pytest.mark.parametrize(
-    ("reported", "agreed"),
-    [
-        ([], "llama/1@own"),
-        (["llama/1@x", "llama/1@x", "llama/1@own"], "llama/1@own"),
-        (["llama/1@x", "llama/1@y", "llama/1@y"], "llama/1@y"),
-        (["llama/2@x", "llama/2@x", "llama/1@y"], "llama/1@y"),
-        (["llama/1@x+vllm", "llama/1@x+vllm", "llama/1@own+vllm"], "llama/1@own+vllm"),
-        (["llama/2@x"], "llama/1@own"),
-    ],
-)
-def test_the_agreed_model(reported, agreed):
-    assert agreed_model("llama/1@own", reported) == agreed
+from kvtransfer.model.fingerprint import Side
+from kvtransfer_services.router.compatibility import kind_of, misfits
 
 
 @pytest.mark.parametrize(
@@ -36,6 +22,6 @@ def test_those_who_stay_out_leave_a_fleet_in_which_every_pair_works(model, fleet
     for size, (role, dtype, *lossy) in enumerate((each.split(":") for each in fleet.split()), 1):
         layout = KVLayout.from_model(model, block_size=16 * size, dtype=dtype)
         listed.append((role, kind_of(role, (layout,), bool(lossy))))
-    reasons = misfits(layout.model, listed)
+    reasons = misfits(Side("in the router", layout.model), listed)
     assert [at for at, reason in enumerate(reasons) if reason] == left_out
     assert all("dtype" in reason for reason in reasons if reason)

@@ -64,7 +64,7 @@ def test_workers_may_start_late_stop_and_return(stage):
 
 
 def test_a_worker_that_does_not_fit_gets_no_traffic_and_the_cluster_says_why(stage, model):
-    stale = f"{Checkpoint.open(model).fingerprint}-older"
+    stale = "llama/another-config@1"
     unfit = {
         f"its model is {stale}": stage.worker("decode", fingerprint=stale),
         "its role is prefill": stage.worker("prefill"),

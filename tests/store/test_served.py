@@ -101,4 +101,8 @@ def test_kv_of_another_dtype_is_not_stored_as_a_workers_own(model, opened):
     prompt = random_prompt(300)
     assert read_answer(decode.start_decode(prompt, prefill.prefill(prompt))).handoff.tokens == 299
     wait_until(lambda: prefill.info.store["saved_tokens"] and decode.info.store["dropped"])
+    decode.decode([*prompt, *random_prompt(220)])  # Computed from those blocks, so no better.
+    wait_until(lambda: decode.info.store["dropped"] == 2)
     assert decode.info.store["saved_tokens"] == 0
+    decode.decode(random_prompt(300, seed=1))
+    wait_until(lambda: decode.info.store["saved_tokens"] == 256)

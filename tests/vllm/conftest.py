@@ -5,6 +5,8 @@ from contextlib import ExitStack
 
 import pytest
 
+from kvtransfer_services.store.daemon import StoreDaemon
+from kvtransfer_services.store.settings import StoreSettings
 from tests.checkpoints import SMOLLM2, write_checkpoint
 from tests.store.conftest import start_backend
 from tests.store.stores import start
@@ -12,7 +14,7 @@ from tests.vllm.instances import Instance, started
 from tests.vllm.models import MLA_OPTIONS, write_mla
 
 if importlib.util.find_spec("vllm") is None:  # These import it.
-    collect_ignore = ["test_layouts.py", "test_scheduler.py", "test_start.py"]
+    collect_ignore = ["test_identity.py", "test_layouts.py", "test_scheduler.py", "test_start.py"]
 
 SMOL_OPTIONS = [
     *("--served-model-name", "smol", "--max-model-len", 2048),
@@ -64,3 +66,24 @@ def gqa(tmp_path_factory):
 @pytest.fixture(scope="session")
 def latent(tmp_path_factory):
     return write_mla(tmp_path_factory.mktemp("latent"))
+
+
+@pytest.fixture(params=["serial", "overlapped"])
+def engine(request, gqa, opened):
+    """Makes engines. Afterwards, none has a block in use or a lease."""
+    from tests.vllm.engines import Engine
+
+    made = []
+
+    def make(model=gqa, **options):
+        made.append(opened(Engine(model, overlapped=request.param == "overlapped", **options)))
+        return made[-1]
+
+    yield make
+    for each in reversed(made):
+        each.drain()
+
+
+@pytest.fixture
+def store(opened):
+    return opened(StoreDaemon(StoreSettings(port=0, memory="16MiB"))).address

@@ -6,6 +6,7 @@ attend to, and writes that of its new tokens.
 """
 
 import copy
+import json
 import zlib
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
@@ -21,11 +22,13 @@ from vllm.distributed.kv_transfer.kv_connector.utils import KVOutputAggregator
 from vllm.distributed.kv_transfer.kv_connector.v1 import KVConnectorRole
 from vllm.distributed.utils import get_pp_indices
 from vllm.engine.arg_utils import EngineArgs
+from vllm.lora.request import LoRARequest
 from vllm.utils.hashing import sha256
 from vllm.v1.attention.backends.utils import get_dcp_local_seq_lens
 from vllm.v1.core import kv_cache_utils as planning
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.engine.core import EngineCore
 from vllm.v1.kv_cache_layout import KVCacheLayout
 from vllm.v1.request import Request, RequestStatus
 from vllm.v1.worker.utils import allocate_kv_cache
@@ -41,14 +44,16 @@ _names = map(str, count())
 
 
 @cache
-def _config(model):
-    arguments = EngineArgs(model, dtype="bfloat16", max_model_len=1024, enforce_eager=True)
+def _config(model, more):
+    given = {"dtype": "bfloat16", "max_model_len": 1024, "enforce_eager": True} | json.loads(more)
+    arguments = EngineArgs(model, **given)
     with mock.patch("vllm.triton_utils.HAS_TRITON", releases.NEW):  # Its GPU runner asks.
         return arguments.create_engine_config()
 
 
-def config_of(model, role="kv_both", **extra):
-    config = copy.deepcopy(_config(model))
+def config_of(model, role="kv_both", arguments=None, **extra):
+    """`arguments` are vLLM's, and the keywords our connector's options."""
+    config = copy.deepcopy(_config(model, json.dumps(arguments or {})))
     config.kv_transfer_config = KVTransferConfig(
         kv_connector="KVTransferConnector",
         kv_connector_module_path="kvtransfer.integrations.vllm",
@@ -60,11 +65,11 @@ def config_of(model, role="kv_both", **extra):
     return config
 
 
-def _context(request):
+def _context(request, version):
     lora = request.lora_request
     weights = lora and Path(lora.lora_path, "adapter_model.bin").read_bytes()
     images = [(each.identifier, each.mm_position.offset) for each in request.mm_features]
-    return zlib.crc32(repr((request.cache_salt, weights, images)).encode())
+    return zlib.crc32(repr((version, request.cache_salt, weights, images)).encode())
 
 
 class Engine:
@@ -110,6 +115,8 @@ class Engine:
         ]
         scheduler_plan, plans = releases.plan(config, caches)
         self.replies, self.requests, self.computed = {}, {}, {}
+        self.version, self._versions = 0, {}
+        """Stands for the weights. A request's KV is of those under which it began."""
         with ExitStack() as stack:
             for rank, plan in zip(self.ranks, plans, strict=True):
                 self._start(stack, rank, plan, KVCacheLayout[order], kernel_block or block)
@@ -180,6 +187,8 @@ class Engine:
         stack.callback(self.scheduler.shutdown)
         ranks = {(r.stage, r.rank): r.connector.get_handshake_metadata() for r in self.ranks}
         self.scheduler.connector.set_xfer_handshake_metadata_pp_aware(ranks)
+        self.core = EngineCore.__new__(EngineCore)
+        self.core.scheduler, self.core.model_executor = self.scheduler, mock.MagicMock()
         self._hasher = planning.get_request_block_hasher(hashed, sha256)
         self._aggregator = KVOutputAggregator(len(self.ranks))
 
@@ -190,6 +199,12 @@ class Engine:
         self.requests[name], self.computed[name] = request, 0
         self.scheduler.add_request(request)
         return name
+
+    def update(self, version, name=None):
+        self.core.collective_rpc("update_weights")
+        self.version = version
+        if name:
+            self.core.set_weight_version(name)
 
     def abort(self, name):
         self.scheduler.finish_requests(name, RequestStatus.FINISHED_ABORTED)
@@ -233,7 +248,8 @@ class Engine:
     def _forward(self, rank, request, new):
         stop, dcp = request.num_computed_tokens, self.parallel.decode_context_parallel_size
         tokens = [*request.all_token_ids, 7, 7]  # With those that steps in flight will sample.
-        seeds = accumulate(tokens, lambda a, b: (a * 31 + b) % 999_983, initial=_context(request))
+        context = _context(request, self._versions.setdefault(request.request_id, self.version))
+        seeds = accumulate(tokens, lambda a, b: (a * 31 + b) % 999_983, initial=context)
         seeds, interleave = torch.tensor(list(seeds)[1:]), self.parallel.cp_kv_cache_interleave_size
         rows = get_dcp_local_seq_lens(
             torch.arange(stop + 1), dcp, rank.rank % dcp, interleave
@@ -284,3 +300,20 @@ class Engine:
         """The leases' own deadline is further off than this one's."""
         self.until(lambda: not self.scheduler.has_requests() and not self._in_flight)
         assert self.blocks_in_use == 0
+
+
+def counts(engine, name):
+    return engine.scheduler.connector._scheduler.tally.totals(name)
+
+
+def saved(engine, prompt, **fields):
+    before = counts(engine, "store_tokens").get("saved", 0)
+    engine.decode(prompt, **fields)
+    engine.until(lambda: counts(engine, "store_tokens").get("saved", 0) > before)
+
+
+def adapter(folder, weights, number):
+    folder.mkdir(exist_ok=True)
+    (folder / "adapter_config.json").write_text("{}")
+    (folder / "adapter_model.bin").write_bytes(weights)
+    return {"lora_request": LoRARequest("sql", number, str(folder))}

@@ -8,7 +8,6 @@ from unittest import mock
 
 import pytest
 import torch
-from vllm.lora.request import LoRARequest
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.request import RequestStatus
@@ -16,40 +15,15 @@ from vllm.v1.request import RequestStatus
 from kvtransfer.connector.reading import Reading
 from kvtransfer.errors import PeerUnavailableError
 from kvtransfer.rpc.trust import Address
-from kvtransfer_services.store.daemon import StoreDaemon
-from kvtransfer_services.store.settings import StoreSettings
 from tests.checkpoints import random_prompt
 from tests.vllm import releases
-from tests.vllm.engines import Engine
+from tests.vllm.engines import Engine, adapter, counts, saved
 from tests.vllm.instances import with_sources
 
 pytestmark = pytest.mark.vllm
 
 PROMPT = random_prompt(100)
 LONG = random_prompt(300)
-
-
-@pytest.fixture(params=["serial", "overlapped"])
-def engine(request, gqa, opened):
-    """Makes engines. Afterwards, none has a block in use or a lease."""
-    made = []
-
-    def make(model=gqa, **options):
-        made.append(opened(Engine(model, overlapped=request.param == "overlapped", **options)))
-        return made[-1]
-
-    yield make
-    for each in reversed(made):
-        each.drain()
-
-
-@pytest.fixture
-def store(opened):
-    return opened(StoreDaemon(StoreSettings(port=0, memory="16MiB"))).address
-
-
-def counts(engine, name):
-    return engine.scheduler.connector._scheduler.tally.totals(name)
 
 
 @contextmanager
@@ -265,22 +239,9 @@ def test_a_router_gives_back_only_what_no_pull_has_claimed(engine):
         assert decode.finish(name)["kv_transfer"]["route"] == "disaggregated"
 
 
-def saved(engine, prompt, **fields):
-    before = counts(engine, "store_tokens").get("saved", 0)
-    engine.decode(prompt, **fields)
-    engine.until(lambda: counts(engine, "store_tokens").get("saved", 0) > before)
-
-
 def image(identifier, offset=3):
     place = PlaceholderRange(offset, 4)
     return {"mm_features": [MultiModalFeatureSpec(None, "image", identifier, place)]}
-
-
-def adapter(folder, weights, number):
-    folder.mkdir(exist_ok=True)
-    (folder / "adapter_config.json").write_text("{}")
-    (folder / "adapter_model.bin").write_bytes(weights)
-    return {"lora_request": LoRARequest("sql", number, str(folder))}
 
 
 def test_same_tokens_under_another_adapter_salt_or_image_miss_the_store(engine, store, tmp_path):

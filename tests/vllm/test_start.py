@@ -19,11 +19,12 @@ from vllm.v1.request import Request
 
 from kvtransfer.errors import ConfigError
 from kvtransfer.integrations.vllm import pages, startup
+from kvtransfer.integrations.vllm.adapters import Adapters
 from kvtransfer.integrations.vllm.groups import group_of
-from kvtransfer.integrations.vllm.identity import Prompts, fingerprint_of
+from kvtransfer.integrations.vllm.identity import Prompts
 from kvtransfer.integrations.vllm.settings import Settings
 from kvtransfer.integrations.vllm.startup import check_supported
-from kvtransfer.layout import Checkpoint, Sharding
+from kvtransfer.layout import Sharding
 from kvtransfer.transport import rdma
 from tests.checkpoints import random_prompt, write_checkpoint
 from tests.cluster import environment
@@ -47,6 +48,7 @@ new_only = pytest.mark.skipif(not NEW, reason="it came after 0.32")
         ({"nixl_backend": "efa"}, "choose from UCX, LIBFABRIC"),
         ({"transport": "pigeon"}, "choose from auto"),
         ({"host": "0.0.0.0"}, "set KVTRANSFER_TOKEN"),
+        ({"weights_id": "llama/1@abc"}, "option weights_id .* after the @"),
         ({"order": "LHBNC"}, "VLLM_KV_CACHE_LAYOUT"),
         (
             {"backend": "CPU_ATTN", "order": "LBHNC", "isa": "amx", "store": "127.0.0.1:1"},
@@ -266,7 +268,7 @@ def test_images_that_vllm_only_numbers_name_no_prompt(gqa, cached):
     config.cache_config.enable_prefix_caching = cached
     image = MultiModalFeatureSpec(None, "image", "renderer0-mm-1-image-0", PlaceholderRange(0, 1))
     request = Request("a", [1, 2], SamplingParams(), None, mm_features=[image])
-    assert (Prompts(config).of(request) is not None) == cached
+    assert (Prompts(config, Adapters({})).of(request) is not None) == cached
 
 
 def test_a_busy_port_is_named(gqa):
@@ -277,15 +279,6 @@ def test_a_busy_port_is_named(gqa):
             pytest.raises(ConfigError, match=f"cannot listen on 127.0.0.1:{port}"),
         ):
             Engine(gqa)
-
-
-def test_what_changes_the_kv_changes_the_fingerprint(gqa):
-    names = {Checkpoint.open(gqa).fingerprint, fingerprint_of(config_of(gqa))}
-    for name, value in [("hf_overrides", {"rope_theta": 1}), ("quantization", "fp8")]:
-        config = config_of(gqa)
-        setattr(config.model_config, name, value)
-        names.add(fingerprint_of(config))
-    assert len(names) == 4
 
 
 def test_a_lone_head_is_not_resharded_where_layers_may_differ_in_heads(tmp_path):

@@ -1,0 +1,73 @@
+"""A 2P2D fleet of processes rolls to new weights under load, against transformers in float32."""
+
+import signal
+from itertools import permutations
+
+import pytest
+
+from tests.checkpoints import random_prompt, retrained
+from tests.cluster import START_SECONDS, Cluster
+from tests.load import Load, turn_of
+from tests.waiting import wait_until
+
+ROLES = {"P": "prefill", "D": "decode"}
+ORDERS = sorted({"".join(order) for order in permutations("PPDD")})
+
+
+@pytest.fixture(scope="module")
+def model(llama):
+    return llama
+
+
+class LoadOfTwoModels(Load):
+    """An answer must be wholly one model's, down to its logprobs."""
+
+    def __init__(self, router, old, new):
+        prompts = [random_prompt(length) for length in range(60, 400, 30)]
+        pairs = [{"old": turn_of(old, p, 16), "new": turn_of(new, p, 16)} for p in prompts]
+        self._pairs = {id(pair["old"]): pair for pair in pairs if all(pair.values())}
+        super().__init__([router], [[pair["old"]] for pair in self._pairs.values()])
+
+    def judge(self, turn, chunks, way):
+        for name, expected in self._pairs[id(turn)].items():
+            if (outcome := super().judge(expected, chunks, way)) != "wrong":
+                if outcome == "answers":
+                    self.counts.update([name, f"{name}, {chunks[-1]['kv_transfer']['route']}"])
+                break
+        return outcome
+
+
+@pytest.mark.parametrize(
+    "order", [pytest.param(o, marks=[pytest.mark.thorough] * (o != "PDDP")) for o in ORDERS]
+)
+def test_no_request_is_lost_and_no_answer_is_mixed(model, tmp_path, opened, order):
+    new = retrained(model, tmp_path, rows=range(0, 256, 8))
+    options = "--device", "cpu", "--threads", 1, "--num-blocks", 256
+    cluster = opened(Cluster(model, options=options, prefill=[(), ()], decode=[(), ()]))
+    load = LoadOfTwoModels(cluster, model, new)
+    with load.running(clients=3):
+        load.await_answers(10)
+        assert load.counts["old, disaggregated"] and not load.counts["new"]
+        for step, letter in enumerate(order):
+            role, index = ROLES[letter], order[:step].count(letter)
+            before = cluster.workers(role)[index]["fingerprint"]
+            cluster.programs[role][index].send_signal(signal.SIGTERM)
+            assert cluster.programs[role][index].finish() == 0
+            cluster.restart(role, index, "--model", new)
+
+            def is_back(role=role, index=index, before=before):
+                return cluster.workers(role)[index]["fingerprint"] not in (None, before)
+
+            wait_until(is_back, START_SECONDS, every=0.2)
+            load.await_answers(10)
+    load.check()
+
+    load.counts.clear()
+    with load.running(clients=3):
+        load.await_answers(10)
+    load.check()
+    assert load.counts["new, disaggregated"] == load.counts["answers"]
+    assert [group["state"] for group in cluster.http.get("/cluster").json()["groups"]] == [
+        "disaggregated"
+    ]
+    assert cluster.states() == ["ready"] * 4
