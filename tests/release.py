@@ -14,7 +14,7 @@ COMMIT = "3573815"
 @cache
 def _tree():
     folder = tempfile.TemporaryDirectory()
-    archive = ["git", "-C", ROOT, "archive", COMMIT, "kvtransfer", "services"]
+    archive = ["git", "-C", ROOT, "archive", COMMIT, "kvtransfer", "services", "tests"]
     found = subprocess.run(archive, capture_output=True, check=False)
     assert found.stdout, f"this test needs a clone that has commit {COMMIT}: {found.stderr}"
     subprocess.run(["tar", "-xC", folder.name], input=found.stdout, check=True)

@@ -17,11 +17,13 @@ from kvtransfer.integrations.vllm.identity import identify
 from kvtransfer.layout import Checkpoint
 from kvtransfer.model import weights
 from kvtransfer.model.sampled import sampled_revision
+from kvtransfer_services.store.daemon import StoreDaemon, StoreSettings
 from tests.checkpoints import SMOLLM2, random_prompt, retrained
 from tests.cluster import environment
 from tests.release import released
 from tests.vllm.engines import Engine, adapter, config_of, counts, saved
 from tests.vllm.models import amend
+from tests.vllm.releases import NEW
 from tests.vllm.test_scheduler import one_rank
 
 pytestmark = pytest.mark.vllm
