@@ -23,6 +23,7 @@ services:
       CUDA_VISIBLE_DEVICES: ${PREFILL_GPUS:-0}
     command: >-
       ${KVTRANSFER_MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}
+      --revision=${KVTRANSFER_REVISION:-main}
       --host=0.0.0.0 --port=8000 --shutdown-timeout=25 --enable-prompt-tokens-details
       --kv-transfer-config='{"kv_role": "kv_producer", "kv_port": 7100,
       "kv_connector": "KVTransferConnector",
@@ -36,6 +37,7 @@ services:
       CUDA_VISIBLE_DEVICES: ${DECODE_GPUS:-0}
     command: >-
       ${KVTRANSFER_MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}
+      --revision=${KVTRANSFER_REVISION:-main}
       --host=0.0.0.0 --port=8000 --shutdown-timeout=25 --enable-prompt-tokens-details
       --kv-transfer-config='{"kv_role": "kv_consumer", "kv_port": 7100,
       "kv_connector": "KVTransferConnector",

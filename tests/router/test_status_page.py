@@ -51,6 +51,9 @@ def test_the_page_follows_a_cluster_through_a_death(page, expect, llama):
         page.goto(cluster.url)
         expect(page.locator("#health")).to_have_text("3 of 3 workers ready")
         expect(page.locator("#timeline")).to_have_text("No request has come yet.")
+        group = page.locator("#groups .panel > *")
+        fingerprint = cluster.workers("prefill")[0]["fingerprint"]
+        expect(group).to_have_text(["P1 D1 D2", fingerprint, "disaggregated"])
 
         answers = [cluster.complete(random_prompt(200, seed), max_tokens=4) for seed in range(4)]
         rows = page.locator(".row:not(.axis)")
@@ -65,6 +68,7 @@ def test_the_page_follows_a_cluster_through_a_death(page, expect, llama):
         cluster.programs["decode"][0].process.kill()
         expect(page.locator("#decode .pill")).to_have_text(["unreachable", "ready"])
         expect(page.locator("#health")).to_have_text("2 of 3 workers ready")
+        expect(group.first).to_have_text("P1 D2")
         cluster.complete(random_prompt(200, 5), max_tokens=4)
         expect(rows).to_have_count(5)
         expect(rows.last).to_contain_text("P1 → D2")

@@ -19,6 +19,7 @@ configMapGenerator:
   - name: kvtransfer
     literals:
       - KVTRANSFER_MODEL=HuggingFaceTB/SmolLM2-135M-Instruct
+      - KVTRANSFER_REVISION=main # Pin a commit, so that a pod that starts later still pairs.
       - KVTRANSFER_STORE=store:7100
       - KVTRANSFER_TOKEN_FILE=/run/kvtransfer/token
 

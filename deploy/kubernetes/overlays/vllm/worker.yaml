@@ -13,6 +13,7 @@ spec:
           # For more GPUs, add --tensor-parallel-size here and raise the resources.
           args:
             - $(KVTRANSFER_MODEL)
+            - --revision=$(KVTRANSFER_REVISION)
             - --host=$(POD_IP)
             - --port=8000
             - --shutdown-timeout=25
