@@ -121,7 +121,8 @@ def mismatch(
         Side("at the source", source, source_fields),
         Side("at the destination", destination, destination_fields),
     )
+    because = f": {why}" if "@" in source + destination else ""  # A user's own name has no parts.
     return ModelMismatchError(
-        f"the KV is of model {source!r}, not {destination!r}: {why}; "
+        f"the KV is of model {source!r}, not {destination!r}{because}; "
         "load the same checkpoint on both sides"
     )

@@ -58,7 +58,13 @@ def test_an_option_beats_its_variable_which_beats_the_default(run, served):
         ),
         (
             "router",
-            RouterSettings(model="m", prefill=["c:3"], decode=["a:1", "b:2"], api_key="key"),
+            RouterSettings(
+                model="m",
+                served_model_name=["n", "-o"],
+                prefill=["c:3"],
+                decode=["a:1", "b:2"],
+                api_key="key",
+            ),
         ),
     ],
 )

@@ -92,7 +92,7 @@ def test_a_ticket_with_another_prompt_gives_no_kv(make_source, make_reader, othe
 def test_a_ticket_of_another_model_gives_no_kv(make_source, make_reader, forged):
     offer, reader = make_source().offer(TOKENS, TABLES), make_reader(model="tuned")
     ticket = replace(offer.ticket, model="tuned") if forged else offer.ticket
-    with pytest.raises(errors.ModelMismatchError, match="model m, not tuned"):
+    with pytest.raises(errors.ModelMismatchError, match="model 'm', not 'tuned'"):
         reader.pull(ticket, TOKENS, TABLES).result()
     assert untouched(reader) and offer.wait(5) == "released"
 

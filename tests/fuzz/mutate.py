@@ -65,7 +65,11 @@ def _scalar(rng, field, value):
 def _change(rng, message):
     field = rng.choice(list(message.DESCRIPTOR.fields))
     value = getattr(message, field.name)
-    if not hasattr(value, "extend"):
+    if field.message_type and field.message_type.GetOptions().map_entry:
+        kind = field.message_type.fields_by_name["value"]
+        key = rng.choice([*sorted(value), rng.choice(_TEXTS)])
+        value[key] = _scalar(rng, kind, value[key])
+    elif not hasattr(value, "extend"):
         if field.message_type:
             _change(rng, value)
         else:

@@ -103,7 +103,7 @@ def test_incompatible_pairs_are_refused_with_the_cause(sources, destination, mes
 
 
 def test_another_model_is_refused():
-    with pytest.raises(ModelMismatchError, match="model m, not other"):
+    with pytest.raises(ModelMismatchError, match="model 'm', not 'other'; load"):
         Planner(ranks(mla()), replace(ranks(mla())[0], model="other"))
 
 

@@ -37,6 +37,7 @@ def test_a_quick_run_holds_every_invariant_and_depends_on_its_seeds_alone():
     assert simulate("cluster --seeds 0:60", PYTHONHASHSEED="1") == [cluster]
 
 
+@pytest.mark.thorough
 def test_each_planted_bug_is_found_and_its_seed_printed():
     found = {
         "no-confirmation": "unconfirmed KV",

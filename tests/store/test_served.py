@@ -4,6 +4,7 @@ from contextlib import closing
 
 import pytest
 
+from kvtransfer import StoreClient
 from tests.checkpoints import random_prompt, reference_tokens, write_checkpoint
 from tests.cluster import Cluster, Program, Router
 from tests.store.stores import start
@@ -101,8 +102,8 @@ def test_kv_of_another_dtype_is_not_stored_as_a_workers_own(model, opened):
     prompt = random_prompt(300)
     assert read_answer(decode.start_decode(prompt, prefill.prefill(prompt))).handoff.tokens == 299
     wait_until(lambda: prefill.info.store["saved_tokens"] and decode.info.store["dropped"])
-    decode.decode([*prompt, *random_prompt(220)])  # Computed from those blocks, so no better.
-    wait_until(lambda: decode.info.store["dropped"] == 2)
-    assert decode.info.store["saved_tokens"] == 0
-    decode.decode(random_prompt(300, seed=1))
-    wait_until(lambda: decode.info.store["saved_tokens"] == 256)
+    decode.decode(longer := [*prompt, *random_prompt(220)])  # From those blocks, so no better.
+    decode.decode(own := random_prompt(300, seed=1))
+    with StoreClient(shared["store"], decode.info.layout) as store:
+        wait_until(lambda: store.lookup(own) == 256)  # A worker writes in order.
+        assert store.lookup(longer) == 0

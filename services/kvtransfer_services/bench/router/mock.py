@@ -30,7 +30,7 @@ from kvtransfer.rpc.v1 import worker_pb2 as pb
 
 INTERVAL = 0.25
 _TOKEN = 1000
-_TICKET = Ticket("mock", b"", 1, (Source(Address("127.0.0.1", 1), b"", b"", 8),)).to_proto()
+_SOURCE = Source(Address("127.0.0.1", 1), b"", b"", 8)
 
 
 class _Worker(worker_pb2_grpc.WorkerServicer):
@@ -38,6 +38,7 @@ class _Worker(worker_pb2_grpc.WorkerServicer):
 
     def __init__(self, role: str, layout: KVLayout) -> None:
         self._layout, self._uncached = layout, list[pb.Prompt]()
+        self._ticket = Ticket(layout.model, b"", 1, (_SOURCE,)).to_proto()
         self._info = WorkerInfo(
             role=role,
             layout=layout,
@@ -67,7 +68,7 @@ class _Worker(worker_pb2_grpc.WorkerServicer):
         self, request: pb.PrefillRequest, context: object
     ) -> AsyncIterator[pb.PrefillEvent]:
         self._cache(request.prompt)
-        yield pb.PrefillEvent(ticket=_TICKET)
+        yield pb.PrefillEvent(ticket=self._ticket)
         yield pb.PrefillEvent(done={})
 
     async def Decode(self, request: pb.DecodeRequest, context: object) -> AsyncIterator[pb.Step]:
