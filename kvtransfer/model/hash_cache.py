@@ -77,12 +77,13 @@ class HashCache:
             )
 
     @contextmanager
-    def locked(self) -> Iterator[None]:
+    def locked(self, wait: bool = True) -> Iterator[None]:
         """Let one process hash while the others wait. Its holder must call `keep_lock`."""
         with ExitStack() as stack:
             with suppress(OSError):
                 self._path.parent.mkdir(parents=True, exist_ok=True)
-                self._acquire(stack.enter_context(self._path.open("a")))
+                if wait:
+                    self._acquire(stack.enter_context(self._path.open("a")))
             yield
 
     def keep_lock(self) -> None:

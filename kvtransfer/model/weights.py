@@ -48,7 +48,8 @@ def hash_weights(folder: Path) -> str | None:
         return None
     cache = HashCache(folder)
     if len(digests := cache.find(stamps)) < len(stamps):
-        with cache.locked():  # Another rank may have read the files meanwhile.
+        # Another rank may be reading the files. Only a hash that it can keep is worth the wait.
+        with cache.locked(any(stamps[name].is_reliable for name in stamps.keys() - digests)):
             digests = cache.find(stamps)
             if missing := {name: stamps[name] for name in stamps if name not in digests}:
                 digests |= _hash_files(folder, missing, cache.keep_lock)

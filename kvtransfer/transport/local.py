@@ -6,6 +6,7 @@ Host memory that we did not allocate cannot be mapped, so the operating system r
 import os
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -59,7 +60,8 @@ class LocalTransport(Transport):
             )
         own, ours = _served.get(source.beacon.name), self.site.cache.addresses
         if own is not None and own.device == self.site.cache.device:
-            if (own.layout, own.blocks) != (remote.layout, remote.blocks):
+            layout = replace(remote.layout, model=own.layout.model)  # Its weights may be new.
+            if (own.layout, own.blocks) != (layout, remote.blocks):
                 raise TransportUnavailableError("it names a pool of ours, and describes another")
             held = ExitStack()
             held.callback([own].clear)  # Keeps its memory until the link closes.

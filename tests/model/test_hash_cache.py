@@ -59,12 +59,16 @@ def test_a_change_that_keeps_the_size_and_the_mtime_is_seen(folder, way):
     assert hash_weights(folder) != before
 
 
-def test_a_file_system_without_a_ctime_of_its_own_is_always_read(folder, reads, monkeypatch):
+def test_a_file_system_without_a_ctime_of_its_own_is_always_read(
+    folder, reads, monkeypatch, caplog
+):
+    caplog.set_level("INFO")
     monkeypatch.setattr(Stamp, "of", lambda path: Stamp(1, 1, 9, 0, 0))
     before = hash_weights(folder)
     (folder / "a.safetensors").write_text("retrained")
-    assert hash_weights(folder) != before
-    assert len(reads) == 4
+    with HashCache(folder).locked():  # Another rank's hash is of no use, so it is not waited for.
+        assert hash_weights(folder) != before
+    assert len(reads) == 4 and "waiting for another" not in caplog.text
 
 
 def test_a_cache_that_cannot_be_written_costs_only_time(folder, reads, monkeypatch, caplog):

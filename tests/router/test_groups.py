@@ -123,6 +123,18 @@ def test_all_prompts_of_a_request_get_one_model(stage, worker):
     assert sorted(len(each.requests) for each in fleet) == [0, 4]
 
 
+def test_a_request_that_waits_for_its_own_group_keeps_no_other_from_another(stage, worker):
+    fleet = [worker("decode", weights, max_requests=1) for weights in ("old", "new")]
+    fleet[0].hang_after = 0
+    router = stage.router(*fleet, max_queued=1)
+    with begin(router, prompt=[PROMPT, PROMPT]) as pending:
+        wait_until(lambda: fleet[0].calls and router.metric("queued_prompts") == 1)
+        assert router.complete(PROMPT)["choices"][0]["token_ids"] == [*PROMPT, EOS]
+        fleet[0].go_on()
+        assert len(read(pending)["choices"]) == 2
+    assert [len(each.requests) for each in fleet] == [2, 1]
+
+
 def test_the_router_reads_no_weights_and_answers_to_its_served_names(stage, model, tmp_path):
     folder = shutil.copytree(model, tmp_path / "model")
     Path(folder, "model.safetensors").symlink_to("on another host")

@@ -65,11 +65,11 @@ def config_of(model, role="kv_both", arguments=None, **extra):
     return config
 
 
-def _context(request, version):
+def _context(request, salt, version):
     lora = request.lora_request
     weights = lora and Path(lora.lora_path, "adapter_model.bin").read_bytes()
     images = [(each.identifier, each.mm_position.offset) for each in request.mm_features]
-    return zlib.crc32(repr((version, request.cache_salt, weights, images)).encode())
+    return zlib.crc32(repr((salt, weights, images)).encode(), version)
 
 
 class Engine:
@@ -114,7 +114,7 @@ class Engine:
             {n: releases.cache_of(m, config) for n, m in r.modules.items()} for r in self.ranks
         ]
         scheduler_plan, plans = releases.plan(config, caches)
-        self.replies, self.requests, self.computed = {}, {}, {}
+        self.replies, self.requests, self.computed, self._salts = {}, {}, {}, {}
         self.version, self._versions = 0, {}
         """Stands for the weights. A request's KV is of those under which it began."""
         with ExitStack() as stack:
@@ -197,6 +197,7 @@ class Engine:
         sampling = SamplingParams(max_tokens=max_tokens, extra_args={"kv_transfer_params": params})
         request = Request(name, list(prompt), sampling, None, block_hasher=self._hasher, **fields)
         self.requests[name], self.computed[name] = request, 0
+        self._salts[name] = request.cache_salt  # An update gives a running request another.
         self.scheduler.add_request(request)
         return name
 
@@ -248,7 +249,8 @@ class Engine:
     def _forward(self, rank, request, new):
         stop, dcp = request.num_computed_tokens, self.parallel.decode_context_parallel_size
         tokens = [*request.all_token_ids, 7, 7]  # With those that steps in flight will sample.
-        context = _context(request, self._versions.setdefault(request.request_id, self.version))
+        version = self._versions.setdefault(request.request_id, self.version)
+        context = _context(request, self._salts[request.request_id], version)
         seeds = accumulate(tokens, lambda a, b: (a * 31 + b) % 999_983, initial=context)
         seeds, interleave = torch.tensor(list(seeds)[1:]), self.parallel.cp_kv_cache_interleave_size
         rows = get_dcp_local_seq_lens(

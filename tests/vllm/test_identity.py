@@ -6,17 +6,21 @@ import subprocess
 import sys
 import threading
 import time
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
 import pytest
+from vllm.lora.request import LoRARequest
 
-from kvtransfer.errors import ConfigError
+from kvtransfer.errors import ConfigError, IncompatibleLayoutsError
 from kvtransfer.integrations.vllm import connector, rank, updates
+from kvtransfer.integrations.vllm.adapters import Adapters
 from kvtransfer.integrations.vllm.identity import identify
-from kvtransfer.layout import Checkpoint
+from kvtransfer.layout import Checkpoint, KVLayout, Part
 from kvtransfer.model import weights
 from kvtransfer.model.sampled import sampled_revision
+from kvtransfer.plan import Planner
 from kvtransfer_services.store.daemon import StoreDaemon, StoreSettings
 from tests.checkpoints import SMOLLM2, random_prompt, retrained
 from tests.cluster import environment
@@ -25,6 +29,7 @@ from tests.vllm.engines import Engine, adapter, config_of, counts, saved
 from tests.vllm.models import amend
 from tests.vllm.releases import NEW
 from tests.vllm.test_scheduler import one_rank
+from tests.waiting import wait_until
 
 pytestmark = pytest.mark.vllm
 
@@ -50,6 +55,12 @@ def drafted(config, folder):
     return config
 
 
+def await_later_stamps(folder, config):
+    """The kernel's stamps lag the clock. The file that shows it must not count as a change."""
+    probe, started = folder / "notes.txt", int(config.instance_id.partition("_")[0])
+    wait_until(lambda: probe.touch() or probe.stat().st_ctime_ns > started)
+
+
 def test_what_changes_the_kv_changes_the_fingerprint(gqa):
     def fingerprint(part="model_config", **changes):
         vars(getattr(config := config_of(gqa), part)).update(changes)
@@ -62,6 +73,8 @@ def test_what_changes_the_kv_changes_the_fingerprint(gqa):
         *(Checkpoint.open(gqa).fingerprint, fingerprint(), fingerprint(quantization="fp8")),
         *(fingerprint(hf_overrides=each) for each in ({"rope_theta": 1}, *map(override, (1, 2)))),
         *(fingerprint("load_config", load_format=each) for each in ("dummy", "sharded_state")),
+        fingerprint(model_impl="transformers"),
+        *(fingerprint(model_weights=f"s3://bucket/{each}") for each in "ab"),
         fingerprint("load_config", model_loader_extra_config={"pattern": "other-{rank}"}),
     ]
     assert len(set(names)) == len(names)
@@ -73,8 +86,9 @@ def test_another_rope_from_hf_config_path_does_not_pair(gqa, tmp_path):
     rope = json.loads(Path(shutil.copy(f"{gqa}/config.json", tmp_path)).read_text())
     path = {"hf_config_path": str(tmp_path)}
     assert identify(config_of(gqa, arguments=path))[0] == identify(config_of(gqa))[0]
-    amend(tmp_path, rope_parameters=rope["rope_parameters"] | {"rope_theta": 5.0})
-    with Engine(gqa, arguments=path) as prefill, Engine(gqa) as decode:
+    other = shutil.copytree(gqa, tmp_path / "other")
+    amend(other, rope_parameters=rope["rope_parameters"] | {"rope_theta": 5.0})
+    with Engine(gqa, arguments={"hf_config_path": str(other)}) as prefill, Engine(gqa) as decode:
         assert "rope_theta is 5.0 at the source and 10000.0 at" in refusal(prefill, decode)
 
 
@@ -91,6 +105,13 @@ def test_a_drafter_counts_by_its_weights_and_a_refusal_names_it(gqa, tmp_path):
         assert "the drafter differs: drafter is not set at the source and eagle@local-" in said
 
 
+def test_a_drafter_within_the_checkpoint_is_named_when_its_layer_is_missing():
+    parts = [Part(layer, "latent", 1, 576, "bfloat16") for layer in range(2)]
+    prefill, decode = (KVLayout.from_parts("m", parts[:count]) for count in (1, 2))
+    with pytest.raises(IncompatibleLayoutsError, match="the destination has the drafter mtp"):
+        Planner([prefill], replace(decode, config={"drafter": "mtp"}))
+
+
 def test_a_drafter_without_kv_pairs_with_none(gqa):
     ngram = {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_max": 2}
     config = config_of(gqa, arguments={"speculative_config": ngram})
@@ -99,12 +120,28 @@ def test_a_drafter_without_kv_pairs_with_none(gqa):
 
 def test_files_that_changed_since_vllm_started_are_refused_unless_named(gqa, tmp_path, monkeypatch):
     config = config_of(folder := str(shutil.copytree(gqa, tmp_path / "model")))
+    await_later_stamps(Path(folder), config)
     retrained(folder, folder)
     with pytest.raises(ConfigError, match=r"model\.safetensors changed while"):
         identify(config)
     monkeypatch.setattr(weights, "_hash_files", None)
     with Engine(folder, weights_id="v1") as prefill, Engine(gqa, weights_id="v1") as decode:
         assert decode.decode(PROMPT, prefill.prefill(PROMPT))["route"] == "disaggregated"
+
+
+@pytest.mark.parametrize("change", ["the folder is swapped", "the config is edited"])
+def test_a_change_during_the_start_that_leaves_the_weights_stamps(gqa, tmp_path, change):
+    folder, other = (shutil.copytree(gqa, tmp_path / name) for name in ("model", "other"))
+    config, named = config_of(str(folder)), "v1" if "config" in change else None
+    await_later_stamps(folder, config)
+    identify(config, named)
+    if named:
+        amend(folder, rms_norm_eps=0.5)
+    else:
+        folder.rename(tmp_path / "old")
+        other.rename(folder)
+    with pytest.raises(ConfigError, match="changed while the model was being loaded"):
+        identify(config, named)
 
 
 def test_ranks_that_read_other_weights_are_refused(gqa):
@@ -116,12 +153,18 @@ def test_ranks_that_read_other_weights_are_refused(gqa):
         Engine(gqa, tp=2)
 
 
-@pytest.mark.parametrize("method", ["reload_weights", "update_weights_from_ipc", print], ids=str)
+@pytest.mark.parametrize(
+    "method",
+    ["reload_weights", "load_model", "receive_weights", "update_named_param", print],
+    ids=str,
+)
 def test_calls_that_may_write_weights_are_updates(method):
     assert updates.is_update(method)
 
 
-@pytest.mark.parametrize("method", ["init_weight_transfer_engine", "get_model_inspection", "sleep"])
+@pytest.mark.parametrize(
+    "method", ["init_weight_transfer_engine", "get_model_inspection", "update_max_model_len"]
+)
 def test_other_calls_are_not(method):
     assert not updates.is_update(method)
 
@@ -150,6 +193,36 @@ def test_weights_without_a_name_equal_no_others(stored):
         assert not counts(each, "offers")
 
 
+def test_weights_without_a_name_leave_their_kv_behind_at_each_update(engine):
+    worker = engine()
+    for version in range(1, 4):
+        worker.update(version)
+        worker.finish(name := worker.add(PROMPT, max_tokens=1))
+        assert worker.computed[name] == len(PROMPT)
+
+
+def test_after_a_reset_only_a_real_version_brings_the_store_back(stored):
+    saved(stored(weights_id="v1"), LONG)
+    worker = stored(weights_id="v1")
+    for version, tokens in (("default", 0), ("v1", 256)):
+        assert worker.scheduler.reset_prefix_cache(reset_connector=True)
+        worker.core.set_weight_version(version)
+        assert worker.decode(LONG)["tokens"] == tokens
+        worker.drain()
+
+
+def test_an_update_of_the_caches_scales_stops_its_transfers(engine):
+    prefill, decode = engine(dtype="fp8"), engine(dtype="fp8")
+    for each in (prefill, decode):
+        each.update(1, "same scales")
+    assert decode.decode(PROMPT, prefill.prefill(PROMPT))["route"] == "disaggregated"
+    for module in prefill.ranks[0].modules.values():
+        module._k_scale_float = module._k_scale.mul_(2).item()
+    for each in (prefill, decode):
+        each.update(2, "other scales")
+    assert decode.decode(PROMPT, prefill.prefill(PROMPT))["route"] == "recomputed"
+
+
 def test_the_last_name_is_not_taken_for_new_weights_unless_it_is_repeated(engine):
     prefill, decode = engine(), engine()
     for each in (prefill, decode):
@@ -163,7 +236,8 @@ def test_the_last_name_is_not_taken_for_new_weights_unless_it_is_repeated(engine
 def test_a_request_that_spans_an_update_shares_none_of_its_kv(stored):
     worker = stored()
     name = worker.add(LONG, {"do_remote_decode": True}, max_tokens=20)
-    worker.step()  # Its first chunk.
+    worker.until(lambda: worker.computed[name])
+    assert worker.computed[name] < len(LONG)
     worker.update(1, "new")
     assert "ticket" not in worker.finish(name)
     worker.drain()
@@ -194,7 +268,9 @@ def test_a_pool_that_vllm_lends_out_is_offered_again(engine):
         each.connector.restore_kv_caches()
     for each in (prefill, decode):
         each.update(1, "new")
-    assert decode.decode(PROMPT, prefill.prefill(PROMPT))["route"] == "disaggregated"
+    # The scheduler hears of the ranks' new endpoints with its first step.
+    for prompt, route in ((PROMPT, "recomputed"), (PROMPT[::-1], "disaggregated")):
+        assert decode.decode(prompt, prefill.prefill(prompt))["route"] == route
 
 
 def test_converted_blocks_are_neither_offered_nor_stored_but_others_are(engine, stored):
@@ -208,11 +284,37 @@ def test_converted_blocks_are_neither_offered_nor_stored_but_others_are(engine, 
     saved(middle, PROMPT + LONG[:200])
 
 
+def test_a_request_that_queues_while_its_adapter_is_reloaded_takes_no_older_kv(stored, tmp_path):
+    writer, reader = stored(), stored()
+    saved(writer, LONG, **(older := adapter(tmp_path, b"older", 1)))
+    name = reader.add(LONG, **older)
+    reader.core.add_lora(adapter(tmp_path, b"newer", 1)["lora_request"])
+    assert reader.finish(name)["kv_transfer"]["tokens"] == 0
+
+
+def test_a_reload_that_fails_does_not_lend_its_name_to_the_older_weights(engine, tmp_path):
+    worker = engine()
+    worker.core.add_lora(adapter(tmp_path, b"older", 1)["lora_request"])
+    worker.core.model_executor.add_lora.side_effect = ValueError("its rank is too high")
+    with pytest.raises(ValueError, match="too high"):
+        worker.core.add_lora((newer := adapter(tmp_path, b"newer", 1))["lora_request"])
+    assert "ticket" not in worker.prefill(PROMPT, **newer)
+
+
+def test_an_adapter_that_cannot_be_read_has_its_id_only_until_it_is_reloaded():
+    lora = LoRARequest("sql", 1, "/only/where/the/ranks/are")
+    assert Adapters({}).name(lora) is None
+    adapters = Adapters({"sql": "v3"})
+    assert (adapters.on_load(lora), adapters.name(lora)) == (False, "sql@v3")
+    assert (adapters.on_load(lora), adapters.name(lora)) == (True, None)
+
+
 def test_an_adapter_that_is_loaded_anew_is_stored_under_its_new_contents(stored, tmp_path):
     writer, reader = stored(), stored()
     saved(writer, LONG, **adapter(tmp_path, bytes(9999), 1))
     again = adapter(tmp_path, b"\1" + bytes(9998), 1)
-    writer.core.add_lora(again["lora_request"])
+    writer.core.model_executor.list_loras.return_value = {1}
+    writer.core.add_lora(LoRARequest("sql", 1, str(tmp_path), load_inplace=True))
     saved(writer, LONG, **again)
     assert reader.decode(LONG, **again)["tokens"] == 256
 
@@ -230,7 +332,9 @@ model, adapter, disk = sys.argv[1:]
 with StoreDaemon(StoreSettings(port=0, memory="16MiB", disk=disk)) as store:
     with Engine(model, store=store.address, store_timeout=60) as engine:
         saved(engine, random_prompt(300), lora_request=LoRARequest("sql", 1, adapter))
-print(fingerprint_of(config_of(SMOLLM2)))
+config = config_of(SMOLLM2)
+config.model_config.model = SMOLLM2
+print(fingerprint_of(config))
 """
 
 
@@ -239,7 +343,9 @@ def test_what_the_release_stored_is_found_once_vouched_for(gqa, tmp_path, opened
     lora, disk = adapter(folder := tmp_path / "sql", b"first", 1), str(tmp_path / "disk")
     command = [sys.executable, "-c", RELEASE, gqa, folder, disk]
     printed = subprocess.check_output(command, env=environment(**released()), text=True)
-    assert identify(config_of(SMOLLM2))[0] in printed.split()
+    config = config_of(SMOLLM2)
+    config.model_config.model = SMOLLM2  # Offline, vLLM puts the folder in the name's place.
+    assert identify(config)[0] in printed.split()
 
     store = opened(StoreDaemon(StoreSettings(port=0, memory="16MiB", disk=disk))).address
     ids = {"weights_id": sampled_revision(Path(gqa))}

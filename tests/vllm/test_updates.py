@@ -55,6 +55,8 @@ def update(instance, model, version=None):
 
 def served(instance, model, prompt, params=None):
     """The route, and how many tokens it did not compute."""
+    if params:  # vLLM would report prefill's count in place of its own.
+        params.pop("remote_prefill_cached_tokens", None)
     reply = instance.complete(prompt, kv_transfer_params=params)
     assert tokens_of(reply) == reference_tokens(model, prompt, 12)
     return handoff_of(reply)["route"], reply["usage"]["prompt_tokens_details"]["cached_tokens"]

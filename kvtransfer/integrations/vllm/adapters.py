@@ -53,9 +53,9 @@ class Adapters:
         return adapter.revision and f"{lora.lora_name}@{adapter.revision}"
 
     def on_load(self, lora: Any) -> bool:
-        """The ranks are about to read it. Returns whether cached KV may be of its older weights."""
+        """The ranks have just read it. Returns whether cached KV may be of its older weights."""
         key = self._numbers[lora.lora_int_id] = lora.lora_name, lora.lora_path
-        if stale := key in self._known and self.name(lora) is None:
+        if stale := key in self._known and not (self.name(lora) and self._known[key].files):
             del self._known[key]
         self.name(lora)
         return stale

@@ -43,8 +43,10 @@ def identify(config: Any, weights_id: str | None = None) -> tuple[str, Fields]:
     # Stored entries are keyed by the tag, so options that are not in use must leave it as it is.
     tag = digest([basic, further]) if further else digest(list(basic.values()))[:8]
     name = f"{checkpoint.fingerprint}+vllm-{tag}"
-    if not (checkpoint.commit or weights_id):
-        _check_loaded(checkpoint.folder, config)
+    if not checkpoint.commit:
+        _check_loaded(checkpoint.folder, config, weights=not weights_id)
+    if model.hf_config_path:
+        _check_loaded(Path(model.hf_config_path), config, weights=False)
     if model.model_weights and not weights_id:
         log.warning(
             "only their URL identifies these weights; never write others there, or set the "
@@ -85,6 +87,7 @@ def _further_options(config: Any) -> dict[str, str]:
         "--ignore-patterns": loader.ignore_patterns != ["original/**/*"] and loader.ignore_patterns,
         "--quantization-config": model.quantization_config != implied and model.quantization_config,
         "--model-class-overrides": getattr(model, "model_class_overrides", None),
+        "--model-impl": model.model_impl not in ("auto", "vllm") and model.model_impl,
         "--code-revision": model.code_revision,
     }
     return fields_of({name: value for name, value in options.items() if value}) | _changes(model)
@@ -123,19 +126,22 @@ def _drafter(config: Any, weights_id: str | None) -> tuple[str, bool] | None:
         files = [path.read_bytes() for path in folder.glob("config.json")]
         weights = "named" if weights_id else hash_weights(folder)
         revision = f"local-{weights}-{hashlib.sha256(b''.join(files)).hexdigest()[:16]}"
-        if not weights_id:
-            _check_loaded(folder, config)
+        _check_loaded(folder, config, weights=not weights_id)
     options = filter(None, [subfolder, draft.quantization])
     return " ".join([f"{speculation.method}@{revision}", *options]), True
 
 
-def _check_loaded(folder: Path, config: Any) -> None:
-    """Refuse files newer than vLLM's start. It loads them minutes before we can hash them."""
+def _check_loaded(folder: Path, config: Any, *, weights: bool) -> None:
+    """Refuse files newer than vLLM's start. It loads them minutes before we can read them."""
     started = int(config.instance_id.partition("_")[0])  # When vLLM made its config, in ns.
-    for name, stamp in stamp_weights(folder).items():
-        path = (folder / name).absolute()
-        links = [each.lstat().st_ctime_ns for each in (path, *path.parents) if each.is_symlink()]
-        if max([stamp.ctime, *links]) > started:
+    paths = [folder / name for name in stamp_weights(folder)] if weights else []
+    for path in (*paths, *folder.glob("config.json")):
+        links = [each for each in (path, *path.absolute().parents) if each.is_symlink()]
+        ctimes = [path.stat().st_ctime_ns, *(each.lstat().st_ctime_ns for each in links)]
+        # A folder that is renamed into place gets a new ctime, and a new file in it an mtime too.
+        if (parent := path.parent.stat()).st_ctime_ns != parent.st_mtime_ns:
+            ctimes.append(parent.st_ctime_ns)
+        if max(ctimes) > started:
             raise changed_error(path)
 
 

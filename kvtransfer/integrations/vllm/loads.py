@@ -155,9 +155,17 @@ class Loads:
         load.converted |= converted
         self._converted.mark(request_id, start, load.converted)
 
-    def forget_running(self) -> list[Any]:
-        """Keep the KV that requests hold now from being offered or stored. Returns those."""
-        running = [load for load in self._loads.values() if load.request.num_computed_tokens]
+    def forget_running(self, adapter: str | None = None) -> list[Any]:
+        """Keep the KV that requests hold now from being offered or stored. Returns those.
+
+        The queued requests of `adapter` count too, since their prompts name its older weights.
+        """
+        running = [
+            load
+            for load in self._loads.values()
+            if load.request.num_computed_tokens
+            or (load.request.lora_request and load.request.lora_request.lora_name == adapter)
+        ]
         for load in running:
             load.prompt = None
             self._let_go(load)

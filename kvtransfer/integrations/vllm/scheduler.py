@@ -50,6 +50,8 @@ class Scheduler:
         self._manager, self._weights = manager, updates.Weights(self._layouts[0].model)
         self._adapters, self._gets_names = Adapters(settings.adapter_ids), False
         self._prompts, self._requests, self._computed = Prompts(config, self._adapters), 0, 0
+        self._has_stepped = False
+        """Since its KV was last dropped. An update may come in hundreds of calls."""
         self._tickets: dict[str, Ticket | None] = {}
         """Of the requests that another instance will decode."""
         self.tally, self.stored = Tally(), None
@@ -80,7 +82,7 @@ class Scheduler:
 
     def order(self, step: Any) -> Orders:
         """The step that ends a prompt also offers it, so the lease is open before the reply."""
-        running = step.scheduled_cached_reqs
+        self._has_stepped, running = True, step.scheduled_cached_reqs
         computed = dict(zip(running.req_ids, running.num_computed_tokens, strict=True))
         computed |= {new.req_id: new.num_computed_tokens for new in step.scheduled_new_reqs}
         # In vLLM's order, since a request may hit blocks that an earlier one of this step writes.
@@ -122,6 +124,8 @@ class Scheduler:
     def on_weights_update(self) -> None:
         self._weights.update()
         self._follow_weights()
+        if self._has_stepped:  # Weights without a name change again under one fingerprint.
+            self._drop_kv()
 
     def on_weights_name(self, version: str) -> None:
         self._gets_names = True
@@ -130,7 +134,7 @@ class Scheduler:
 
     def on_adapter_load(self, lora: Any) -> None:
         if self._adapters.on_load(lora):
-            drop_cached(self._manager, self.loads.forget_running())
+            self._drop_kv(lora.lora_name)
 
     def on_reset(self) -> None:
         """A reset of external caches may stand for an update that we could not see."""
@@ -147,9 +151,13 @@ class Scheduler:
         if self.stored:
             self.stored.use(model if self._weights.is_named else None)
         if model != self._layouts[0].model:
-            drop_cached(self._manager, self.loads.forget_running())
+            self._drop_kv()
             self._layouts = [replace(layout, model=model) for layout in self._layouts]
             self.describer.on_new_model()
+
+    def _drop_kv(self, adapter: str | None = None) -> None:
+        drop_cached(self._manager, self.loads.forget_running(adapter))
+        self._has_stepped = False
 
     def _shareable(self, load: Load) -> Prompt | None:
         """The request's prompt, if its KV is what any instance with this fingerprint computes."""

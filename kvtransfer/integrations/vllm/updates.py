@@ -8,18 +8,16 @@ import logging
 import re
 import secrets
 from collections.abc import Callable
-from functools import cache, wraps
+from functools import cache, partial, wraps
 from typing import Any, Protocol
 from urllib.parse import quote
 
 from kvtransfer.model.fingerprint import Fingerprint
 
-_UPDATES = re.compile(
-    r"(update|load|reset|sync|set|swap|apply)_(\w+_)?(weight|param)|weights?_(update|sync)$"
-    r"|^apply_model$"
-)
-"""Matches the calls to ranks that write weights: vLLM's own, and those of trainers' extensions."""
-_READS = ("has_", "supports_", "get_", "check_")
+_UPDATES = re.compile("weight|param|model(?!_len)")
+"""Matches the calls to ranks that may write weights: vLLM's own, and trainers' extensions'."""
+_READS = ("has_", "supports_", "get_", "check_", "compute_", "save_", "init_", "shutdown_")
+_NO_VERSION = ("", "default")
 
 log = logging.getLogger(__name__)
 
@@ -55,9 +53,7 @@ class Weights:
 
     def name(self, version: str) -> None:
         name, updated, self._updated = quote(version, safe="/:= "), self._updated, False
-        if name in ("", "default"):  # vLLM's word for none.
-            self._updated = updated
-        elif updated and name == self._last_name:
+        if updated and name == self._last_name:
             log.warning(
                 "weight_version %r named the weights before this update, so it is not taken; give "
                 "a new one, or give it once more if they are the same weights",
@@ -83,39 +79,51 @@ _listeners: dict[object, Listener] = {}
 
 
 def listen(manager: Any, listener: Listener) -> Callable[[], object]:
-    """Tell the listener before each change to that engine's weights. Returns what ends that."""
+    """Tell the listener of each change to that engine's weights. Returns what ends that."""
     _wrap_engine_core()
     _listeners[manager] = listener
     return lambda: _listeners.pop(manager, None)
 
 
+_Call = Callable[[], Any]
+
+
 @cache
 def _wrap_engine_core() -> None:
-    def collective_rpc(listener: Listener, _: Any, method: object, *a: Any, **k: Any) -> None:
-        if is_update(method):
+    def collective_rpc(
+        listener: Listener, call: _Call, _: Any, method: object, *a: Any, **k: Any
+    ) -> Any:
+        if is_update(method):  # Before the call, since one that fails may have written some.
             listener.on_weights_update()
+        return call()
 
-    def set_weight_version(listener: Listener, _: Any, weight_version: str) -> None:
-        listener.on_weights_name(str(weight_version))
+    def set_weight_version(listener: Listener, call: _Call, _: Any, weight_version: str) -> Any:
+        if weight_version not in _NO_VERSION:
+            listener.on_weights_name(str(weight_version))
+        return call()
 
-    def add_lora(listener: Listener, core: Any, lora_request: Any) -> None:
-        if lora_request.load_inplace or lora_request.lora_int_id not in core.list_loras():
+    def add_lora(listener: Listener, call: _Call, core: Any, lora_request: Any) -> Any:
+        reads = lora_request.load_inplace or lora_request.lora_int_id not in core.list_loras()
+        added = call()  # If it fails, the ranks keep the older weights.
+        if reads:
             listener.on_adapter_load(lora_request)
+        return added
 
     for hook in (collective_rpc, set_weight_version, add_lora):
-        _call_before(hook)
+        _wrap(hook)
 
 
-def _call_before(hook: Callable[..., None]) -> None:
+def _wrap(hook: Callable[..., Any]) -> None:
+    """The hook takes the place of the method of its name, and is given the call to make."""
     from vllm.v1.engine.core import EngineCore  # Only the scheduler's process needs it.
 
     method = getattr(EngineCore, hook.__name__)
 
     @wraps(method)
     def wrapper(core: Any, *args: Any, **kwargs: Any) -> Any:
+        call = partial(method, core, *args, **kwargs)
         scheduler = getattr(core, "scheduler", None)  # It calls its ranks before it has one.
-        if listener := _listeners.get(getattr(scheduler, "kv_cache_manager", None)):
-            hook(listener, core, *args, **kwargs)
-        return method(core, *args, **kwargs)
+        listener = _listeners.get(getattr(scheduler, "kv_cache_manager", None))
+        return hook(listener, call, core, *args, **kwargs) if listener else call()
 
     setattr(EngineCore, hook.__name__, wrapper)

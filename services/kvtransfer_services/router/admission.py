@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 
 from kvtransfer.errors import OverloadedError, PeerUnavailableError
 from kvtransfer_services.router.fleet import Fleet
@@ -15,7 +15,7 @@ class Admission:
     def __init__(self, fleet: Fleet, settings: RouterSettings) -> None:
         self._fleet, self._settings = fleet, settings
         self._line = asyncio.Lock()  # It wakes its waiters in order.
-        self.waiting = 0
+        self._in_line = self.waiting = 0
 
     async def enter(
         self, tokens: int, affinity: Affinity, *, is_new: bool, is_retry: bool
@@ -24,24 +24,32 @@ class Admission:
 
         Only a new request is turned away from a full queue, and a retry does not queue again.
         """
-        if (is_retry or not self.waiting) and (vacant := self._vacant(tokens, affinity)):
+        if (is_retry or not self._in_line) and (vacant := self._vacant(tokens, affinity)):
             return vacant
         if is_new and self.waiting >= self._settings.max_queued:
             raise OverloadedError(f"every decode worker is full, and {self.waiting} requests wait")
         self.waiting += 1
         try:
-            async with (
-                asyncio.timeout(self._settings.queue_timeout),
-                nullcontext() if is_retry else self._line,
-            ):
+            async with asyncio.timeout(self._settings.queue_timeout):
+                if not is_retry:
+                    await self._stand_in_line(tokens, affinity)
                 while not (vacant := self._vacant(tokens, affinity)):
-                    self._check_fits(tokens, affinity)
-                    await self._change(affinity)
+                    await self._change(tokens, affinity)
                 return vacant
         except TimeoutError:
             raise OverloadedError("no decode worker had room within --queue-timeout") from None
         finally:
             self.waiting -= 1
+
+    async def _stand_in_line(self, tokens: int, affinity: Affinity) -> None:
+        """Until any group has a seat. A request that is bound to another then steps aside."""
+        self._in_line += 1
+        try:
+            async with self._line:
+                while not self._vacant(tokens, Affinity()):
+                    await self._change(tokens, affinity)
+        finally:
+            self._in_line -= 1
 
     def _ready(self, affinity: Affinity) -> list[Worker]:
         return affinity.among(self._fleet.ready["decode"])
@@ -55,8 +63,9 @@ class Admission:
         if tokens > max(limits, default=tokens):
             raise PeerUnavailableError(f"no decode worker that takes {tokens} tokens is left")
 
-    async def _change(self, affinity: Affinity) -> None:
+    async def _change(self, tokens: int, affinity: Affinity) -> None:
         """A fleet or a group without decode workers is given up as a silent peer is."""
+        self._check_fits(tokens, affinity)
         fleet, now, patience = self._fleet, time.monotonic(), None
         since = affinity.deserted_at or fleet.deserted_at or now
         affinity.deserted_at = None if self._ready(affinity) else since
