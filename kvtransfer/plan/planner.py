@@ -98,6 +98,13 @@ class Planner:
 def _missing(
     plane: Plane, sources: Sequence[KVLayout], destination: KVLayout
 ) -> IncompatibleLayoutsError:
+    for held in (each for source in sources for each in source.planes):
+        if held.layer == plane.layer and held.opaque != plane.opaque:
+            theirs, ours = (each.opaque or each.dtype for each in (held, plane))
+            return IncompatibleLayoutsError(
+                f"layer {plane.layer} is {theirs} at the source and {ours} at the destination, and "
+                "opaque pages move only to their like; use one backend and dtype on both sides"
+            )
     fix, drafter = "the ticket must cover every pipeline stage", destination.config.get(DRAFTER)
     if drafter and all(source.config.get(DRAFTER) != drafter for source in sources):
         fix = f"the destination has the drafter {drafter}, so give the source the same one"

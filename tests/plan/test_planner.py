@@ -91,6 +91,7 @@ def test_only_the_live_window_moves():
         (ranks(gqa(dtype="float16")), ranks(gqa(dtype="bfloat16")), "--allow-lossy"),
         (ranks(gqa(dtype="uint8")), ranks(gqa()), "cannot be converted"),
         (opaque(ranks(gqa())), ranks(gqa()), "page order is amx .* plain"),
+        (opaque(ranks(mla())), ranks(gqa()), "layer 0 is amx at the source and float32 at"),
         (opaque(ranks(gqa())), opaque(ranks(gqa()), "other"), "page order is amx .* other"),
         (opaque(ranks(gqa(), 128)), opaque(ranks(gqa(), 256)), "block_size is 128 .* 256"),
         (opaque(ranks(gqa())), opaque(ranks(gqa(), tp=2)), "same tp"),

@@ -8,6 +8,7 @@ import socket
 import sys
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
+from itertools import cycle
 
 import httpx
 
@@ -27,19 +28,20 @@ ENVIRONMENT = {
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "OMP_NUM_THREADS": "1",
 }
-_taken = set()
+_FIRSTS = range(20_000, 32_000, _PORTS)
+_turns = cycle(random.SystemRandom().sample(_FIRSTS, len(_FIRSTS)))
 
 
 def free_ports():
-    """The first of some free ports in a row, below those that the system hands out."""
-    while True:
-        first = random.SystemRandom().randrange(20_000, 32_000, _PORTS)
+    """The first of some free ports in a row, below those that the system hands out.
+
+    They take turns, so that a server has long bound its own before they come again.
+    """
+    for first in _turns:
         with suppress(OSError), ExitStack() as probes:
             for port in range(first, first + _PORTS):
                 probes.enter_context(socket.socket()).bind(("127.0.0.1", port))
-            if first not in _taken:
-                _taken.add(first)
-                return first
+            return first
 
 
 class Server(Process):

@@ -7,7 +7,10 @@ from tests.checkpoints import FAMILIES, write_checkpoint
 
 WINDOW = 48
 # With its own rotary kernel, vLLM's CPU build computes wrong RoPE keys for MLA.
-MLA_OPTIONS = "--dtype", "float32", "-cc", '{"custom_ops":["all","-rotary_embedding"]}'
+MLA_OPTIONS = (
+    *("--dtype", "float32", "-cc", '{"custom_ops":["all","-rotary_embedding"]}'),
+    *("--attention-backend", "CPU_MLA"),  # With AMX, vLLM would take one that has no float32.
+)
 
 
 def write_llama(folder):

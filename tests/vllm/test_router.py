@@ -1,6 +1,7 @@
 """Real vLLM workers behind our router. The last tests freeze and kill a shared prefill worker."""
 
 import json
+import re
 from contextlib import ExitStack
 
 import psutil
@@ -72,7 +73,7 @@ def test_another_dtype_is_refused_by_name_before_any_traffic(smol, half):
         assert router.states() == ["incompatible", "ready"]
         assert router.http.get("/ready").status_code == 503
         for told in (router.workers()[0]["reason"], router.program.output):
-            assert "bfloat16 at the source and float16 at the destination" in told
+            assert re.search("bfloat16 .*at the source and float16 at the destination", told)
 
 
 def test_a_stream_with_min_tokens_and_no_max_tokens_is_transferred(router, smol):
