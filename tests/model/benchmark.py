@@ -8,7 +8,7 @@ Each figure comes from a new process, and the ways take turns.
 import json
 import multiprocessing
 import os
-import resource
+import re
 import tempfile
 import time
 from argparse import ArgumentParser
@@ -55,11 +55,15 @@ def evict(folder):
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
+def _peak_kib():
+    """Unlike `ru_maxrss`, it does not start from the parent's."""
+    return int(re.search(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[1])
+
+
 def _timed(work):
-    peak, began = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.perf_counter()
+    peak, began = _peak_kib(), time.perf_counter()
     work()
-    seconds = time.perf_counter() - began
-    return seconds, (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - peak) / 1024
+    return time.perf_counter() - began, (_peak_kib() - peak) / 1024
 
 
 def measure(work):

@@ -37,7 +37,8 @@ def free_ports():
 
     They take turns, so that a server has long bound its own before they come again.
     """
-    for first in _turns:
+    while True:
+        first = next(_turns)
         with suppress(OSError), ExitStack() as probes:
             for port in range(first, first + _PORTS):
                 probes.enter_context(socket.socket()).bind(("127.0.0.1", port))
