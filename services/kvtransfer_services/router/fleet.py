@@ -8,7 +8,7 @@ from contextlib import aclosing, suppress
 from statistics import fmean
 from typing import Self
 
-from kvtransfer.client import AsyncWorkerClient, WorkerInfo
+from kvtransfer.client import AsyncWorkerClient
 from kvtransfer.errors import KVTransferError, PeerUnavailableError
 from kvtransfer.model.fingerprint import Fingerprint, Side, fields_of
 from kvtransfer_services.router.compatibility import misfits
@@ -94,15 +94,14 @@ class Fleet:
             raise PeerUnavailableError("no decode worker is ready")
         return self._max_model_len
 
-    async def describe(self, worker: Worker) -> WorkerInfo | None:
-        """Its counters as they are now, without waiting long for a frozen worker."""
+    async def refresh(self, worker: Worker) -> None:
+        """Ask for its counters, without waiting long for a frozen worker."""
         # One that is no longer listed may be closed at any moment, and must not be kept from it.
         if worker.info and not worker.silence and worker.listing in self._listed:
             with suppress(TimeoutError, KVTransferError):
                 async with asyncio.timeout(DESCRIBE_TIMEOUT):
                     with Claim(worker, 0, seats=0):
                         worker.info = await worker.client.describe()
-        return None if worker.silence else worker.info
 
     async def _keep_looking_up(self, role: str, name: Target) -> None:
         while True:

@@ -9,7 +9,6 @@ from fastapi import APIRouter
 from fastapi.responses import HTMLResponse, JSONResponse, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 
-from kvtransfer.client import WorkerInfo
 from kvtransfer_services.router.choice import Chooser
 from kvtransfer_services.router.groups import Group
 from kvtransfer_services.router.responses import Json
@@ -52,8 +51,8 @@ def routes(chooser: Chooser) -> APIRouter:
 
     @routes.get("/cluster")
     async def cluster() -> Json:
-        workers = fleet.workers
-        rows = list(map(_row, workers, await asyncio.gather(*map(fleet.describe, workers))))
+        await asyncio.gather(*map(fleet.refresh, fleet.workers))
+        rows = list(map(_row, fleet.workers))  # With the groups, all as of one moment.
         for (role, name), reason in fleet.unresolved.items():
             named = {"address": str(name), "role": role, "state": "unreachable", "reason": reason}
             rows.append(
@@ -73,7 +72,8 @@ def routes(chooser: Chooser) -> APIRouter:
     return routes
 
 
-def _row(worker: Worker, info: WorkerInfo | None) -> Json:
+def _row(worker: Worker) -> Json:
+    info = None if worker.silence else worker.info
     return {
         "address": worker.address,
         "role": worker.role,
