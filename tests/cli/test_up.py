@@ -71,6 +71,7 @@ def test_an_unsupported_model_is_one_message_and_status_2(model, tmp_path):
         assert "gpt2" in up.output.partition("error: ")[2]
 
 
+@pytest.mark.thorough
 def test_up_passes_on_every_daemons_json_log_with_one_id(model):
     options = "--device=cpu", "--log-format=json", "--log-level=debug", "--min-remote-tokens=0"
     with Program("up", "--model", model, "--port", 0, *options) as up:

@@ -37,9 +37,8 @@ class LoadOfTwoModels(Load):
         return outcome
 
 
-@pytest.mark.parametrize(
-    "order", [pytest.param(o, marks=[pytest.mark.thorough] * (o != "PDDP")) for o in ORDERS]
-)
+@pytest.mark.thorough
+@pytest.mark.parametrize("order", ORDERS)
 def test_no_request_is_lost_and_no_answer_is_mixed(model, tmp_path, opened, order):
     new = retrained(model, tmp_path, rows=range(0, 256, 8))
     options = "--device", "cpu", "--threads", 1, "--num-blocks", 256

@@ -31,6 +31,7 @@ def counted(router, role, name):
     return sum(worker["store"][name] for worker in router.workers(role))
 
 
+@pytest.mark.thorough
 def test_a_restarted_cluster_with_other_block_sizes_computes_no_prefix_again(model, tmp_path):
     prompt = random_prompt(500)
     turn = [*prompt, *reference_tokens(model, prompt, 20), *random_prompt(100, seed=1)]

@@ -53,6 +53,7 @@ def test_blocks_are_drawn_in_runs(run):
         assert not (breaks % run).any() and len(breaks) >= 0.8 * (255 // run)
 
 
+@pytest.mark.thorough
 def test_one_lost_layer_fails_the_benchmark(kvtransfer, monkeypatch):
     unpack = Sink.unpack
     monkeypatch.setattr(Sink, "unpack", lambda *given: 60 in given[1].dst.layers or unpack(*given))
