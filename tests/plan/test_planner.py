@@ -103,6 +103,11 @@ def test_incompatible_pairs_are_refused_with_the_cause(sources, destination, mes
         Planner(sources, destination[0])
 
 
+def test_a_drafter_within_the_checkpoint_is_named_when_its_layer_is_missing():
+    with pytest.raises(IncompatibleLayoutsError, match="the destination has the drafter mtp"):
+        Planner(ranks(mla(1)), replace(ranks(mla(2))[0], config={"drafter": "mtp"}))
+
+
 def test_another_model_is_refused():
     with pytest.raises(ModelMismatchError, match="model 'm', not 'other'; load"):
         Planner(ranks(mla()), replace(ranks(mla())[0], model="other"))

@@ -108,3 +108,4 @@ def test_kv_of_another_dtype_is_not_stored_as_a_workers_own(model, opened):
     with StoreClient(shared["store"], decode.info.layout) as store:
         wait_until(lambda: store.lookup(own) == 256)  # A worker writes in order.
         assert store.lookup(longer) == 0
+    wait_until(lambda: decode.info.store["saved_tokens"] == 256)

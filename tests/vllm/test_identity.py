@@ -6,21 +6,19 @@ import subprocess
 import sys
 import threading
 import time
-from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
 import pytest
 from vllm.lora.request import LoRARequest
 
-from kvtransfer.errors import ConfigError, IncompatibleLayoutsError
+from kvtransfer.errors import ConfigError
 from kvtransfer.integrations.vllm import connector, rank, updates
 from kvtransfer.integrations.vllm.adapters import Adapters
 from kvtransfer.integrations.vllm.identity import identify
-from kvtransfer.layout import Checkpoint, KVLayout, Part
+from kvtransfer.layout import Checkpoint
 from kvtransfer.model import weights
 from kvtransfer.model.sampled import sampled_revision
-from kvtransfer.plan import Planner
 from kvtransfer_services.store.daemon import StoreDaemon, StoreSettings
 from tests.checkpoints import SMOLLM2, random_prompt, retrained
 from tests.cluster import environment
@@ -105,13 +103,6 @@ def test_a_drafter_counts_by_its_weights_and_a_refusal_names_it(gqa, tmp_path):
         assert "the drafter differs: drafter is not set at the source and eagle@local-" in said
 
 
-def test_a_drafter_within_the_checkpoint_is_named_when_its_layer_is_missing():
-    parts = [Part(layer, "latent", 1, 576, "bfloat16") for layer in range(2)]
-    prefill, decode = (KVLayout.from_parts("m", parts[:count]) for count in (1, 2))
-    with pytest.raises(IncompatibleLayoutsError, match="the destination has the drafter mtp"):
-        Planner([prefill], replace(decode, config={"drafter": "mtp"}))
-
-
 def test_a_drafter_without_kv_pairs_with_none(gqa):
     ngram = {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_max": 2}
     config = config_of(gqa, arguments={"speculative_config": ngram})
@@ -163,7 +154,8 @@ def test_calls_that_may_write_weights_are_updates(method):
 
 
 @pytest.mark.parametrize(
-    "method", ["init_weight_transfer_engine", "get_model_inspection", "update_max_model_len"]
+    "method",
+    ["init_weight_transfer_engine", "get_model_inspection", "update_max_model_len", "sleep"],
 )
 def test_other_calls_are_not(method):
     assert not updates.is_update(method)

@@ -1,11 +1,12 @@
 """Real vLLM workers behind our router. The last tests freeze and kill a shared prefill worker."""
 
+import importlib
 import json
-import re
 from contextlib import ExitStack
 
 import psutil
 import pytest
+import torch
 
 from tests.checkpoints import SMOLLM2, random_prompt, reference_tokens
 from tests.router.requests import begin, chunks, tokens_of
@@ -69,11 +70,14 @@ def test_an_mla_model_without_a_tokenizer_in_the_router_equals_transformers(mla)
 
 
 def test_another_dtype_is_refused_by_name_before_any_traffic(smol, half):
+    opaque = ""
+    if torch.cpu._is_amx_tile_supported():  # Its bfloat16 pages are named by their whole order.
+        opaque = f" auto by heads in vLLM {importlib.import_module('vllm').__version__}"
     with routing(SMOLLM2, smol[0], half) as router:
         assert router.states() == ["incompatible", "ready"]
         assert router.http.get("/ready").status_code == 503
         for told in (router.workers()[0]["reason"], router.program.output):
-            assert re.search("bfloat16 .*at the source and float16 at the destination", told)
+            assert f"bfloat16{opaque} at the source and float16 at the destination" in told
 
 
 def test_a_stream_with_min_tokens_and_no_max_tokens_is_transferred(router, smol):

@@ -82,7 +82,8 @@ class Scheduler:
 
     def order(self, step: Any) -> Orders:
         """The step that ends a prompt also offers it, so the lease is open before the reply."""
-        self._has_stepped, running = True, step.scheduled_cached_reqs
+        self._has_stepped = True
+        running = step.scheduled_cached_reqs
         computed = dict(zip(running.req_ids, running.num_computed_tokens, strict=True))
         computed |= {new.req_id: new.num_computed_tokens for new in step.scheduled_new_reqs}
         # In vLLM's order, since a request may hit blocks that an earlier one of this step writes.

@@ -18,6 +18,7 @@ _UPDATES = re.compile("weight|param|model(?!_len)")
 """Matches the calls to ranks that may write weights: vLLM's own, and trainers' extensions'."""
 _READS = ("has_", "supports_", "get_", "check_", "compute_", "save_", "init_", "shutdown_")
 _NO_VERSION = ("", "default")
+"""vLLM's words for weights that have none."""
 
 log = logging.getLogger(__name__)
 

@@ -15,7 +15,9 @@ class Admission:
     def __init__(self, fleet: Fleet, settings: RouterSettings) -> None:
         self._fleet, self._settings = fleet, settings
         self._line = asyncio.Lock()  # It wakes its waiters in order.
-        self._in_line = self.waiting = 0
+        self._in_line = 0
+        self.waiting = 0
+        """Those in line, and those that wait beside it: retries, and requests bound to a group."""
 
     async def enter(
         self, tokens: int, affinity: Affinity, *, is_new: bool, is_retry: bool
