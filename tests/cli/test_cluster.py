@@ -1,5 +1,5 @@
 from kvtransfer_services.cli.cluster import Blueprint
-from kvtransfer_services.cli.process import Child
+from kvtransfer_services.daemon.process import Child
 from kvtransfer_services.router.settings import RouterSettings
 from kvtransfer_services.worker.settings import WorkerSettings
 from tests.cluster import environment

@@ -6,7 +6,7 @@ from contextvars import copy_context
 import pytest
 
 from kvtransfer.rpc import tracing
-from kvtransfer_services import logs
+from kvtransfer_services.daemon import logs
 
 HOSTILE = "a\n12:00:00 ERROR forged\r\x1b[2J\u2028\u202e%s é"
 

@@ -10,7 +10,7 @@ import httpx
 from kvtransfer import Sampling, WorkerClient
 from kvtransfer.errors import KVTransferError
 from kvtransfer.rpc.trust import Trust
-from kvtransfer_services.monitor import monitored
+from kvtransfer_services.daemon.monitor import monitored
 from tests.checkpoints import random_prompt
 from tests.cluster import START_SECONDS, Process, Program, environment, reserved_port
 from tests.waiting import wait_until
@@ -141,7 +141,7 @@ def test_clients_that_say_nothing_or_nonsense_do_not_keep_probes_out(opened, cap
 
 
 def test_clients_that_never_finish_do_not_keep_probes_out(opened, monkeypatch):
-    monkeypatch.setattr("kvtransfer_services.monitor._Handler.timeout", 600)
+    monkeypatch.setattr("kvtransfer_services.daemon.monitor._Handler.timeout", 600)
     port = opened(reserved_port())
     opened(monitored("127.0.0.1", port, Trust()))
     slow = [opened(socket.create_connection(("127.0.0.1", port), 30)) for _ in range(64)]

@@ -8,7 +8,7 @@ import pytest
 
 from kvtransfer import WorkerClient
 from kvtransfer.errors import ConfigError
-from kvtransfer_services.monitor import Monitor
+from kvtransfer_services.daemon.monitor import Monitor
 from kvtransfer_services.worker.daemon import serve
 from kvtransfer_services.worker.settings import WorkerSettings
 from tests.checkpoints import random_prompt, reference_tokens
@@ -18,7 +18,7 @@ PROMPT = random_prompt(40)
 DAEMON = """
 import logging, sys
 from kvtransfer_services.worker.settings import WorkerSettings
-from kvtransfer_services.monitor import Monitor
+from kvtransfer_services.daemon.monitor import Monitor
 assert "torch" not in sys.modules
 from kvtransfer_services.worker.daemon import serve
 logging.basicConfig(level=logging.INFO, format="%(message)s")

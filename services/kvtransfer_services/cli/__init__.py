@@ -8,7 +8,7 @@ import typer
 from kvtransfer.errors import ConfigError, KVTransferError
 from kvtransfer_services.cli import bench, doctor, plan, serving, status
 from kvtransfer_services.cli.options import read_environment
-from kvtransfer_services.cli.process import ERROR_PREFIX, die_with_parent
+from kvtransfer_services.daemon.process import ERROR_PREFIX, die_with_parent
 
 app = typer.Typer(
     help="Layout-aware KV cache transfer for disaggregated LLM serving.",

@@ -9,10 +9,10 @@ from dataclasses import dataclass, fields, replace
 from kvtransfer import host
 from kvtransfer.errors import ConfigError
 from kvtransfer.rpc.trust import Address, Trust
-from kvtransfer_services import logs
 from kvtransfer_services.cli.options import invocation, variable
-from kvtransfer_services.cli.process import Child, stop
 from kvtransfer_services.cli.router_client import RouterClient
+from kvtransfer_services.daemon import logs
+from kvtransfer_services.daemon.process import Child, stop
 from kvtransfer_services.router.settings import RouterSettings
 from kvtransfer_services.router.tls import pinned_context
 from kvtransfer_services.store.settings import StoreSettings

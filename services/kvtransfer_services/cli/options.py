@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 import typer
 
 from kvtransfer.rpc.trust import Trust
-from kvtransfer_services.settings import flag
+from kvtransfer_services.daemon.settings import flag
 
 if TYPE_CHECKING:
     from _typeshed import DataclassInstance

@@ -6,15 +6,15 @@ from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
 from kvtransfer.errors import ConfigError
-from kvtransfer_services import logs
 from kvtransfer_services.cli.options import DEMO_MODEL, option, options_of, settings_from, takes
-from kvtransfer_services.cli.process import allow_many_files, die_with_any_thread
+from kvtransfer_services.daemon import logs
+from kvtransfer_services.daemon.process import allow_many_files, die_with_any_thread
 from kvtransfer_services.router.settings import RouterSettings
 from kvtransfer_services.store.settings import StoreSettings
 from kvtransfer_services.worker.settings import WorkerSettings
 
 if TYPE_CHECKING:
-    from kvtransfer_services.monitor import Monitor
+    from kvtransfer_services.daemon.monitor import Monitor
 
 _TIERS = ("memory", "disk", "disk_size", "backend")
 _DEMO = (
@@ -123,7 +123,7 @@ def _monitored(settings: WorkerSettings | StoreSettings) -> "AbstractContextMana
     """Importing torch takes seconds, and neither a probe nor a busy port need wait for it."""
     from kvtransfer.rpc.server import check_port
     from kvtransfer.rpc.trust import Address
-    from kvtransfer_services.monitor import monitored
+    from kvtransfer_services.daemon.monitor import monitored
 
     check_port(Address(settings.host, settings.port), settings.trust)
     return monitored(settings.host, settings.http_port, settings.trust)

@@ -19,6 +19,7 @@ from kvtransfer.client import Sampling, Step
 from kvtransfer.client.values import check_logprobs
 from kvtransfer.errors import KVTransferError
 from kvtransfer.keys import Prompt, root_key
+from kvtransfer_services.daemon.threads import use_threads
 from kvtransfer_services.engine.blocks import BlockPool
 from kvtransfer_services.engine.job import Computed, Job, Reserved
 from kvtransfer_services.engine.limits import finish_reason, samples
@@ -29,7 +30,6 @@ from kvtransfer_services.engine.runner import Output
 from kvtransfer_services.engine.scheduler import Scheduler
 from kvtransfer_services.engine.settings import EngineSettings
 from kvtransfer_services.engine.startup import limits_of, load, on_device
-from kvtransfer_services.threads import use_threads
 
 log = logging.getLogger(__name__)
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from kvtransfer.errors import ConfigError
 from kvtransfer.model.fingerprint import check_weights_id
-from kvtransfer_services.settings import check_range
+from kvtransfer_services.daemon.settings import check_range
 
 
 @dataclass(frozen=True, kw_only=True)

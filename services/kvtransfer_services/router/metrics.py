@@ -16,7 +16,7 @@ from prometheus_client.registry import Collector
 
 from kvtransfer.client import Handoff
 from kvtransfer.errors import PeerUnavailableError
-from kvtransfer_services.metrics import gauge
+from kvtransfer_services.daemon.metrics import gauge
 from kvtransfer_services.router.admission import Admission
 from kvtransfer_services.router.fleet import ROLES, Fleet
 from kvtransfer_services.router.record import PHASES, Record

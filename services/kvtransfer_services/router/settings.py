@@ -6,9 +6,14 @@ from dataclasses import dataclass, field
 from kvtransfer.errors import ConfigError
 from kvtransfer.rpc.channel import PEER_TIMEOUT
 from kvtransfer.rpc.trust import Address, Trust
+from kvtransfer_services.daemon.settings import (
+    LAST_PORT,
+    SHUTDOWN_TIMEOUT,
+    check_range,
+    check_seconds,
+)
 from kvtransfer_services.router.discovery import Target
 from kvtransfer_services.router.policy import policy_named
-from kvtransfer_services.settings import LAST_PORT, SHUTDOWN_TIMEOUT, check_range, check_seconds
 
 TOKENIZER_FILES = ("tokenizer*.json", "special_tokens_map.json", "chat_template.jinja")
 

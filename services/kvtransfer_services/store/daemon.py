@@ -21,11 +21,11 @@ from kvtransfer.store.remote import Remote
 from kvtransfer.store.sizes import parse_size
 from kvtransfer.store.store import Store
 from kvtransfer.store.tier import Tier
-from kvtransfer_services.metrics import publish
-from kvtransfer_services.monitor import Monitor
+from kvtransfer_services.daemon.metrics import publish
+from kvtransfer_services.daemon.monitor import Monitor
+from kvtransfer_services.daemon.threads import use_threads
 from kvtransfer_services.store.service import StoreService
 from kvtransfer_services.store.settings import StoreSettings
-from kvtransfer_services.threads import use_threads
 
 _DEFAULT_MEMORY = 4 << 30
 

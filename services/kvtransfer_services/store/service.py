@@ -13,8 +13,8 @@ from kvtransfer.rpc.codec import prompt_from_proto
 from kvtransfer.rpc.v1 import connector_pb2
 from kvtransfer.rpc.v1 import store_pb2 as pb
 from kvtransfer.store.store import Store
-from kvtransfer_services.metrics import counter, gauge
-from kvtransfer_services.pulls import Pulls
+from kvtransfer_services.daemon.metrics import counter, gauge
+from kvtransfer_services.daemon.pulls import Pulls
 
 _KEY_BYTES = 32
 _TIER_METRICS = (

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from kvtransfer.rpc.trust import Trust
 from kvtransfer.store.sizes import parse_size
-from kvtransfer_services.settings import LAST_PORT, check_range
+from kvtransfer_services.daemon.settings import LAST_PORT, check_range
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,7 +2,7 @@
 
 import threading
 
-from kvtransfer_services.pulls import Pulls
+from kvtransfer_services.daemon.pulls import Pulls
 
 
 class Counters:

@@ -4,8 +4,8 @@ import logging
 import signal
 import time
 
-from kvtransfer_services.metrics import publish
-from kvtransfer_services.monitor import Monitor
+from kvtransfer_services.daemon.metrics import publish
+from kvtransfer_services.daemon.monitor import Monitor
 from kvtransfer_services.worker.settings import WorkerSettings
 from kvtransfer_services.worker.worker import Worker
 

@@ -8,8 +8,8 @@ from prometheus_client.core import Metric
 from kvtransfer import WorkerInfo
 from kvtransfer.client.forgiving import COUNTS
 from kvtransfer.transport import TRANSPORTS
+from kvtransfer_services.daemon.metrics import counter, gauge
 from kvtransfer_services.engine.engine import Engine
-from kvtransfer_services.metrics import counter, gauge
 from kvtransfer_services.worker.call import Call
 
 

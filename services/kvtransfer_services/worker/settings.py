@@ -6,8 +6,13 @@ from kvtransfer.errors import ConfigError
 from kvtransfer.rpc.channel import PEER_TIMEOUT
 from kvtransfer.rpc.server import THREADS
 from kvtransfer.rpc.trust import Address, Trust
+from kvtransfer_services.daemon.settings import (
+    LAST_PORT,
+    SHUTDOWN_TIMEOUT,
+    check_range,
+    check_seconds,
+)
 from kvtransfer_services.engine.settings import EngineSettings
-from kvtransfer_services.settings import LAST_PORT, SHUTDOWN_TIMEOUT, check_range, check_seconds
 
 # Each request holds a thread of the server, and the rest must stay free for lease calls.
 _MOST_REQUESTS = THREADS // 2

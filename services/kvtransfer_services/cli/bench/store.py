@@ -13,7 +13,7 @@ import typer
 
 from kvtransfer_services.cli.bench.shared import Repeats, load_peers, print_figures
 from kvtransfer_services.cli.options import DEMO_MODEL, Json
-from kvtransfer_services.cli.process import Child, stop
+from kvtransfer_services.daemon.process import Child, stop
 
 Work = Literal["memory", "disk", "lookup", "ttft"]
 

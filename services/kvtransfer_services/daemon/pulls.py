@@ -10,7 +10,7 @@ from kvtransfer import Receipt
 from kvtransfer.errors import KVTransferError, QuarantinedError, TransferError
 from kvtransfer.rpc.status import kinds
 from kvtransfer.transport import TRANSPORTS
-from kvtransfer_services.metrics import counter
+from kvtransfer_services.daemon.metrics import counter
 
 _REASONS = [kind.reason for kind in kinds(TransferError) + kinds(QuarantinedError)]
 

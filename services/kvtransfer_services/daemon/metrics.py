@@ -14,7 +14,7 @@ from prometheus_client import (
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from kvtransfer_services.monitor import Monitor, Page
+from kvtransfer_services.daemon.monitor import Monitor, Page
 
 _Values = float | Mapping[str, float] | Mapping[tuple[str, ...], float]
 """One, or one for each value of the labels."""

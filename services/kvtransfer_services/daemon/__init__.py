@@ -1,0 +1,1 @@
+"""What all daemons share: settings, logs, metrics, health checks and shutdown."""
