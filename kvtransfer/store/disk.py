@@ -1,19 +1,82 @@
 """The disk tier: a file for each entry. The files are the only index, so none can go stale."""
 
 import errno
+import fcntl
 import logging
+import os
 import re
 import threading
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from itertools import chain
 from pathlib import Path
 
-from kvtransfer.errors import CorruptDataError, KVTransferError
-from kvtransfer.store.folder import Folder
-from kvtransfer.store.record import HEADER_BYTES, Header
-from kvtransfer.store.tier import Tally
-from kvtransfer.store.tree import ROOT, Tree
+from kvtransfer.errors import ConfigError, CorruptDataError, KVTransferError
+from kvtransfer.store.record import FORMAT, HEADER_BYTES, Header
+from kvtransfer.store.tier import ROOT, PrefixTree, TierCounters
+
+_MARK, _PARTIAL = "FORMAT", "partial"
+
+
+class StoreFolder:
+    """Locked while it is open. One that is refused is left untouched."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self.entries = path, path / "entries"
+        try:
+            path.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self._lock = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+            try:
+                self._claim()
+            except BaseException:
+                self.close()
+                raise
+        except BlockingIOError:
+            raise ConfigError(
+                f"--disk {path} is in use by another store; give each its own"
+            ) from None
+        except OSError as error:
+            raise ConfigError(f"--disk {path} cannot be used: {error.strerror}") from error
+
+    def _claim(self) -> None:
+        fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        mark = self._path / _MARK
+        if mark.exists():
+            text = mark.read_bytes().decode("utf-8-sig", "replace").strip()
+            if not (found := re.fullmatch(r"kvtransfer store ([0-9]{1,9})", text)):
+                raise ConfigError(f"{mark} does not name a format; it holds {text[:40]!r}")
+            if int(found[1]) != FORMAT:
+                raise ConfigError(
+                    f"--disk {self._path} has format {found[1]}, and this release reads format "
+                    f"{FORMAT}; upgrade kvtransfer, or name another folder"
+                )
+        elif others := set(os.listdir(self._path)) - {"lost+found", f"{_MARK}.{_PARTIAL}"}:
+            raise ConfigError(
+                f"--disk {self._path} holds {min(others)} and is no store's; name an empty one"
+            )
+        else:
+            self.write(mark, [f"kvtransfer store {FORMAT}\n".encode()])
+        self.entries.mkdir(mode=0o700, exist_ok=True)
+        for left in self.entries.glob(f"*.{_PARTIAL}"):
+            left.unlink()
+
+    def write(self, path: Path, pieces: Sequence[bytes | memoryview]) -> None:
+        partial = path.with_suffix(f".{_PARTIAL}")
+        try:
+            with partial.open("wb") as file:
+                file.writelines(pieces)
+                file.flush()
+                os.fdatasync(file.fileno())
+            partial.rename(path)
+        except OSError:
+            with suppress(OSError):
+                partial.unlink()
+            raise
+
+    def close(self) -> None:
+        os.close(self._lock)
+
 
 _PASSING = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 """Errors that are no fault of the file."""
@@ -21,12 +84,12 @@ _PASSING = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 log = logging.getLogger(__name__)
 
 
-class Disk:
+class DiskTier:
     name = "disk"
 
     def __init__(self, path: Path, limit: int) -> None:
-        self.stats = Tally(limit_bytes=limit)
-        self._folder, self._tree = Folder(path), Tree[int]()
+        self.stats = TierCounters(limit_bytes=limit)
+        self._folder, self._tree = StoreFolder(path), PrefixTree[int]()
         # Lookups and reads take only the first, so they never wait for the device.
         self._books, self._changing = threading.Lock(), threading.Lock()
         self._failing = False

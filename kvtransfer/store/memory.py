@@ -1,12 +1,36 @@
 """The memory tier's books: which entry lies where, and who is using it. It touches no KV."""
 
 import threading
+from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from kvtransfer.store.arena import Arena
-from kvtransfer.store.tier import Tally
-from kvtransfer.store.tree import Tree, parent_of
+from kvtransfer.store.tier import PrefixTree, TierCounters, parent_of
+
+
+class Arena:
+    def __init__(self, size: int) -> None:
+        self._holes = [(0, size)]  # As (start, stop): sorted, and never touching.
+
+    def take(self, size: int) -> int | None:
+        """The offset of the first free block of that size."""
+        for index, (start, stop) in enumerate(self._holes):
+            offset = -(-start // size) * size
+            if offset + size <= stop:
+                rests = (start, offset), (offset + size, stop)
+                self._holes[index : index + 1] = [rest for rest in rests if rest[0] < rest[1]]
+                return offset
+        return None
+
+    def give(self, offset: int, size: int) -> None:
+        holes, start, stop = self._holes, offset, offset + size
+        index = bisect_left(holes, (start, stop))
+        if index < len(holes) and holes[index][0] == stop:
+            stop = holes.pop(index)[1]
+        if index and holes[index - 1][1] == start:
+            index -= 1
+            start = holes.pop(index)[0]
+        holes.insert(index, (start, stop))
 
 
 @dataclass(eq=False, slots=True)
@@ -23,10 +47,10 @@ class Slot:
         return self.offset // self.size
 
 
-class Memory:
+class MemoryTier:
     def __init__(self, limit: int) -> None:
-        self.stats = Tally(limit_bytes=limit)
-        self._arena, self._tree = Arena(limit), Tree[Slot]()
+        self.stats = TierCounters(limit_bytes=limit)
+        self._arena, self._tree = Arena(limit), PrefixTree[Slot]()
         self._lock = threading.Lock()
 
     def count(self, keys: Sequence[bytes]) -> int:

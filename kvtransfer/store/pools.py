@@ -23,25 +23,25 @@ Open = Callable[[PagedCache, int], Connector]
 
 
 @dataclass(frozen=True, eq=False)
-class Pool:
+class EntryPool:
     form: Form
     connector: Connector
     number: int
 
 
-class Pools:
+class EntryPools:
     def __init__(self, size: int, open_connector: Open) -> None:
         self._memory, self._file = allocate_bytes(size, "cpu", "lower --memory")
         self.bytes = self._memory.numpy().data
-        self._open, self._pools = open_connector, OrderedDict[bytes, Pool]()
-        self._users, self._lock = Counter[Pool](), threading.Lock()
+        self._open, self._pools = open_connector, OrderedDict[bytes, EntryPool]()
+        self._users, self._lock = Counter[EntryPool](), threading.Lock()
 
     @property
     def leases(self) -> int:
         return sum(pool.connector.leases for pool in list(self._pools.values()))
 
     @contextmanager
-    def use(self, form: bytes) -> Iterator[Pool]:
+    def use(self, form: bytes) -> Iterator[EntryPool]:
         with self._lock:
             pool = self._pools[form] = self._pools.get(form) or self._new(form)
             self._pools.move_to_end(form)
@@ -52,7 +52,7 @@ class Pools:
             with self._lock:
                 self._users[pool] -= 1
 
-    def _new(self, message: bytes) -> Pool:
+    def _new(self, message: bytes) -> EntryPool:
         try:
             form = Form.of(layout_from_proto(layout_pb2.Layout.FromString(message)))
         except DecodeError:
@@ -64,7 +64,7 @@ class Pools:
         blocks = self._memory[: len(self._memory) // size * size].view(-1, size)
         cache = PagedCache(form.layout, [blocks])
         cache.file = self._file
-        return Pool(form, self._open(cache, number), number)
+        return EntryPool(form, self._open(cache, number), number)
 
     def _vacancy(self) -> int:
         """Entries outlive their pool, so closing an idle one loses nothing."""

@@ -17,10 +17,9 @@ from kvtransfer.errors import OverloadedError
 from kvtransfer.keys import Prompt
 from kvtransfer.layout.canonical import ENTRY_TOKENS
 from kvtransfer.rpc.ticket import Ticket
-from kvtransfer.store.memory import Memory, Slot
-from kvtransfer.store.pools import Pools
-from kvtransfer.store.tier import Tier
-from kvtransfer.store.tree import parent_of
+from kvtransfer.store.memory import MemoryTier, Slot
+from kvtransfer.store.pools import EntryPools
+from kvtransfer.store.tier import Tier, parent_of
 
 _LOADERS = 4
 """Entries read at once, so that a device has a queue and checksums overlap with it."""
@@ -29,9 +28,9 @@ log = logging.getLogger(__name__)
 
 
 class Store:
-    def __init__(self, pools: Pools, tiers: Sequence[Tier]) -> None:
+    def __init__(self, pools: EntryPools, tiers: Sequence[Tier]) -> None:
         """`tiers` are those below memory, fastest first."""
-        self._pools, self._tiers, self._memory = pools, tiers, Memory(len(pools.bytes))
+        self._pools, self._tiers, self._memory = pools, tiers, MemoryTier(len(pools.bytes))
         self._loaders = ThreadPoolExecutor(_LOADERS, "kvtransfer-load")
         # All start now: a load whose thread failed to start would run late, into a freed slot.
         started = threading.Barrier(_LOADERS, timeout=60)

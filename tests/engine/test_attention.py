@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import pytest
 import torch
 
-from kvtransfer_services.engine.attention import Batch, Pattern, Sparsity, attend, pieces, sdpa
+from kvtransfer_services.engine.attention import Batch, Pattern, Sparsity, attend, pieces
 from kvtransfer_services.engine.request import Request, Span
 from tests.checkpoints import FAMILIES, random_prompt, write_checkpoint
 from tests.engine.driving import generate, greedy
@@ -95,9 +95,9 @@ def test_chunks_after_any_prefix(name, dtype, device):
 def test_whole_pieces_go_to_cudnn_and_the_rest_to_flash(name, monkeypatch):
     if torch.cuda.get_device_capability() < (9, 0):
         pytest.skip("cuDNN is preferred from Hopper on")
-    choose, chosen = sdpa._kernel, []
+    choose, chosen = pieces._kernel, []
     monkeypatch.setattr(
-        sdpa, "_kernel", lambda *a, **k: chosen.append(choose(*a, **k)) or chosen[-1]
+        pieces, "_kernel", lambda *a, **k: chosen.append(choose(*a, **k)) or chosen[-1]
     )
     check(SHAPES[name], [(2100, 3124)], torch.bfloat16, "cuda")
     assert chosen == ["cudnn", "flash", "cudnn"]
@@ -107,10 +107,11 @@ def test_whole_pieces_go_to_cudnn_and_the_rest_to_flash(name, monkeypatch):
 def test_no_more_than_a_piece_of_the_context_is_ever_gathered(family, start, tmp_path, monkeypatch):
     engine, gathered = start(write_checkpoint(family, tmp_path), max_num_batched_tokens=50), []
     monkeypatch.setattr(pieces, "PIECE_TOKENS", 64)
+    sdpa = pieces.sdpa
 
     def spy(queries, keys, *rest):
         gathered.append(keys.shape[2])
-        return sdpa.sdpa(queries, keys, *rest)
+        return sdpa(queries, keys, *rest)
 
     monkeypatch.setattr(pieces, "sdpa", spy)
     generate(engine, [random_prompt(400)], greedy(3))

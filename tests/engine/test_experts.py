@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.nn import functional
 
-from kvtransfer_services.engine.models.experts import Experts
+from kvtransfer_services.engine.models.layers import Experts
 
 
 @pytest.mark.parametrize("tokens", [1, 20, 129])

@@ -6,7 +6,7 @@ import pytest
 
 from kvtransfer.errors import ConfigError
 from kvtransfer.model import weights
-from kvtransfer_services.engine import weights as loader
+from kvtransfer_services.engine.models import weights as loader
 from tests.checkpoints import random_prompt, reference_tokens, retrained
 from tests.store.stores import store
 from tests.vllm.models import amend

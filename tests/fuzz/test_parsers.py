@@ -16,9 +16,9 @@ from kvtransfer.rpc.server import Service
 from kvtransfer.rpc.ticket import Source
 from kvtransfer.rpc.trust import Address
 from kvtransfer.rpc.v1 import connector_pb2, transport_pb2
-from kvtransfer.store.disk import Disk
-from kvtransfer.store.pools import Pools
-from kvtransfer.store.tree import ROOT
+from kvtransfer.store.disk import DiskTier
+from kvtransfer.store.pools import EntryPools
+from kvtransfer.store.tier import ROOT
 from kvtransfer.transport.chunk_client import ChunkClient, ChunkLink, _Lane
 from kvtransfer.transport.chunk_wire import checksum
 from tests.cells import gqa, random_parts, random_ranks
@@ -63,7 +63,7 @@ def test_the_forms_that_a_store_is_sent(fuzz):
         with pools.use(mutate.wire(rng, some_layout(rng))):
             return "opened"
 
-    pools = Pools(1 << 20, open_connector)
+    pools = EntryPools(1 << 20, open_connector)
     pools._vacancy = lambda: pools._pools.clear() or 0
     assert fuzz(case, 300) >= {"opened", "layout", "invalid_request"}
 
@@ -123,7 +123,7 @@ def test_disk_entries(fuzz, tmp_path):
         tmp_path / "a",
         tmp_path / "b",
     )
-    with closing(Disk(clean, 1 << 20)) as disk:
+    with closing(DiskTier(clean, 1 << 20)) as disk:
         for parent, key in itertools.pairwise(keys):
             assert disk.write(key, parent, memoryview(key))
 
@@ -133,7 +133,7 @@ def test_disk_entries(fuzz, tmp_path):
         for path in rng.sample(sorted(used.glob("entries/*")), rng.choice([1, 1, 2])):
             other = rng.choice(sorted(clean.glob("entries/*"))) if rng.random() < 0.2 else path
             path.write_bytes(mutate.raw(rng, other.read_bytes()))
-        with closing(Disk(used, 1 << 20)) as disk:
+        with closing(DiskTier(used, 1 << 20)) as disk:
             for read, (parent, key) in enumerate(itertools.pairwise(keys)):
                 if not disk.read(key, parent, payload := memoryview(bytearray(32))):
                     return read

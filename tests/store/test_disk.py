@@ -14,7 +14,7 @@ import pytest
 from kvtransfer import KVLayout, Part
 from kvtransfer.errors import ConfigError, PeerUnavailableError
 from kvtransfer.layout.canonical import Form
-from kvtransfer.store.disk import Disk
+from kvtransfer.store.disk import DiskTier
 from kvtransfer.store.sizes import parse_size
 from tests.cluster import Program
 from tests.store.stores import ENTRY_BYTES, LAYOUT, User, start, store, tokens
@@ -156,7 +156,7 @@ def test_a_folder_that_is_not_ours_is_refused_and_untouched(tmp_path, name, text
     (tmp_path / "entries" / "left.partial").write_text("not ours to remove")
     before = contents(tmp_path)
     with pytest.raises(ConfigError, match=message):
-        Disk(tmp_path, 1 << 20)
+        DiskTier(tmp_path, 1 << 20)
     assert contents(tmp_path) == before
 
 
@@ -174,7 +174,7 @@ def test_a_folder_that_went_through_windows_opens(tmp_path):
     (tmp_path / "FORMAT").write_bytes(b"\xef\xbb\xbfkvtransfer store 1\r\n")
     (tmp_path / "entries").mkdir()
     (tmp_path / "entries" / "Thumbs.db").touch()
-    with closing(Disk(tmp_path, 1 << 20)) as disk:
+    with closing(DiskTier(tmp_path, 1 << 20)) as disk:
         assert (disk.stats.entries, disk.stats.errors) == (0, 0)
     assert (tmp_path / "entries" / "Thumbs.db").exists()
 
@@ -190,8 +190,8 @@ def test_sizes():
 def test_a_load_that_raises_is_a_miss(tmp_path, monkeypatch):
     with store(disk=str(tmp_path)) as user:
         user.put(tokens(1024))
-    read, second = Disk.read, Form.of(LAYOUT).keys(tokens(1024))[1]
-    monkeypatch.setattr(Disk, "read", lambda *given: read(*given) and 1 / (given[1] != second))
+    read, second = DiskTier.read, Form.of(LAYOUT).keys(tokens(1024))[1]
+    monkeypatch.setattr(DiskTier, "read", lambda *given: read(*given) and 1 / (given[1] != second))
     with store(disk=str(tmp_path)) as user:
         assert user.get(tokens(1024)) == 256
 
@@ -200,9 +200,9 @@ def test_a_get_does_not_bring_back_what_was_deleted_meanwhile(tmp_path, monkeypa
     with store(disk=str(tmp_path)) as user:
         user.put(tokens(256))
     with store(disk=str(tmp_path)) as user:
-        read = Disk.read
+        read = DiskTier.read
         monkeypatch.setattr(
-            Disk, "read", lambda *given: (read(*given), user.client.delete(tokens(256)))[0]
+            DiskTier, "read", lambda *given: (read(*given), user.client.delete(tokens(256)))[0]
         )
         assert (user.get(tokens(256)), user.client.lookup(tokens(256))) == (256, 0)
 

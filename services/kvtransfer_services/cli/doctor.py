@@ -30,7 +30,7 @@ def doctor(
 
     from kvtransfer.connector.routes import resolve_nixl_backend, resolve_ucx_devices
     from kvtransfer_services.doctor import host, links
-    from kvtransfer_services.engine.resolve import resolve_device
+    from kvtransfer_services.engine.startup import resolve_device
 
     device = str(resolve_device(device))
     tried = {} if addresses else {"within this host": links.within_host(device)}

@@ -12,7 +12,7 @@ from kvtransfer.errors import ConfigError, IncompatibleLayoutsError
 from kvtransfer_services.cli.options import Json, Revision
 
 if TYPE_CHECKING:
-    from kvtransfer_services.preview.survey import Read
+    from kvtransfer_services.preview.summary import RankRead
 
 _SPEC = "key=value,... over tp, pp, dcp, interleave, block, order and dtype."
 
@@ -34,15 +34,14 @@ def plan(
 ) -> None:
     """Say whether two deployments are compatible, and which rank would read what from whom."""
     from kvtransfer.layout import Checkpoint
-    from kvtransfer_services.preview.spec import layouts_of
-    from kvtransfer_services.preview.survey import seconds, survey
+    from kvtransfer_services.preview.summary import layouts_of, seconds, summarise
 
     if not 0 < link_speed < float("inf"):
         raise ConfigError(f"--link-speed is {link_speed}; it must be above 0")
     checkpoint = Checkpoint.open(model, revision, weights_id="unread")  # No plan depends on them.
     sides = layouts_of(checkpoint, source, "--from"), layouts_of(checkpoint, destination, "--to")
     try:
-        reads = survey(*sides, tokens, allow_lossy)
+        reads = summarise(*sides, tokens, allow_lossy)
     except IncompatibleLayoutsError as error:
         refusal = {"compatible": False, "reason": str(error), "bytes": 0}
         print(json.dumps(refusal) if as_json else f"Not compatible: {error}")
@@ -70,13 +69,13 @@ def plan(
     raise typer.Exit(0 if report.get("verified", True) else 1)
 
 
-def _show(reads: "Sequence[Read]") -> None:
+def _show(reads: "Sequence[RankRead]") -> None:
     from rich import box
     from rich.console import Console
     from rich.filesize import decimal
     from rich.table import Table
 
-    from kvtransfer_services.preview.survey import traffic
+    from kvtransfer_services.preview.summary import traffic
 
     headings = "Decode", "Reads prefill", "Layers", "Heads", "Tokens", "Bytes", "In all"
     table = Table(*headings, box=box.SIMPLE_HEAD, show_edge=False)
@@ -99,7 +98,7 @@ def _show(reads: "Sequence[Read]") -> None:
     Console().print(table, "", senders, "")
 
 
-def _likeness(read: "Read") -> tuple[list[int], list[int], int]:
+def _likeness(read: "RankRead") -> tuple[list[int], list[int], int]:
     """Replicas give every nth layer in turn, and share a row. Pipeline stages do not."""
     spread = any(b - a > 1 for a, b in pairwise(read.layers))
     return [] if spread else read.layers, read.heads, read.tokens

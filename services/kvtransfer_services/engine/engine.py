@@ -23,13 +23,17 @@ from kvtransfer_services.daemon.threads import use_threads
 from kvtransfer_services.engine.blocks import BlockPool
 from kvtransfer_services.engine.job import Computed, Job, Reserved
 from kvtransfer_services.engine.limits import finish_reason, samples
-from kvtransfer_services.engine.memory import keep_freed_memory
 from kvtransfer_services.engine.request import OnLayer, Request, Span
-from kvtransfer_services.engine.resolve import resolve
 from kvtransfer_services.engine.runner import Output
 from kvtransfer_services.engine.scheduler import Scheduler
 from kvtransfer_services.engine.settings import EngineSettings
-from kvtransfer_services.engine.startup import limits_of, load, on_device
+from kvtransfer_services.engine.startup import (
+    keep_freed_memory,
+    limits_of,
+    load,
+    on_device,
+    resolve,
+)
 
 log = logging.getLogger(__name__)
 

@@ -14,10 +14,9 @@ from kvtransfer.kernels.cpu import CpuKernel
 from kvtransfer.rpc.server import Server, Service, check_port
 from kvtransfer.rpc.trust import Address
 from kvtransfer.rpc.v1 import store_pb2 as pb
-from kvtransfer.store.backends import open_backend
-from kvtransfer.store.disk import Disk
-from kvtransfer.store.pools import Pools
-from kvtransfer.store.remote import Remote
+from kvtransfer.store.backends import BackendTier, open_backend
+from kvtransfer.store.disk import DiskTier
+from kvtransfer.store.pools import EntryPools
 from kvtransfer.store.sizes import parse_size
 from kvtransfer.store.store import Store
 from kvtransfer.store.tier import Tier
@@ -42,14 +41,14 @@ class StoreDaemon:
         with ExitStack() as resources:
             tiers: list[Tier] = []
             if settings.backend:
-                remote = Remote(open_backend(settings.backend, trust))
+                remote = BackendTier(open_backend(settings.backend, trust))
                 tiers.append(resources.enter_context(closing(remote)))
             if settings.disk:
                 limit = parse_size("--disk-size", settings.disk_size)
-                disk = Disk(Path(settings.disk).expanduser(), limit)
+                disk = DiskTier(Path(settings.disk).expanduser(), limit)
                 tiers.insert(0, resources.enter_context(closing(disk)))
                 log.info("%s holds %d entries", settings.disk, disk.stats.entries)
-            pools = Pools(_memory(settings), partial(_connector, settings))
+            pools = EntryPools(_memory(settings), partial(_connector, settings))
             self.service = StoreService(Store(resources.enter_context(closing(pools)), tiers))
             CpuKernel(1).close()  # It is compiled now, and not for the first request.
             served = Service(pb.DESCRIPTOR.services_by_name["Store"], self.service)

@@ -7,17 +7,17 @@ from rich.bar import Bar
 from rich.console import Console
 from rich.table import Table
 
-from kvtransfer_services.bench.transfer.measure import OURS, Figure, Result
+from kvtransfer_services.bench.transfer.measure import OURS, Timing, TransferResult
 
 _COLOURS = {OURS: "#0b7285", "NIXL": "#e8890c", "Mooncake": "#9c36b5"}
 _GREY = "#868e96"
 
 
-def _label(figure: Figure, result: Result) -> str:
+def _label(figure: Timing, result: TransferResult) -> str:
     return figure.name if figure.name == result.limit else f"{figure.name}, {figure.blocks} blocks"
 
 
-def show(result: Result) -> None:
+def show(result: TransferResult) -> None:
     where = f"{result.threads} threads" if result.device == "cpu" else result.device
     print(f"{result.shape}: {result.bytes:,} bytes over {result.transport}, {where}")
     table = Table(box=None, show_header=False)
@@ -39,12 +39,12 @@ def show(result: Result) -> None:
     print(f" {result.of_limit:.2f} of the limit, with {staging}. {checked}.")
 
 
-def save(results: Sequence[Result], path: Path) -> None:
-    from matplotlib.figure import Figure as Canvas
+def save(results: Sequence[TransferResult], path: Path) -> None:
+    from matplotlib.figure import Figure
 
     first = results[0]
     size = 2.2 + 2.1 * len(results), 0.9 + 0.3 * len(first.contenders)
-    canvas = Canvas(figsize=size, layout="constrained")
+    canvas = Figure(figsize=size, layout="constrained")
     canvas.suptitle(f"GB/s over {first.transport} ({first.device})", fontsize=11)
     panels = canvas.subplots(1, len(results), sharey=True, squeeze=False)[0]
     for panel, result in zip(panels, results, strict=True):

@@ -1,23 +1,29 @@
 """Time us, the limit and the peers in turns, so that the machine's other work falls on all."""
 
 import os
+import re
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
 from functools import partial
+from pathlib import Path
 from statistics import median
 
 import numpy as np
 import torch
 
 from kvtransfer import Connector, PagedCache, Receipt
-from kvtransfer_services.bench.transfer import pattern
-from kvtransfer_services.bench.transfer.limits import ContiguousCopy, TcpStream
-from kvtransfer_services.bench.transfer.peers import PEERS, Peer
-from kvtransfer_services.bench.transfer.shapes import SHAPES, Shape, Tables
-from kvtransfer_services.bench.transfer.source import SourceProcess
-from kvtransfer_services.bench.transfer.staging import peak_growth
+from kvtransfer_services.bench.transfer import pools as pattern
+from kvtransfer_services.bench.transfer.baselines import (
+    PEERS,
+    ContiguousCopy,
+    PeerLibrary,
+    TcpStream,
+)
+from kvtransfer_services.bench.transfer.pools import SourceProcess
+from kvtransfer_services.bench.transfer.shapes import SHAPES, BlockTables, Shape
 
 OURS = "kvtransfer"
 _WARM_UPS = 2
@@ -26,7 +32,7 @@ _PATIENCE_SECONDS = 4
 
 
 @dataclass(frozen=True)
-class Setting:
+class TransferCase:
     shape: str
     transport: str
     device: str
@@ -39,7 +45,7 @@ class Setting:
 
 
 @dataclass(frozen=True)
-class Figure:
+class Timing:
     name: str
     blocks: str
     """Either "random", in the result's runs, or "contiguous"."""
@@ -49,7 +55,7 @@ class Figure:
 
 
 @dataclass(frozen=True)
-class Result:
+class TransferResult:
     shape: str
     tokens: int
     run: int
@@ -66,7 +72,7 @@ class Result:
     of_limit: float
     staging_bytes: int
     verified: bool
-    contenders: list[Figure]
+    contenders: list[Timing]
     kernel_ms: float | None = None
     """On a GPU over `local`: the copy kernel alone, and the contiguous copy, by the GPU's clock."""
     limit_kernel_ms: float | None = None
@@ -83,10 +89,10 @@ class _Contender:
         if len(self.times) < 2 or sum(self.times[1:]) < _PATIENCE_SECONDS:
             self.times.append(self.seconds())
 
-    def figure(self, size: int) -> Figure:
+    def figure(self, size: int) -> Timing:
         timed = self.times[min(_WARM_UPS, len(self.times) - 1) :]
         middle = median(timed)
-        return Figure(self.name, self.blocks, middle * 1e3, size / middle / 1e9, len(timed))
+        return Timing(self.name, self.blocks, middle * 1e3, size / middle / 1e9, len(timed))
 
 
 class _Requests:
@@ -97,13 +103,13 @@ class _Requests:
         self._tokens, self._random = list(range(shape.tokens)), np.random.default_rng(0)
         self.intact = True
 
-    def pull(self, tables: Tables) -> float:
+    def pull(self, tables: BlockTables) -> float:
         ticket = self._source.offer(tables)
         blocks, began = tables.ours.tolist(), time.perf_counter()
         self.receipt: Receipt = self._connector.pull(ticket, self._tokens, blocks).result()
         return time.perf_counter() - began
 
-    def checked(self, move: Callable[[Tables], float], blocks: str = "random") -> float:
+    def checked(self, move: Callable[[BlockTables], float], blocks: str = "random") -> float:
         tables = self._shape.draw(self._random, self._run if blocks == "random" else None)
         cache, seconds = self._connector.cache, move(tables)
         self.intact &= pattern.check_and_clear(cache, self._shape, tables)
@@ -112,13 +118,13 @@ class _Requests:
         return seconds
 
 
-def _read(peer: Peer, tables: Tables) -> float:
+def _read(peer: PeerLibrary, tables: BlockTables) -> float:
     began = time.perf_counter()
     peer.read(tables)
     return time.perf_counter() - began
 
 
-def measure(setting: Setting) -> Result:
+def measure(setting: TransferCase) -> TransferResult:
     torch.set_num_threads(1)  # torch's idle threads spin, and would steal from the timed copy.
     shape = replace(SHAPES[setting.shape], tokens=setting.tokens or SHAPES[setting.shape].tokens)
     with ExitStack() as stack:
@@ -166,7 +172,7 @@ def measure(setting: Setting) -> Result:
                 kernels.append(_device_ms(contender.seconds, kernel, setting.repeats))
 
     ours, *_, best = figures = [contender.figure(size) for contender in contenders]
-    return Result(
+    return TransferResult(
         setting.shape,
         shape.tokens,
         setting.run,
@@ -193,3 +199,19 @@ def _device_ms(work: Callable[[], object], kernel: str, repeats: int) -> float:
             work()
     events = [event for event in profile.events() or () if event.name.startswith(kernel)]
     return float(median(event.device_time for event in events)) / 1e3
+
+
+def peak_growth(pids: Sequence[int], work: Callable[[], object]) -> int:
+    """The most bytes by which the processes' private memory grows. Pools are shared memory."""
+
+    def private() -> int:
+        texts = (Path(f"/proc/{pid}/status").read_text() for pid in pids)
+        return 1024 * sum(int(re.findall(r"RssAnon:\s*(\d+)", text)[0]) for text in texts)
+
+    before = peak = private()
+    with ThreadPoolExecutor(1) as thread:
+        working = thread.submit(work)
+        while wait([working], 0.002).not_done:
+            peak = max(peak, private())
+        working.result()
+    return max(peak, private()) - before

@@ -11,7 +11,7 @@ from kvtransfer.layout import Ints, KVLayout, Part, Sharding
 _MIN_POOL_TOKENS = 8192
 
 
-class Tables(NamedTuple):
+class BlockTables(NamedTuple):
     """One request's blocks."""
 
     theirs: Ints
@@ -55,7 +55,7 @@ class Shape:
         rows = self.destination.groups[0].rows(self.tokens)
         return rows * sum(plane.row_bytes for plane in self.destination.planes)
 
-    def draw(self, random: np.random.Generator, run: int | None = 1) -> Tables:
+    def draw(self, random: np.random.Generator, run: int | None = 1) -> BlockTables:
         """Random blocks in runs of `run` neighbours, or all in one run if it is None."""
 
         def table(layout: KVLayout) -> Ints:
@@ -65,9 +65,9 @@ class Shape:
             firsts = random.permutation(pool // run) * run
             return np.add.outer(firsts, np.arange(run)).ravel()[:count]
 
-        return Tables(table(self.source), table(self.destination))
+        return BlockTables(table(self.source), table(self.destination))
 
-    def rows(self, tables: Tables) -> tuple[Ints, Ints]:
+    def rows(self, tables: BlockTables) -> tuple[Ints, Ints]:
         """The rows of each pool that a request reads and writes, found without the planner."""
         group, slots = self.destination.groups[0], np.arange(self.block_size)
         mine = np.arange(group.rank, self.tokens, group.ranks)

@@ -33,8 +33,9 @@ def engine(
     as_json: Json = False,
 ) -> None:
     """Time the embedded engine against transformers, or against a limit."""
-    from kvtransfer_services.bench.engine import cuda, handoff, throughput
-    from kvtransfer_services.engine.resolve import resolve_device
+    from kvtransfer_services.bench import engine as bench
+    from kvtransfer_services.bench import handoff
+    from kvtransfer_services.engine.startup import resolve_device
 
     settings = EngineSettings(
         model=model, revision=revision, device=device, threads=threads, max_num_seqs=batch
@@ -44,10 +45,10 @@ def engine(
         raise ConfigError(f"--device is {where}, but the {work} benchmark needs a CUDA device")
     batches = (batch, peer_batch or batch)
     figures = {
-        "prefill": lambda: throughput.prefill(settings, tokens, repeats),
-        "decode": lambda: throughput.decode(settings, tokens, repeats, batches, compile_peer),
-        "attention": lambda: cuda.attention(where, settings.block_size, tokens, batch),
+        "prefill": lambda: bench.prefill(settings, tokens, repeats),
+        "decode": lambda: bench.decode(settings, tokens, repeats, batches, compile_peer),
+        "attention": lambda: bench.attention(where, settings.block_size, tokens, batch),
         "handoff": lambda: handoff.handoff(settings, tokens, repeats),
-        "memory": lambda: cuda.memory(settings, tokens),
+        "memory": lambda: bench.memory(settings, tokens),
     }[work]()
     print_figures(figures, as_json)

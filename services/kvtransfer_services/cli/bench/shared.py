@@ -21,7 +21,7 @@ def print_figures(figures: Mapping[str, str | float], as_json: bool) -> None:
 
 
 def load_peers(names: list[str], tcp: bool) -> None:
-    from kvtransfer_services.bench.transfer.peers import PEERS, tune
+    from kvtransfer_services.bench.transfer.baselines import PEERS, tune
 
     tune(tcp)
     try:

@@ -31,20 +31,20 @@ def store(
 
         network.isolate(None)  # Mooncake listens on every address that it finds.
         load_peers(["Mooncake"], tcp=True)
-    from kvtransfer_services.bench.store import gets, lookups
+    from kvtransfer_services.bench import store as bench
 
-    memory = f"--memory={gets.SHAPE.nbytes}"
+    memory = f"--memory={bench.SHAPE.nbytes}"
     if work == "memory":
         with _daemon(memory) as (address, _):
-            figures = gets.from_memory(address, repeats, peers)
+            figures = bench.from_memory(address, repeats, peers)
     elif work == "disk":
         with (
             tempfile.TemporaryDirectory(dir=folder) as scratch,
             _daemon(memory, f"--disk={scratch}/store") as (address, pid),
         ):
-            figures = gets.from_disk(address, pid, Path(scratch), repeats)
+            figures = bench.from_disk(address, pid, Path(scratch), repeats)
     else:
-        figures = lookups.lookups(repeats) if work == "lookup" else _first_token(repeats)
+        figures = bench.lookups(repeats) if work == "lookup" else _first_token(repeats)
     print_figures(figures, as_json)
 
 
@@ -68,7 +68,7 @@ def _daemon(*options: str) -> Iterator[tuple[str, int]]:
 def _first_token(repeats: int) -> dict[str, float]:
     from rich.console import Console
 
-    from kvtransfer_services.bench.store.first_token import PREFIX, QUESTION, first_token
+    from kvtransfer_services.bench.store import PREFIX, QUESTION, first_token
     from kvtransfer_services.cli.cluster import Blueprint
     from kvtransfer_services.cli.up import running
     from kvtransfer_services.router.settings import RouterSettings

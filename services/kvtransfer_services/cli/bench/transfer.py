@@ -58,13 +58,13 @@ def transfer(
         network.isolate(link_speed)
 
     from kvtransfer_services.bench.transfer import chart as charts
-    from kvtransfer_services.bench.transfer.measure import Setting, measure
+    from kvtransfer_services.bench.transfer.measure import TransferCase, measure
 
     if peers:
         load_peers(rivals, tcp=transport == "zmq")
     results, reports = [], list[dict[str, Any]]()
     for name in names:
-        setting = Setting(
+        setting = TransferCase(
             name, transport, device, threads, repeats, tokens, rivals, verify_checksums, run
         )
         results.append(measure(setting))
@@ -89,7 +89,7 @@ def plan(
     as_json: Json = False,
 ) -> None:
     """Time the planning of requests from 4,096 to a million tokens."""
-    from kvtransfer_services.bench.planning import LENGTHS, cost
+    from kvtransfer_services.bench.transfer.planning import LENGTHS, cost
     from kvtransfer_services.bench.transfer.shapes import SHAPES
 
     costs = [cost(SHAPES[_shape(shape)], tokens, repeats) for tokens in LENGTHS]
@@ -113,7 +113,7 @@ def overlap(
 
     from kvtransfer import WorkerClient
     from kvtransfer_services.bench import network
-    from kvtransfer_services.bench.overlap import measure
+    from kvtransfer_services.bench.handoff import overlap as measure
     from kvtransfer_services.cli.cluster import Blueprint
     from kvtransfer_services.cli.up import download, running
     from kvtransfer_services.router.settings import RouterSettings

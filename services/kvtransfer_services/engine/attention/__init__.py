@@ -4,8 +4,7 @@ Nothing here knows whether a prefix came from an earlier chunk, a decode step, t
 another worker. That is why those features cannot disagree.
 """
 
-from kvtransfer_services.engine.attention.batch import Batch, Segment
-from kvtransfer_services.engine.attention.pattern import Pattern, Sparsity
+from kvtransfer_services.engine.attention.batch import Batch, Pattern, Segment, Sparsity
 from kvtransfer_services.engine.attention.pieces import attend, attend_in_pieces
 
 __all__ = ["Batch", "Pattern", "Segment", "Sparsity", "attend", "attend_in_pieces"]

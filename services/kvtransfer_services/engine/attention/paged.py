@@ -15,8 +15,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kvtransfer_services.engine.attention.batch import Segment
-from kvtransfer_services.engine.attention.pattern import Pattern, Sparsity
+from kvtransfer_services.engine.attention.batch import Pattern, Segment, Sparsity
 
 _HEAD_TILE = tl.constexpr(16)
 _MOST_SPLITS = tl.constexpr(32)

@@ -3,12 +3,17 @@
 from torch import Tensor, nn
 
 from kvtransfer_services.engine.attention import Batch
-from kvtransfer_services.engine.models.config import Latent, ModelConfig
-from kvtransfer_services.engine.models.experts import MixtureOfExperts
-from kvtransfer_services.engine.models.gqa import GroupedQueryAttention
-from kvtransfer_services.engine.models.layers import MLP, GegeluMLP, LayerNorm, Linear, RMSNorm
-from kvtransfer_services.engine.models.mla import LatentAttention
-from kvtransfer_services.engine.models.rope import Rotation
+from kvtransfer_services.engine.models.attention import GroupedQueryAttention, LatentAttention
+from kvtransfer_services.engine.models.config import MLAConfig, ModelConfig
+from kvtransfer_services.engine.models.layers import (
+    MLP,
+    GegeluMLP,
+    LayerNorm,
+    Linear,
+    MixtureOfExperts,
+    RMSNorm,
+)
+from kvtransfer_services.engine.models.rope import RotaryEmbedding
 
 _NEVER = -1e30
 
@@ -25,20 +30,20 @@ def _mlp(config: ModelConfig, index: int) -> nn.Module:
     return MLP(config.hidden_size, config.mlp_width, config.mlp_bias)
 
 
-class Layer(nn.Module):
+class DecoderLayer(nn.Module):
     def __init__(self, config: ModelConfig, index: int) -> None:
         super().__init__()
         self.index, self.is_last = index, index == config.layers - 1
         self.input_layernorm = _norm(config)
         self.self_attn = (
             LatentAttention(config, config.attention, index)
-            if isinstance(config.attention, Latent)
+            if isinstance(config.attention, MLAConfig)
             else GroupedQueryAttention(config, config.attention, index)
         )
         self.post_attention_layernorm = _norm(config)
         self.mlp = _mlp(config, index)
 
-    def forward(self, x: Tensor, batch: Batch, rotate: Rotation) -> Tensor:
+    def forward(self, x: Tensor, batch: Batch, rotate: RotaryEmbedding) -> Tensor:
         queries = self.self_attn.write(self.input_layernorm(x), batch, rotate)
         batch.announce(self.index)
         if not self.is_last or len(batch.wanted_rows) == len(x):
@@ -59,7 +64,7 @@ class Decoder(nn.Module):
         self.config = config
         # Shaped as the output projection, which it also is when the embeddings are tied.
         self.embed_tokens = Linear(config.hidden_size, config.vocab_size)
-        self.layers = nn.ModuleList(Layer(config, index) for index in range(config.layers))
+        self.layers = nn.ModuleList(DecoderLayer(config, index) for index in range(config.layers))
         self.norm = _norm(config)
         tied = config.tied_embeddings
         self.lm_head = None if tied else Linear(config.hidden_size, config.vocab_size)
@@ -69,7 +74,7 @@ class Decoder(nn.Module):
         x = self.embed_tokens.weight[batch.tokens]
         if phi := self.config.phi3_small:
             x *= phi.embedding_scale
-        rotate = Rotation(self.config.rope, batch.positions, x.dtype)
+        rotate = RotaryEmbedding(self.config.rope, batch.positions, x.dtype)
         for layer in self.layers:
             x = layer(x, batch, rotate)
         return x

@@ -14,7 +14,7 @@ from torch import Tensor
 
 
 @dataclass(frozen=True)
-class Rope:
+class RopeConfig:
     kind: str
     dim: int
     interleaved: bool
@@ -56,12 +56,12 @@ class Rope:
         return 1 + 0.1 * strength * math.log(max(self.factor, 1))
 
 
-def _llama3(rope: Rope, frequencies: Tensor) -> Tensor:
+def _llama3(rope: RopeConfig, frequencies: Tensor) -> Tensor:
     turns = frequencies * rope.trained_positions / math.tau
     return ((rope.fast_turns - turns) / (rope.fast_turns - rope.slow_turns)).clamp(0, 1)
 
 
-def _yarn(rope: Rope, frequencies: Tensor) -> Tensor:
+def _yarn(rope: RopeConfig, frequencies: Tensor) -> Tensor:
     first, last = (
         rope.dim / 2 * math.log(rope.trained_positions / (turns * math.tau), rope.theta)
         for turns in (rope.fast_turns, rope.slow_turns)
@@ -73,7 +73,7 @@ def _yarn(rope: Rope, frequencies: Tensor) -> Tensor:
 
 
 # How much of the slowing each pair takes, from 0 to 1.
-SCALINGS: dict[str, Callable[[Rope, Tensor], Tensor]] = {
+SCALINGS: dict[str, Callable[[RopeConfig, Tensor], Tensor]] = {
     "default": lambda rope, frequencies: torch.zeros_like(frequencies),
     "linear": lambda rope, frequencies: torch.ones_like(frequencies),
     "llama3": _llama3,
@@ -82,16 +82,16 @@ SCALINGS: dict[str, Callable[[Rope, Tensor], Tensor]] = {
 
 
 @cache
-def _frequencies(rope: Rope, device: torch.device) -> Tensor:
+def _frequencies(rope: RopeConfig, device: torch.device) -> Tensor:
     """For each channel. A pair's first is negated, which gives its sine the rotation's sign."""
     pairs = rope.frequencies()
     return torch.stack([-pairs, pairs], dim=1 if rope.interleaved else 0).flatten().to(device)
 
 
-class Rotation:
+class RotaryEmbedding:
     """The angles of one batch's tokens, computed once for all layers."""
 
-    def __init__(self, rope: Rope, positions: Tensor, dtype: torch.dtype) -> None:
+    def __init__(self, rope: RopeConfig, positions: Tensor, dtype: torch.dtype) -> None:
         angles = positions[:, None, None] * _frequencies(rope, positions.device)
         self._cos = (angles.cos() * rope.magnitude).to(dtype)
         self._sin = (angles.sin() * rope.magnitude).to(dtype)

@@ -5,12 +5,12 @@ from itertools import pairwise
 
 import pytest
 
-from kvtransfer.store.memory import Memory
+from kvtransfer.store.memory import MemoryTier
 
 
 @pytest.mark.parametrize("seed", range(20))
 def test_no_slot_is_shared_no_suffix_stranded_and_all_comes_free(seed):
-    rng, memory, claims, holder = random.Random(seed), Memory(100), [], {}
+    rng, memory, claims, holder = random.Random(seed), MemoryTier(100), [], {}
     chains = [
         ([f"{size}:{path[:depth]}".encode() for depth in range(1, 5)], size)
         for size in (3, 7, 10)

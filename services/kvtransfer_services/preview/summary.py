@@ -1,7 +1,12 @@
 """A deployment's shape in one word, such as `tp=8,dcp=8,block=64`."""
 
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
 from kvtransfer.errors import ConfigError, UnsupportedModelError
 from kvtransfer.layout import Checkpoint, KVLayout, Sharding
+from kvtransfer.plan import Move, Planner
 
 _DEFAULTS = {
     "tp": "1",
@@ -61,3 +66,56 @@ def _number(key: str, text: str) -> int:
     if not text.strip().isdecimal() or len(text) > 9 or not int(text):
         raise ConfigError(f"{key} is {text}; it must be a whole number, 1 or more")
     return int(text)
+
+
+@dataclass(frozen=True)
+class RankRead:
+    """All that one destination rank takes from one source rank."""
+
+    destination: int
+    source: int
+    layers: list[int]
+    heads: list[int]
+    tokens: int
+    bytes: int
+    """As the destination stores them."""
+    bytes_read: int
+    """As the source stores them, which is what crosses the link."""
+
+
+def summarise(
+    sources: Sequence[KVLayout], destinations: Sequence[KVLayout], tokens: int, allow_lossy: bool
+) -> list[RankRead]:
+    reads = []
+    for rank, destination in enumerate(destinations):
+        by_source = defaultdict[int, list[Move]](list)
+        for move in Planner(sources, destination, allow_lossy=allow_lossy).plan(0, tokens):
+            by_source[move.source].append(move)
+        reads += [_sum_up(rank, source, by_source[source]) for source in sorted(by_source)]
+    return reads
+
+
+def _sum_up(destination: int, source: int, moves: list[Move]) -> RankRead:
+    return RankRead(
+        destination,
+        source,
+        layers=sorted({layer for move in moves for layer in move.dst.layers.tolist()}),
+        heads=sorted({head for move in moves for head in move.dst.heads}),
+        tokens=max(move.runs.rows for move in moves),
+        bytes=sum(move.dst.nbytes(move.runs) for move in moves),
+        bytes_read=sum(move.nbytes for move in moves),
+    )
+
+
+def traffic(reads: Sequence[RankRead], side: str) -> Counter[int]:
+    """Bytes on the link of each "source" rank, or of each "destination" rank."""
+    total = Counter[int]()
+    for read in reads:
+        total[getattr(read, side)] += read.bytes_read
+    return total
+
+
+def seconds(reads: Sequence[RankRead], gbit_per_s: float) -> float:
+    """With a link for each rank, the busiest one sets the time."""
+    loads = [*traffic(reads, "source").values(), *traffic(reads, "destination").values()]
+    return max(loads, default=0) * 8 / (gbit_per_s * 1e9)

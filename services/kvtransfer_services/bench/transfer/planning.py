@@ -14,13 +14,13 @@ LENGTHS = [4096 * 4**power for power in range(5)]
 
 
 @dataclass(frozen=True)
-class Cost:
+class PlanningCost:
     tokens: int
     median_ms: float
     peak_bytes: int
 
 
-def cost(shape: Shape, tokens: int, repeats: int) -> Cost:
+def cost(shape: Shape, tokens: int, repeats: int) -> PlanningCost:
     shape = replace(shape, tokens=tokens)
     source, destination = shape.source, shape.destination
     planner, tables = Planner([source], destination), shape.draw(np.random.default_rng(0))
@@ -43,6 +43,6 @@ def cost(shape: Shape, tokens: int, repeats: int) -> Cost:
     tracemalloc.start()
     try:
         plan()
-        return Cost(tokens, milliseconds, tracemalloc.get_traced_memory()[1])
+        return PlanningCost(tokens, milliseconds, tracemalloc.get_traced_memory()[1])
     finally:
         tracemalloc.stop()

@@ -5,20 +5,22 @@ monotonic clock is the same in every process of a host.
 """
 
 import json
+import random
 import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from statistics import median
 from typing import Any
 
 import torch
 
-from kvtransfer import Offer, Pull, Sampling, WorkerClient
+from kvtransfer import Handoff, Offer, Pull, Sampling, WorkerClient
 from kvtransfer.errors import PeerUnavailableError, TransferError
-from kvtransfer_services.bench.engine.subject import Figures, hardware, new_prompt, prepared
+from kvtransfer_services.bench.engine import Figures, hardware, new_prompt, prepared
 from kvtransfer_services.engine.settings import EngineSettings
 from kvtransfer_services.worker.settings import WorkerSettings
 from kvtransfer_services.worker.worker import Worker
@@ -101,3 +103,40 @@ def _serve(settings: str) -> None:
 
 if __name__ == "__main__":
     _serve(sys.argv[1])
+
+
+@dataclass(frozen=True)
+class Overlap:
+    tokens: int
+    bytes: int
+    transfer_ms: float
+    """When nothing overlaps it."""
+    serial_wait_ms: float
+    overlapped_wait_ms: float
+    serial_first_token_ms: float
+    overlapped_first_token_ms: float
+    hidden: float
+
+
+def overlap(prefill: WorkerClient, decode: WorkerClient, tokens: int, repeats: int) -> Overlap:
+    def serve(overlapped: bool) -> tuple[Handoff, float, float]:
+        prompt, began = random.choices(range(100), k=tokens), time.monotonic()
+        with prefill.prefill(prompt) as offered, ThreadPoolExecutor(1) as thread:
+            computed = thread.submit(lambda: (offered.wait(), time.monotonic())[1])
+            if not overlapped:
+                computed.result()
+            [step] = decode.decode(prompt, Sampling(max_tokens=1), offered.ticket)
+            answered = time.monotonic()
+        if step.handoff is None or step.handoff.route != "disaggregated":
+            raise TransferError("the pull failed, so there is no transfer to time")
+        return step.handoff, answered - computed.result(), answered - began
+
+    moved, runs = serve(overlapped=True)[0], []
+    for _ in range(repeats):
+        alone, *serial = serve(overlapped=False)
+        runs.append((alone.seconds, *serial, *serve(overlapped=True)[1:]))
+    transfer, wait, first, hidden_wait, hidden_first = (
+        median(column) * 1e3 for column in zip(*runs, strict=True)
+    )
+    figures = transfer, wait, hidden_wait, first, hidden_first, (wait - hidden_wait) / transfer
+    return Overlap(tokens, moved.bytes, *figures)

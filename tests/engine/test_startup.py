@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from kvtransfer.errors import ConfigError, UnsupportedModelError
-from kvtransfer_services.engine.resolve import resolve
 from kvtransfer_services.engine.settings import EngineSettings
+from kvtransfer_services.engine.startup import resolve
 
 
 @pytest.fixture

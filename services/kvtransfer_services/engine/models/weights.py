@@ -15,7 +15,7 @@ from torch import Tensor
 from kvtransfer.errors import ConfigError, UnsupportedModelError
 from kvtransfer.layout import Checkpoint
 from kvtransfer_services.engine.models.decoder import Decoder
-from kvtransfer_services.engine.models.experts import Experts
+from kvtransfer_services.engine.models.layers import Experts
 
 log = logging.getLogger(__name__)
 

@@ -1,22 +1,91 @@
-"""NIXL and Mooncake, used directly between the benchmark's own pools, at their best settings.
+"""What no transfer of as many bytes can beat: one contiguous copy, or one raw TCP stream."""
 
-Their clock runs from the block tables to the last byte. Registering, connecting and listing the
-pools' addresses come before it, and neither has a lease, so it holds no control call.
-"""
-
+import ctypes
 import os
 import secrets
+import socket
+import threading
+import time
 from abc import ABC, abstractmethod
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from importlib import import_module
+from itertools import cycle, pairwise
 from typing import Any
 
 import numpy as np
+import torch
 
 from kvtransfer import PagedCache
 from kvtransfer.errors import TransferError, TransportUnavailableError
 from kvtransfer.layout import Ints, KVLayout
 from kvtransfer.transport.nixl import bindings
-from kvtransfer_services.bench.transfer.shapes import Shape, Tables
+from kvtransfer_services.bench.transfer.shapes import BlockTables, Shape
+
+_MIN_SPAN = 512 << 20
+"""Copies take turns over at least this much memory, so that none is served from a cache."""
+
+
+def _slots(size: int, device: torch.device | str = "cpu") -> torch.Tensor:
+    count = max(1, _MIN_SPAN // size)
+    return torch.empty(count, size // 8, dtype=torch.int64, device=device).random_()
+
+
+class ContiguousCopy:
+    name = "contiguous copy"
+
+    def __init__(self, size: int, device: torch.device, threads: int) -> None:
+        src = _slots(size, device)
+        self._pairs = cycle(zip(src, src.clone(), strict=True))
+        self._cuts = list(pairwise(size * part // threads for part in range(threads + 1)))
+        self._helpers = ThreadPoolExecutor(threads)
+
+    def seconds(self) -> float:
+        src, dst = next(self._pairs)
+        began = time.perf_counter()
+        if src.is_cuda:
+            dst.copy_(src)
+            torch.cuda.synchronize(src.device)
+        else:
+            parts = [(dst.data_ptr() + a, src.data_ptr() + a, b - a) for a, b in self._cuts]
+            others = [self._helpers.submit(ctypes.memmove, *part) for part in parts[1:]]
+            ctypes.memmove(*parts[0])
+            for other in others:
+                other.result()
+        return time.perf_counter() - began
+
+
+def serve_stream(size: int) -> int:
+    """Send `size` bytes for each byte received. Returns the port."""
+    listener, slots = socket.create_server(("127.0.0.1", 0)), cycle(_slots(size).numpy())
+
+    def serve() -> None:
+        with listener, listener.accept()[0] as connection, suppress(OSError):
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            while connection.recv(1):
+                connection.sendall(next(slots))
+
+    threading.Thread(target=serve, daemon=True).start()
+    return int(listener.getsockname()[1])
+
+
+class TcpStream:
+    name = "raw TCP stream"
+
+    def __init__(self, size: int, port: int) -> None:
+        self._slots = cycle(_slots(size).numpy())
+        self._socket = socket.create_connection(("127.0.0.1", port))
+
+    def seconds(self) -> float:
+        slot, began = next(self._slots), time.perf_counter()
+        self._socket.send(b".")
+        if self._socket.recv_into(slot, slot.nbytes, socket.MSG_WAITALL) != slot.nbytes:
+            raise ConnectionError("the raw TCP stream ended early")
+        return time.perf_counter() - began
+
+    def close(self) -> None:
+        self._socket.close()
+
 
 _MOONCAKE_BATCH = 1024
 """Over TCP, larger batches fail."""
@@ -51,7 +120,7 @@ class _Fragments:
 
         self.pools = addresses(shape.source, theirs), addresses(shape.destination, ours)
 
-    def indices(self, tables: Tables) -> list[Ints]:
+    def indices(self, tables: BlockTables) -> list[Ints]:
         """Into each pool's flattened addresses."""
         sides = zip(self.pools, tables if self._whole else self._shape.rows(tables), strict=True)
         return [
@@ -60,7 +129,7 @@ class _Fragments:
         ]
 
 
-class Peer(ABC):
+class PeerLibrary(ABC):
     """One lives in each process. The source's `serve`s, and the destination's does the rest."""
 
     def __init__(self, cache: PagedCache) -> None:
@@ -85,10 +154,10 @@ class Peer(ABC):
         """Register the pool, and return what a reader needs to reach it."""
 
     @abstractmethod
-    def read(self, tables: Tables) -> None: ...
+    def read(self, tables: BlockTables) -> None: ...
 
 
-class Nixl(Peer):
+class NixlLibrary(PeerLibrary):
     """Descriptors are prepared for the whole pool, and NIXL joins the neighbours among them."""
 
     load = staticmethod(bindings)
@@ -119,7 +188,7 @@ class Nixl(Peer):
         table[:, 0], table[:, 1:] = addresses.ravel(), (self._fragments.size, self._gpu)
         return self._agent.prepXferDlist(owner, self._nixl.nixlXferDList(self._kind, table))
 
-    def read(self, tables: Tables) -> None:
+    def read(self, tables: BlockTables) -> None:
         nixl, agent, (remote, local) = self._nixl, self._agent, self._prepared
         theirs, ours = (each.astype(np.int32) for each in self._fragments.indices(tables))
         handle = agent.makeXferReq(nixl.NIXL_READ, local, ours, remote, theirs)
@@ -129,7 +198,7 @@ class Nixl(Peer):
         agent.releaseXferReq(handle)
 
 
-class Mooncake(Peer):
+class MooncakeLibrary(PeerLibrary):
     """Over pooled TCP connections. We join neighbouring fragments for it."""
 
     @staticmethod
@@ -150,7 +219,7 @@ class Mooncake(Peer):
             raise TransferError("Mooncake could not start")
         return f"127.0.0.1:{engine.get_rpc_port()}"
 
-    def read(self, tables: Tables) -> None:
+    def read(self, tables: BlockTables) -> None:
         pools, size = self._fragments.pools, self._fragments.size
         theirs, ours = map(np.take, pools, self._fragments.indices(tables))
         apart = (np.diff(theirs) != size) | (np.diff(ours) != size)
@@ -164,4 +233,4 @@ class Mooncake(Peer):
                 raise TransferError(f"a Mooncake read ended with {status}")
 
 
-PEERS: dict[str, type[Peer]] = {"NIXL": Nixl, "Mooncake": Mooncake}
+PEERS: dict[str, type[PeerLibrary]] = {"NIXL": NixlLibrary, "Mooncake": MooncakeLibrary}

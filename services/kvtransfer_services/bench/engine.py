@@ -1,0 +1,281 @@
+"""The model that a benchmark runs, and the requests that it sends."""
+
+import json
+import random
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager, nullcontext
+from dataclasses import replace
+from pathlib import Path
+from statistics import median
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from kvtransfer.client import Sampling, Step
+from kvtransfer.errors import DeadlineExceededError
+from kvtransfer_services.engine.attention import Batch, Pattern, attend
+from kvtransfer_services.engine.engine import Engine
+from kvtransfer_services.engine.request import Request, Span
+from kvtransfer_services.engine.settings import EngineSettings
+
+Figures = dict[str, str | float]
+TIMEOUT = 600.0
+
+_V2_LITE = {
+    "model_type": "deepseek_v2",
+    "dtype": "bfloat16",
+    "vocab_size": 102_400,
+    "hidden_size": 2048,
+    "intermediate_size": 10_944,
+    "num_hidden_layers": 27,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 16,
+    "max_position_embeddings": 163_840,
+    "q_lora_rank": None,
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 128,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 128,
+    "first_k_dense_replace": 1,
+    "moe_intermediate_size": 1408,
+    "n_routed_experts": 64,
+    "n_shared_experts": 2,
+    "num_experts_per_tok": 6,
+    "rope_scaling": {
+        "type": "yarn",
+        "factor": 40.0,
+        "original_max_position_embeddings": 4096,
+        "mscale": 0.707,
+        "mscale_all_dim": 0.707,
+    },
+}
+
+
+@contextmanager
+def prepared(settings: EngineSettings, tokens: int) -> Iterator[EngineSettings]:
+    """With a pool for that many tokens. The model `v2-lite` is that shape, with random weights."""
+    settings = replace(
+        settings, num_blocks=tokens // settings.block_size + 2 * settings.max_num_seqs
+    )
+    if settings.model != "v2-lite":
+        yield settings
+        return
+    with TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(_V2_LITE))
+        yield replace(settings, model=folder, load_format="dummy")
+
+
+def hardware(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    return f"cpu, {torch.get_num_threads()} threads"
+
+
+def new_prompt(engine: Engine, tokens: int) -> list[int]:
+    """One that no cache holds."""
+    return random.choices(range(engine.limits.vocab_size), k=tokens)
+
+
+def generate(engine: Engine, prompts: Sequence[Sequence[int]], count: int) -> float:
+    """Seconds until every prompt has that many new tokens."""
+    began = time.perf_counter()
+    jobs = [engine.submit(each, Sampling(max_tokens=count, ignore_eos=True)) for each in prompts]
+    for job in jobs:
+        while not (isinstance(event := job.wait(TIMEOUT), Step) and event.finish_reason):
+            if event is None:
+                raise DeadlineExceededError(f"the engine made no progress for {TIMEOUT:g} s")
+    return time.perf_counter() - began
+
+
+# cuDNN plans each shape anew, and a cache that grows brings a new shape at every step.
+_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
+
+class TransformersModel:
+    def __init__(self, settings: EngineSettings, like: Tensor) -> None:
+        self._device, kind = like.device, transformers.AutoModelForCausalLM
+        revision = settings.revision or "main"
+        self._model: Any
+        if settings.load_format == "dummy":
+            config = transformers.AutoConfig.from_pretrained(settings.model, revision=revision)
+            with like.device:
+                self._model = kind.from_config(config, dtype=like.dtype).eval()
+        else:
+            self._model = kind.from_pretrained(settings.model, revision=revision, dtype=like.dtype)
+            self._model.to(like.device)
+
+    @torch.inference_mode()
+    def prefill(self, prompt: Sequence[int]) -> float:
+        """Seconds to the first token."""
+        began = time.perf_counter()
+        output = self._model(torch.tensor([prompt], device=self._device), logits_to_keep=1)
+        output.logits.argmax().item()
+        return time.perf_counter() - began
+
+    def settings(self, compiled: bool) -> Iterator[tuple[str, dict[str, Any]]]:
+        """Each one's name, and its options for `decode`."""
+        yield "default", {}
+        if self._device.type == "cuda" and getattr(self._model.config, "n_routed_experts", None):
+            # For decode, `generate` copies each token's experts, which suits only small batches.
+            self._model._optimize_model_for_decode = nullcontext
+            yield "grouped_experts", {}
+        if compiled:
+            yield "compiled", {"cache_implementation": "static"}
+
+    def decode(
+        self, prompts: Sequence[Sequence[int]], count: int, options: dict[str, Any]
+    ) -> float:
+        """Seconds that `generate` takes for that many tokens after each prompt's first."""
+        began: list[float] = []
+
+        def start_clock(_: Tensor, scores: Tensor) -> Tensor:
+            if not began:
+                scores.max().item()
+                began.append(time.perf_counter())
+            return scores
+
+        tokens = torch.tensor(prompts, device=self._device)
+        options = options | {"do_sample": False, "eos_token_id": None, "pad_token_id": 0}
+        with nullcontext() if "cache_implementation" in options else sdpa_kernel(_BACKENDS):
+            output = self._model.generate(
+                tokens,
+                attention_mask=torch.ones_like(tokens),
+                max_new_tokens=count + 1,
+                logits_processor=[start_clock],
+                **options,
+            ).tolist()
+        assert len(output[0]) == len(prompts[0]) + count + 1
+        return time.perf_counter() - began[0]
+
+
+_NEW_TOKENS = 32
+
+
+@contextmanager
+def _rivals(settings: EngineSettings, tokens: int) -> Iterator[tuple[Engine, TransformersModel]]:
+    with prepared(settings, tokens) as settings, closing(Engine(settings)) as engine:
+        yield engine, TransformersModel(settings, like=engine.runner.model.embed_tokens.weight)
+
+
+def prefill(settings: EngineSettings, tokens: int, repeats: int) -> Figures:
+    with _rivals(settings, tokens) as (engine, peer):
+        prompts = [new_prompt(engine, tokens) for _ in range(1 + repeats)]
+        pairs = [(generate(engine, [prompt], 1), peer.prefill(prompt)) for prompt in prompts]
+    ours, theirs = map(median, zip(*pairs[1:], strict=True))
+    return {
+        "hardware": hardware(engine.cache.device),
+        "tokens": tokens,
+        "ms": ours * 1e3,
+        "transformers_ms": theirs * 1e3,
+        # Neighbours in time suffer alike from a busy machine.
+        "speedup": median(peer_time / our_time for our_time, peer_time in pairs[1:]),
+    }
+
+
+def decode(
+    settings: EngineSettings, tokens: int, repeats: int, batches: tuple[int, int], compiled: bool
+) -> Figures:
+    """`batches` are ours and the peer's."""
+    ours, theirs = [], {}
+    with _rivals(settings, batches[0] * (tokens + _NEW_TOKENS)) as (engine, peer):
+        prompts = [new_prompt(engine, tokens) for _ in range(max(batches))]
+        # From now on the prefix cache leaves little but decode.
+        generate(engine, prompts[: batches[0]], 1)
+        for name, options in peer.settings(compiled):
+            times = []
+            for _ in range(1 + repeats):
+                ours.append(generate(engine, prompts[: batches[0]], _NEW_TOKENS))
+                times.append(peer.decode(prompts[: batches[1]], _NEW_TOKENS, options))
+            rate = batches[1] * _NEW_TOKENS / median(times[1:])
+            theirs[f"transformers_{name}_tokens_per_s"] = rate
+    rate = batches[0] * _NEW_TOKENS / median(ours[1:])
+    return {
+        "hardware": hardware(engine.cache.device),
+        "tokens": tokens,
+        "batch": batches[0],
+        "transformers_batch": batches[1],
+        "tokens_per_s": rate,
+        **theirs,
+        "speedup": rate / max(theirs.values()),
+    }
+
+
+_HEADS, _RANK, _CHANNELS = 16, 512, 576
+_LAUNCHES = 20
+
+
+def attention(device: torch.device, block_size: int, tokens: int, batch: int) -> Figures:
+    """Absorbed MLA in bfloat16, over blocks drawn at random from a pool of twice the size."""
+    width = -(-tokens // block_size)
+    blocks = random.sample(range(2 * batch * width), batch * width)
+    plane = torch.randn(2 * len(blocks) * block_size, 1, _CHANNELS, device=device).bfloat16()
+    queries = torch.randn(batch, _HEADS, _CHANNELS, device=device).bfloat16()
+    requests = [Request([0] * tokens, blocks=blocks[row::batch]) for row in range(batch)]
+    spans = [Span(request, tokens - 1, tokens) for request in requests]
+    [segment] = Batch(spans, {(0, "latent"): plane}, block_size).segments
+    with torch.cuda.device(device):
+        ours = _graphed(lambda: attend(queries, plane, _RANK, segment, Pattern(), 192**-0.5))
+        limit = _bandwidth(device)
+    rate = batch * tokens * plane[0].nbytes / ours
+    return {
+        "hardware": hardware(device),
+        "tokens": tokens,
+        "batch": batch,
+        "us": ours * 1e6,
+        "gb_per_s": rate / 1e9,
+        "limit_gb_per_s": limit / 1e9,
+        "of_limit": rate / limit,
+    }
+
+
+def _bandwidth(device: torch.device) -> float:
+    """Bytes per second, read and written: the better of a large copy and a large sum."""
+    source = torch.randn(1 << 29, device=device)
+    target = torch.empty_like(source)
+    # Not in a graph, where a copy runs a third slower and would flatter us.
+    copy, read = _seconds(lambda: target.copy_(source)), _seconds(source.sum)
+    return source.nbytes / min(copy / 2, read)
+
+
+def _graphed(work: Callable[[], object]) -> float:
+    """In a graph, as the engine runs it, so that Python's time to launch does not count."""
+    work()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        for _ in range(_LAUNCHES):
+            work()
+    return _seconds(graph.replay) / _LAUNCHES
+
+
+def _seconds(work: Callable[[], object]) -> float:
+    times = []
+    for _ in range(9):
+        began, ended = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        work()  # Keeps the device busy while the timed one is launched.
+        began.record()
+        work()
+        ended.record()
+        ended.synchronize()
+        times.append(began.elapsed_time(ended))
+    return float(median(times)) / 1e3
+
+
+def memory(settings: EngineSettings, tokens: int) -> Figures:
+    """The most that a prompt takes beyond the weights and the pool, as its length doubles."""
+    with prepared(settings, tokens) as settings, closing(Engine(settings)) as engine:
+        device, peaks = engine.cache.device, {}
+        generate(engine, [new_prompt(engine, tokens)], 2)  # Libraries keep their workspaces.
+        for length in (max(tokens >> halvings, 1) for halvings in (2, 1, 0)):
+            torch.cuda.reset_peak_memory_stats(device)
+            resting = torch.cuda.memory_allocated(device)
+            generate(engine, [new_prompt(engine, length)], 2)
+            peaks[f"mib_at_{length}"] = (torch.cuda.max_memory_allocated(device) - resting) / 2**20
+    return {
+        "hardware": hardware(device),
+        **peaks,
+        "growth": max(peaks.values()) / min(peaks.values()),
+    }

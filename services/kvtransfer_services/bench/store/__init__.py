@@ -1,1 +1,0 @@
-"""`kvtransfer bench store`."""
