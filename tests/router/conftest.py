@@ -7,10 +7,10 @@ from contextlib import ExitStack
 import pytest
 
 from kvtransfer.layout import Checkpoint
-from kvtransfer_services.router import fleet
 from kvtransfer_services.router.daemon import Server
+from kvtransfer_services.router.fleet import fleet
+from kvtransfer_services.router.openai.tokenizer import Tokenizer
 from kvtransfer_services.router.settings import TOKENIZER_FILES, RouterSettings
-from kvtransfer_services.router.tokenizer import Tokenizer
 from tests.checkpoints import SMOLLM2
 from tests.cluster import Router
 from tests.router.fake_vllm import FakeVllm

@@ -19,8 +19,8 @@ import pytest
 
 from tests.checkpoints import random_prompt, reference_tokens
 from tests.cluster import START_SECONDS, Cluster, Program, Router, reserved_port
+from tests.router.openai.test_openapi import fuzz
 from tests.router.requests import begin, chunks, tokens_of
-from tests.router.test_openapi import fuzz
 from tests.waiting import wait_until
 
 pytestmark = pytest.mark.chaos

@@ -7,7 +7,7 @@ import pytest
 from aiohttp import web
 
 from kvtransfer import errors
-from kvtransfer_services.router.tokenizer import Tokenizer
+from kvtransfer_services.router.openai.tokenizer import Tokenizer
 from tests.cluster import reserved_port
 from tests.waiting import wait_until
 

@@ -12,7 +12,7 @@ from kvtransfer.errors import ConfigError
 from kvtransfer_services.bench.trace.reader import Arrival, read_trace
 from kvtransfer_services.bench.trace.simulation import Scenario, simulate
 from kvtransfer_services.cli import app
-from kvtransfer_services.router.policy import cache_aware, round_robin
+from kvtransfer_services.router.scheduling.policy import cache_aware, round_robin
 
 ROWS = [
     {"timestamp": 0, "input_length": 1024, "output_length": 5, "hash_ids": [1, 2]},

@@ -13,8 +13,8 @@ from kvtransfer_services.cli.options import invocation, variable
 from kvtransfer_services.cli.router_client import RouterClient
 from kvtransfer_services.daemon import logs
 from kvtransfer_services.daemon.process import Child, stop
+from kvtransfer_services.router.http.tls import pinned_context
 from kvtransfer_services.router.settings import RouterSettings
-from kvtransfer_services.router.tls import pinned_context
 from kvtransfer_services.store.settings import StoreSettings
 from kvtransfer_services.worker.settings import WorkerSettings
 

@@ -38,8 +38,8 @@ def status(
     from rich.text import Text
 
     from kvtransfer_services.cli.router_client import RouterClient
-    from kvtransfer_services.router.discovery import Target
-    from kvtransfer_services.router.tls import client_context
+    from kvtransfer_services.router.fleet.discovery import Target
+    from kvtransfer_services.router.http.tls import client_context
 
     try:
         target = Target.parse(url if "://" in url else f"http://{url}")

@@ -9,18 +9,18 @@ from fastapi.responses import Response
 from starlette.exceptions import HTTPException
 
 from kvtransfer.layout import Checkpoint
+from kvtransfer_services.router.backends.vllm.routes import routes as vllm_routes
 from kvtransfer_services.router.choice import Chooser
-from kvtransfer_services.router.embedded import routes as embedded_routes
-from kvtransfer_services.router.errors import ErrorBody, response_to
-from kvtransfer_services.router.fleet import Fleet
-from kvtransfer_services.router.generation import Generator
-from kvtransfer_services.router.guard import Guard
-from kvtransfer_services.router.journal import Journal
-from kvtransfer_services.router.operators import routes as operator_routes
-from kvtransfer_services.router.responses import Answers, Json
+from kvtransfer_services.router.fleet.fleet import Fleet
+from kvtransfer_services.router.http.errors import ErrorBody, response_to
+from kvtransfer_services.router.http.guard import Guard
+from kvtransfer_services.router.http.responses import Answers, Json
+from kvtransfer_services.router.openai.generation import Generator
+from kvtransfer_services.router.openai.routes import routes as embedded_routes
+from kvtransfer_services.router.openai.tokenizer import Tokenizer
 from kvtransfer_services.router.settings import RouterSettings
-from kvtransfer_services.router.tokenizer import Tokenizer
-from kvtransfer_services.router.vllm.routes import routes as vllm_routes
+from kvtransfer_services.router.status.journal import Journal
+from kvtransfer_services.router.status.routes import routes as operator_routes
 
 
 def create_app(settings: RouterSettings, answers: Answers) -> FastAPI:

@@ -6,18 +6,18 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from kvtransfer.errors import KVTransferError
-from kvtransfer_services.router.admission import Admission
-from kvtransfer_services.router.balancer import Balancer, Pick
-from kvtransfer_services.router.fleet import ROLES, Fleet
-from kvtransfer_services.router.groups import Affinity
-from kvtransfer_services.router.index import KeySpace
-from kvtransfer_services.router.metrics import Metrics
-from kvtransfer_services.router.order import Order
-from kvtransfer_services.router.policy import policy_named
-from kvtransfer_services.router.record import RECORD, Record
+from kvtransfer_services.router.fleet.fleet import ROLES, Fleet
+from kvtransfer_services.router.fleet.groups import Affinity
+from kvtransfer_services.router.fleet.index import KeySpace
+from kvtransfer_services.router.fleet.worker import Worker
+from kvtransfer_services.router.scheduling.admission import Admission
+from kvtransfer_services.router.scheduling.balancer import Balancer, Pick
+from kvtransfer_services.router.scheduling.policy import policy_named
+from kvtransfer_services.router.scheduling.request import Order
+from kvtransfer_services.router.scheduling.stored import StoredPrefixes
 from kvtransfer_services.router.settings import RouterSettings
-from kvtransfer_services.router.stored import StoredPrefixes
-from kvtransfer_services.router.worker import Worker
+from kvtransfer_services.router.status.metrics import Metrics
+from kvtransfer_services.router.status.record import RECORD, Record
 
 log = logging.getLogger(__name__)
 

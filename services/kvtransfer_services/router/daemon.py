@@ -18,10 +18,10 @@ from kvtransfer.errors import ConfigError
 from kvtransfer.rpc.server import check_port
 from kvtransfer.rpc.trust import Address
 from kvtransfer_services.router.app import create_app
-from kvtransfer_services.router.connection import Connection
-from kvtransfer_services.router.responses import Answers
+from kvtransfer_services.router.http.connection import Connection
+from kvtransfer_services.router.http.responses import Answers
+from kvtransfer_services.router.http.tls import server_context
 from kvtransfer_services.router.settings import RouterSettings
-from kvtransfer_services.router.tls import server_context
 
 log = logging.getLogger(__name__)
 

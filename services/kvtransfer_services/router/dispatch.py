@@ -8,12 +8,12 @@ from dataclasses import replace
 from kvtransfer.client import Handoff, Logprobs, Step
 from kvtransfer.errors import InvalidRequestError, KVTransferError, PeerUnavailableError
 from kvtransfer.layout.canonical import ENTRY_TOKENS
-from kvtransfer_services.router.balancer import Pick
+from kvtransfer_services.router.backends.embedded import Prefilling, Unfinished, prefill
 from kvtransfer_services.router.choice import BACKOFF, Chooser, Trip
-from kvtransfer_services.router.groups import Affinity
-from kvtransfer_services.router.order import Order, Progress
-from kvtransfer_services.router.prefilling import Prefilling, Unfinished, prefill
-from kvtransfer_services.router.worker import Claim, Worker
+from kvtransfer_services.router.fleet.groups import Affinity
+from kvtransfer_services.router.fleet.worker import Claim, Worker
+from kvtransfer_services.router.scheduling.balancer import Pick
+from kvtransfer_services.router.scheduling.request import Order, Progress
 
 Sink = Callable[[Step], bool]
 """Takes a step, and says whether its sample is finished."""

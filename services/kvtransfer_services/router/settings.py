@@ -12,8 +12,8 @@ from kvtransfer_services.daemon.settings import (
     check_range,
     check_seconds,
 )
-from kvtransfer_services.router.discovery import Target
-from kvtransfer_services.router.policy import policy_named
+from kvtransfer_services.router.fleet.discovery import Target
+from kvtransfer_services.router.scheduling.policy import policy_named
 
 TOKENIZER_FILES = ("tokenizer*.json", "special_tokens_map.json", "chat_template.jinja")
 

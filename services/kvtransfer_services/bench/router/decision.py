@@ -5,9 +5,9 @@ import time
 from statistics import median
 
 from kvtransfer.keys import Prompt
-from kvtransfer_services.router.balancer import Balancer, Standing
-from kvtransfer_services.router.index import CAPACITY, Chains, KeySpace
-from kvtransfer_services.router.policy import cache_aware
+from kvtransfer_services.router.fleet.index import CAPACITY, Chains, KeySpace
+from kvtransfer_services.router.scheduling.balancer import Balancer, Standing
+from kvtransfer_services.router.scheduling.policy import cache_aware
 
 _SPACE = KeySpace("model", "bfloat16", 16)
 _REPEATS = 500

@@ -16,7 +16,7 @@ from kvtransfer.rpc.v1 import worker_pb2_grpc
 from kvtransfer_services.bench.router.client import completion, connect
 from kvtransfer_services.bench.router.mock import INTERVAL
 from kvtransfer_services.bench.router.rig import HOST, Subject
-from kvtransfer_services.router.tokenizer import Tokenizer
+from kvtransfer_services.router.openai.tokenizer import Tokenizer
 
 Figures = dict[str, float]
 _Timed = Callable[[], Awaitable[object]]

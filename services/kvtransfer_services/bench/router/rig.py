@@ -17,7 +17,7 @@ from tempfile import TemporaryFile
 from kvtransfer.errors import ConfigError, KVTransferError
 from kvtransfer_services.cli.cluster import free_port
 from kvtransfer_services.daemon.process import allow_many_files
-from kvtransfer_services.router.tls import pinned_context
+from kvtransfer_services.router.http.tls import pinned_context
 
 HOST = "127.0.0.1"
 _START_SECONDS = 120

@@ -14,9 +14,9 @@ from statistics import fmean
 from kvtransfer.client.values import short_key
 from kvtransfer_services.bench.trace.reader import Arrival
 from kvtransfer_services.engine.blocks import BlockPool
-from kvtransfer_services.router.balancer import Balancer, Standing
-from kvtransfer_services.router.index import Chain, KeySpace
-from kvtransfer_services.router.policy import Policy
+from kvtransfer_services.router.fleet.index import Chain, KeySpace
+from kvtransfer_services.router.scheduling.balancer import Balancer, Standing
+from kvtransfer_services.router.scheduling.policy import Policy
 
 DECODE_RATE = 30
 """Tokens a second of one stream."""

@@ -33,7 +33,7 @@ def router(
 
     from kvtransfer.layout import Checkpoint
     from kvtransfer_services.bench.router import decision, load, rig
-    from kvtransfer_services.router.tokenizer import Tokenizer
+    from kvtransfer_services.router.openai.tokenizer import Tokenizer
 
     count = count or _COUNTS[work]
     if work == "decision":

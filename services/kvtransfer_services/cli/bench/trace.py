@@ -11,7 +11,7 @@ import typer
 
 from kvtransfer.errors import ConfigError
 from kvtransfer_services.cli.options import Json
-from kvtransfer_services.router.policy import POLICIES, policy_named
+from kvtransfer_services.router.scheduling.policy import POLICIES, policy_named
 
 
 def trace(

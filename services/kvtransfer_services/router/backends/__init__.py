@@ -1,0 +1,1 @@
+"""How to send the prefill leg and the decode leg to each kind of engine. Start with `base`."""

@@ -1,0 +1,1 @@
+"""The HTTP server: connections, limits, authentication, errors and streamed responses."""

@@ -1,0 +1,102 @@
+"""Text and chats to token ids, and back."""
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+from functools import cache
+from itertools import accumulate
+
+import jinja2
+
+# AutoTokenizer would import torch. This class reads the checkpoint's tokenizer.json as it is.
+from transformers import PreTrainedTokenizerFast
+
+from kvtransfer.errors import ConfigError
+from kvtransfer.layout import Checkpoint
+from kvtransfer_services.router.http.errors import FieldError
+from kvtransfer_services.router.settings import TOKENIZER_FILES
+
+_LONG_BYTES = 1 << 20
+_PIECE = 1 << 16
+_TOKENS_PER_CUT = 64
+"""Far more than cutting a text in two adds to its tokens."""
+
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+# Byte-level BPE writes a visible Latin-1 byte as itself, and the others as U+0100 and upwards.
+_VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTE_OF = {chr(byte): byte for byte in _VISIBLE} | {
+    chr(0x100 + place): byte for place, byte in enumerate(sorted({*range(256)} - {*_VISIBLE}))
+}
+
+
+class TooLong(Exception):
+    pass
+
+
+class Tokenizer:
+    """Safe to share among threads."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        folder = checkpoint.download(TOKENIZER_FILES)
+        if not (folder / "tokenizer.json").is_file():
+            raise ConfigError(f"{checkpoint.name} has no tokenizer.json, which the router needs")
+        try:
+            self._templates = PreTrainedTokenizerFast.from_pretrained(folder)
+        except Exception as error:  # The tokenizers library raises nothing more specific.
+            raise ConfigError(f"cannot load the tokenizer of {checkpoint.name}: {error}") from error
+        self._codec = self._templates.backend_tokenizer
+        # A tokenizer.json may ask for either, and a prompt must never be cut or padded unseen.
+        self._codec.no_truncation()
+        self._codec.no_padding()
+        added = self._codec.get_added_tokens_decoder()
+        self.special = frozenset(token for token in added if added[token].special)
+        self.vocab_size = int(checkpoint.config.get("vocab_size") or len(self._templates))
+        self.spell = cache(self._spell)
+
+    def encode(
+        self, text: str, most: float = math.inf, *, add_special_tokens: bool = True
+    ) -> list[int]:
+        """Encoding takes 300 bytes a token, so a long text is first counted, piece by piece."""
+        if len(text) > _PIECE and len(text.encode()) > max(most, _LONG_BYTES):
+            for start in range(0, len(text), _PIECE):
+                most -= len(self.encode(text[start : start + _PIECE])) - _TOKENS_PER_CUT
+                if most < 0:
+                    raise TooLong
+        # Unlike `encode`, the batch form releases the GIL, so a long prompt stalls no stream.
+        [encoding] = self._codec.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        return list(encoding.ids)
+
+    def encode_chat(
+        self, messages: Sequence[Mapping[str, str]], most: float = math.inf
+    ) -> list[int]:
+        if not self._templates.chat_template:
+            raise FieldError("messages", "the model has no chat template; use /v1/completions")
+        try:
+            text = self._templates.apply_chat_template(
+                [dict(message) for message in messages], add_generation_prompt=True, tokenize=False
+            )
+        except jinja2.TemplateError as error:
+            raise FieldError("messages", f"the chat template refuses messages: {error}") from None
+        # The template has written the special tokens.
+        return self.encode(str(text), most, add_special_tokens=False)
+
+    def offsets(self, text: str) -> list[int]:
+        """The character at which each of the text's tokens begins."""
+        starts = (start for start, _ in self._codec.encode(text).offsets)
+        return list(accumulate(starts, max))  # A token that was added at the end claims 0.
+
+    def decode(self, tokens: Sequence[int], *, special: bool = False) -> str:
+        return str(self._codec.decode(tokens, skip_special_tokens=not special))
+
+    def _spell(self, token: int) -> bytes:
+        """A token's bytes, which need not be whole characters."""
+        alone = self.decode([token], special=True)
+        if "\N{REPLACEMENT CHARACTER}" not in alone:
+            # Behind another, since some tokenizers drop the space before a text's first word.
+            return self.decode([token, token], special=True)[len(alone) :].encode()
+        piece = self._codec.id_to_token(token)
+        if byte := _BYTE_TOKEN.fullmatch(piece):
+            return bytes.fromhex(byte[1])
+        return (
+            bytes(map(_BYTE_OF.__getitem__, piece)) if {*piece} <= {*_BYTE_OF} else alone.encode()
+        )

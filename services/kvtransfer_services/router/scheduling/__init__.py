@@ -1,0 +1,1 @@
+"""Decides when a request may start, and which workers take it."""

@@ -1,0 +1,1 @@
+"""What operators see: request records, metrics, probes and the status page."""

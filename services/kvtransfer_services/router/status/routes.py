@@ -1,0 +1,108 @@
+"""The routes for operators and their probes."""
+
+import asyncio
+import base64
+import hashlib
+from importlib.resources import files
+
+from fastapi import APIRouter
+from fastapi.responses import HTMLResponse, JSONResponse, Response
+from prometheus_client import CONTENT_TYPE_LATEST
+
+from kvtransfer_services.router.choice import Chooser
+from kvtransfer_services.router.fleet.groups import Group
+from kvtransfer_services.router.fleet.worker import Worker
+from kvtransfer_services.router.http.responses import Json
+
+_POLICY = (
+    "default-src 'none'; connect-src 'self'; img-src data:; base-uri 'none'; form-action 'none'; "
+    "frame-ancestors 'none'"
+)
+_COUNTERS = (
+    "max_model_len",
+    "blocks_total",
+    "blocks_in_use",
+    "leases",
+    "requests_total",
+    "prompt_tokens_computed",
+    "tokens_pulled",
+    "pull_failures",
+    "fallbacks",
+    "store",
+)
+
+
+def routes(chooser: Chooser) -> APIRouter:
+    routes, fleet, (page, policy) = APIRouter(), chooser.fleet, _status_page()
+
+    @routes.get("/health")
+    async def health() -> Json:
+        return {"status": "ok"}
+
+    @routes.get("/ready")
+    async def ready() -> Response:
+        if fleet.is_ready:
+            return JSONResponse({"status": "ready"})
+        return JSONResponse({"status": "waiting", "waiting_for": fleet.missing_roles}, 503)
+
+    @routes.get("/metrics", response_class=Response)
+    async def prometheus() -> Response:
+        return Response(chooser.metrics.text(), media_type=CONTENT_TYPE_LATEST)
+
+    @routes.get("/cluster")
+    async def cluster() -> Json:
+        await asyncio.gather(*map(fleet.refresh, fleet.workers))
+        rows = list(map(_row, fleet.workers))  # With the groups, all as of one moment.
+        for (role, name), reason in fleet.unresolved.items():
+            named = {"address": str(name), "role": role, "state": "unreachable", "reason": reason}
+            rows.append(
+                named | dict.fromkeys(("requests", "fingerprint", "indexed_blocks", *_COUNTERS))
+            )
+        groups = list(map(_group, fleet.groups))
+        return {"model": chooser.settings.names[0], "workers": rows, "groups": groups}
+
+    @routes.get("/requests")
+    async def requests() -> Json:
+        return {"requests": [record.shown() for record in chooser.recent]}
+
+    @routes.get("/", response_class=HTMLResponse)
+    async def status() -> Response:
+        return HTMLResponse(page, headers={"Content-Security-Policy": policy})
+
+    return routes
+
+
+def _row(worker: Worker) -> Json:
+    info = None if worker.silence else worker.info
+    return {
+        "address": worker.address,
+        "role": worker.role,
+        "state": worker.state,
+        "reason": worker.reason,
+        "requests": info and worker.requests,
+        "fingerprint": info and info.layout.model,
+        "indexed_blocks": info and len(worker.index),
+        **{name: info and getattr(info, name) for name in _COUNTERS},
+    }
+
+
+def _group(group: Group) -> Json:
+    return {
+        "fingerprint": group.fingerprint,
+        "state": group.state,
+        "reason": group.reason,
+        "prefill": [worker.address for worker in group.prefill],
+        "decode": [worker.address for worker in group.decode],
+    }
+
+
+def _status_page() -> tuple[str, str]:
+    """The page with its style and script inside it, and a policy that allows no others."""
+    folder = files(__package__) / "page"
+    page, policy = (folder / "status.html").read_text("utf-8"), _POLICY
+    for tag, name in (("style", "status.css"), ("script", "status.js")):
+        text = (folder / name).read_text("utf-8")
+        page = page.replace(f"</{tag}>", f"{text}</{tag}>")
+        digest = base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()
+        policy += f"; {tag}-src 'sha256-{digest}'"
+    return page, policy
