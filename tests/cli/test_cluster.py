@@ -1,4 +1,4 @@
-from kvtransfer_services.cli.cluster import Blueprint
+from kvtransfer_services.cli.local.cluster import Blueprint
 from kvtransfer_services.daemon.process import Child
 from kvtransfer_services.router.settings import RouterSettings
 from kvtransfer_services.worker.settings import WorkerSettings

@@ -76,8 +76,8 @@ def store(**values: Any) -> None:
 )
 def up(prefill_workers: int, decode_workers: int, no_store: bool, **values: Any) -> None:
     """Start a router, its workers and a store on this machine, and serve until Ctrl-C."""
-    from kvtransfer_services.cli.cluster import Blueprint
-    from kvtransfer_services.cli.up import keep_serving
+    from kvtransfer_services.cli.local.cluster import Blueprint
+    from kvtransfer_services.cli.local.up import keep_serving
 
     own_store = None
     if not (no_store or values["store"]):
@@ -98,8 +98,8 @@ def up(prefill_workers: int, decode_workers: int, no_store: bool, **values: Any)
 )
 def demo(prompt: str | None, max_tokens: int, **values: Any) -> None:
     """Stream one answer through a prefill and a decode worker, and show the KV that moved."""
-    from kvtransfer_services.cli.cluster import Blueprint
-    from kvtransfer_services.cli.demo import show
+    from kvtransfer_services.cli.local.cluster import Blueprint
+    from kvtransfer_services.cli.local.demo import show
 
     worker = _local_worker(values)
     named = {"model": worker.model, "revision": worker.revision}

@@ -15,7 +15,7 @@ from pathlib import Path
 from tempfile import TemporaryFile
 
 from kvtransfer.errors import ConfigError, KVTransferError
-from kvtransfer_services.cli.cluster import free_port
+from kvtransfer_services.cli.local.cluster import free_port
 from kvtransfer_services.daemon.process import allow_many_files
 from kvtransfer_services.router.http.tls import pinned_context
 

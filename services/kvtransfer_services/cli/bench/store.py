@@ -69,8 +69,8 @@ def _first_token(repeats: int) -> dict[str, float]:
     from rich.console import Console
 
     from kvtransfer_services.bench.store import PREFIX, QUESTION, first_token
-    from kvtransfer_services.cli.cluster import Blueprint
-    from kvtransfer_services.cli.up import running
+    from kvtransfer_services.cli.local.cluster import Blueprint
+    from kvtransfer_services.cli.local.up import running
     from kvtransfer_services.router.settings import RouterSettings
     from kvtransfer_services.store.settings import StoreSettings
     from kvtransfer_services.worker.settings import WorkerSettings

@@ -114,8 +114,8 @@ def overlap(
     from kvtransfer import WorkerClient
     from kvtransfer_services.bench import network
     from kvtransfer_services.bench.handoff import overlap as measure
-    from kvtransfer_services.cli.cluster import Blueprint
-    from kvtransfer_services.cli.up import download, running
+    from kvtransfer_services.cli.local.cluster import Blueprint
+    from kvtransfer_services.cli.local.up import download, running
     from kvtransfer_services.router.settings import RouterSettings
     from kvtransfer_services.worker.settings import WorkerSettings
 

@@ -18,7 +18,7 @@ from kvtransfer.errors import ConfigError, PeerUnavailableError
 from kvtransfer.layout import Checkpoint
 from kvtransfer.rpc.server import check_port
 from kvtransfer.rpc.trust import Address
-from kvtransfer_services.cli.cluster import Blueprint, Cluster, launch
+from kvtransfer_services.cli.local.cluster import Blueprint, Cluster, launch
 from kvtransfer_services.daemon import logs
 from kvtransfer_services.router.settings import TOKENIZER_FILES
 

@@ -10,9 +10,9 @@ from rich.table import Table
 from rich.text import Text
 
 from kvtransfer.errors import ConfigError, KVTransferError
-from kvtransfer_services.cli.cluster import Blueprint
+from kvtransfer_services.cli.local.cluster import Blueprint
+from kvtransfer_services.cli.local.up import running
 from kvtransfer_services.cli.router_client import RouterClient
-from kvtransfer_services.cli.up import running
 
 # Long, so that the transfer is more than its fixed costs.
 PROMPT = """\
