@@ -8,16 +8,16 @@ import zmq
 from zmq.utils.monitor import recv_monitor_message
 
 from kvtransfer import Trust
-from kvtransfer.connector.peers import Peer
+from kvtransfer.connector.reader.connections import SourceConnection
 from kvtransfer.rpc.ticket import Source
 from kvtransfer.rpc.trust import Address
 from kvtransfer.rpc.v1 import connector_pb2 as pb
-from kvtransfer.transport.chunk_client import ChunkLink
+from kvtransfer.transport.chunks.client import ChunkLink
 
 
 def described(connector, trust=None):
     source = Source(Address.parse(connector.address), b"", b"", 1)
-    with closing(Peer(source, trust or Trust(), timeout=30)) as peer:
+    with closing(SourceConnection(source, trust or Trust(), timeout=30)) as peer:
         return peer.call("Describe", pb.DescribeRequest(), pb.Description)
 
 

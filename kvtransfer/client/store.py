@@ -7,7 +7,7 @@ from typing import Any, Self
 from kvtransfer.errors import InvalidRequestError
 from kvtransfer.keys import Prompt
 from kvtransfer.layout import KVLayout
-from kvtransfer.layout.canonical import ENTRY_TOKENS, Form
+from kvtransfer.layout.canonical import ENTRY_TOKENS, EntryFormat
 from kvtransfer.rpc.channel import PEER_TIMEOUT, dial, dial_async
 from kvtransfer.rpc.codec import layout_to_proto, prompt_to_proto
 from kvtransfer.rpc.status import typed_errors
@@ -55,7 +55,7 @@ class _Calls:
     """Starts each call on a channel of either kind."""
 
     def __init__(self, channel: Any, layout: KVLayout, trust: Trust) -> None:
-        self._stub, self._form = StoreStub(channel), Form.of(layout)
+        self._stub, self._form = StoreStub(channel), EntryFormat.of(layout)
         self._wire_form = layout_to_proto(self._form.layout).SerializeToString()
         self._trust = trust
 

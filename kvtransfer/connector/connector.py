@@ -11,17 +11,9 @@ from numbers import Real
 from typing import Self
 
 from kvtransfer.cache import PagedCache
-from kvtransfer.connector.lessor import Lessor
-from kvtransfer.connector.offer import Offer
-from kvtransfer.connector.pull import Pull, Readers
-from kvtransfer.connector.puller import Puller
-from kvtransfer.connector.reading import Order
-from kvtransfer.connector.routes import (
-    Routes,
-    check_transport,
-    resolve_nixl_backend,
-    resolve_ucx_devices,
-)
+from kvtransfer.connector.reader.manager import PullManager, PullSpec
+from kvtransfer.connector.reader.pull import Pull, Readers
+from kvtransfer.connector.source.service import LeaseService, Offer
 from kvtransfer.errors import ConfigError, InvalidRequestError
 from kvtransfer.kernels import kernel_for
 from kvtransfer.keys import Prompt, digest_of
@@ -32,10 +24,16 @@ from kvtransfer.rpc.server import Server, Service
 from kvtransfer.rpc.ticket import Ticket
 from kvtransfer.rpc.trust import Address, Trust
 from kvtransfer.rpc.v1 import connector_pb2 as pb
-from kvtransfer.transport import Site
-from kvtransfer.transport.checksums import COURIER, Hasher
-from kvtransfer.transport.chunk_client import ChunkClient
-from kvtransfer.transport.chunk_server import ChunkServer
+from kvtransfer.transport import TransportContext
+from kvtransfer.transport.chunks.checksums import CHECKSUMS, ChecksumSender
+from kvtransfer.transport.chunks.client import ChunkClient
+from kvtransfer.transport.chunks.server import ChunkServer
+from kvtransfer.transport.manager import (
+    TransportManager,
+    check_transport,
+    resolve_nixl_backend,
+    resolve_ucx_devices,
+)
 
 _SWEEP_SECONDS = 0.2
 _TIMEOUT = 600.0
@@ -95,32 +93,34 @@ class Connector:
             kernel = opened.enter_context(closing(kernel_for(cache.device, threads)))
             client = opened.enter_context(closing(ChunkClient(peer_timeout)))
             encrypts = trust.certificates is not None
-            site = Site(cache, kernel, client, peer_timeout, devices, encrypts, backend)
-            self._routes = Routes(site, transport)
-            self._lessor = Lessor(cache, kernel, self._routes, trust, lease_ttl)
-            self._puller = Puller(
-                cache, kernel, self._routes, trust, peer_timeout, allow_lossy, verify_checksums
+            context = TransportContext(
+                cache, kernel, client, peer_timeout, devices, encrypts, backend
             )
-            opened.callback(self._puller.close)
+            self._transports = TransportManager(context, transport)
+            self._lease_service = LeaseService(cache, kernel, self._transports, trust, lease_ttl)
+            self._pull_manager = PullManager(
+                cache, kernel, self._transports, trust, peer_timeout, allow_lossy, verify_checksums
+            )
+            opened.callback(self._pull_manager.close)
             if bind is None:
-                self._routes.start(None)
+                self._transports.start(None)
             else:
-                leases = Service(pb.DESCRIPTOR.services_by_name["Connector"], self._lessor)
+                leases = Service(pb.DESCRIPTOR.services_by_name["Connector"], self._lease_service)
                 server = self._server = Server(bind, trust, [leases, *self._services])
                 opened.callback(server.stop)
                 data = Address(bind.host, data_port)
                 chunks = ChunkServer(
-                    cache, kernel, data, self._lessor.authorize, peer_timeout, encrypts
+                    cache, kernel, data, self._lease_service.authorize, peer_timeout, encrypts
                 )
-                self._lessor.description.data.CopyFrom(chunks.port)
-                chunks.couriers[COURIER] = Hasher(kernel)
-                self._routes.start(opened.enter_context(closing(chunks)))
+                self._lease_service.description.data.CopyFrom(chunks.port)
+                chunks.senders[CHECKSUMS] = ChecksumSender(kernel)
+                self._transports.start(opened.enter_context(closing(chunks)))
                 if shortcut.SUPPORTED:
                     nearby = opened.enter_context(closing(shortcut.ShortcutServer(leases)))
-                    self._lessor.description.shortcut.CopyFrom(nearby.endpoint)
+                    self._lease_service.description.shortcut.CopyFrom(nearby.endpoint)
                 self._address = _advertised(bind, advertise_host, server.port)
                 server.start()
-            opened.callback(self._lessor.close)
+            opened.callback(self._lease_service.close)
             sweeper = threading.Thread(target=self._sweep, name="kvtransfer-sweep", daemon=True)
             sweeper.start()
             opened.callback(sweeper.join)
@@ -129,8 +129,8 @@ class Connector:
     def _sweep(self) -> None:
         while not self._closed.wait(_SWEEP_SECONDS):
             try:
-                self._lessor.expire()
-                self._puller.sweep()
+                self._lease_service.expire()
+                self._pull_manager.sweep()
             except Exception:  # Without this thread, no abandoned lease would ever expire.
                 log.exception("could not sweep the leases and pulls")
 
@@ -142,12 +142,12 @@ class Connector:
     @property
     def leases(self) -> int:
         """How many offers are not done yet."""
-        return len(self._lessor)
+        return len(self._lease_service)
 
     @property
     def fallbacks(self) -> Mapping[str, int]:
         """For how many peers "auto" passed over each transport, or `ucx` itself ran on TCP."""
-        return dict(self._routes.fallbacks)
+        return dict(self._transports.fallbacks)
 
     def offer(
         self,
@@ -178,7 +178,7 @@ class Connector:
         if not 0 <= filled <= len(prompt):
             raise InvalidRequestError(f"cannot fill {filled} of {len(prompt)} offered tokens")
         _check_timeout(timeout)
-        offer = self._lessor.offer(self._address, lease, prompt, blocks, timeout)
+        offer = self._lease_service.offer(self._address, lease, prompt, blocks, timeout)
         offer.advance(filled)
         if self._closed.is_set():  # Since we looked, and perhaps too early to revoke this one.
             offer.revoke()
@@ -221,16 +221,16 @@ class Connector:
             )
         tokens = range(start, stop)
         tables = block_tables(layout, self.cache.blocks, blocks, tokens, stop, self.cache.sharing)
-        order = Order(ticket, digest_of(prompt), len(prompt), tokens, tables, readers, rank)
-        return Pull(self._puller.start(order, timeout, self._fence_pulls))
+        order = PullSpec(ticket, digest_of(prompt), len(prompt), tokens, tables, readers, rank)
+        return Pull(self._pull_manager.start(order, timeout, self._fence_pulls))
 
     def renew(self, ticket: Ticket) -> None:
         """Keep a ticket alive until its pull starts. Call it every `ticket.ttl / 3` seconds."""
-        self._puller.renew(ticket)
+        self._pull_manager.renew(ticket)
 
     def release(self, ticket: Ticket) -> None:
         """Give back a ticket that will not be pulled, so that its source frees it at once."""
-        self._puller.release(ticket)
+        self._pull_manager.release(ticket)
 
     def close(self) -> None:
         """Revokes the offers, and cancels and drains the pulls."""

@@ -5,7 +5,7 @@ from typing import Any
 
 from kvtransfer.cache import PagedCache
 from kvtransfer.connector.connector import Connector
-from kvtransfer.connector.offer import Offer
+from kvtransfer.connector.source.service import Offer
 from kvtransfer.keys import Prompt
 from kvtransfer.plan import Blocks
 from kvtransfer.rpc.server import Service
@@ -34,7 +34,7 @@ class HostedConnector(Connector):
     @property
     def source(self) -> Source | None:
         """Its part of every ticket, but for the lease and the signature, if it listens."""
-        return self._lessor.source(self._address) if self._address else None
+        return self._lease_service.source(self._address) if self._address else None
 
     def offer_under(self, lease: bytes, prompt: Prompt, blocks: Blocks) -> Offer:
         """For a scheduler that must write the ticket before its ranks answer.
@@ -45,12 +45,12 @@ class HostedConnector(Connector):
 
     def rename(self, model: str) -> None:
         """Offer and pull under this fingerprint from now on, as the engine has new weights."""
-        self._puller.model = model
-        self._lessor.rename(model)
+        self._pull_manager.model = model
+        self._lease_service.rename(model)
 
     def check_model(self, ticket: Ticket) -> None:
         """Raise the error that a pull would, if the ticket is for another model."""
-        self._puller.check_model(ticket)
+        self._pull_manager.check_model(ticket)
 
     def drain(self) -> None:
         """Fail gRPC health checks from now on. Offers and pulls go on as before."""

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from kvtransfer.layout.dtypes import DS_MLA_LATENT, DS_MLA_SCALES_END, SCALE_TILE
+from kvtransfer.model.dtypes import DS_MLA_LATENT, DS_MLA_SCALES_END, SCALE_TILE
 from kvtransfer.plan import Selection
 
 

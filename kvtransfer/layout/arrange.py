@@ -6,33 +6,17 @@ V tensor per layer, "lbhnpd" packs K and V per token, and "blpnhd" is one tensor
 """
 
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import dataclass, field
 from typing import TypedDict
 
 from kvtransfer.errors import LayoutError
-from kvtransfer.layout.dtypes import ITEMSIZE, dtype_name
 from kvtransfer.layout.geometry import Group, KVLayout, Plane, Strides
 from kvtransfer.layout.sharding import Sharding
+from kvtransfer.model.dtypes import ITEMSIZE, dtype_name
+from kvtransfer.model.families import Part
 
 _SHORT_ORDERS = {"nhd": "lpbnhd", "hnd": "lpbhnd"}
 _SIDE_ORDER = "lbpnhd"
-
-
-@dataclass(frozen=True)
-class Part:
-    """What one layer caches of one kind, per token and over all ranks."""
-
-    layer: int
-    name: str
-    heads: int
-    channels: int
-    dtype: str
-    _: KW_ONLY
-    window: int | None = None
-    state: bool = False
-    """Recurrent state: cached once per sequence instead of once per token."""
-    side: str = ""
-    """Names a side cache: a tensor per layer, whose blocks hold its parts one after another."""
 
 
 class Arrangement(TypedDict, total=False):

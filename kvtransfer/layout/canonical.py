@@ -14,13 +14,13 @@ ENTRY_TOKENS = 256
 
 
 @dataclass(frozen=True)
-class Form:
+class EntryFormat:
     """An entry is one block of `layout`: dense, as [layer][part][token][head][channel]."""
 
     layout: KVLayout
 
     @classmethod
-    def of(cls, *ranks: KVLayout) -> "Form":
+    def of(cls, *ranks: KVLayout) -> "EntryFormat":
         """From layouts that cover the model. Windows are dropped, as an entry has every token."""
         whole: dict[tuple[int, str], Plane] = {}
         for layout in ranks:

@@ -11,12 +11,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvtransfer.errors import LayoutError
-from kvtransfer.layout.dtypes import ITEMSIZE, dtype_name
+from kvtransfer.model.checkpoint import Checkpoint
+from kvtransfer.model.dtypes import ITEMSIZE, dtype_name
+from kvtransfer.model.families import Part, parts_of
 from kvtransfer.model.fingerprint import fields_of
 
 if TYPE_CHECKING:
-    from kvtransfer.layout.arrange import Arrangement, Part
-    from kvtransfer.layout.checkpoint import Checkpoint
+    from kvtransfer.layout.arrange import Arrangement
 
 Ints = NDArray[np.int64]
 _Position = TypeVar("_Position", int, Ints)
@@ -202,7 +203,7 @@ class KVLayout:
 
     @staticmethod
     def from_model(
-        model: "str | os.PathLike[str] | Checkpoint",
+        model: str | os.PathLike[str] | Checkpoint,
         *,
         dtype: object = None,
         revision: str | None = None,
@@ -213,9 +214,6 @@ class KVLayout:
 
         `revision` pins a hub name. A folder's weights are hashed, unless `weights_id` names them.
         """
-        from kvtransfer.layout.checkpoint import Checkpoint
-        from kvtransfer.layout.families import parts_of
-
         if not isinstance(model, Checkpoint):
             model = Checkpoint.open(model, revision, weights_id)
         parts = parts_of(model.config, dtype_name(dtype or model.dtype))
@@ -224,7 +222,7 @@ class KVLayout:
 
     @staticmethod
     def from_parts(
-        model: str, parts: "Iterable[Part]", **arrangement: "Unpack[Arrangement]"
+        model: str, parts: Iterable[Part], **arrangement: "Unpack[Arrangement]"
     ) -> "KVLayout":
         """The layout for any model, given its fingerprint and what each of its layers caches."""
         from kvtransfer.layout.arrange import arrange

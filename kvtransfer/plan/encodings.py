@@ -2,7 +2,7 @@
 
 from kvtransfer.errors import IncompatibleLayoutsError
 from kvtransfer.layout import Plane
-from kvtransfer.layout.dtypes import DS_MLA_BYTES, DS_MLA_LATENT, DS_MLA_ROPE
+from kvtransfer.model.dtypes import DS_MLA_BYTES, DS_MLA_LATENT, DS_MLA_ROPE
 
 # Each of these keeps apart all values that its source does.
 _LOSSLESS = {

@@ -67,7 +67,7 @@ def server_credentials(trust: Trust) -> grpc.ServerCredentials | None:
     return grpc.ssl_server_credentials([(key, chain)], clients, trust.tls_mutual)
 
 
-class _Gate(grpc.ServerInterceptor):
+class _TokenInterceptor(grpc.ServerInterceptor):
     """Turns a stranger away by the call's headers, before any message of it is read."""
 
     def __init__(self, trust: Trust, status: health.HealthServicer) -> None:
@@ -102,7 +102,7 @@ class Server:
         self._health = health.HealthServicer()
         self._server = grpc.server(
             self._threads,
-            interceptors=[_Gate(trust, self._health)],
+            interceptors=[_TokenInterceptor(trust, self._health)],
             options=[*_OPTIONS, ("grpc.max_allowed_incoming_connections", MAX_CONNECTIONS)],
             maximum_concurrent_rpcs=THREADS,
         )

@@ -12,7 +12,7 @@ from kvtransfer.cache import PagedCache
 from kvtransfer.cache.paged import allocate_bytes
 from kvtransfer.connector import Connector
 from kvtransfer.errors import InvalidRequestError, OverloadedError
-from kvtransfer.layout.canonical import Form
+from kvtransfer.layout.canonical import EntryFormat
 from kvtransfer.rpc.codec import layout_from_proto
 from kvtransfer.rpc.v1 import layout_pb2
 
@@ -24,7 +24,7 @@ Open = Callable[[PagedCache, int], Connector]
 
 @dataclass(frozen=True, eq=False)
 class EntryPool:
-    form: Form
+    form: EntryFormat
     connector: Connector
     number: int
 
@@ -54,7 +54,7 @@ class EntryPools:
 
     def _new(self, message: bytes) -> EntryPool:
         try:
-            form = Form.of(layout_from_proto(layout_pb2.Layout.FromString(message)))
+            form = EntryFormat.of(layout_from_proto(layout_pb2.Layout.FromString(message)))
         except DecodeError:
             raise InvalidRequestError("the form is not a serialised Layout") from None
         size = form.entry_bytes

@@ -12,14 +12,14 @@ from kvtransfer.layout import KVLayout
 from kvtransfer.plan import Move
 from kvtransfer.rpc.trust import Address
 from kvtransfer.rpc.v1.transport_pb2 import DataPort
-from kvtransfer.transport.chunk_client import ChunkClient, ChunkLink
-from kvtransfer.transport.chunk_server import ChunkServer
-from kvtransfer.transport.chunk_wire import Claim
+from kvtransfer.transport.chunks.client import ChunkClient, ChunkLink
+from kvtransfer.transport.chunks.server import ChunkServer
+from kvtransfer.transport.chunks.wire import Claim
 from kvtransfer.transport.sink import Sink
 
 
 @dataclass(frozen=True)
-class Site:
+class TransportContext:
     """What the transports of one connector share."""
 
     cache: PagedCache
@@ -33,7 +33,7 @@ class Site:
 
 
 @dataclass(frozen=True, eq=False)
-class Remote:
+class SourceInfo:
     """A source rank, as it describes itself."""
 
     address: Address
@@ -41,11 +41,11 @@ class Remote:
     blocks: int
     data: DataPort
 
-    def chunks(self, site: Site, courier: str) -> ChunkLink:
+    def chunks(self, context: TransportContext, sender: str) -> ChunkLink:
         """A new link to its data port."""
-        if site.encrypts and not self.data.curve_key:
+        if context.encrypts and not self.data.curve_key:
             raise TransportUnavailableError("its data port does not encrypt")
-        return ChunkLink(site.chunks, self.address.host, self.data, courier)
+        return ChunkLink(context.chunks, self.address.host, self.data, sender)
 
 
 class Link(ABC):
@@ -81,8 +81,8 @@ class Transport(ABC):
     cleartext: ClassVar[bool] = False
     """It crosses a network, and cannot encrypt."""
 
-    def __init__(self, site: Site) -> None:
-        self.site = site
+    def __init__(self, context: TransportContext) -> None:
+        self.context = context
 
     def prepare(self, named: bool) -> None:  # noqa: B027
         """Do any slow set-up, once. It comes before `serve` and `connect`."""
@@ -92,7 +92,7 @@ class Transport(ABC):
         """Become a source, once, and return the endpoint that readers pass to `connect`."""
 
     @abstractmethod
-    def connect(self, remote: Remote, endpoint: bytes, named: bool) -> Link: ...
+    def connect(self, remote: SourceInfo, endpoint: bytes, named: bool) -> Link: ...
 
     def close(self) -> None:  # noqa: B027
         """Also destroys any endpoint with a write in flight, so that its pull can end."""

@@ -13,10 +13,10 @@ from torch import Tensor
 
 from kvtransfer.errors import CorruptDataError, OverloadedError
 from kvtransfer.plan import Move
-from kvtransfer.transport.base import Link, Remote, Site, Transport
-from kvtransfer.transport.chunk_client import ChunkLink
-from kvtransfer.transport.chunk_server import Chunk, ChunkServer
-from kvtransfer.transport.chunk_wire import Claim
+from kvtransfer.transport.base import Link, SourceInfo, Transport, TransportContext
+from kvtransfer.transport.chunks.client import ChunkLink
+from kvtransfer.transport.chunks.server import Chunk, ChunkServer
+from kvtransfer.transport.chunks.wire import Claim
 from kvtransfer.transport.sink import Sink, staging
 
 _CHUNK_BYTES = 4 << 20
@@ -32,15 +32,15 @@ class ZmqTransport(Transport):
         np.empty(30 << 20, np.uint8)
 
     def serve(self, chunks: ChunkServer) -> bytes:
-        chunks.couriers[self.name] = _Sender(self.site)
+        chunks.senders[self.name] = ZmqSender(self.context)
         return b""
 
-    def connect(self, remote: Remote, endpoint: bytes, named: bool) -> Link:
-        return _ZmqLink(remote.chunks(self.site, self.name))
+    def connect(self, remote: SourceInfo, endpoint: bytes, named: bool) -> Link:
+        return _ZmqLink(remote.chunks(self.context, self.name))
 
 
 @dataclass(eq=False)
-class _Slot:
+class _SendBuffer:
     """A staging buffer, which ZMQ owns until `sent` is done."""
 
     buffer: Tensor
@@ -51,14 +51,14 @@ class _Slot:
         return self.sent is None or self.sent.done
 
 
-class _Sender:
-    def __init__(self, site: Site) -> None:
-        self._site = site
-        self._slots: list[_Slot] = []
+class ZmqSender:
+    def __init__(self, context: TransportContext) -> None:
+        self._context = context
+        self._slots: list[_SendBuffer] = []
 
     def deliver(self, chunk: Chunk) -> zmq.Frame:
         slot = self._slot(max(chunk.nbytes, _CHUNK_BYTES))
-        self._site.kernel.run([chunk.into(slot.buffer.data_ptr())])
+        self._context.kernel.run([chunk.into(slot.buffer.data_ptr())])
         frame = zmq.Frame(slot.buffer.numpy()[: chunk.nbytes], track=True)
         slot.sent = frame.tracker
         return frame
@@ -66,7 +66,7 @@ class _Sender:
     def acknowledge(self, connection: bytes, landed: int) -> None:
         """A slot is free as soon as it is sent."""
 
-    def _slot(self, size: int) -> _Slot:
+    def _slot(self, size: int) -> _SendBuffer:
         """The first free slot, which is the likeliest to be in the processor's cache still."""
         for slot in self._slots:
             if slot.free and len(slot.buffer) >= size:
@@ -74,7 +74,7 @@ class _Sender:
         self._slots = [slot for slot in self._slots if not slot.free]
         if size + sum(len(slot.buffer) for slot in self._slots) > _STAGING_BYTES:
             raise OverloadedError("every staging buffer is in use")
-        self._slots.append(_Slot(staging(size, self._site.cache.device)))
+        self._slots.append(_SendBuffer(staging(size, self._context.cache.device)))
         return self._slots[-1]
 
 

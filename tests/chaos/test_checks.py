@@ -14,7 +14,7 @@ pytestmark = pytest.mark.chaos
 
 NO_CHECKSUM = """
 from unittest.mock import ANY
-from kvtransfer.transport import chunk_client
+from kvtransfer.transport.chunks import client as chunk_client
 chunk_client.checksum = lambda *_: ANY
 """
 LOST_BLOCK = """

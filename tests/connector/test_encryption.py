@@ -6,7 +6,8 @@ import pytest
 
 from kvtransfer import Trust, errors
 from kvtransfer.rpc.trust import Address
-from kvtransfer.transport import local, rdma
+from kvtransfer.transport.local import transport as local
+from kvtransfer.transport.ucx import rdma
 from tests.certificates import Authority
 from tests.connector.conftest import TABLES, TOKENS
 from tests.ranks import holds

@@ -3,7 +3,7 @@ from itertools import product
 import pytest
 
 from kvtransfer import errors
-from kvtransfer.connector.leases import Lease, LeaseTable, State
+from kvtransfer.connector.source.leases import Lease, LeaseState, LeaseTable
 
 ID, PULL, BINDING = b"lease", b"pull", ("m", b"prompt")
 
@@ -53,7 +53,7 @@ def test_a_lease_ends_after_its_last_reader():
     with pytest.raises(errors.LeaseLostError):
         table.confirm(ID, PULL, 1, 0)
     table.release(ID, PULL, 2, 0)
-    assert [lease.state for lease in table.take_ended()] == [State.RELEASED]
+    assert [lease.state for lease in table.take_ended()] == [LeaseState.RELEASED]
 
 
 @pytest.mark.parametrize(("pull", "reader", "readers"), [(b"x", 1, 2), (PULL, 0, 2), (PULL, 1, 3)])
@@ -71,7 +71,7 @@ def test_an_unclaimed_lease_ages_only_once_it_is_full():
     table.expire(57.9)
     assert len(table) == 1
     table.expire(58)
-    assert [lease.state for lease in table.take_ended()] == [State.EXPIRED]
+    assert [lease.state for lease in table.take_ended()] == [LeaseState.EXPIRED]
 
 
 def test_filling_does_not_keep_a_dead_readers_lease_alive():

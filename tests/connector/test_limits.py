@@ -19,15 +19,15 @@ from kvtransfer import (
     Trust,
     errors,
 )
-from kvtransfer.connector.peers import Peer
+from kvtransfer.connector.reader.connections import SourceConnection
 from kvtransfer.keys import Prompt
 from kvtransfer.rpc import server
 from kvtransfer.rpc.codec import MAX_PLANES, layout_from_proto, layout_to_proto, prompt_to_proto
 from kvtransfer.rpc.ticket import MAX_SOURCES, MAX_TOKENS
 from kvtransfer.rpc.v1 import connector_pb2 as pb
-from kvtransfer.transport import chunk_gate
-from kvtransfer.transport.chunk_client import ChunkClient, ChunkLink
-from kvtransfer.transport.chunk_wire import MAX_REQUEST_BYTES
+from kvtransfer.transport.chunks import wire
+from kvtransfer.transport.chunks.client import ChunkClient, ChunkLink
+from kvtransfer.transport.chunks.wire import MAX_REQUEST_BYTES
 from tests.connector.conftest import TABLES, TOKENS
 from tests.ranks import holds, write
 from tests.stranger import Stranger, described
@@ -75,7 +75,7 @@ def test_too_many_tokens_sources_or_planes(make_source):
 def peer_of(opened):
     def make(source):
         [named] = source.offer(TOKENS, TABLES).ticket.sources
-        return opened(closing(Peer(named, Trust(), timeout=60)))
+        return opened(closing(SourceConnection(named, Trust(), timeout=60)))
 
     return make
 
@@ -98,7 +98,7 @@ def test_too_many_calls_at_once(make_source, peer_of, monkeypatch):
         leave.wait(60)
         return pb.Ack()
 
-    monkeypatch.setattr("kvtransfer.connector.lessor.Lessor.Release", linger)
+    monkeypatch.setattr("kvtransfer.connector.source.service.LeaseService.Release", linger)
     source = make_source()
     with grpc.insecure_channel(source.address) as channel:
         call = channel.unary_unary("/kvtransfer.v1.Connector/Release")
@@ -120,7 +120,7 @@ def test_too_many_control_connections(make_source, peer_of, monkeypatch):
 
 
 def test_too_many_data_connections(make_source, opened, monkeypatch):
-    monkeypatch.setattr(chunk_gate, "MAX_CONNECTIONS", 2)
+    monkeypatch.setattr(wire, "MAX_CONNECTIONS", 2)
     port = described(make_source()).data
     link = ChunkLink(opened(closing(ChunkClient(peer_timeout=300))), "127.0.0.1", port, "zmq")
     with ExitStack() as others:

@@ -9,12 +9,12 @@ import numpy as np
 import pytest
 
 from kvtransfer import Ticket, Trust, errors
-from kvtransfer.connector.peers import Peer, Peers
-from kvtransfer.connector.reading import Reading
-from kvtransfer.connector.routes import Routes
+from kvtransfer.connector.reader.connections import SourceConnection, SourceConnections
+from kvtransfer.connector.reader.manager import PullTask
 from kvtransfer.kernels.cpu import CpuKernel
 from kvtransfer.plan import Copy, End, Row
-from kvtransfer.transport.credit import Credit
+from kvtransfer.transport.chunks.credit import Credit
+from kvtransfer.transport.manager import TransportManager
 from tests.connector.conftest import TABLES, TOKENS
 from tests.ranks import holds
 from tests.waiting import wait_until
@@ -58,13 +58,13 @@ def test_a_pull_whose_thread_cannot_start_never_writes(make_source, make_reader,
 
 
 def test_a_lease_outlasts_a_slow_first_connection(make_source, make_reader, monkeypatch):
-    source, reader, connect = make_source(lease_ttl=1.5), make_reader(), Routes.connect
+    source, reader, connect = make_source(lease_ttl=1.5), make_reader(), TransportManager.connect
 
     def slow(*arguments):
         assert source.offer(TOKENS, TABLES).wait(10) == "expired"  # So a whole ttl has passed.
         return connect(*arguments)
 
-    monkeypatch.setattr(Routes, "connect", slow)
+    monkeypatch.setattr(TransportManager, "connect", slow)
     reader.pull(source.offer(TOKENS, TABLES).ticket, TOKENS, TABLES).result()
     assert holds(reader.cache, TABLES, range(40))
 
@@ -72,14 +72,14 @@ def test_a_lease_outlasts_a_slow_first_connection(make_source, make_reader, monk
 def test_a_pull_that_wins_only_some_ranks_gives_them_back(make_source, make_reader, monkeypatch):
     offers = [make_source(lease_ttl=600).offer(TOKENS, TABLES) for _ in range(2)]
     make_reader().pull(offers[1].ticket, TOKENS, TABLES).result()
-    claim, first_is_claimed = Reading._claim, threading.Event()
+    claim, first_is_claimed = PullTask._claim, threading.Event()
 
     def in_order(reading, share):
         assert share.rank == 0 or first_is_claimed.wait(10)
         claim(reading, share)
         first_is_claimed.set()
 
-    monkeypatch.setattr(Reading, "_claim", in_order)
+    monkeypatch.setattr(PullTask, "_claim", in_order)
     with pytest.raises(errors.TicketReplayedError):
         make_reader().pull(Ticket.merge(each.ticket for each in offers), TOKENS, TABLES).result()
     assert offers[0].wait(10) == "released"
@@ -116,14 +116,19 @@ def test_a_source_that_was_replaced_at_its_address_is_forgotten(make_source, mak
         with make_source(listen=address) as source:
             reader.pull(source.offer(range(40), [3, 1, 2]).ticket, range(40), [3, 1, 2]).result()
             address = source.address
-    wait_until(lambda: len(reader._puller._peers._known) == 1)
+    wait_until(lambda: len(reader._pull_manager._connections._known) == 1)
 
 
 def test_a_peer_that_connects_during_a_sweep_is_kept(make_source, monkeypatch):
-    peers, sources = Peers(Trust(), 8), make_source().offer(TOKENS, TABLES).ticket.sources
+    peers, sources = (
+        SourceConnections(Trust(), 8),
+        make_source().offer(TOKENS, TABLES).ticket.sources,
+    )
     with peers.use(sources) as [peer]:
         peer.link, looks = mock.Mock(), chain([False], repeat(True))
-        monkeypatch.setattr(Peer, "connected", property(lambda _: next(looks)), raising=False)
+        monkeypatch.setattr(
+            SourceConnection, "connected", property(lambda _: next(looks)), raising=False
+        )
         peers.sweep()
     with peers.use(sources) as [again]:
         assert again is peer
@@ -131,5 +136,5 @@ def test_a_peer_that_connects_during_a_sweep_is_kept(make_source, monkeypatch):
 
 
 def test_leases_still_expire_after_a_sweep_has_failed(make_source, monkeypatch):
-    monkeypatch.setattr(Peers, "sweep", lambda _, everyone=False: 1 / everyone)
+    monkeypatch.setattr(SourceConnections, "sweep", lambda _, everyone=False: 1 / everyone)
     assert make_source(lease_ttl=1).offer(TOKENS, TABLES).wait(60) == "expired"

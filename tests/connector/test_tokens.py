@@ -16,7 +16,7 @@ from kvtransfer import Trust, errors
 from kvtransfer.connector.hosted import HostedConnector
 from kvtransfer.rpc.v1 import connector_pb2 as pb
 from kvtransfer.rpc.v1 import transport_pb2
-from kvtransfer.transport.chunk_client import ChunkClient, ChunkLink
+from kvtransfer.transport.chunks.client import ChunkClient, ChunkLink
 from tests.connector.conftest import TABLES, TOKENS
 from tests.ranks import holds
 from tests.stranger import Stranger, described
@@ -78,7 +78,7 @@ def test_a_data_connection_without_the_key_is_not_heard(make_source, monkeypatch
     trust = Trust("secret")
     source, heard = make_source(trust=trust), []
     monkeypatch.setattr(
-        "kvtransfer.transport.chunk_server.ChunkServer._answer", lambda *call: heard.append(call)
+        "kvtransfer.transport.chunks.server.ChunkServer._answer", lambda *call: heard.append(call)
     )
     with Stranger(described(source, trust).data.port, key) as stranger:
         stranger.socket.send(transport_pb2.ChunkRequest(id=1, transport="zmq").SerializeToString())

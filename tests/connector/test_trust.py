@@ -10,7 +10,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 )
 
 from kvtransfer import Ticket, errors
-from kvtransfer.connector.peers import Peer
+from kvtransfer.connector.reader.connections import SourceConnection
 from kvtransfer.rpc.shortcut import ShortcutClient
 from kvtransfer.rpc.trust import Address, Trust
 from kvtransfer.rpc.v1 import connector_pb2 as pb
@@ -84,7 +84,7 @@ def test_a_busy_port_is_named(make_source):
 
 def test_the_shortcut_needs_the_key_that_only_describe_gives(make_source):
     source = make_source(trust=Trust("secret")).offer(TOKENS, TABLES).ticket.sources[0]
-    peer = Peer(source, Trust("secret"), timeout=5)
+    peer = SourceConnection(source, Trust("secret"), timeout=5)
     described = peer.call("Describe", pb.DescribeRequest(), pb.Description)
     peer.close()
     trusted = ShortcutClient(described.shortcut, "source")

@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 
 from kvtransfer import Connector, KVLayout, PagedCache, Part
-from kvtransfer.connector.peers import Peer
-from kvtransfer.connector.reading import reader_of
+from kvtransfer.connector.reader.connections import SourceConnection
+from kvtransfer.connector.reader.manager import reader_of
 from kvtransfer.errors import PeerUnavailableError, TransportUnavailableError
 from kvtransfer.kernels.cpu import CpuKernel
 from kvtransfer.rpc.codec import ints_to_bytes
 from kvtransfer.rpc.v1 import connector_pb2, transport_pb2
-from kvtransfer.transport import local
+from kvtransfer.transport.local import transport as local
 from tests.cells import gqa
 from tests.fuzz import mutate
 
@@ -67,10 +67,10 @@ def test_a_reader_that_asks_for_anything(fuzz, fence, opened, name):
     source = opened(
         Connector(PagedCache.allocate(layout, POOL), listen="127.0.0.1:0", lease_ttl=600)
     )
-    port, offer = source._routes._chunks, source.offer(range(TOKENS), TABLE)
+    port, offer = source._transports._chunks, source.offer(range(TOKENS), TABLE)
     reader = reader_of(offer.ticket.sources[0], b"pull")
     claim = {"readers": 1, "model": "m", "prompt_digest": offer.ticket.prompt_digest}
-    source._lessor.Claim(connector_pb2.ClaimRequest(reader=reader, **claim), None)
+    source._lease_service.Claim(connector_pb2.ClaimRequest(reader=reader, **claim), None)
     state = layout.groups[0].state
     valid = transport_pb2.ChunkRequest(
         id=1,
@@ -99,9 +99,9 @@ def test_a_source_that_says_anything(fuzz, fence, opened, monkeypatch, name):
     """Over `local`, where the reader's kernel goes by the source's word for every address."""
     source = opened(Connector(PagedCache.allocate(LAYOUTS[name], POOL), listen="127.0.0.1:0"))
     reader = opened(Connector(PagedCache.allocate(LAYOUTS[name], POOL), transport="local"))
-    source._lessor.description.ClearField("shortcut")
+    source._lease_service.description.ClearField("shortcut")
     lies, map_remote = SimpleNamespace(), local.memfd.map_remote
-    stage = local.ForeignMemory._stage
+    stage = local.PrivateMemory._stage
 
     def mapped(*where):
         memory = map_remote(*where)
@@ -118,7 +118,7 @@ def test_a_source_that_says_anything(fuzz, fence, opened, monkeypatch, name):
     def call(peer, method, request, kind, patient=True):
         if method == "Renew":  # It is never filled further.
             raise PeerUnavailableError("silent")
-        reply = getattr(source._lessor, method)(request, None)
+        reply = getattr(source._lease_service, method)(request, None)
         if method not in lies.methods:
             return reply
         if method == "Connect":
@@ -138,7 +138,7 @@ def test_a_source_that_says_anything(fuzz, fence, opened, monkeypatch, name):
             rng,
             rng.sample(["Describe", "Connect", "Claim"], rng.choice([1, 2])),
         )
-        reader._puller._peers.sweep(everyone=True)
+        reader._pull_manager._connections.sweep(everyone=True)
         local._served.clear()
         local._served.update(rng.choice([served, {}]))
         fence.src = [
@@ -154,8 +154,8 @@ def test_a_source_that_says_anything(fuzz, fence, opened, monkeypatch, name):
     served = dict(local._served)
     monkeypatch.setattr(local, "_served", {})
     monkeypatch.setattr(local.memfd, "map_remote", mapped)
-    monkeypatch.setattr(local.ForeignMemory, "_stage", staged)
-    monkeypatch.setattr(Peer, "call", call)
+    monkeypatch.setattr(local.PrivateMemory, "_stage", staged)
+    monkeypatch.setattr(SourceConnection, "call", call)
     fence.dst, fence.on = blocks_of(reader.cache, TABLE), True
     assert fuzz(case, 150) >= {"local", "transport_unavailable", "corrupt_data"}
 
@@ -177,12 +177,12 @@ def garbling(method, reply):
 def test_a_source_whose_pool_cannot_be_as_it_says_is_not_mapped(fence, opened, monkeypatch, lie):
     source = opened(Connector(PagedCache.allocate(LAYOUTS["gqa"], POOL), listen="127.0.0.1:0"))
     reader = opened(Connector(PagedCache.allocate(LAYOUTS["gqa"], POOL), transport="local"))
-    call, fence.on = Peer.call, True
+    call, fence.on = SourceConnection.call, True
 
     def lying(peer, method, *rest, **named):
         lie(method, reply := call(peer, method, *rest, **named))
         return reply
 
-    monkeypatch.setattr(Peer, "call", lying)
+    monkeypatch.setattr(SourceConnection, "call", lying)
     with pytest.raises(TransportUnavailableError, match="over local"):
         reader.pull(source.offer(range(TOKENS), TABLE).ticket, range(TOKENS), TABLE).result(60)

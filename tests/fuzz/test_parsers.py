@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import zmq
 
 from kvtransfer import Connector, KVLayout, PagedCache, Ticket, Trust
-from kvtransfer.connector.reading import reader_of
+from kvtransfer.connector.reader.manager import reader_of
 from kvtransfer.rpc import shortcut
 from kvtransfer.rpc.codec import layout_from_proto, layout_to_proto
 from kvtransfer.rpc.server import Service
@@ -19,8 +19,8 @@ from kvtransfer.rpc.v1 import connector_pb2, transport_pb2
 from kvtransfer.store.disk import DiskTier
 from kvtransfer.store.pools import EntryPools
 from kvtransfer.store.tier import ROOT
-from kvtransfer.transport.chunk_client import ChunkClient, ChunkLink, _Lane
-from kvtransfer.transport.chunk_wire import checksum
+from kvtransfer.transport.chunks.client import ChunkClient, ChunkLink, _DataSocket
+from kvtransfer.transport.chunks.wire import checksum
 from tests.cells import gqa, random_parts, random_ranks
 from tests.fuzz import mutate
 
@@ -80,7 +80,7 @@ def test_replies_from_a_data_port(fuzz, opened):
         frames[at] = mutate.raw(rng, payload) if at else mutate.wire(rng, reply)
         frames = rng.choice([frames, frames, frames[:1], frames[1:], frames * 2])
         wire = SimpleNamespace(poll=bool, recv_multipart=lambda copy: [*map(zmq.Frame, frames)])
-        assert link._receive(_Lane(wire), request, lambda: None) == payload
+        assert link._receive(_DataSocket(wire), request, lambda: None) == payload
         return "landed"
 
     assert fuzz(case, 2000) == {"landed", "corrupt_data"}
@@ -89,8 +89,11 @@ def test_replies_from_a_data_port(fuzz, opened):
 def test_calls_over_the_shortcut(fuzz, opened):
     cache = PagedCache.allocate(KVLayout.from_parts("m", gqa()), 4)
     source = opened(Connector(cache, listen="127.0.0.1:0", lease_ttl=600))
-    lessor, service = source._lessor, connector_pb2.DESCRIPTOR.services_by_name["Connector"]
-    server = opened(closing(shortcut.ShortcutServer(Service(service, lessor))))
+    lease_service, service = (
+        source._lease_service,
+        connector_pb2.DESCRIPTOR.services_by_name["Connector"],
+    )
+    server = opened(closing(shortcut.ShortcutServer(Service(service, lease_service))))
 
     def case(rng):
         offer = source.offer(range(40), [3, 1, 2])

@@ -18,7 +18,7 @@ from functools import partial
 from pathlib import Path
 from statistics import median
 
-from kvtransfer.layout import Checkpoint
+from kvtransfer.model.checkpoint import Checkpoint
 
 GIB, PIECE = 1 << 30, 32 << 20
 

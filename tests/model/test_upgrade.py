@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from kvtransfer.layout import Checkpoint
+from kvtransfer.model.checkpoint import Checkpoint
 from tests.checkpoints import SMOLLM2, random_prompt, reference_tokens
 from tests.cluster import Program, Router, environment
 from tests.release import released

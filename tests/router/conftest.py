@@ -6,7 +6,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from kvtransfer.layout import Checkpoint
+from kvtransfer.model.checkpoint import Checkpoint
 from kvtransfer_services.router.daemon import Server
 from kvtransfer_services.router.fleet import fleet
 from kvtransfer_services.router.openai.tokenizer import Tokenizer

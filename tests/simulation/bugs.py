@@ -12,7 +12,7 @@ def _patch(owner, name):
     return plant
 
 
-@_patch(module("connector.peers").Peer, "call")
+@_patch(module("reader.connections").SourceConnection, "call")
 def no_confirmation(call):
     """The reader gives its share back after the last byte, and does not ask."""
     return lambda peer, method, *rest, **named: call(
@@ -20,7 +20,7 @@ def no_confirmation(call):
     )
 
 
-@_patch(module("connector.leases").LeaseTable, "confirm")
+@_patch(module("source.leases").LeaseTable, "confirm")
 def empty_confirmation(confirm):
     """The source says yes, whatever became of the lease."""
     return lambda table, *share: table.release(*share)
@@ -31,7 +31,7 @@ def no_quarantine(close):
     return lambda work, job: job.close()
 
 
-@_patch(module("transport.ucx_staging").Stager, "_holds")
+@_patch(module("ucx.staging").StagingSender, "_holds")
 def slots_not_leased(holds):
     return lambda stager, tenant: False
 
@@ -41,7 +41,7 @@ def table_not_emptied(release):
     return lambda pool, table: release(pool, list(table))
 
 
-@_patch(module("connector.leases").LeaseTable, "expire")
+@_patch(module("source.leases").LeaseTable, "expire")
 def no_expiry(expire):
     return lambda table, now: None
 

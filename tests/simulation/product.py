@@ -42,20 +42,20 @@ def module(name):
 
 
 connector, engine = module("connector.connector"), module("engine.engine")
-lanes, ucx = module("transport.chunk_client"), module("transport.ucx")
+lanes, ucx = module("chunks.client"), module("ucx.transport")
 
 
 def _connect(link, check):
     socket = network.Socket()
     socket.connect(link.address.port)
-    return lanes._Lane(socket)
+    return lanes._DataSocket(socket)
 
 
 # The edges: sockets, devices and files.
 worker.check_port = lambda *_: None
 connector.Server, connector.shortcut = network.Server, SimpleNamespace(SUPPORTED=False)
-module("connector.peers").dial = lambda address, *_: network.Channel(address.port)
-module("transport.chunk_server").Gate = lambda *_: SimpleNamespace(keys=pb.DataPort())
+module("reader.connections").dial = lambda address, *_: network.Channel(address.port)
+module("chunks.server").Authenticator = lambda *_: SimpleNamespace(keys=pb.DataPort())
 lanes.ChunkLink._connect = _connect
 ucx.Agent, ucx.rdma = (
     network.Agent,
@@ -67,6 +67,6 @@ connector.resolve_ucx_devices = worker.resolve_ucx_devices = lambda *_: "lo"
 # Buffers so small that a few tokens take several chunks, and compete for them.
 module("transport.sink")._STEP_BYTES = ucx._STEP_BYTES = 64
 module("transport.zmq")._CHUNK_BYTES, module("transport.zmq")._STAGING_BYTES = 64, 3 * 64
-for _each in (ucx, module("transport.ucx_staging")):
+for _each in (ucx, module("ucx.staging")):
     _each.SLOTS, _each.SLOT_BYTES = 2, 64
 ucx._PROBE_BYTES = 8

@@ -135,10 +135,10 @@ class Connector(product.module("connector.hosted").HostedConnector):
         return pull
 
     def check_idle(self):
-        client = self._routes.site.chunks
+        client = self._transports.context.chunks
         held = {
             "leases": self.leases,
-            "pulls": len(self._puller._deadlines),
+            "pulls": len(self._pull_manager._deadlines),
             "credit": product.lanes._IN_ALL - client.credit._free,
         }
         if any(held.values()):
@@ -177,7 +177,7 @@ class Node:
     def kill(self):
         clock.current.note(f"{self.name} is killed")
         self.host.dead = True
-        self.worker.connector._routes._transports["local"].close()
+        self.worker.connector._transports._by_name["local"].close()
         self.worker.engine.cache.pool.cells[:] = -1
 
     def check_idle(self):
@@ -207,7 +207,7 @@ class _Errors(logging.Handler):
 
 def reset():
     _pools.clear()
-    product.module("transport.local")._served.clear()
+    product.module("local.transport")._served.clear()
 
 
 _kernel = Kernel(1)

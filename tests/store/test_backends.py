@@ -6,7 +6,7 @@ import pytest
 
 from kvtransfer import KVLayout, Readers, Sharding, StoreClient, Ticket
 from kvtransfer.errors import ConfigError, PeerUnavailableError
-from kvtransfer.layout.canonical import Form
+from kvtransfer.layout.canonical import EntryFormat
 from kvtransfer.rpc.trust import Trust
 from kvtransfer.store.backends import open_backend
 from tests import configs
@@ -56,7 +56,7 @@ def test_a_backend_that_fails_is_a_miss_and_memory_still_serves(backend, fault, 
 
 
 def test_a_damaged_value_is_a_logged_miss(backend, caplog):
-    name = f"kvtransfer/1/{Form.of(LAYOUT).keys(tokens(512))[1].hex()}"
+    name = f"kvtransfer/1/{EntryFormat.of(LAYOUT).keys(tokens(512))[1].hex()}"
     with store(**backend.settings) as user:
         user.put(tokens(512))
     direct = open_backend(backend.settings["backend"], Trust(insecure=True))

@@ -13,7 +13,7 @@ import pytest
 
 from kvtransfer import KVLayout, Part
 from kvtransfer.errors import ConfigError, PeerUnavailableError
-from kvtransfer.layout.canonical import Form
+from kvtransfer.layout.canonical import EntryFormat
 from kvtransfer.store.disk import DiskTier
 from kvtransfer.store.sizes import parse_size
 from tests.cluster import Program
@@ -24,7 +24,7 @@ FILE_BYTES = 88 + ENTRY_BYTES
 
 
 def path_of(folder, prompt, index):
-    return folder / "entries" / Form.of(LAYOUT).keys(prompt)[index].hex()
+    return folder / "entries" / EntryFormat.of(LAYOUT).keys(prompt)[index].hex()
 
 
 def contents(folder):
@@ -190,7 +190,7 @@ def test_sizes():
 def test_a_load_that_raises_is_a_miss(tmp_path, monkeypatch):
     with store(disk=str(tmp_path)) as user:
         user.put(tokens(1024))
-    read, second = DiskTier.read, Form.of(LAYOUT).keys(tokens(1024))[1]
+    read, second = DiskTier.read, EntryFormat.of(LAYOUT).keys(tokens(1024))[1]
     monkeypatch.setattr(DiskTier, "read", lambda *given: read(*given) and 1 / (given[1] != second))
     with store(disk=str(tmp_path)) as user:
         assert user.get(tokens(1024)) == 256

@@ -245,10 +245,10 @@ GOLDEN = [
 def test_keys_are_the_same_in_every_interpreter(hash_seed):
     program = """
 from kvtransfer import KVLayout, Part, Prompt
-from kvtransfer.layout.canonical import Form
+from kvtransfer.layout.canonical import EntryFormat
 parts = [Part(layer, name, 2, 8, "bf16") for layer in range(2) for name in "vk"]
 prompt = Prompt(range(600), salt="salt", adapter="lora", media=["image"])
-print(*(key.hex() for key in Form.of(KVLayout.from_parts("m@1", parts)).keys(prompt)))
+print(*(key.hex() for key in EntryFormat.of(KVLayout.from_parts("m@1", parts)).keys(prompt)))
 """
     command, env = [sys.executable, "-c", program], os.environ | {"PYTHONHASHSEED": hash_seed}
     assert subprocess.check_output(command, env=env, text=True).split() == GOLDEN

@@ -4,7 +4,7 @@ import pytest
 
 from kvtransfer import KVLayout
 from kvtransfer.rpc.trust import Address
-from kvtransfer.transport import rdma
+from kvtransfer.transport.ucx import rdma
 from kvtransfer_services.doctor import host
 from tests.cells import mla
 from tests.cluster import reserved_port
@@ -31,7 +31,7 @@ def test_within_this_host(kvtransfer, device):
 def test_towards_another_host_whose_data_port_is_closed(kvtransfer, peer, opened, monkeypatch):
     closed = Address("127.0.0.1", opened(reserved_port()))
     monkeypatch.setattr("kvtransfer.cache.memfd.is_held", lambda *_: False)
-    monkeypatch.setattr("kvtransfer.transport.chunk_client.Address", lambda *_: closed)
+    monkeypatch.setattr("kvtransfer.transport.chunks.client.Address", lambda *_: closed)
     monkeypatch.setattr("kvtransfer_services.doctor.links.PEER_TIMEOUT", 4)
     ran = kvtransfer("doctor", "--device=cpu", "--peer", peer)
     rows = {line.split()[1]: line for line in ran.out.splitlines() if line.startswith(" ")}

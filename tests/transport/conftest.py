@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from kvtransfer.transport.nixl import Agent
+from kvtransfer.transport.ucx.nixl import Agent
 from tests.ranks import RDMA_PORT
 
 

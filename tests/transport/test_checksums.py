@@ -4,11 +4,11 @@ import pytest
 import torch
 
 from kvtransfer import KVLayout, PagedCache, Sharding, Ticket
-from kvtransfer.connector.peers import Peer
-from kvtransfer.connector.reading import Reading
+from kvtransfer.connector.reader.connections import SourceConnection
+from kvtransfer.connector.reader.manager import PullTask
 from kvtransfer.errors import CorruptDataError
 from kvtransfer.transport import sink
-from kvtransfer.transport.checksums import Hasher
+from kvtransfer.transport.chunks.checksums import ChecksumSender
 from tests.cells import gqa
 from tests.ranks import connect, holds, shuffled_tables, write
 
@@ -44,9 +44,11 @@ def pair(opened, device, transport):
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 def test_the_source_hashes_every_byte_that_was_pulled(pair, monkeypatch, transport, dtype):
-    deliver, hashed = Hasher.deliver, []
+    deliver, hashed = ChecksumSender.deliver, []
     monkeypatch.setattr(
-        Hasher, "deliver", lambda self, chunk: hashed.append(chunk.nbytes) or deliver(self, chunk)
+        ChecksumSender,
+        "deliver",
+        lambda self, chunk: hashed.append(chunk.nbytes) or deliver(self, chunk),
     )
     pull, cache, tables = pair(dtype, verify_checksums=True)
     receipt = pull()
@@ -58,14 +60,14 @@ def test_the_source_hashes_every_byte_that_was_pulled(pair, monkeypatch, transpo
 @pytest.mark.parametrize("verify", [False, True])
 def test_a_bit_that_flips_on_landing_is_caught_only_with_the_option(pair, monkeypatch, verify):
     pull, cache, tables = pair(verify_checksums=verify)
-    read = Peer.read
+    read = SourceConnection.read
 
     def damaged(peer, moves, claim, sink):
         read(peer, moves, claim, sink)
         if 3 in moves[0].dst.heads:
             cache.view(1, "v").view(torch.int16)[tables[0][-1], 3, 3, 127] ^= 1
 
-    monkeypatch.setattr(Peer, "read", damaged)
+    monkeypatch.setattr(SourceConnection, "read", damaged)
     if verify:
         with pytest.raises(CorruptDataError, match="differs from its source"):
             pull()
@@ -87,11 +89,11 @@ def test_a_bit_that_flips_before_its_conversion_is_caught(pair, monkeypatch):
 
 
 def test_a_long_verification_keeps_its_lease(opened, monkeypatch):
-    monkeypatch.setattr("kvtransfer.transport.checksums._CHUNK_BYTES", 64)
-    monkeypatch.setattr("kvtransfer.connector.reading._RENEW_SECONDS", 0)
-    monkeypatch.setattr("kvtransfer.transport.chunk_client.POLL_SECONDS", 60)
-    layout, renew, renewals = KVLayout.from_parts("m", gqa()), Reading._renew, []
-    monkeypatch.setattr(Reading, "_renew", lambda *given: renewals.append(renew(*given)))
+    monkeypatch.setattr("kvtransfer.transport.chunks.checksums._CHUNK_BYTES", 64)
+    monkeypatch.setattr("kvtransfer.connector.reader.manager._RENEW_SECONDS", 0)
+    monkeypatch.setattr("kvtransfer.transport.chunks.client.POLL_SECONDS", 60)
+    layout, renew, renewals = KVLayout.from_parts("m", gqa()), PullTask._renew, []
+    monkeypatch.setattr(PullTask, "_renew", lambda *given: renewals.append(renew(*given)))
     source = opened(connect(PagedCache.allocate(layout, 1), listen="127.0.0.1:0"))
     reader = opened(connect(PagedCache.allocate(layout, 1), verify_checksums=True))
     assert reader.pull(source.offer(range(16), [0]).ticket, range(16), [0]).result().tokens == 16

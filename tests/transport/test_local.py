@@ -7,7 +7,7 @@ import pytest
 
 from kvtransfer import Connector, KVLayout, PagedCache, Sharding
 from kvtransfer.errors import TransportUnavailableError
-from kvtransfer.transport import foreign
+from kvtransfer.transport.local import process_vm
 from tests.cells import gqa
 from tests.ranks import RankProcess, holds, private_pool, shuffled_tables
 
@@ -39,14 +39,14 @@ def pull(opened, source, layout=SOURCE, device="cpu", **options):
     ],
 )
 def test_private_memory_is_read_by_the_kernel(opened, source, monkeypatch, arrangement):
-    read_spans, sizes = foreign.read_spans, []
+    read_spans, sizes = process_vm.read_spans, []
 
     def counted(pid, starts, lengths, address):
         assert pid == source.process.pid
         sizes.append(lengths.sum())
         read_spans(pid, starts, lengths, address)
 
-    monkeypatch.setattr(foreign, "read_spans", counted)
+    monkeypatch.setattr(process_vm, "read_spans", counted)
     receipt, _ = pull(opened, source, KVLayout.from_parts("m", PARTS, **arrangement))
     assert receipt.transport == "local"
     assert sum(sizes) >= receipt.bytes > 0
@@ -55,12 +55,12 @@ def test_private_memory_is_read_by_the_kernel(opened, source, monkeypatch, arran
 def test_private_k_beside_v_is_read_once(opened, monkeypatch):
     layout, read_spans, sizes = (
         KVLayout.from_parts("m", PARTS, order="lbnhpd"),
-        foreign.read_spans,
+        process_vm.read_spans,
         [],
     )
     source = opened(RankProcess(layout, TOKENS, allocate=private_pool))
     monkeypatch.setattr(
-        foreign, "read_spans", lambda *a: sizes.append(a[2].sum()) or read_spans(*a)
+        process_vm, "read_spans", lambda *a: sizes.append(a[2].sum()) or read_spans(*a)
     )
     receipt, _ = pull(opened, source, layout)
     assert sum(sizes) == receipt.bytes + 1  # One byte is the probe's.
@@ -73,7 +73,7 @@ def test_where_the_kernel_forbids_it_auto_falls_back_and_says_why(
         ctypes.set_errno(errno.EPERM)
         return -1
 
-    monkeypatch.setattr(foreign, "_process_vm_readv", lambda: refused)
+    monkeypatch.setattr(process_vm, "_process_vm_readv", lambda: refused)
     with pytest.raises(TransportUnavailableError, match="ptrace_scope"):
         pull(opened, source, transport="local")
     receipt, reader = pull(opened, source)

@@ -17,10 +17,11 @@ from kvtransfer.errors import (
     QuarantinedError,
     TransportUnavailableError,
 )
-from kvtransfer.transport import rdma, ucx
-from kvtransfer.transport.chunk_client import ChunkLink
-from kvtransfer.transport.nixl import Agent, bindings
-from kvtransfer.transport.ucx_staging import SLOTS, Stager
+from kvtransfer.transport.chunks.client import ChunkLink
+from kvtransfer.transport.ucx import rdma
+from kvtransfer.transport.ucx import transport as ucx
+from kvtransfer.transport.ucx.nixl import Agent, bindings
+from kvtransfer.transport.ucx.staging import SLOTS, StagingSender
 from tests.cells import gqa
 from tests.ranks import RDMA_PORT, RankProcess, connect, holds, shuffled_tables, write
 from tests.waiting import wait_until
@@ -137,7 +138,7 @@ def test_v_is_read_directly_although_a_transposed_k_is_packed(opened, source, de
 @pytest.mark.parametrize("block_size", [32, 4], ids=["direct", "packed"])
 def test_a_peer_killed_in_mid_read(opened, tcp, monkeypatch, block_size):
     # Soft-RoCE ends a read within its post, so there the peer dies between two of the pull's.
-    monkeypatch.setattr("kvtransfer.transport.ucx._STEP_BYTES", 2 << 20)
+    monkeypatch.setattr("kvtransfer.transport.ucx.transport._STEP_BYTES", 2 << 20)
     layout = KVLayout.from_parts("m", PARTS, block_size=block_size)
     blocks, tables = shuffled_tables(layout, TOKENS, seed=0)
     doomed, spare = (opened(RankProcess(SOURCE, TOKENS, transport="ucx")) for _ in range(2))
@@ -267,7 +268,7 @@ def test_a_staging_slot_is_reused_only_once_its_reader_or_its_lease_is_done():
         chunk = SimpleNamespace(connection=connection, request=request, nbytes=1, into=int)
         return stager.deliver(chunk)
 
-    stager = Stager(SimpleNamespace(run=list), 0, authorize)
+    stager = StagingSender(SimpleNamespace(run=list), 0, authorize)
     first = [deliver(b"first", number) for number in (1, 2)]
     others = [deliver(b"second", number) for number in range(1, SLOTS - 1)]
     assert len({*first, *others}) == SLOTS

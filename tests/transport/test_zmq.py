@@ -9,8 +9,8 @@ import zmq
 from kvtransfer import Connector, KVLayout, PagedCache
 from kvtransfer.errors import CorruptDataError, PeerUnavailableError, TransferError
 from kvtransfer.plan import Runs
-from kvtransfer.transport.chunk_client import ChunkLink
-from kvtransfer.transport.zmq import _Sender
+from kvtransfer.transport.chunks.client import ChunkLink
+from kvtransfer.transport.zmq import ZmqSender
 from tests.cells import mla
 from tests.ranks import holds, write
 from tests.stranger import tap_next_data_connection
@@ -94,7 +94,7 @@ def test_a_small_pull_passes_a_large_one(opened, monkeypatch):
     monkeypatch.setattr("kvtransfer.transport.zmq._CHUNK_BYTES", 16 * 1152)
     source = opened(Connector(PagedCache.allocate(LAYOUT, 1025), listen="127.0.0.1:0"))
     reader = opened(Connector(PagedCache.allocate(LAYOUT, 1025), transport="zmq"))
-    deliver, request, served, asked = _Sender.deliver, ChunkLink._request, [], set()
+    deliver, request, served, asked = ZmqSender.deliver, ChunkLink._request, [], set()
 
     def noted(link, lane, chunk, claim):
         asked.add(claim.lease)
@@ -109,7 +109,7 @@ def test_a_small_pull_passes_a_large_one(opened, monkeypatch):
         return reader.pull(source.offer(range(tokens), blocks).ticket, range(tokens), blocks)
 
     monkeypatch.setattr(ChunkLink, "_request", noted)
-    monkeypatch.setattr(_Sender, "deliver", once_both_have_asked)
+    monkeypatch.setattr(ZmqSender, "deliver", once_both_have_asked)
     large = pull(16 * 1024, range(1024))
     wait_until(lambda: served)
     assert (pull(16, [1024]).result(30).tokens, large.result().tokens) == (16, 16 * 1024)

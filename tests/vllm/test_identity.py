@@ -16,8 +16,8 @@ from kvtransfer.errors import ConfigError
 from kvtransfer.integrations.vllm import connector, rank, updates
 from kvtransfer.integrations.vllm.adapters import Adapters
 from kvtransfer.integrations.vllm.identity import identify
-from kvtransfer.layout import Checkpoint
 from kvtransfer.model import weights
+from kvtransfer.model.checkpoint import Checkpoint
 from kvtransfer.model.sampled import sampled_revision
 from kvtransfer_services.store.daemon import StoreDaemon, StoreSettings
 from tests.checkpoints import SMOLLM2, random_prompt, retrained

@@ -11,7 +11,7 @@ import pytest
 import vllm
 
 from kvtransfer.integrations.vllm import pages
-from kvtransfer.transport.ucx_staging import Stager
+from kvtransfer.transport.ucx.staging import StagingSender
 from tests.checkpoints import random_prompt
 from tests.vllm.engines import Engine
 
@@ -100,7 +100,9 @@ def test_mla_and_the_sparse_indexer(latent, source, target, row_bytes):
 @pytest.mark.parametrize(("interleave", "packs"), [(1, True), (64, False)])
 def test_dcp_in_whole_blocks_is_read_over_ucx_without_packing(latent, interleave, packs):
     mla = {"backend": "FLASHMLA", "block": 64, "transport": "ucx"}
-    with mock.patch.object(Stager, "deliver", autospec=True, side_effect=Stager.deliver) as deliver:
+    with mock.patch.object(
+        StagingSender, "deliver", autospec=True, side_effect=StagingSender.deliver
+    ) as deliver:
         hand_over(latent, mla, mla | {"tp": 2, "dcp": 2, "interleave": interleave}, [330])
     assert deliver.called == packs
 

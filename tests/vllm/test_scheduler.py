@@ -12,7 +12,7 @@ from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.request import RequestStatus
 
-from kvtransfer.connector.reading import Reading
+from kvtransfer.connector.reader.manager import PullTask
 from kvtransfer.errors import PeerUnavailableError
 from kvtransfer.rpc.trust import Address
 from tests.checkpoints import random_prompt
@@ -29,7 +29,7 @@ LONG = random_prompt(300)
 @contextmanager
 def one_rank(rank, does):
     """That rank of decode does something in the middle of a write to its blocks."""
-    reached, read = threading.Event(), Reading._read
+    reached, read = threading.Event(), PullTask._read
 
     def interfere(self, share, sink):
         if self._order.rank == rank:
@@ -38,7 +38,7 @@ def one_rank(rank, does):
                 does()
         read(self, share, sink)
 
-    with mock.patch.object(Reading, "_read", interfere):
+    with mock.patch.object(PullTask, "_read", interfere):
         yield reached
 
 
@@ -161,7 +161,7 @@ def test_a_pull_starts_before_the_forward_pass_and_is_fenced_only_if_it_must_be(
     decode.add([1, 2, 3], max_tokens=1)
     name, pull = decode.add(PROMPT, params), connector.pull
     with (
-        mock.patch.object(connector._puller._kernel, "fence", lambda: order.append("fence")),
+        mock.patch.object(connector._pull_manager._kernel, "fence", lambda: order.append("fence")),
         mock.patch.object(connector, "pull", lambda *a, **k: order.append("pull") or pull(*a, **k)),
         mock.patch.object(decode, "_forward", wraps=decode._forward) as forward,
     ):
@@ -203,7 +203,7 @@ def test_a_client_cannot_choose_which_address_decode_dials(engine, monkeypatch):
     forged = with_sources(
         params, address=Address("127.0.0.1", decode.config.kv_transfer_config.kv_port)
     )
-    with mock.patch("kvtransfer.connector.peers.dial") as dial:
+    with mock.patch("kvtransfer.connector.reader.connections.dial") as dial:
         assert decode.decode(PROMPT, forged)["route"] == "recomputed"
         decode.drain()
     assert not dial.called and counts(decode, "pull_failures") == {"invalid_ticket": 1}

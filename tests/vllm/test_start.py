@@ -25,7 +25,7 @@ from kvtransfer.integrations.vllm.identity import Prompts
 from kvtransfer.integrations.vllm.settings import Settings
 from kvtransfer.integrations.vllm.startup import check_supported
 from kvtransfer.layout import Sharding
-from kvtransfer.transport import rdma
+from kvtransfer.transport.ucx import rdma
 from tests.checkpoints import random_prompt, write_checkpoint
 from tests.cluster import environment
 from tests.vllm.engines import Engine, config_of

@@ -8,7 +8,7 @@ import os
 import sys
 from importlib import import_module
 
-from kvtransfer.transport.nixl import bindings
+from kvtransfer.transport.ucx.nixl import bindings
 
 _nixl = bindings()
 _package, _agent = _nixl.__name__.partition(".")[0], _nixl.nixlAgent

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 import pytest
 
 from kvtransfer import Prompt
-from kvtransfer.connector.pull import Outcome, Pull
+from kvtransfer.connector.reader.pull import Pull, PullState
 from kvtransfer.errors import QuarantinedError
 from kvtransfer.rpc.status import typed_errors
 from tests.checkpoints import random_prompt, reference_tokens
@@ -70,7 +70,7 @@ def test_decode_while_its_pull_waits_for_prefill(start):
 @pytest.fixture
 def stuck_write(monkeypatch):
     """A gate inside every write of a pull."""
-    writing = Outcome.writing
+    writing = PullState.writing
 
     class Writes:
         def during(self):
@@ -83,7 +83,7 @@ def stuck_write(monkeypatch):
             yield
 
     writes = Writes()
-    monkeypatch.setattr(Outcome, "writing", gated)
+    monkeypatch.setattr(PullState, "writing", gated)
     return Gate(writes, "during")
 
 

@@ -12,7 +12,7 @@ from vllm.transformers_utils.config import get_config
 from kvtransfer.errors import InvalidRequestError
 from kvtransfer.integrations.vllm.adapters import Adapters
 from kvtransfer.keys import Prompt
-from kvtransfer.layout.checkpoint import Checkpoint, find_folder
+from kvtransfer.model.checkpoint import Checkpoint, find_folder
 from kvtransfer.model.fingerprint import DRAFTER, UNSET, Fields, digest, fields_of
 from kvtransfer.model.weights import changed_error, hash_weights, stamp_weights
 

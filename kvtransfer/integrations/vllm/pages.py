@@ -14,7 +14,7 @@ from torch import Tensor
 from vllm.utils import deep_gemm
 
 from kvtransfer.layout import Strides, dtype_name
-from kvtransfer.layout.dtypes import DS_MLA_BYTES
+from kvtransfer.model.dtypes import DS_MLA_BYTES
 
 _FP8 = {"fp8": "float8_e4m3fn", "fp8_e4m3": "float8_e4m3fn", "fp8_e5m2": "float8_e5m2"}
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)

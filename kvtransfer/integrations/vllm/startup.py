@@ -11,7 +11,7 @@ from vllm.platforms import current_platform
 
 from kvtransfer.errors import ConfigError
 from kvtransfer.integrations.vllm.settings import Settings
-from kvtransfer.transport import rdma
+from kvtransfer.transport.ucx import rdma
 
 VERSION = vllm.__version_tuple__[:2]
 _NEWEST = (0, 36)

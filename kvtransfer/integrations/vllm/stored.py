@@ -10,7 +10,7 @@ from kvtransfer.errors import ConfigError
 from kvtransfer.integrations.vllm.metrics import Tally
 from kvtransfer.keys import Prompt
 from kvtransfer.layout import KVLayout
-from kvtransfer.layout.canonical import ENTRY_TOKENS, Form
+from kvtransfer.layout.canonical import ENTRY_TOKENS, EntryFormat
 from kvtransfer.rpc.ticket import Ticket
 from kvtransfer.rpc.trust import Trust
 
@@ -33,7 +33,9 @@ class Stored(ForgivingStore):
     def __init__(
         self, address: str, timeout: float, ranks: Sequence[KVLayout], trust: Trust, tally: Tally
     ) -> None:
-        self._renamable = client = HostedStoreClient(address, Form.of(*ranks).layout, trust=trust)
+        self._renamable = client = HostedStoreClient(
+            address, EntryFormat.of(*ranks).layout, trust=trust
+        )
         super().__init__(client, timeout, lambda name, amount: tally.count(*COUNTS[name], amount))
         self._gets = ThreadPoolExecutor(_CALLS, "kvtransfer-get")
         self._puts = ThreadPoolExecutor(_CALLS, "kvtransfer-put")

@@ -28,7 +28,7 @@ def doctor(
     addresses = [Address.parse(each) for each in peer]
     trust = Trust.from_environment(insecure=insecure)
 
-    from kvtransfer.connector.routes import resolve_nixl_backend, resolve_ucx_devices
+    from kvtransfer.transport.manager import resolve_nixl_backend, resolve_ucx_devices
     from kvtransfer_services.doctor import host, links
     from kvtransfer_services.engine.startup import resolve_device
 

@@ -33,7 +33,7 @@ def plan(
     as_json: Json = False,
 ) -> None:
     """Say whether two deployments are compatible, and which rank would read what from whom."""
-    from kvtransfer.layout import Checkpoint
+    from kvtransfer.model.checkpoint import Checkpoint
     from kvtransfer_services.preview.summary import layouts_of, seconds, summarise
 
     if not 0 < link_speed < float("inf"):

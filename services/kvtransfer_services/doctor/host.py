@@ -5,7 +5,7 @@ import resource
 import shutil
 from pathlib import Path
 
-from kvtransfer.transport import rdma
+from kvtransfer.transport.ucx import rdma
 from kvtransfer_services.doctor import Finding
 
 _UCX_SHARED_BYTES = 64 << 20

@@ -9,16 +9,16 @@ from dataclasses import replace
 import torch
 
 from kvtransfer import Connector, KVLayout, PagedCache, Part
-from kvtransfer.connector.peers import Peer
-from kvtransfer.connector.routes import Routes
+from kvtransfer.connector.reader.connections import SourceConnection
 from kvtransfer.errors import KVTransferError, UnauthenticatedError
 from kvtransfer.kernels import kernel_for
 from kvtransfer.rpc.channel import PEER_TIMEOUT
 from kvtransfer.rpc.ticket import Source
 from kvtransfer.rpc.trust import Address, Trust
 from kvtransfer.rpc.v1 import connector_pb2 as pb
-from kvtransfer.transport import TRANSPORTS, Site
-from kvtransfer.transport.chunk_client import ChunkClient
+from kvtransfer.transport import TRANSPORTS, TransportContext
+from kvtransfer.transport.chunks.client import ChunkClient
+from kvtransfer.transport.manager import TransportManager
 from kvtransfer_services.doctor import Finding
 
 _LAYOUT = KVLayout.from_parts("doctor", [Part(0, "k", 1, 64, "uint8")])
@@ -29,25 +29,33 @@ def towards(
 ) -> list[Finding]:
     """Each transport, from here to a worker or any other listening connector."""
     source, cache = Source(address, b"", b"", 0), PagedCache.allocate(_LAYOUT, 1, device)
-    with closing(Peer(source, trust, PEER_TIMEOUT)) as peer:
+    with closing(SourceConnection(source, trust, PEER_TIMEOUT)) as peer:
         described = peer.call("Describe", pb.DescribeRequest(), pb.Description)
     if trust.tokens:
         stranger = replace(trust, token=None, token_file=None)
-        with closing(Peer(source, stranger, PEER_TIMEOUT)) as peer, suppress(UnauthenticatedError):
+        with (
+            closing(SourceConnection(source, stranger, PEER_TIMEOUT)) as peer,
+            suppress(UnauthenticatedError),
+        ):
             peer.call("Describe", pb.DescribeRequest(), pb.Description)
             detail = "it has no token, so its tickets are refused here; give it KVTRANSFER_TOKEN"
             return [Finding("gRPC", False, detail)]
     source = replace(source, incarnation=described.incarnation)
     with closing(kernel_for(cache.device)) as kernel, closing(ChunkClient(PEER_TIMEOUT)) as chunks:
         encrypts = trust.certificates is not None
-        site = Site(cache, kernel, chunks, PEER_TIMEOUT, ucx_devices, encrypts, nixl_backend)
-        return [_try(name, site, Peer(source, trust, PEER_TIMEOUT)) for name in TRANSPORTS]
+        context = TransportContext(
+            cache, kernel, chunks, PEER_TIMEOUT, ucx_devices, encrypts, nixl_backend
+        )
+        return [
+            _try(name, context, SourceConnection(source, trust, PEER_TIMEOUT))
+            for name in TRANSPORTS
+        ]
 
 
-def _try(name: str, site: Site, peer: Peer) -> Finding:
-    with closing(Routes(site, name)) as routes, closing(peer):
+def _try(name: str, context: TransportContext, peer: SourceConnection) -> Finding:
+    with closing(TransportManager(context, name)) as transports, closing(peer):
         try:
-            peer.connect(routes)
+            peer.connect(transports)
             peer.link.ping()
         except KVTransferError as error:
             return Finding(name, False, str(error).partition(f" over {name}: ")[2] or str(error))

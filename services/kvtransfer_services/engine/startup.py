@@ -10,8 +10,9 @@ import torch
 
 from kvtransfer import PagedCache, host
 from kvtransfer.errors import ConfigError, LayoutError
-from kvtransfer.layout import Checkpoint, KVLayout, dtype_name
-from kvtransfer.layout.families import parts_of
+from kvtransfer.layout import KVLayout, dtype_name
+from kvtransfer.model.checkpoint import Checkpoint
+from kvtransfer.model.families import parts_of
 from kvtransfer.model.fingerprint import fields_of
 from kvtransfer.model.hash_cache import Stamp
 from kvtransfer.model.weights import check_unchanged, stamp_weights

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from kvtransfer.errors import ConfigError, UnsupportedModelError
-from kvtransfer.layout import Checkpoint, KVLayout, Sharding
+from kvtransfer.layout import KVLayout, Sharding
+from kvtransfer.model.checkpoint import Checkpoint
 from kvtransfer.plan import Move, Planner
 
 _DEFAULTS = {

@@ -8,7 +8,7 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.responses import Response
 from starlette.exceptions import HTTPException
 
-from kvtransfer.layout import Checkpoint
+from kvtransfer.model.checkpoint import Checkpoint
 from kvtransfer_services.router.backends.vllm.routes import routes as vllm_routes
 from kvtransfer_services.router.choice import Chooser
 from kvtransfer_services.router.fleet.fleet import Fleet

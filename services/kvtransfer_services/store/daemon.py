@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Self
 
 from kvtransfer import Connector, PagedCache, host
-from kvtransfer.connector.routes import check_transport, resolve_nixl_backend, resolve_ucx_devices
 from kvtransfer.kernels.cpu import CpuKernel
 from kvtransfer.rpc.server import Server, Service, check_port
 from kvtransfer.rpc.trust import Address
@@ -20,6 +19,7 @@ from kvtransfer.store.pools import EntryPools
 from kvtransfer.store.sizes import parse_size
 from kvtransfer.store.store import Store
 from kvtransfer.store.tier import Tier
+from kvtransfer.transport.manager import check_transport, resolve_nixl_backend, resolve_ucx_devices
 from kvtransfer_services.daemon.metrics import publish
 from kvtransfer_services.daemon.monitor import Monitor
 from kvtransfer_services.daemon.threads import use_threads

@@ -11,10 +11,10 @@ from prometheus_client.core import Metric
 from kvtransfer import WorkerInfo
 from kvtransfer.client.reports import Reporter
 from kvtransfer.connector.hosted import HostedConnector
-from kvtransfer.connector.routes import check_transport, resolve_nixl_backend, resolve_ucx_devices
 from kvtransfer.rpc.server import Service, check_port, server_credentials
 from kvtransfer.rpc.trust import Address
 from kvtransfer.rpc.v1 import worker_pb2 as pb
+from kvtransfer.transport.manager import check_transport, resolve_nixl_backend, resolve_ucx_devices
 from kvtransfer_services.engine.engine import Engine
 from kvtransfer_services.worker.counters import Counters
 from kvtransfer_services.worker.metrics import describe

@@ -1,5 +1,5 @@
 from kvtransfer import Trust
-from kvtransfer.layout import Checkpoint
+from kvtransfer.model.checkpoint import Checkpoint
 from kvtransfer_services.router.fleet.fleet import Fleet
 from kvtransfer_services.router.fleet.index import PrefixIndex
 from tests.cluster import reserved_port

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from kvtransfer.layout import Checkpoint
+from kvtransfer.model.checkpoint import Checkpoint
 from tests.cluster import Program, reserved_port
 from tests.router.fakes import EOS
 from tests.router.requests import begin, chunks, read, tokens_of

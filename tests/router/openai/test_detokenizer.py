@@ -6,7 +6,7 @@ import tokenizers
 from tokenizers import decoders
 from transformers import PreTrainedTokenizerFast
 
-from kvtransfer.layout import Checkpoint
+from kvtransfer.model.checkpoint import Checkpoint
 from kvtransfer_services.router.openai.detokenizer import Detokenizer, StopScanner
 from kvtransfer_services.router.openai.tokenizer import Tokenizer
 

@@ -4,7 +4,7 @@ import shutil
 import pytest
 
 from kvtransfer.errors import ConfigError, InvalidRequestError
-from kvtransfer.layout import Checkpoint
+from kvtransfer.model.checkpoint import Checkpoint
 from kvtransfer_services.router.openai.tokenizer import Tokenizer
 
 

@@ -19,7 +19,7 @@ import torch
 from kvtransfer import PagedCache
 from kvtransfer.errors import TransferError, TransportUnavailableError
 from kvtransfer.layout import Ints, KVLayout
-from kvtransfer.transport.nixl import bindings
+from kvtransfer.transport.ucx.nixl import bindings
 from kvtransfer_services.bench.transfer.shapes import BlockTables, Shape
 
 _MIN_SPAN = 512 << 20

@@ -31,7 +31,7 @@ def router(
     """Measure the router alone, against mock workers."""
     import uvloop
 
-    from kvtransfer.layout import Checkpoint
+    from kvtransfer.model.checkpoint import Checkpoint
     from kvtransfer_services.bench.router import decision, load, rig
     from kvtransfer_services.router.openai.tokenizer import Tokenizer
 

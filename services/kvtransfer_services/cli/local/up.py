@@ -15,7 +15,7 @@ from rich.table import Table
 from rich.text import Text
 
 from kvtransfer.errors import ConfigError, PeerUnavailableError
-from kvtransfer.layout import Checkpoint
+from kvtransfer.model.checkpoint import Checkpoint
 from kvtransfer.rpc.server import check_port
 from kvtransfer.rpc.trust import Address
 from kvtransfer_services.cli.local.cluster import Blueprint, Cluster, launch

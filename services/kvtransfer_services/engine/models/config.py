@@ -5,7 +5,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 from kvtransfer.errors import UnsupportedModelError
-from kvtransfer.layout.families import Config, parts_of
+from kvtransfer.model.families import Config, parts_of
 from kvtransfer_services.engine.attention import Pattern, Sparsity
 from kvtransfer_services.engine.models.rope import SCALINGS, RopeConfig
 

@@ -13,7 +13,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from kvtransfer.errors import ConfigError, UnsupportedModelError
-from kvtransfer.layout import Checkpoint
+from kvtransfer.model.checkpoint import Checkpoint
 from kvtransfer_services.engine.models.decoder import Decoder
 from kvtransfer_services.engine.models.layers import Experts
 

@@ -12,7 +12,7 @@ import jinja2
 from transformers import PreTrainedTokenizerFast
 
 from kvtransfer.errors import ConfigError
-from kvtransfer.layout import Checkpoint
+from kvtransfer.model.checkpoint import Checkpoint
 from kvtransfer_services.router.http.errors import FieldError
 from kvtransfer_services.router.settings import TOKENIZER_FILES
 

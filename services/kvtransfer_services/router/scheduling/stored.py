@@ -8,7 +8,7 @@ from typing import Self
 from kvtransfer.client import AsyncStoreClient
 from kvtransfer.errors import KVTransferError
 from kvtransfer.keys import Prompt
-from kvtransfer.layout.canonical import ENTRY_TOKENS, Form
+from kvtransfer.layout.canonical import ENTRY_TOKENS, EntryFormat
 from kvtransfer.rpc.channel import dial_async
 from kvtransfer.rpc.trust import Address
 from kvtransfer_services.router.fleet.index import KeySpace
@@ -74,7 +74,7 @@ class StoredPrefixes:
         assert self._settings.store and worker.info
         if worker.space not in self._clients:
             address, trust = self._settings.store, self._settings.trust
-            layout = Form.of(*worker.info.layouts).layout
+            layout = EntryFormat.of(*worker.info.layouts).layout
             self._clients[worker.space] = AsyncStoreClient(address, layout, trust=trust)
         return self._clients[worker.space]
 

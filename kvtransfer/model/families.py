@@ -5,14 +5,30 @@ a model that caches something else, so an unknown one is refused instead of gues
 """
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 from kvtransfer.errors import LayoutError, UnsupportedModelError
-from kvtransfer.layout.arrange import Part
-from kvtransfer.layout.dtypes import DS_MLA_BYTES, DS_MLA_LATENT, DS_MLA_ROPE, SCALE_TILE
+from kvtransfer.model.dtypes import DS_MLA_BYTES, DS_MLA_LATENT, DS_MLA_ROPE, SCALE_TILE
 
 Config = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Part:
+    """What one layer caches of one kind, per token and over all ranks."""
+
+    layer: int
+    name: str
+    heads: int
+    channels: int
+    dtype: str
+    _: KW_ONLY
+    window: int | None = None
+    state: bool = False
+    """Recurrent state: cached once per sequence instead of once per token."""
+    side: str = ""
+    """Names a side cache: a tensor per layer, whose blocks hold its parts one after another."""
 
 
 def _number(config: Config, name: str) -> int:

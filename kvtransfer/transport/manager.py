@@ -11,9 +11,18 @@ from google.protobuf.message import DecodeError
 
 from kvtransfer.errors import ConfigError, TransportUnavailableError
 from kvtransfer.rpc.trust import Address, Trust
-from kvtransfer.transport import TRANSPORTS, Link, Remote, Site, rdma
-from kvtransfer.transport.chunk_server import ChunkServer
-from kvtransfer.transport.nixl import BACKENDS
+from kvtransfer.transport.base import Link, SourceInfo, Transport, TransportContext
+from kvtransfer.transport.chunks.server import ChunkServer
+from kvtransfer.transport.local.transport import LocalTransport
+from kvtransfer.transport.ucx import rdma
+from kvtransfer.transport.ucx.nixl import BACKENDS
+from kvtransfer.transport.ucx.transport import UcxTransport
+from kvtransfer.transport.zmq import ZmqTransport
+
+TRANSPORTS: dict[str, type[Transport]] = {
+    transport.name: transport for transport in (LocalTransport, UcxTransport, ZmqTransport)
+}
+"""Fastest first, which is the order in which `auto` tries them."""
 
 log = logging.getLogger(__name__)
 
@@ -51,11 +60,11 @@ def resolve_ucx_devices(given: str | None, listen: Address | None, trust: Trust)
     return given or (os.environ.get("UCX_NET_DEVICES") or "all" if exposed else "lo")
 
 
-class Routes:
-    def __init__(self, site: Site, choice: str) -> None:
+class TransportManager:
+    def __init__(self, context: TransportContext, choice: str) -> None:
         self.fallbacks = Counter[str]()
-        self.site, self._choice = site, choice
-        self._transports = {name: kind(site) for name, kind in TRANSPORTS.items()}
+        self.context, self._choice = context, choice
+        self._by_name = {name: kind(context) for name, kind in TRANSPORTS.items()}
         self._chunks: ChunkServer | None = None
         self._endpoints: dict[str, bytes] = {}
         self._lock = threading.Lock()
@@ -63,9 +72,9 @@ class Routes:
     def start(self, chunks: ChunkServer | None) -> None:
         """Set up now whatever will probably be used, so that no request pays for it."""
         self._chunks = chunks
-        if self.site.encrypts and getattr(self._transports.get(self._choice), "cleartext", False):
+        if self.context.encrypts and getattr(self._by_name.get(self._choice), "cleartext", False):
             log.warning("transport %s sends KV unencrypted, although TLS is set", self._choice)
-        for name in self._transports:
+        for name in self._by_name:
             try:
                 self._prepare(name, named=name == self._choice)
             except TransportUnavailableError as error:
@@ -80,8 +89,8 @@ class Routes:
 
     def _prepare(self, name: str, named: bool) -> None:
         """Only this side's own word lifts its requirement of encryption, never a reader's."""
-        transport = self._transports[name]
-        if self.site.encrypts and transport.cleartext and name != self._choice:
+        transport = self._by_name[name]
+        if self.context.encrypts and transport.cleartext and name != self._choice:
             raise TransportUnavailableError(
                 "it cannot encrypt, and TLS is set; to send KV in the clear all the same, "
                 f"give both sides --transport {name}"
@@ -89,21 +98,23 @@ class Routes:
         transport.prepare(named)
 
     def endpoint(self, name: str, named: bool) -> bytes:
-        if name not in self._transports or self._chunks is None:
+        if name not in self._by_name or self._chunks is None:
             raise TransportUnavailableError("it does not serve that transport")
         with self._lock:
             if name not in self._endpoints:
                 self._prepare(name, named)
-                self._endpoints[name] = self._transports[name].serve(self._chunks)
+                self._endpoints[name] = self._by_name[name].serve(self._chunks)
             return self._endpoints[name]
 
-    def connect(self, remote: Remote, endpoint: Callable[[str, bool], bytes]) -> tuple[str, Link]:
+    def connect(
+        self, remote: SourceInfo, endpoint: Callable[[str, bool], bytes]
+    ) -> tuple[str, Link]:
         """The first transport that works. `endpoint` asks the source."""
         named, refusals = self._choice != "auto", {}
-        for name in [self._choice] if named else self._transports:
+        for name in [self._choice] if named else self._by_name:
             try:
                 self._prepare(name, named)
-                link = self._transports[name].connect(remote, endpoint(name, named), named)
+                link = self._by_name[name].connect(remote, endpoint(name, named), named)
             except (TransportUnavailableError, DecodeError) as error:
                 refusals[name] = f"cannot read {remote.address} over {name}: {error}"
                 continue
@@ -114,5 +125,5 @@ class Routes:
         raise TransportUnavailableError("; ".join(refusals.values()))
 
     def close(self) -> None:
-        for transport in self._transports.values():
+        for transport in self._by_name.values():
             transport.close()

@@ -74,7 +74,7 @@ def _environment(devices: str) -> Iterator[None]:
 
 
 @dataclass(frozen=True, eq=False)
-class Spans:
+class Regions:
     """Registered memory, here or at a peer."""
 
     device: int
@@ -85,7 +85,7 @@ class Spans:
 class Agent:
     """Safe to share among threads."""
 
-    def __init__(self, backend: str, devices: str, memory: Spans) -> None:
+    def __init__(self, backend: str, devices: str, memory: Regions) -> None:
         self._nixl = nixl = bindings()
         self._lock, self._peers = threading.Lock(), Counter[str]()
         self._handles: set[int] = set()
@@ -110,10 +110,10 @@ class Agent:
                 f"{failure}, and that the locked-memory limit (ulimit -l) exceeds the pool"
             ) from error
 
-    def _kind(self, spans: Spans) -> Any:
+    def _kind(self, spans: Regions) -> Any:
         return self._nixl.DRAM_SEG if spans.device == HOST else self._nixl.VRAM_SEG
 
-    def _descriptors(self, spans: Spans) -> Any:
+    def _descriptors(self, spans: Regions) -> Any:
         table = np.empty((len(spans.starts), 3), np.uint64)
         table[:, 0], table[:, 1], table[:, 2] = spans.starts, spans.sizes, max(spans.device, 0)
         return self._nixl.nixlXferDList(self._kind(spans), table)
@@ -140,7 +140,7 @@ class Agent:
             with suppress(PeerUnavailableError):
                 self._call("invalidateRemoteMD", name)
 
-    def read(self, peer: str, theirs: Spans, ours: Spans, waiting: Callable[[], None]) -> None:
+    def read(self, peer: str, theirs: Regions, ours: Regions, waiting: Callable[[], None]) -> None:
         """Returns, or raises, only once nothing more can land, unless `waiting` raises.
 
         Releasing a handle does not cancel its transfer, and neither does dropping the peer. So the

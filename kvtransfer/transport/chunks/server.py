@@ -24,10 +24,10 @@ from kvtransfer.plan import Copy, End, Runs, Selection, Watermark
 from kvtransfer.rpc.codec import ints_from_bytes
 from kvtransfer.rpc.trust import Address
 from kvtransfer.rpc.v1 import transport_pb2 as pb
-from kvtransfer.transport.chunk_gate import Gate
-from kvtransfer.transport.chunk_wire import (
+from kvtransfer.transport.chunks.wire import (
     MAX_CHUNK_BYTES,
     MAX_REQUEST_BYTES,
+    Authenticator,
     checksum,
     open_socket,
 )
@@ -57,7 +57,7 @@ class Chunk:
         return pack(self.selection, self.runs, self.source, address)
 
 
-class Courier(Protocol):
+class ChunkSender(Protocol):
     """A transport's end of the data port. It is called on the port's one thread."""
 
     def deliver(self, chunk: Chunk) -> "bytes | zmq.Frame":
@@ -83,7 +83,7 @@ class ChunkServer:
                 cache.layout, ints_from_bytes(planes).tolist(), heads
             )
         )
-        self.couriers: dict[str, Courier] = {}
+        self.senders: dict[str, ChunkSender] = {}
         self._context: zmq.Context[Any] = zmq.Context()
         self._socket = open_socket(self._context, zmq.ROUTER, listen.host, MAX_REQUEST_BYTES)
         # Replies beyond the mark are dropped. Only a reader that ignores its credit reaches it.
@@ -92,7 +92,7 @@ class ChunkServer:
         self._socket.heartbeat_ivl = max(int(peer_timeout * 250), 1)
         self._socket.heartbeat_timeout = max(int(peer_timeout * 750), 1)
         self._socket.handshake_ivl = max(int(peer_timeout * 1000), 1)
-        self.port = Gate(self._socket, encrypt).keys
+        self.port = Authenticator(self._socket, encrypt).keys
         try:
             host = listen.host if ":" in listen.host else socket.gethostbyname(listen.host)
             self._socket.bind(f"tcp://{Address(host, listen.port)}")
@@ -117,13 +117,13 @@ class ChunkServer:
         reply, request = pb.ChunkReply(), pb.ChunkRequest()
         try:
             request.ParseFromString(data)
-            reply.id, courier = request.id, self.couriers.get(request.transport)
-            if courier is None:
+            reply.id, sender = request.id, self.senders.get(request.transport)
+            if sender is None:
                 raise InvalidRequestError("that transport is not served here")
-            courier.acknowledge(connection, request.landed)
+            sender.acknowledge(connection, request.landed)
             if not request.id:
                 return
-            payload: Any = courier.deliver(self._check(connection, request))
+            payload: Any = sender.deliver(self._check(connection, request))
         except Exception as error:  # Whatever one request does, the others are still served.
             if isinstance(error, DecodeError):
                 error = CorruptDataError("a request for a chunk was damaged on its way")

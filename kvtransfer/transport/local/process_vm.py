@@ -19,7 +19,7 @@ import numpy as np
 from kvtransfer.errors import PeerUnavailableError, TransportUnavailableError
 from kvtransfer.layout import Ints
 from kvtransfer.plan import Copy, End, Joiner, Move, Row
-from kvtransfer.transport.credit import POLL_SECONDS
+from kvtransfer.transport.chunks.credit import POLL_SECONDS
 from kvtransfer.transport.sink import Sink
 
 _IOV_MAX = 1024
@@ -58,7 +58,7 @@ def _limit(source: End, counts: Ints, row: Row) -> int:
     return _CHUNK_BYTES * int(counts.sum()) * row.nbytes // int(_spans(source, counts, row).sum())
 
 
-class ForeignMemory:
+class PrivateMemory:
     def __init__(self, pid: int, probe: int, threads: int) -> None:
         self._pid, self._threads = pid, threads
         try:

@@ -26,7 +26,7 @@ _REMEMBERED = 4096
 """Ended leases that are kept, only so that a late caller learns why it is refused."""
 
 
-class State(StrEnum):
+class LeaseState(StrEnum):
     FILLING = "filling"
     LEASED = "leased"
     RELEASED = "released"
@@ -45,7 +45,7 @@ class Lease:
     model: str = ""
     """The table's, when the lease was opened."""
     expires: float = float("inf")
-    state: State = State.FILLING
+    state: LeaseState = LeaseState.FILLING
     filled: Watermark = Watermark()
     pull: bytes = b""
     readers: int = 0
@@ -71,8 +71,8 @@ class LeaseTable:
         """Raise the watermark. An unclaimed lease starts to age only once it is full."""
         if lease := self._current(lease_id, now):
             lease.filled = lease.filled.raised(tokens, layers)
-            if lease.filled.tokens == lease.tokens and lease.state is State.FILLING:
-                lease.state = State.LEASED
+            if lease.filled.tokens == lease.tokens and lease.state is LeaseState.FILLING:
+                lease.state = LeaseState.LEASED
                 if not lease.pull:
                     lease.expires = now + self._ttl
 
@@ -99,7 +99,7 @@ class LeaseTable:
     def renew(self, lease_id: bytes, pull: bytes, now: float) -> Lease:
         """By the pull that claimed it, or without a pull id by one who waits to pull."""
         lease = self.reading(lease_id, pull, now) if pull else self._held(lease_id, now)
-        if lease.pull or lease.state is State.LEASED:
+        if lease.pull or lease.state is LeaseState.LEASED:
             lease.expires = now + self._ttl
         return lease
 
@@ -127,11 +127,11 @@ class LeaseTable:
             if lease.pull == pull and 0 <= reader < lease.readers:
                 lease.left.add(reader)
             if len(lease.left) == lease.readers:
-                self._end(lease, State.RELEASED)
+                self._end(lease, LeaseState.RELEASED)
 
     def revoke(self, lease_id: bytes, now: float) -> None:
         if lease := self._current(lease_id, now):
-            self._end(lease, State.REVOKED)
+            self._end(lease, LeaseState.REVOKED)
 
     def expire(self, now: float) -> None:
         for lease_id in list(self._live):
@@ -145,7 +145,7 @@ class LeaseTable:
     def _current(self, lease_id: bytes, now: float) -> Lease | None:
         lease = self._live.get(lease_id)
         if lease is not None and now >= min(lease.expires, lease.deadline):
-            self._end(lease, State.EXPIRED)
+            self._end(lease, LeaseState.EXPIRED)
             return None
         return lease
 
@@ -155,17 +155,17 @@ class LeaseTable:
         past = self._past.get(lease_id)
         if past is None:
             raise LeaseLostError("the source knows no such lease")
-        if past.state is State.EXPIRED:
+        if past.state is LeaseState.EXPIRED:
             raise LeaseExpiredError(
                 f"the lease expired; pull or renew within {self._ttl:g} s, and before its deadline"
             )
-        if past.state is State.REVOKED:
+        if past.state is LeaseState.REVOKED:
             raise LeaseRevokedError("the source revoked the lease")
         if past.pull:
             raise TicketReplayedError("the ticket was already used; it is good for one pull")
         raise LeaseLostError("the ticket was given back")
 
-    def _end(self, lease: Lease, state: State) -> None:
+    def _end(self, lease: Lease, state: LeaseState) -> None:
         lease.state, lease.tables = state, ()
         self._past[lease.id] = self._live.pop(lease.id)
         self._ended.append(lease)

@@ -17,10 +17,10 @@ from kvtransfer.kernels.driver import Driver, DriverError, driver_of
 from kvtransfer.layout import Ints
 from kvtransfer.plan import Joiner, Move
 from kvtransfer.rpc.v1 import transport_pb2 as pb
-from kvtransfer.transport.base import Link, Remote, Transport
-from kvtransfer.transport.chunk_server import ChunkServer
-from kvtransfer.transport.chunk_wire import Claim
-from kvtransfer.transport.foreign import ForeignMemory
+from kvtransfer.transport.base import Link, SourceInfo, Transport
+from kvtransfer.transport.chunks.server import ChunkServer
+from kvtransfer.transport.chunks.wire import Claim
+from kvtransfer.transport.local.process_vm import PrivateMemory
 from kvtransfer.transport.sink import Sink
 
 _Read = Callable[[Sink, Sequence[Move], Joiner, Sequence[Ints]], None]
@@ -38,7 +38,7 @@ class LocalTransport(Transport):
             raise TransportUnavailableError("it needs Linux")
         endpoint = pb.LocalEndpoint(pid=os.getpid())
         try:
-            _export(self.site.cache, endpoint)
+            _export(self.context.cache, endpoint)
         except DriverError as error:
             raise TransportUnavailableError(
                 f"its GPU memory cannot be exported ({error}); allocate the pool without "
@@ -46,11 +46,11 @@ class LocalTransport(Transport):
                 "vLLM without the cumem allocator or the extensible cache"
             ) from error
         self._beacon = memfd.SharedFile(0)
-        _served[self._beacon.name] = self.site.cache
+        _served[self._beacon.name] = self.context.cache
         endpoint.beacon.CopyFrom(pb.SharedFile(fd=self._beacon.fd, name=self._beacon.name))
         return endpoint.SerializeToString()
 
-    def connect(self, remote: Remote, endpoint: bytes, named: bool) -> Link:
+    def connect(self, remote: SourceInfo, endpoint: bytes, named: bool) -> Link:
         source = pb.LocalEndpoint.FromString(endpoint)
         alive = partial(memfd.is_held, source.pid, source.beacon.fd, source.beacon.name)
         if not alive():
@@ -58,8 +58,8 @@ class LocalTransport(Transport):
                 "it is on another host, in another PID namespace, or run by another user; "
                 "containers on one host need to share their PID and IPC namespaces"
             )
-        own, ours = _served.get(source.beacon.name), self.site.cache.addresses
-        if own is not None and own.device == self.site.cache.device:
+        own, ours = _served.get(source.beacon.name), self.context.cache.addresses
+        if own is not None and own.device == self.context.cache.device:
             layout = replace(remote.layout, model=own.layout.model)  # Its weights may be new.
             if (own.layout, own.blocks) != (layout, remote.blocks):
                 raise TransportUnavailableError("it names a pool of ours, and describes another")
@@ -71,14 +71,14 @@ class LocalTransport(Transport):
             addresses = _addresses(remote, segments, source.tensors)
             read: _Read = Sink.read
             if any(segment.HasField("private") for segment in source.segments):
-                memory = ForeignMemory(source.pid, int(addresses[0]), self.site.kernel.threads)
+                memory = PrivateMemory(source.pid, int(addresses[0]), self.context.kernel.threads)
                 mappings.callback(memory.close)
                 read = memory.read
             return _LocalLink(Joiner(addresses, ours), read, alive, mappings.pop_all())
 
     def _map(self, pid: int, segment: pb.Segment, mappings: ExitStack) -> tuple[int, int]:
         """The segment's address, as our reads must name it, and its size."""
-        device = self.site.cache.device
+        device = self.context.cache.device
         if segment.HasField("cuda_ipc") != (device.type == "cuda"):
             raise TransportUnavailableError("one cache is in host memory and the other on a GPU")
         if segment.HasField("private"):
@@ -131,7 +131,7 @@ def _detach(driver: Driver, address: int) -> None:
 
 
 def _addresses(
-    remote: Remote, segments: Sequence[tuple[int, int]], places: Sequence[pb.Placement]
+    remote: SourceInfo, segments: Sequence[tuple[int, int]], places: Sequence[pb.Placement]
 ) -> Ints:
     """Where each tensor starts, once all that its layout can reach is known to be mapped."""
     fits = len(places) == len(remote.layout.tensors) and all(

@@ -28,9 +28,15 @@ from kvtransfer.rpc.codec import ints_to_bytes
 from kvtransfer.rpc.status import from_reason
 from kvtransfer.rpc.trust import Address
 from kvtransfer.rpc.v1 import transport_pb2 as pb
-from kvtransfer.transport.chunk_gate import FULL, present_key
-from kvtransfer.transport.chunk_wire import MAX_CHUNK_BYTES, Claim, checksum, open_socket
-from kvtransfer.transport.credit import POLL_SECONDS, Credit
+from kvtransfer.transport.chunks.credit import POLL_SECONDS, Credit
+from kvtransfer.transport.chunks.wire import (
+    FULL,
+    MAX_CHUNK_BYTES,
+    Claim,
+    checksum,
+    open_socket,
+    present_key,
+)
 
 # Chunks asked for and not yet landed. The middle bound keeps a silent peer from taking them all.
 _PER_READ, _PER_SOURCE, _IN_ALL = 4, 8, 32
@@ -54,7 +60,7 @@ class ChunkClient:
 
 
 @dataclass
-class _Lane:
+class _DataSocket:
     """A connection, which one read uses at a time."""
 
     socket: "zmq.Socket[bytes]"
@@ -72,7 +78,7 @@ class ChunkLink:
         self.address = Address(host, port.port)
         self._credit = Credit(_PER_SOURCE, client.peer_timeout)
         client.ports.add(port.port)
-        self._idle: list[_Lane] = []
+        self._idle: list[_DataSocket] = []
 
     def fetch(
         self, chunks: Iterable[Move], claim: Claim, check: Callable[[], None], land: Land
@@ -103,7 +109,7 @@ class ChunkLink:
             self._send(lane, request)
             self._receive(lane, request, lambda: None)
 
-    def _connect(self, check: Callable[[], None]) -> _Lane:
+    def _connect(self, check: Callable[[], None]) -> _DataSocket:
         """It waits for the handshake, since ZMQ would show a refusal only as silence."""
         socket = open_socket(self._client.context, zmq.DEALER, self.address.host, MAX_CHUNK_BYTES)
         socket.sndhwm = 0  # At its mark a send would block. Credit is our bound.
@@ -126,10 +132,15 @@ class ChunkLink:
         except BaseException:
             socket.close()
             raise
-        return _Lane(socket)
+        return _DataSocket(socket)
 
     def _exchange(
-        self, lane: _Lane, wanted: deque[Move], claim: Claim, check: Callable[[], None], land: Land
+        self,
+        lane: _DataSocket,
+        wanted: deque[Move],
+        claim: Claim,
+        check: Callable[[], None],
+        land: Land,
     ) -> None:
         asked = deque[tuple[Move, bytes]]()
         try:
@@ -168,7 +179,7 @@ class ChunkLink:
         self._client.credit.give()
         self._credit.give()
 
-    def _request(self, lane: _Lane, chunk: Move, claim: Claim) -> bytes:
+    def _request(self, lane: _DataSocket, chunk: Move, claim: Claim) -> bytes:
         return pb.ChunkRequest(
             id=lane.sent,
             landed=lane.landed,
@@ -182,7 +193,7 @@ class ChunkLink:
             counts=ints_to_bytes(chunk.runs.counts),
         ).SerializeToString()
 
-    def _send(self, lane: _Lane, request: bytes) -> None:
+    def _send(self, lane: _DataSocket, request: bytes) -> None:
         try:
             lane.socket.send(request, zmq.DONTWAIT)
         except zmq.Again:  # After a damaged frame or a refusal, ZMQ never connects again.
@@ -200,7 +211,7 @@ class ChunkLink:
                     "the way, give the source a fixed --data-port and open it"
                 )
 
-    def _receive(self, lane: _Lane, request: bytes, check: Callable[[], None]) -> memoryview:
+    def _receive(self, lane: _DataSocket, request: bytes, check: Callable[[], None]) -> memoryview:
         self._await(lane.socket, check)
         frames = lane.socket.recv_multipart(copy=False)
         try:

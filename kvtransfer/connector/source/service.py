@@ -1,19 +1,19 @@
 """The source's side of the control plane: the lease table, with a clock, a lock and a service."""
 
+import asyncio
 import secrets
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
+from typing import Any
 
 import torch
 
 from kvtransfer.cache import PagedCache
-from kvtransfer.connector.leases import Lease, LeaseTable
-from kvtransfer.connector.offer import Offer
-from kvtransfer.connector.routes import Routes
+from kvtransfer.connector.source.leases import Lease, LeaseTable
 from kvtransfer.errors import InvalidRequestError, LeaseLostError
 from kvtransfer.kernels import Kernel
 from kvtransfer.keys import Prompt, digest_of
@@ -28,16 +28,73 @@ from kvtransfer.rpc.codec import (
 from kvtransfer.rpc.ticket import MAX_TOKENS, Source, Ticket
 from kvtransfer.rpc.trust import Address, Trust
 from kvtransfer.rpc.v1 import connector_pb2 as pb
+from kvtransfer.transport.manager import TransportManager
 
 _LONGEST_WAIT = 2.0
 
 
-class Lessor:
+class Offer:
+    """Until it is done, leave its blocks alone: neither free them nor change a filled token."""
+
     def __init__(
-        self, cache: PagedCache, kernel: Kernel, routes: Routes, trust: Trust, ttl: float
+        self,
+        ticket: Ticket,
+        ended: Future[str],
+        advance: Callable[[int, int | None], None],
+        revoke: Callable[[], None],
+    ) -> None:
+        self.ticket = ticket
+        self._ended, self._advance, self._revoke = ended, advance, revoke
+
+    def advance(self, tokens: int, *, layers: int | None = None) -> None:
+        """Say that the first `tokens` tokens are written, or queued on the current CUDA stream.
+
+        With `layers`, so far only in the model's layers below that number. It does not block.
+        """
+        if layers is not None and not 0 <= layers < 1 << 31:
+            raise InvalidRequestError(f"layers is {layers}; it must be 0 or more")
+        if not 0 <= tokens <= self.ticket.tokens:
+            raise InvalidRequestError(
+                f"cannot fill {tokens} of {self.ticket.tokens} offered tokens"
+            )
+        self._advance(tokens, layers)
+
+    def revoke(self) -> None:
+        """Take the blocks back. From this call's return, no pull of them can be confirmed."""
+        self._revoke()
+
+    def done(self) -> bool:
+        return self._ended.done()
+
+    def wait(self, timeout: float | None = None) -> str:
+        """Wait until the blocks are free. Returns "released", "expired" or "revoked".
+
+        After `timeout` it raises the built-in TimeoutError, and the offer stays as it is.
+        """
+        return self._ended.result(timeout)
+
+    def add_done_callback(self, callback: Callable[["Offer"], object]) -> None:
+        """It may run on any thread, and must not block."""
+        self._ended.add_done_callback(lambda _: callback(self))
+
+    def __await__(self) -> Generator[Any, None, str]:
+        return asyncio.shield(asyncio.wrap_future(self._ended)).__await__()
+
+
+class LeaseService:
+    def __init__(
+        self,
+        cache: PagedCache,
+        kernel: Kernel,
+        transports: TransportManager,
+        trust: Trust,
+        ttl: float,
     ) -> None:
         self._cache, self._kernel, self._trust, self._ttl = cache, kernel, trust, ttl
-        self._routes, self._depth = routes, 1 + max(plane.layer for plane in cache.layout.planes)
+        self._transports, self._depth = (
+            transports,
+            1 + max(plane.layer for plane in cache.layout.planes),
+        )
         self.description = pb.Description(
             incarnation=secrets.token_bytes(16),
             layout=layout_to_proto(cache.layout),
@@ -152,7 +209,7 @@ class Lessor:
         return self.description
 
     def Connect(self, request: pb.ConnectRequest, context: object) -> pb.ConnectReply:
-        return pb.ConnectReply(endpoint=self._routes.endpoint(request.transport, request.named))
+        return pb.ConnectReply(endpoint=self._transports.endpoint(request.transport, request.named))
 
     def Claim(self, request: pb.ClaimRequest, context: object) -> pb.ClaimReply:
         reader, binding = request.reader, (request.model, request.prompt_digest)

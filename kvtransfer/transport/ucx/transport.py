@@ -22,15 +22,15 @@ from kvtransfer.errors import (
 from kvtransfer.layout import Ints
 from kvtransfer.plan import Copy, Joiner, Move, batches
 from kvtransfer.rpc.v1 import transport_pb2 as pb
-from kvtransfer.transport import rdma
-from kvtransfer.transport.base import Link, Remote, Site, Transport
-from kvtransfer.transport.chunk_client import ChunkLink
-from kvtransfer.transport.chunk_server import ChunkServer
-from kvtransfer.transport.chunk_wire import Claim
-from kvtransfer.transport.credit import Credit
-from kvtransfer.transport.nixl import HOST, Agent, Spans
+from kvtransfer.transport.base import Link, SourceInfo, Transport, TransportContext
+from kvtransfer.transport.chunks.client import ChunkLink
+from kvtransfer.transport.chunks.credit import Credit
+from kvtransfer.transport.chunks.server import ChunkServer
+from kvtransfer.transport.chunks.wire import Claim
 from kvtransfer.transport.sink import Sink
-from kvtransfer.transport.ucx_staging import SLOT_BYTES, SLOTS, Stager
+from kvtransfer.transport.ucx import rdma
+from kvtransfer.transport.ucx.nixl import HOST, Agent, Regions
+from kvtransfer.transport.ucx.staging import SLOT_BYTES, SLOTS, StagingSender
 
 DIRECT_BYTES = 16 << 10
 """Fragments of this mean size are read directly. docs/performance.md has the measurement."""
@@ -45,7 +45,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class _Registered:
+class _Resources:
     """The agent, and the staging that it registered along with the pool."""
 
     agent: Agent
@@ -61,58 +61,58 @@ class UcxTransport(Transport):
     name = "ucx"
     cleartext = True
 
-    def __init__(self, site: Site) -> None:
-        super().__init__(site)
-        self._started: _Registered | None = None
+    def __init__(self, context: TransportContext) -> None:
+        super().__init__(context)
+        self._started: _Resources | None = None
         self._starting = threading.Lock()
 
     def prepare(self, named: bool) -> None:
-        devices = self.site.ucx_devices
+        devices = self.context.ucx_devices
         if not named and not rdma.active_ports():
             raise TransportUnavailableError(
                 "there is no active RDMA device, and zmq is faster than UCX on TCP"
             )
-        if not named and self.site.nixl_backend == "UCX" and not _expects_rdma(devices):
+        if not named and self.context.nixl_backend == "UCX" and not _expects_rdma(devices):
             raise TransportUnavailableError(
                 f"UCX is limited to {devices}; for RDMA, listen beyond loopback with a token, "
                 f"and let --ucx-devices include one of {', '.join(rdma.active_ports())}"
             )
         with self._starting:
-            self._started = self._started or _register(self.site)
+            self._started = self._started or _register(self.context)
 
     def serve(self, chunks: ChunkServer) -> bytes:
         assert self._started
         slots = self._started.staging.data_ptr()
-        chunks.couriers[self.name] = Stager(self.site.kernel, slots, chunks.authorize)
+        chunks.senders[self.name] = StagingSender(self.context.kernel, slots, chunks.authorize)
         return pb.UcxEndpoint(
             metadata=self._started.agent.metadata,
             device=self._started.device,
-            tensors=self.site.cache.addresses.tolist(),
+            tensors=self.context.cache.addresses.tolist(),
             slots=slots,
-            backend=self.site.nixl_backend,
+            backend=self.context.nixl_backend,
         ).SerializeToString()
 
-    def connect(self, remote: Remote, endpoint: bytes, named: bool) -> Link:
+    def connect(self, remote: SourceInfo, endpoint: bytes, named: bool) -> Link:
         assert self._started
         source, before = pb.UcxEndpoint.FromString(endpoint), rdma.tcp_received(())
         if len(source.tensors) != len(remote.layout.tensors):
             raise TransportUnavailableError("its endpoint does not match its layout")
-        if (theirs := source.backend or "UCX") != self.site.nixl_backend:
+        if (theirs := source.backend or "UCX") != self.context.nixl_backend:
             raise TransportUnavailableError(
-                f"its NIXL back end is {theirs}, and ours is {self.site.nixl_backend}; "
+                f"its NIXL back end is {theirs}, and ours is {self.context.nixl_backend}; "
                 "give both sides one --nixl-backend"
             )
-        chunks = remote.chunks(self.site, self.name)
+        chunks = remote.chunks(self.context, self.name)
         link = None
         try:
-            link = _UcxLink(self._started, source, chunks, self.site.peer_timeout)
+            link = _UcxLink(self._started, source, chunks, self.context.peer_timeout)
             link.probe(remote.layout.extent(0, remote.blocks))
         except PeerUnavailableError as error:
             if link is not None:
                 link.close()
             raise TransportUnavailableError(f"{error}; check --ucx-devices on both sides") from None
         # UCX falls back to TCP without a word, so look where the probe's bytes came in.
-        received = rdma.tcp_received(unless_from=self.site.chunks.ports)
+        received = rdma.tcp_received(unless_from=self.context.chunks.ports)
         if sum(received[inode] for inode in received.keys() - before) >= _PROBE_BYTES:
             link.notice = (
                 "UCX chose TCP, not RDMA; check that both hosts have an active RDMA device on one "
@@ -134,8 +134,8 @@ def _expects_rdma(devices: str) -> bool:
     return devices == "all" or devices[0] == "^" or any(at in listed for at in rdma.active_ports())
 
 
-def _register(site: Site) -> _Registered:
-    cache = site.cache
+def _register(context: TransportContext) -> _Resources:
+    cache = context.cache
     size = (SLOTS + _LANDINGS) * SLOT_BYTES + _PROBE_BYTES
     staging = torch.zeros(size, dtype=torch.uint8, device=cache.device)
     storages = [tensor.untyped_storage() for tensor in (*cache.tensors, staging)]
@@ -144,14 +144,14 @@ def _register(site: Site) -> _Registered:
     if device != HOST:
         torch.cuda.synchronize(device)  # Or the zeros could land after a first chunk.
     landings = [staging.data_ptr() + (SLOTS + i) * SLOT_BYTES for i in range(_LANDINGS)]
-    agent = Agent(site.nixl_backend, site.ucx_devices, Spans(device, starts, sizes))
-    credit = Credit(_LANDINGS, site.peer_timeout)
-    return _Registered(agent, device, cache.addresses, staging, landings, credit)
+    agent = Agent(context.nixl_backend, context.ucx_devices, Regions(device, starts, sizes))
+    credit = Credit(_LANDINGS, context.peer_timeout)
+    return _Resources(agent, device, cache.addresses, staging, landings, credit)
 
 
 class _UcxLink(Link):
     def __init__(
-        self, ours: _Registered, source: pb.UcxEndpoint, chunks: ChunkLink, timeout: float
+        self, ours: _Resources, source: pb.UcxEndpoint, chunks: ChunkLink, timeout: float
     ) -> None:
         self._ours, self._source, self._chunks, self._timeout = ours, source, chunks, timeout
         self._joiner = Joiner(np.array(source.tensors, np.int64), ours.tensors)
@@ -227,7 +227,10 @@ class _UcxLink(Link):
                 failed = True
                 sink.fail(error)
 
-        theirs, ours = Spans(self._source.device, src, sizes), Spans(self._ours.device, dst, sizes)
+        theirs, ours = (
+            Regions(self._source.device, src, sizes),
+            Regions(self._ours.device, dst, sizes),
+        )
         try:
             self._ours.agent.read(self._peer, theirs, ours, waiting)
         except PeerUnavailableError as error:

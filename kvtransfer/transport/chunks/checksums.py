@@ -10,12 +10,12 @@ from dataclasses import dataclass
 from kvtransfer.errors import CorruptDataError
 from kvtransfer.kernels import Kernel
 from kvtransfer.plan import End, Move, Runs, Selection
-from kvtransfer.transport.chunk_client import ChunkLink
-from kvtransfer.transport.chunk_server import Chunk
-from kvtransfer.transport.chunk_wire import Claim
+from kvtransfer.transport.chunks.client import ChunkLink
+from kvtransfer.transport.chunks.server import Chunk
+from kvtransfer.transport.chunks.wire import Claim
 from kvtransfer.transport.sink import Sink, digest, pack, staging
 
-COURIER = "checksums"
+CHECKSUMS = "checksums"
 _CHUNK_BYTES = 4 << 20
 
 
@@ -26,8 +26,8 @@ def _hash(kernel: Kernel, selection: Selection, runs: Runs, source: End) -> byte
 
 
 @dataclass(frozen=True)
-class Hasher:
-    """The source's courier."""
+class ChecksumSender:
+    """The source's sender."""
 
     kernel: Kernel
 

@@ -9,7 +9,6 @@ from typing import TypeVar
 
 from google.protobuf.message import Message
 
-from kvtransfer.connector.routes import Routes
 from kvtransfer.errors import LeaseLostError, PeerUnavailableError
 from kvtransfer.plan import Move
 from kvtransfer.rpc import shortcut
@@ -21,9 +20,10 @@ from kvtransfer.rpc.tracing import metadata
 from kvtransfer.rpc.trust import Address, Trust
 from kvtransfer.rpc.v1 import connector_pb2 as pb
 from kvtransfer.rpc.v1.connector_pb2_grpc import ConnectorStub
-from kvtransfer.transport import Claim, Link, Remote, Sink
-from kvtransfer.transport.checksums import COURIER
-from kvtransfer.transport.chunk_client import ChunkLink
+from kvtransfer.transport import Claim, Link, Sink, SourceInfo
+from kvtransfer.transport.chunks.checksums import CHECKSUMS
+from kvtransfer.transport.chunks.client import ChunkLink
+from kvtransfer.transport.manager import TransportManager
 
 _IDLE_SECONDS = 600
 _Reply = TypeVar("_Reply", bound=Message)
@@ -31,10 +31,10 @@ _Reply = TypeVar("_Reply", bound=Message)
 log = logging.getLogger(__name__)
 
 
-class Peer:
+class SourceConnection:
     """One incarnation of one source rank. The attributes below come with `connect`."""
 
-    remote: Remote
+    remote: SourceInfo
     transport: str
     link: Link
     checksums: ChunkLink
@@ -66,7 +66,7 @@ class Peer:
             self.lost = True
             raise
 
-    def connect(self, routes: Routes) -> None:
+    def connect(self, transports: TransportManager) -> None:
         """Learn the geometry, and take the first transport that works."""
         # The call is outside the lock, so that pulls from a silent peer all give up together.
         described = self.call("Describe", pb.DescribeRequest(), pb.Description)
@@ -76,10 +76,10 @@ class Peer:
         with self._connecting:
             if not self.connected:
                 layout = layout_from_proto(described.layout)
-                self.remote = Remote(self.address, layout, described.blocks, described.data)
-                self.checksums = self.remote.chunks(routes.site, COURIER)
+                self.remote = SourceInfo(self.address, layout, described.blocks, described.data)
+                self.checksums = self.remote.chunks(transports.context, CHECKSUMS)
                 self._open.callback(self.checksums.close)
-                self.transport, self.link = routes.connect(self.remote, self._endpoint)
+                self.transport, self.link = transports.connect(self.remote, self._endpoint)
                 self._open.callback(self.link.close)
                 self._take_shortcut(described)
                 self.connected = True
@@ -111,17 +111,17 @@ class Peer:
         self._open.close()
 
 
-class Peers:
+class SourceConnections:
     """A peer that is lost, gone, replaced or idle is closed once unused, which unmaps its pool."""
 
     def __init__(self, trust: Trust, timeout: float) -> None:
         self._trust, self._timeout = trust, timeout
-        self._known: dict[tuple[Address, bytes], Peer] = {}
-        self._retired: list[Peer] = []
+        self._known: dict[tuple[Address, bytes], SourceConnection] = {}
+        self._retired: list[SourceConnection] = []
         self._lock = threading.Lock()
 
     @contextmanager
-    def use(self, sources: Sequence[Source]) -> Iterator[list[Peer]]:
+    def use(self, sources: Sequence[Source]) -> Iterator[list[SourceConnection]]:
         with self._lock:
             peers = [self._find(source) for source in sources]
             for peer in peers:
@@ -133,12 +133,12 @@ class Peers:
                 for peer in peers:
                     peer.users, peer.last_used = peer.users - 1, time.monotonic()
 
-    def _find(self, source: Source) -> Peer:
+    def _find(self, source: Source) -> SourceConnection:
         key = source.address, source.incarnation
         if key in self._known and self._known[key].lost:  # One failure condemns no later pull.
             self._retired.append(self._known.pop(key))
         if key not in self._known:
-            self._known[key] = Peer(source, self._trust, self._timeout)
+            self._known[key] = SourceConnection(source, self._trust, self._timeout)
         return self._known[key]
 
     def sweep(self, everyone: bool = False) -> None:

@@ -3,7 +3,7 @@
     RESERVED -> READING -> CONFIRMING -> READY
     on cancel or error -> DRAINING -> FREED, through QUARANTINED if the drain is unproven
 
-Every write to the blocks happens inside `Outcome.writing`. Once the outcome is decided no write
+Every write to the blocks happens inside `PullState.writing`. Once the outcome is decided no write
 can start, and once those in progress have ended it is announced. So a pull is never done while
 its blocks may still change, and a cancellation never waits for a peer.
 """
@@ -64,7 +64,7 @@ class Readers:
         return cls(secrets.token_bytes(16), count)
 
 
-class Outcome:
+class PullState:
     def __init__(self) -> None:
         self.announced: Future[Receipt | KVTransferError] = Future()
         self.decided: Future[None] = Future()
@@ -109,7 +109,7 @@ class Outcome:
 class Pull:
     """Until it is done, its blocks may be written: neither read them nor reuse them."""
 
-    def __init__(self, outcome: Outcome) -> None:
+    def __init__(self, outcome: PullState) -> None:
         self._outcome = outcome
 
     def result(self, timeout: float | None = None) -> Receipt:

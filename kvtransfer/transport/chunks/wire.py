@@ -1,28 +1,60 @@
-"""Who may connect to a data port, and how the connection is encrypted.
+"""What the two ends of a chunk connection agree on.
 
-The port has a key, which only an authenticated gRPC call hands out, so the cluster token never
-crosses it. ZMQ asks us about each connection during its handshake, before any message is read.
+A chunk is part of a move, packed densely by the source. The reader asks for each by its planes,
+heads and tokens, never by address, so it can reach only the blocks of its own lease.
 """
 
 import hmac
 import secrets
 import threading
+from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
+import xxhash
 import zmq
 from zmq.utils import z85
 from zmq.utils.monitor import recv_monitor_message
 
 from kvtransfer.errors import ConfigError, TransportUnavailableError
+from kvtransfer.layout import Ints
 from kvtransfer.rpc.v1 import transport_pb2 as pb
 
+MAX_CHUNK_BYTES = 32 << 20
+"""A chunk is never less than one row, and a row of recurrent state can take megabytes."""
+MAX_REQUEST_BYTES = 1 << 20
+"""Enough for a chunk's most runs and a layout's most planes."""
 MAX_CONNECTIONS = 4096
 UNKNOWN, FULL = 400, 500
 """The statuses of a refusal. They are all that ZMQ tells the other side."""
 
 _QUESTIONS = "inproc://zeromq.zap.01"
 _USER = b"reader"
+
+
+@dataclass(frozen=True)
+class Claim:
+    """What lets one pull read one source rank. The tables are checked against its pool."""
+
+    lease: bytes
+    pull: bytes
+    tables: Sequence[Ints]
+
+
+def checksum(request: bytes, payload: Any) -> int:
+    """Covers the request too, or a damaged one would be answered well with other bytes."""
+    return xxhash.xxh3_64_intdigest(payload, xxhash.xxh3_64_intdigest(request))
+
+
+def open_socket(
+    context: "zmq.Context[Any]", kind: int, host: str, most: int
+) -> "zmq.Socket[bytes]":
+    socket: zmq.Socket[bytes] = context.socket(kind)
+    socket.linger = 0
+    socket.ipv6 = ":" in host
+    socket.maxmsgsize = most
+    return socket
 
 
 def present_key(socket: "zmq.Socket[bytes]", port: pb.DataPort) -> None:
@@ -37,7 +69,7 @@ def present_key(socket: "zmq.Socket[bytes]", port: pb.DataPort) -> None:
         raise TransportUnavailableError("the source's data port has a malformed key") from None
 
 
-class Gate:
+class Authenticator:
     """Make it before the socket binds. It ends with the socket's context."""
 
     def __init__(self, socket: "zmq.Socket[bytes]", encrypt: bool) -> None:

@@ -1,0 +1,1 @@
+"""The `local` transport, between processes on one host."""
