@@ -1,14 +1,13 @@
-"""Distributed stores that we stand on. Sharding, replication and eviction are theirs."""
+"""The tier in a distributed store, which does its own sharding, replication and eviction."""
 
 import logging
-import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
 from importlib import import_module
-from threading import Event, Semaphore, Thread
+from threading import Event, Lock, Semaphore, Thread
 from types import ModuleType
 from typing import Any, Protocol, TypeVar
 from urllib.parse import parse_qsl, urlsplit
@@ -20,12 +19,18 @@ from kvtransfer.store.sizes import parse_size
 from kvtransfer.store.tier import TierCounters
 
 TIMEOUT = 4.0
-"""Seconds for one call."""
+"""The timeout of one call, in seconds."""
+_MAX_CALLS = 2
+"""Calls of one kind at once. Each takes a few times its entry's size in memory."""
+_PROBE_SECONDS = 1.0
 _MOONCAKE_BUFFER = 256 << 20
+
+_Result = TypeVar("_Result")
+log = logging.getLogger(__name__)
 
 
 class Backend(Protocol):
-    """Named values. A call may raise anything, or block; making one connects to nothing."""
+    """A key-value store's client. It connects on first use. A call may block or raise anything."""
 
     def has(self, names: Sequence[str]) -> list[bool]: ...
 
@@ -36,7 +41,7 @@ class Backend(Protocol):
     def delete(self, name: str) -> None: ...
 
 
-def _load(module: str, extra: str) -> ModuleType:
+def _import(module: str, extra: str) -> ModuleType:
     try:
         return import_module(module)
     except ImportError as error:
@@ -46,11 +51,11 @@ def _load(module: str, extra: str) -> ModuleType:
 
 
 class ValkeyBackend:
-    """Also Redis."""
+    """A client of Valkey or Redis."""
 
     def __init__(self, url: str, trust: Trust) -> None:
         timeouts = {"socket_timeout": TIMEOUT, "socket_connect_timeout": TIMEOUT}
-        self._client = _load("valkey", "valkey").Valkey.from_url(url, **timeouts)
+        self._client = _import("valkey", "valkey").Valkey.from_url(url, **timeouts)
 
     def has(self, names: Sequence[str]) -> list[bool]:
         batch = self._client.pipeline(transaction=False)
@@ -70,6 +75,8 @@ class ValkeyBackend:
 
 
 class MooncakeBackend:
+    """A client of Mooncake Store. It connects at its first call."""
+
     def __init__(self, url: str, trust: Trust) -> None:
         if not trust.beyond_loopback:
             raise ConfigError(
@@ -82,7 +89,7 @@ class MooncakeBackend:
         if unknown := given.keys() - options:
             raise ConfigError(f"--backend has {min(unknown)}=; choose from {', '.join(options)}")
         options |= given
-        self._module = _load("mooncake.store", "mooncake")
+        self._module = _import("mooncake.store", "mooncake")
         self._setup = (
             options["host"],
             options["metadata"],
@@ -93,7 +100,7 @@ class MooncakeBackend:
             parts.netloc if parts.port else f"{parts.netloc}:50051",
         )
         self._connected: Any = None
-        self._connecting = threading.Lock()
+        self._connecting = Lock()
 
     @property
     def _client(self) -> Any:
@@ -132,24 +139,14 @@ _SCHEMES: dict[str, Callable[[str, Trust], Backend]] = {
 
 
 def open_backend(url: str, trust: Trust) -> Backend:
-    """Its errors never repeat the URL, which may hold a password."""
-    try:
+    """Make the client for a URL. No error repeats the URL, which may hold a password."""
+    with suppress(ValueError):
         parts = urlsplit(url)
         if parts.scheme in _SCHEMES and parts.hostname:
             return _SCHEMES[parts.scheme](url, trust)
-    except ValueError:
-        pass
     raise ConfigError(
         f"--backend must be SCHEME://HOST[:PORT], with a scheme from {', '.join(_SCHEMES)}"
     )
-
-
-_CALLS = 2
-"""Values in transit at once. Each takes a few times its entry's size in memory."""
-_PROBE_SECONDS = 1.0
-
-_Result = TypeVar("_Result")
-log = logging.getLogger(__name__)
 
 
 def _name(key: bytes) -> str:
@@ -157,7 +154,10 @@ def _name(key: bytes) -> str:
 
 
 class BackendTier:
-    """After a failure, that kind of call is a miss until the backend has answered a probe."""
+    """Makes a tier of a backend, by adding checksums and a timeout.
+
+    After a failure, that kind of call is a miss until the backend has answered a health check.
+    """
 
     name = "backend"
 
@@ -165,11 +165,13 @@ class BackendTier:
         self.stats = TierCounters()
         self._backend, self._closed, self._warned = backend, Event(), set[str]()
         # A full backend must still be read, and a lookup must not queue behind a transfer.
-        self._lanes = {kind: Semaphore(_CALLS) for kind in ("look up", "read", "write", "delete")}
+        self._permits = {
+            kind: Semaphore(_MAX_CALLS) for kind in ("look up", "read", "write", "delete")
+        }
         self._down: set[str] = set()
         Thread(target=self._probe, name="kvtransfer-backend", daemon=True).start()
 
-    def extend(self, keys: Sequence[bytes], known: int) -> int:
+    def lookup(self, keys: Sequence[bytes], known: int) -> int:
         names = [_name(key) for key in keys[known:]]
         found = self._call("look up", lambda: self._backend.has(names)) if names else None
         return known + [*(found or ()), False].index(False)
@@ -191,7 +193,7 @@ class BackendTier:
 
     def write(self, key: bytes, parent: bytes, payload: memoryview) -> bool:
         def put() -> bool:
-            # Should this outlast its deadline and the slot be reused, the checksum would tell.
+            # If this outlasts its timeout and the slot is reused, the checksum will not match.
             self._backend.put(_name(key), b"".join([header, payload]))
             return True
 
@@ -214,15 +216,15 @@ class BackendTier:
         while not self._closed.wait(_PROBE_SECONDS):
             if self._down:
                 with suppress(Exception):
-                    self._within_deadline("look up", lambda: self._backend.has([_name(b"")]))
+                    self._with_timeout("look up", lambda: self._backend.has([_name(b"")]))
                     self._down.clear()
 
     def _call(self, kind: str, work: Callable[[], _Result]) -> _Result | None:
-        """None if it failed."""
+        """Return the result of `work`, or None if it failed or its kind of call is down."""
         if kind in self._down:
             return None
         try:
-            result = self._within_deadline(kind, work)
+            result = self._with_timeout(kind, work)
         except Exception as error:  # Each client library has errors of its own.
             self.stats.errors += 1
             self._down.add(kind)
@@ -233,8 +235,8 @@ class BackendTier:
         self._warned.discard(kind)
         return result
 
-    def _within_deadline(self, kind: str, work: Callable[[], _Result]) -> _Result:
-        """On a daemon thread, so that a call which hangs cannot hold up an exit."""
+    def _with_timeout(self, kind: str, work: Callable[[], _Result]) -> _Result:
+        """Run `work` on a daemon thread, so that a call which hangs cannot hold up an exit."""
 
         def run() -> None:
             try:
@@ -242,14 +244,18 @@ class BackendTier:
             except Exception as error:
                 future.set_exception(error)
             finally:
-                lane.release()
+                permits.release()
 
-        lane, future, deadline = self._lanes[kind], Future[_Result](), time.monotonic() + TIMEOUT
-        if not lane.acquire(timeout=TIMEOUT):
+        permits, future, deadline = (
+            self._permits[kind],
+            Future[_Result](),
+            time.monotonic() + TIMEOUT,
+        )
+        if not permits.acquire(timeout=TIMEOUT):
             raise TimeoutError
         try:
             Thread(target=run, name="kvtransfer-backend", daemon=True).start()
         except RuntimeError:
-            lane.release()
+            permits.release()
             raise
         return future.result(deadline - time.monotonic())

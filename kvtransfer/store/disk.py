@@ -17,10 +17,13 @@ from kvtransfer.store.record import FORMAT, HEADER_BYTES, Header
 from kvtransfer.store.tier import ROOT, PrefixTree, TierCounters
 
 _MARK, _PARTIAL = "FORMAT", "partial"
+_TRANSIENT_ERRORS = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)  # They do not mean damage.
+
+log = logging.getLogger(__name__)
 
 
 class StoreFolder:
-    """Locked while it is open. One that is refused is left untouched."""
+    """A store's folder, locked while it is open. A folder that is refused is left untouched."""
 
     def __init__(self, path: Path) -> None:
         self._path, self.entries = path, path / "entries"
@@ -40,6 +43,7 @@ class StoreFolder:
             raise ConfigError(f"--disk {path} cannot be used: {error.strerror}") from error
 
     def _claim(self) -> None:
+        """Lock the folder, check or write its format, and remove unfinished files."""
         fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         mark = self._path / _MARK
         if mark.exists():
@@ -62,6 +66,7 @@ class StoreFolder:
             left.unlink()
 
     def write(self, path: Path, pieces: Sequence[bytes | memoryview]) -> None:
+        """Write a file so that it appears whole or not at all."""
         partial = path.with_suffix(f".{_PARTIAL}")
         try:
             with partial.open("wb") as file:
@@ -78,20 +83,16 @@ class StoreFolder:
         os.close(self._lock)
 
 
-_PASSING = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
-"""Errors that are no fault of the file."""
-
-log = logging.getLogger(__name__)
-
-
 class DiskTier:
+    """Keeps entries in a folder, up to `limit` bytes."""
+
     name = "disk"
 
     def __init__(self, path: Path, limit: int) -> None:
         self.stats = TierCounters(limit_bytes=limit)
         self._folder, self._tree = StoreFolder(path), PrefixTree[int]()
-        # Lookups and reads take only the first, so they never wait for the device.
-        self._books, self._changing = threading.Lock(), threading.Lock()
+        # Lookups and reads take only the first lock, so they never wait for the device.
+        self._index_lock, self._write_lock = threading.Lock(), threading.Lock()
         self._failing = False
         self._scan()
         self._make_room(0, ROOT)
@@ -100,6 +101,7 @@ class DiskTier:
         return self._folder.entries / key.hex()
 
     def _scan(self) -> None:
+        """Rebuild the index from the files, and remove those that are damaged or orphaned."""
         children = defaultdict[bytes, list[Header]](list)
         paths = (p for p in self._folder.entries.iterdir() if re.fullmatch("[0-9a-f]{64}", p.name))
         written, all_read = {}, True
@@ -128,8 +130,8 @@ class DiskTier:
             self._report(f"{self._path(orphan.key)} is removed, since its prefix is gone")
             self._unlink([orphan.key])
 
-    def extend(self, keys: Sequence[bytes], known: int) -> int:
-        with self._books:
+    def lookup(self, keys: Sequence[bytes], known: int) -> int:
+        with self._index_lock:
             return max(len(self._tree.use(keys)), known)
 
     def read(self, key: bytes, parent: bytes, payload: memoryview) -> bool:
@@ -143,18 +145,18 @@ class DiskTier:
                     raise CorruptDataError(f"it has {header.size} bytes, not {len(payload)}")
             return True
         except (CorruptDataError, OSError) as error:
-            if getattr(error, "errno", None) in _PASSING:
+            if getattr(error, "errno", None) in _TRANSIENT_ERRORS:
                 self._report(f"cannot read {self._path(key)}: {error}")
                 return False
-            with self._changing:
-                if key in self._tree:  # Or it was merely evicted meanwhile.
+            with self._write_lock:
+                if key in self._tree:  # Otherwise it was only evicted meanwhile.
                     self._report(f"{self._path(key)} is damaged, since {error}")
                     self._unlink(self._remove(key))
         return False
 
     def write(self, key: bytes, parent: bytes, payload: memoryview) -> bool:
         header = Header.of(key, parent, payload)
-        with self._changing:
+        with self._write_lock:
             if not self._tree.accepts(key, parent):
                 return key in self._tree
             if not self._make_room(HEADER_BYTES + len(payload), parent):
@@ -172,7 +174,7 @@ class DiskTier:
         return True
 
     def delete(self, keys: Sequence[bytes]) -> None:
-        with self._changing:
+        with self._write_lock:
             for key in keys:
                 if not self._unlink(self._remove(key) or [key]):
                     raise KVTransferError(
@@ -180,12 +182,12 @@ class DiskTier:
                     )
 
     def close(self) -> None:
-        with self._changing:
+        with self._write_lock:
             self._folder.close()
 
     def _make_room(self, size: int, parent: bytes) -> bool:
         while self.stats.bytes + size > self.stats.limit_bytes >= size:
-            with self._books:
+            with self._index_lock:
                 evicted = self._forget(self._tree.evict(lambda key, _: key == parent))
             if not evicted:
                 break
@@ -193,13 +195,13 @@ class DiskTier:
         return self.stats.bytes + size <= self.stats.limit_bytes
 
     def _list(self, header: Header) -> None:
-        with self._books:
+        with self._index_lock:
             self._tree.add(header.key, header.parent, HEADER_BYTES + header.size)
             self.stats.entries += 1
             self.stats.bytes += HEADER_BYTES + header.size
 
     def _remove(self, key: bytes) -> list[bytes]:
-        with self._books:
+        with self._index_lock:
             return self._forget(self._tree.remove(key))
 
     def _forget(self, removed: Mapping[bytes, int]) -> list[bytes]:
@@ -208,7 +210,7 @@ class DiskTier:
         return list(removed)
 
     def _unlink(self, keys: Sequence[bytes]) -> bool:
-        """Parents go first, so whatever a crash leaves behind is an orphan to the next scan."""
+        """Remove files, parents first, so that the next scan finds orphans if this crashes."""
         try:
             for key in keys:
                 self._path(key).unlink(missing_ok=True)

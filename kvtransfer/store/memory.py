@@ -1,4 +1,4 @@
-"""The memory tier's books: which entry lies where, and who is using it. It touches no KV."""
+"""The memory tier's bookkeeping: where each entry lies, and who is using it. It touches no KV."""
 
 import threading
 from bisect import bisect_left
@@ -9,11 +9,17 @@ from kvtransfer.store.tier import PrefixTree, TierCounters, parent_of
 
 
 class Arena:
+    """Allocates entries of any sizes in one span of memory.
+
+    An entry starts at a multiple of its own size. So to each model the whole span is an ordinary
+    pool of blocks, which our transports serve like any other.
+    """
+
     def __init__(self, size: int) -> None:
         self._holes = [(0, size)]  # As (start, stop): sorted, and never touching.
 
-    def take(self, size: int) -> int | None:
-        """The offset of the first free block of that size."""
+    def allocate(self, size: int) -> int | None:
+        """Take the first free block of that size, and return its offset."""
         for index, (start, stop) in enumerate(self._holes):
             offset = -(-start // size) * size
             if offset + size <= stop:
@@ -22,7 +28,7 @@ class Arena:
                 return offset
         return None
 
-    def give(self, offset: int, size: int) -> None:
+    def free(self, offset: int, size: int) -> None:
         holes, start, stop = self._holes, offset, offset + size
         index = bisect_left(holes, (start, stop))
         if index < len(holes) and holes[index][0] == stop:
@@ -48,6 +54,8 @@ class Slot:
 
 
 class MemoryTier:
+    """Gives out slots, lists the entries in them, and evicts the least recently used."""
+
     def __init__(self, limit: int) -> None:
         self.stats = TierCounters(limit_bytes=limit)
         self._arena, self._tree = Arena(limit), PrefixTree[Slot]()
@@ -58,14 +66,14 @@ class MemoryTier:
             return len(self._tree.use(keys))
 
     def claim(self, keys: Sequence[bytes], size: int) -> tuple[list[Slot], int]:
-        """A slot for as many keys as fit, and how many hold their entry. Release them all."""
+        """Return a slot for each key that fits, and how many are hits. Release all the slots."""
         with self._lock:
             slots = self._tree.use(keys)
             for slot in slots:
                 slot.users += 1
             held = len(slots)
             while len(slots) < len(keys) and size * (len(slots) + 1) <= self.stats.limit_bytes:
-                if (offset := self._arena.take(size)) is not None:
+                if (offset := self._arena.allocate(size)) is not None:
                     slots.append(Slot(offset, size))
                     self.stats.bytes += size
                 elif not self._unlist(self._tree.evict(lambda _, slot: slot.users > 0).values()):
@@ -73,7 +81,7 @@ class MemoryTier:
             return slots, held
 
     def publish(self, keys: Sequence[bytes], slots: Sequence[Slot], first: int) -> None:
-        """The slots from `first` on are whole now. Of two copies of an entry, the first stays."""
+        """List the filled slots from `first` on. Of two copies of an entry, the first stays."""
         with self._lock:
             for index in range(first, len(slots)):
                 if self._tree.accepts(keys[index], parent_of(keys, index)):
@@ -94,7 +102,7 @@ class MemoryTier:
                 self._unlist(self._tree.remove(key).values())
 
     def _unlist(self, slots: Iterable[Slot]) -> bool:
-        """Returns whether there were any."""
+        """Mark slots that left the tree, and return whether there were any."""
         before, self.stats.entries = self.stats.entries, len(self._tree)
         for slot in slots:
             slot.listed = False
@@ -103,5 +111,5 @@ class MemoryTier:
 
     def _free_if_unused(self, slot: Slot) -> None:
         if not (slot.users or slot.listed):
-            self._arena.give(slot.offset, slot.size)
+            self._arena.free(slot.offset, slot.size)
             self.stats.bytes -= slot.size

@@ -16,21 +16,25 @@ from kvtransfer.layout.canonical import EntryFormat
 from kvtransfer.rpc.codec import layout_from_proto
 from kvtransfer.rpc.v1 import layout_pb2
 
-MOST_POOLS = 8
+MAX_POOLS = 8
 
-Open = Callable[[PagedCache, int], Connector]
-"""Makes a listening connector. Those open at once have different numbers below MOST_POOLS."""
+OpenConnector = Callable[[PagedCache, int], Connector]
+"""Makes a listening connector. Each open one has its own number, below MAX_POOLS."""
 
 
 @dataclass(frozen=True, eq=False)
 class EntryPool:
+    """One model's view of the store's memory, in which each block is one entry."""
+
     form: EntryFormat
     connector: Connector
     number: int
 
 
 class EntryPools:
-    def __init__(self, size: int, open_connector: Open) -> None:
+    """Owns the store's memory, and opens a pool for each canonical form that is asked for."""
+
+    def __init__(self, size: int, open_connector: OpenConnector) -> None:
         self._memory, self._file = allocate_bytes(size, "cpu", "lower --memory")
         self.bytes = self._memory.numpy().data
         self._open, self._pools = open_connector, OrderedDict[bytes, EntryPool]()
@@ -60,22 +64,22 @@ class EntryPools:
         size = form.entry_bytes
         if size > len(self._memory):
             raise OverloadedError(f"one entry takes {size:,} bytes; raise the store's --memory")
-        number = self._vacancy()
+        number = self._free_number()
         blocks = self._memory[: len(self._memory) // size * size].view(-1, size)
         cache = PagedCache(form.layout, [blocks])
         cache.file = self._file
         return EntryPool(form, self._open(cache, number), number)
 
-    def _vacancy(self) -> int:
-        """Entries outlive their pool, so closing an idle one loses nothing."""
-        if free := set(range(MOST_POOLS)) - {pool.number for pool in self._pools.values()}:
+    def _free_number(self) -> int:
+        """Return a number for a new pool. Closing an idle one is safe: its entries outlive it."""
+        if free := set(range(MAX_POOLS)) - {pool.number for pool in self._pools.values()}:
             return min(free)
         for form, pool in self._pools.items():
             if not (self._users[pool] or pool.connector.leases):
                 del self._pools[form], self._users[pool]
                 pool.connector.close()
                 return pool.number
-        raise OverloadedError(f"the store is busy with {MOST_POOLS} other models; retry")
+        raise OverloadedError(f"the store is busy with {MAX_POOLS} other models; retry")
 
     def close(self) -> None:
         with self._lock:

@@ -17,6 +17,8 @@ HEADER_BYTES = _HEADER.size
 
 
 class Header(NamedTuple):
+    """The start of a record. Its checksum covers both keys and the payload."""
+
     key: bytes
     parent: bytes
     size: int

@@ -22,26 +22,27 @@ from kvtransfer.store.pools import EntryPools
 from kvtransfer.store.tier import Tier, parent_of
 
 _LOADERS = 4
-"""Entries read at once, so that a device has a queue and checksums overlap with it."""
+"""How many entries are read at once. This keeps the disk busy while checksums are computed."""
 
 log = logging.getLogger(__name__)
 
 
 class Store:
+    """Puts, gets and deletes entries in memory and in the `tiers` below it, fastest first."""
+
     def __init__(self, pools: EntryPools, tiers: Sequence[Tier]) -> None:
-        """`tiers` are those below memory, fastest first."""
         self._pools, self._tiers, self._memory = pools, tiers, MemoryTier(len(pools.bytes))
         self._loaders = ThreadPoolExecutor(_LOADERS, "kvtransfer-load")
         # All start now: a load whose thread failed to start would run late, into a freed slot.
         started = threading.Barrier(_LOADERS, timeout=60)
         list(self._loaders.map(lambda _: started.wait(), range(_LOADERS)))
-        self._misses, self._deletes, self._counting = 0, 0, threading.Lock()
+        self._misses, self._deletes, self._lock = 0, 0, threading.Lock()
 
     def lookup(self, keys: Sequence[bytes]) -> int:
-        """How many entries can be had in a row."""
+        """Count the leading keys that some tier holds."""
         count = self._memory.count(keys)
         for tier in self._tiers:
-            count = tier.extend(keys, count)
+            count = tier.lookup(keys, count)
         return count
 
     def put(
@@ -51,7 +52,7 @@ class Store:
         ticket: Ticket,
         on_pull: Callable[[Pull], object],
     ) -> int:
-        """Returns how many of the prompt's tokens are stored. It may be fewer than were offered."""
+        """Pull and store what is missing. Return the tokens stored, which may be fewer than all."""
         with self._pools.use(form) as pool, ExitStack() as afterwards:
             # Even where nothing is pulled, a wrong ticket is the caller's mistake.
             ticket.check_matches(pool.form.layout.model, prompt.digest)
@@ -82,8 +83,9 @@ class Store:
         return len(slots) * ENTRY_TOKENS
 
     def get(self, form: bytes, prompt: Prompt, start: int) -> Ticket | None:
+        """Offer the longest stored prefix, or return None if it ends at or before `start`."""
         ticket = self._offer(form, prompt, start)
-        with self._counting:
+        with self._lock:
             self._misses += ticket is None
         return ticket
 
@@ -96,7 +98,7 @@ class Store:
             unless_offered.callback(self._memory.release, slots)
             loads = self._loaders.map(partial(self._load, keys, slots), range(held, len(slots)))
             found = slots[: held + [*loads, False].index(False)]
-            with self._counting:
+            with self._lock:
                 if len(found) > held and deletes == self._deletes:
                     self._memory.publish(keys, found, held)
             if len(found) * ENTRY_TOKENS <= start:
@@ -105,18 +107,18 @@ class Store:
             offer = pool.connector.offer(prefix, [slot.block for slot in found])
             leased = unless_offered.pop_all()
             offer.add_done_callback(lambda _: leased.close())
-        with self._counting:
+        with self._lock:
             self._memory.stats.hits += held
         return offer.ticket
 
     def delete(self, keys: Sequence[bytes]) -> None:
-        """Memory comes last, and no get that began before then may list what it loaded."""
+        """Delete from every tier, memory last. A get that began earlier lists nothing it loaded."""
         try:
             with ExitStack() as every_tier:  # One that fails does not keep the others from it.
                 for tier in self._tiers:
                     every_tier.callback(tier.delete, keys)
         finally:
-            with self._counting:
+            with self._lock:
                 self._deletes += 1
             self._memory.delete(keys)
 
@@ -129,7 +131,7 @@ class Store:
         return self._pools.bytes[slot.offset : slot.offset + slot.size]
 
     def _load(self, keys: Sequence[bytes], slots: Sequence[Slot], index: int) -> bool:
-        """It never raises, or its get would free slots that other loads still write to."""
+        """Read an entry into its slot. If this raised, its get would free slots still in use."""
         for tier in self._tiers:
             try:
                 found = tier.read(keys[index], parent_of(keys, index), self._payload(slots[index]))
@@ -137,12 +139,12 @@ class Store:
                 log.exception("could not read an entry from the %s", tier.name)
                 continue
             if found:
-                with self._counting:
+                with self._lock:
                     tier.stats.hits += 1
                 return True
         return False
 
     def _write(self, tier: Tier, keys: Sequence[bytes], slots: Sequence[Slot]) -> None:
-        for index in range(tier.extend(keys, 0), len(keys)):
+        for index in range(tier.lookup(keys, 0), len(keys)):
             if not tier.write(keys[index], parent_of(keys, index), self._payload(slots[index])):
                 break

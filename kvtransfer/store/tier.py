@@ -1,10 +1,15 @@
-"""The contract of a tier below memory."""
+"""What the tiers share: the contract of a tier, its counters, and its index of entries."""
 
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import Generic, Protocol, TypeVar
+
+ROOT = bytes(32)
+"""The parent of a prompt's first entry."""
+
+_Value = TypeVar("_Value")
 
 
 @dataclass
@@ -19,32 +24,27 @@ class TierCounters:
 
 
 class Tier(Protocol):
-    """Safe to share among threads. A failure is a miss, which it logs and counts.
+    """A place for entries below memory. Threads may share it.
 
-    No method writes to `payload` after it has returned.
+    A failure is a miss, which the tier logs and counts. No method writes to `payload` after it
+    has returned.
     """
 
     name: str
     stats: TierCounters
 
-    def extend(self, keys: Sequence[bytes], known: int) -> int:
-        """How many of the keys can be had in a row, given that faster tiers have `known`."""
+    def lookup(self, keys: Sequence[bytes], known: int) -> int:
+        """Count the leading keys that can be had, given that faster tiers have `known` of them."""
 
     def read(self, key: bytes, parent: bytes, payload: memoryview) -> bool:
-        """Whether `payload` now holds the entry, checked."""
+        """Read an entry into `payload`, and return whether it was there and intact."""
 
     def write(self, key: bytes, parent: bytes, payload: memoryview) -> bool: ...
 
     def delete(self, keys: Sequence[bytes]) -> None:
-        """Raises if they may still be there."""
+        """Delete the entries, or raise if they may still be there."""
 
     def close(self) -> None: ...
-
-
-ROOT = bytes(32)
-"""The parent of a prompt's first entry."""
-
-_Value = TypeVar("_Value")
 
 
 def parent_of(keys: Sequence[bytes], index: int) -> bytes:
@@ -59,6 +59,8 @@ class _Node(Generic[_Value]):
 
 
 class PrefixTree(Generic[_Value]):
+    """A tier's index. It holds an entry only with its parent, so no suffix is ever stranded."""
+
     def __init__(self) -> None:
         self._nodes = OrderedDict[bytes, _Node[_Value]]()  # The least recently used first.
 
@@ -69,9 +71,9 @@ class PrefixTree(Generic[_Value]):
         return key in self._nodes
 
     def use(self, keys: Sequence[bytes]) -> list[_Value]:
-        """The values of the longest prefix, which becomes the most recently used."""
+        """Return the values of the longest prefix, which becomes the most recently used."""
         found = list(takewhile(self._nodes.__contains__, keys))
-        for key in reversed(found):  # Leaves first, so that the search for a victim is short.
+        for key in reversed(found):  # Leaves go first, so that `evict` finds one quickly.
             self._nodes.move_to_end(key)
         return [self._nodes[key].value for key in found]
 
@@ -85,21 +87,21 @@ class PrefixTree(Generic[_Value]):
             self._nodes[parent].children.add(key)
 
     def remove(self, key: bytes) -> dict[bytes, _Value]:
-        """Removes all that continues it too. Returns them, each after its parent."""
+        """Remove an entry and all that continue it. Return them, each after its parent."""
         if key not in self._nodes:
             return {}
         if (parent := self._nodes[key].parent) != ROOT:
             self._nodes[parent].children.remove(key)
-        removed, doomed = {}, [key]
-        for each in doomed:
+        removed, queue = {}, [key]
+        for each in queue:
             node = self._nodes.pop(each)
             removed[each] = node.value
-            doomed += node.children
+            queue += node.children
         return removed
 
-    def evict(self, spare: Callable[[bytes, _Value], bool]) -> dict[bytes, _Value]:
-        """Remove the least recently used leaf that is not to be spared, if there is one."""
+    def evict(self, keep: Callable[[bytes, _Value], bool]) -> dict[bytes, _Value]:
+        """Remove the least recently used leaf that `keep` does not protect, if there is one."""
         for key, node in self._nodes.items():
-            if not node.children and not spare(key, node.value):
+            if not node.children and not keep(key, node.value):
                 return self.remove(key)
         return {}

@@ -31,6 +31,7 @@ def resolved(llama, tmp_path):
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor is 0.5"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantisation is awq.*vLLM"),
         ({"rope_scaling": "yarn"}, "malformed"),
+        ({"rope_parameters": {"rope_type": "yarn", "beta_fast": -1}}, "malformed"),
         ({"hidden_act": "gelu"}, "activation is gelu"),
         ({"model_type": "deepseek_v2"}, "lacks 'q_lora_rank'"),
     ],

@@ -64,7 +64,7 @@ def test_the_forms_that_a_store_is_sent(fuzz):
             return "opened"
 
     pools = EntryPools(1 << 20, open_connector)
-    pools._vacancy = lambda: pools._pools.clear() or 0
+    pools._free_number = lambda: pools._pools.clear() or 0
     assert fuzz(case, 300) >= {"opened", "layout", "invalid_request"}
 
 

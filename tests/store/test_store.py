@@ -22,7 +22,7 @@ from kvtransfer import (
     Ticket,
     errors,
 )
-from kvtransfer.store.pools import MOST_POOLS
+from kvtransfer.store.pools import MAX_POOLS
 from tests.cells import Rank, Truth, gqa, mla, rank_layouts
 from tests.ranks import write
 from tests.store.stores import ENTRY_BYTES, LAYOUT, User, store, tokens
@@ -202,7 +202,7 @@ def test_a_dead_ticket_evicts_nothing():
 
 def test_models_of_any_sizes_share_the_memory():
     with store(entries=40) as first:
-        layouts = [KVLayout.from_parts(f"m{n}", gqa(channels=3 + n)) for n in range(MOST_POOLS + 2)]
+        layouts = [KVLayout.from_parts(f"m{n}", gqa(channels=3 + n)) for n in range(MAX_POOLS + 2)]
         users = [User(first.stack, first.address, layout) for layout in layouts]
         assert [user.put(tokens(512, n)) for n, user in enumerate(users)] == [512] * len(users)
         assert [user.get(tokens(512, n)) for n, user in enumerate(users)] == [512] * len(users)

@@ -23,6 +23,8 @@ def samples(sampling: Sampling, n: int) -> list[Sampling]:
 
 @dataclass(frozen=True)
 class Limits:
+    """What a request must fit: the vocabulary and the longest context."""
+
     vocab_size: int
     max_model_len: int
     eos_tokens: tuple[int, ...]
@@ -41,7 +43,7 @@ class Limits:
         self._check_ids("the prompt", tokens)
 
     def complete(self, tokens: Sequence[int], sampling: Sampling) -> Sampling:
-        """The sampling with its max_tokens and seed, and with EOS among its stop tokens."""
+        """Return the sampling with its max_tokens and seed, and with EOS among its stop tokens."""
         room = self.max_model_len - len(tokens)
         max_tokens = sampling.max_tokens or max(room, sampling.min_tokens, 1)
         self.check_prompt(tokens, max_tokens)

@@ -1,4 +1,4 @@
-"""Runs one step on the device: spans in, KV written, tokens and logprobs out."""
+"""Runs one step on the device: it writes the spans' KV, and returns tokens and logprobs."""
 
 import gc
 from collections.abc import Callable, Sequence
@@ -16,20 +16,25 @@ from kvtransfer_services.engine.models.decoder import Decoder
 from kvtransfer_services.engine.request import Request, Span
 from kvtransfer_services.engine.sampling import sample, score
 
-_MOST_ROWS = 256
+_MAX_GRAPH_ROWS = 256
+# A row of logits is as wide as the vocabulary, so no more than this many exist at once.
+_LOGIT_ROWS = 256
 
 
 def can_capture(model: Decoder) -> bool:
     weight = model.embed_tokens.weight
-    if not weight.is_cuda or model.config.mixture is None:
+    if not weight.is_cuda or model.config.moe is None:
         return weight.is_cuda
-    # Elsewhere torch's grouped matmul reads the groups' sizes on the host.
+    # On other GPUs and dtypes, torch's grouped matmul reads the groups' sizes on the host.
     generation, _ = torch.cuda.get_device_capability(weight.device)
     return weight.dtype == torch.bfloat16 and generation in (9, 10)
 
 
 class DecodeGraphs:
-    """Capturing writes to block 0, so create them while the pool holds nothing."""
+    """CUDA graphs of the decode step, whose small kernels take longer to launch than to run.
+
+    Capturing writes to block 0, so create them while the pool holds nothing.
+    """
 
     def __init__(
         self,
@@ -38,7 +43,7 @@ class DecodeGraphs:
         max_num_seqs: int,
         blocks: int,
     ) -> None:
-        self._batch_of, self._rows = batch_of, min(max_num_seqs, _MOST_ROWS)
+        self._batch_of, self._rows = batch_of, min(max_num_seqs, _MAX_GRAPH_ROWS)
         self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, Batch, Tensor]] = {}
         blank = Span(Request([0], Sampling(), blocks=[0] * blocks), 0, 1)
         gc.collect()  # CUDA forbids freeing an old graph while a new one is being captured.
@@ -51,12 +56,12 @@ class DecodeGraphs:
                 self._graphs[rows] = graph, batch, model.forward(batch)
 
     def covers(self, spans: Sequence[Span]) -> bool:
-        """An offered span announces each layer from Python, which a graph would leave out."""
+        """Whether a graph can run these spans. It cannot announce the layers of an offered one."""
         plain = all(len(span) == 1 and not span.request.on_layer for span in spans)
         return plain and len(spans) <= self._rows
 
     def forward(self, spans: Sequence[Span]) -> Tensor:
-        """The hidden states, valid until the next call."""
+        """Return the hidden states, which are valid until the next call."""
         rows = self._padded(len(spans))
         graph, captured, hidden = self._graphs[rows]
         # Padding repeats the last span, and so writes the same KV to the same slot.
@@ -71,13 +76,9 @@ class DecodeGraphs:
         return min(1 << (rows - 1).bit_length(), -(-rows // 16) * 16, self._rows)
 
 
-# A row of logits is as wide as the vocabulary, so no more than this many exist at once.
-_LOGIT_ROWS = 256
-
-
 @dataclass
 class Output:
-    """What a span gave, besides its KV."""
+    """The result of one span, besides its KV."""
 
     scores: list[Logprobs] = field(default_factory=list)
     token: int | None = None
@@ -85,6 +86,8 @@ class Output:
 
 
 class ModelRunner:
+    """Runs the model over the KV pool, through a CUDA graph where one covers the step."""
+
     @torch.inference_mode()
     def __init__(
         self, model: Decoder, cache: PagedCache, max_num_seqs: int, max_model_len: int
@@ -103,15 +106,15 @@ class ModelRunner:
 
     @torch.inference_mode()
     def forward(self, spans: Sequence[Span]) -> Tensor:
-        """Write the spans' KV, and give their hidden states, end to end."""
+        """Write the spans' KV, and return their hidden states, end to end."""
         if self.graphs and self.graphs.covers(spans):
             return self.graphs.forward(spans)
         return self.model.forward(self._batch_of(spans))
 
     @torch.inference_mode()
     def step(self, spans: Sequence[Span]) -> dict[Request, Output]:
-        """It advances no request, so a step that failed can be run again."""
-        spans = sorted(spans, key=lambda span: (len(span), -span.stop))  # As Batch groups best.
+        """Compute the spans and sample. No request advances, so a failed step can be run again."""
+        spans = sorted(spans, key=lambda span: (len(span), -span.stop))  # Batch groups these best.
         hidden = self.forward(spans)
         ends = list(zip(spans, accumulate(map(len, spans)), strict=True))
         rows = {
@@ -125,7 +128,7 @@ class ModelRunner:
         outputs = {span.request: Output(self._score(span, hidden, end)) for span, end in ends}
         for first in range(0, len(rows), _LOGIT_ROWS):
             requests = list(rows)[first : first + _LOGIT_ROWS]
-            _choose(self._logits(hidden[[rows[each] for each in requests]]), requests, outputs)
+            _sample_into(self._logits(hidden[[rows[each] for each in requests]]), requests, outputs)
         return outputs
 
     @torch.inference_mode()
@@ -137,7 +140,7 @@ class ModelRunner:
         return _check_finite(self.model.logits(hidden))
 
     def _score(self, span: Span, hidden: Tensor, end: int) -> list[Logprobs]:
-        """The span's rows of `hidden` are those just before `end`."""
+        """Return a span's prompt logprobs. Its rows of `hidden` are those just before `end`."""
         request, scores = span.request, []
         for first in span.scored[::_LOGIT_ROWS]:
             tokens = request.tokens[first + 1 : min(first + _LOGIT_ROWS, span.scored.stop) + 1]
@@ -146,7 +149,9 @@ class ModelRunner:
         return scores
 
 
-def _choose(logits: Tensor, requests: Sequence[Request], outputs: dict[Request, Output]) -> None:
+def _sample_into(
+    logits: Tensor, requests: Sequence[Request], outputs: dict[Request, Output]
+) -> None:
     tokens, asked = sample(logits, requests), {}
     for row, request in enumerate(requests):
         outputs.setdefault(request, Output()).token = tokens[row]

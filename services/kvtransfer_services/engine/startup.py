@@ -1,9 +1,13 @@
-"""From resolved settings to a loaded model, its KV pool, and the limits of a request."""
+"""Starts the engine: `resolve` completes and checks its settings, and `load` loads the model.
+
+A setting that the user left open gets a default. One that the user set is kept, or refused by its
+flag's name, before any weights are downloaded.
+"""
 
 import ctypes
 import logging
 from collections.abc import Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, replace
 
 import torch
@@ -20,36 +24,23 @@ from kvtransfer_services.engine.limits import Limits
 from kvtransfer_services.engine.models import weights
 from kvtransfer_services.engine.models.config import ModelConfig
 from kvtransfer_services.engine.models.decoder import Decoder
-from kvtransfer_services.engine.models.weights import weight_bytes
 from kvtransfer_services.engine.runner import ModelRunner
 from kvtransfer_services.engine.settings import EngineSettings
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-
-
-def free_bytes(device: torch.device) -> int:
-    if device.type == "cuda":
-        free, _ = torch.cuda.mem_get_info(device)
-        return free
-    return host.free_memory()
-
-
-def keep_freed_memory() -> None:
-    """Or glibc gives back each layer's activations, and page faults take a tenth of a prefill."""
-    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
-        mallopt(_M_TRIM_THRESHOLD, 256 << 20)
-
-
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 _GIB = 1 << 30
-# A quarter of what the weights leave, so that a second worker fits on the same device.
+# The pool takes a quarter of what the weights leave, so that a second worker fits on the device.
 _POOL_SHARE = 4
 _CPU_POOL_BYTES = _GIB
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class ResolvedSettings:
+    """The engine's settings, with every default filled in."""
+
     checkpoint: Checkpoint
     model: ModelConfig
     device: torch.device
@@ -57,9 +48,9 @@ class ResolvedSettings:
     layout: KVLayout
     num_blocks: int
     max_model_len: int
-    """Never more than the pool holds, so a request within it always fits."""
+    """The longest request. It is never more than the pool holds, so such a request always fits."""
     stamps: Mapping[str, Stamp] | None
-    """Of the weight files that were hashed, which must be the ones that are loaded."""
+    """The stamps of the weight files that were hashed. The same files must be loaded."""
 
 
 def resolve(settings: EngineSettings) -> ResolvedSettings:
@@ -76,8 +67,8 @@ def resolve(settings: EngineSettings) -> ResolvedSettings:
             f"--max-model-len is {wanted_len}, but the model has {model.max_positions} positions; "
             "lower it"
         )
-    weights = weight_bytes(Decoder(model), _DTYPES[dtype])
-    blocks = _num_blocks(settings, wanted_len, layout.bytes_per_block, weights, device)
+    weight_bytes = sum(map(torch.numel, Decoder(model).parameters())) * _DTYPES[dtype].itemsize
+    blocks = _num_blocks(settings, wanted_len, layout.bytes_per_block, weight_bytes, device)
     capacity = blocks * settings.block_size
     if (settings.max_model_len or 0) > capacity:
         raise ConfigError(
@@ -103,7 +94,7 @@ def resolve(settings: EngineSettings) -> ResolvedSettings:
 def _fingerprint(
     settings: EngineSettings, checkpoint: Checkpoint, model: ModelConfig, device: torch.device
 ) -> str:
-    """The checkpoint's, and a tag for each setting that changes the KV."""
+    """Return the checkpoint's fingerprint, with a tag for each setting that changes the KV."""
     name = checkpoint.fingerprint
     if settings.load_format == "dummy":
         name += f"+dummy-{device.type}"
@@ -128,11 +119,9 @@ def _dtype(name: str, device: torch.device, checkpoint: Checkpoint) -> str:
     if name == "auto":
         # Many CPUs emulate 16-bit floats, and two workers' defaults must agree whatever theirs do.
         name = "float32" if device.type == "cpu" else checkpoint.dtype
-    try:
+    with suppress(LayoutError):
         if dtype_name(name) in _DTYPES:
             return dtype_name(name)
-    except LayoutError:
-        pass
     raise ConfigError(f"--dtype is {name}; choose from {', '.join(_DTYPES)}")
 
 
@@ -155,11 +144,19 @@ def _num_blocks(
     return blocks
 
 
-log = logging.getLogger(__name__)
+def free_bytes(device: torch.device) -> int:
+    return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else host.free_memory()
+
+
+def keep_freed_memory() -> None:
+    """Stop glibc returning each layer's activations. The page faults cost a tenth of a prefill."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 256 << 20)
 
 
 def on_device(device: torch.device) -> AbstractContextManager[object]:
-    """Triton and CUDA graphs launch on the thread's current device, wherever the tensors are."""
+    """Make this the thread's current device. Triton and CUDA graphs always launch on that one."""
     return torch.cuda.device(device if device.type == "cuda" else -1)
 
 
@@ -175,6 +172,7 @@ def limits_of(settings: EngineSettings, resolved: ResolvedSettings) -> Limits:
 
 
 def load(settings: EngineSettings, resolved: ResolvedSettings) -> tuple[ModelRunner, PagedCache]:
+    """Load the weights, and allocate the KV pool."""
     model, device, blocks = Decoder(resolved.model), resolved.device, resolved.num_blocks
     try:
         if settings.load_format == "dummy":

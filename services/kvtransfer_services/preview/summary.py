@@ -1,4 +1,4 @@
-"""A deployment's shape in one word, such as `tp=8,dcp=8,block=64`."""
+"""Reads a deployment's shape, and sums up from the real plans which rank reads what from whom."""
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -18,11 +18,11 @@ _DEFAULTS = {
     "order": "nhd",
     "dtype": "auto",
 }
-_MOST_RANKS = 1024
+_MAX_RANKS = 1024
 
 
 def layouts_of(checkpoint: Checkpoint, spec: str, flag: str) -> list[KVLayout]:
-    """The layout of each rank. `pp` is a number of stages, or their layers, as in `pp=20+21+20`."""
+    """Return each rank's layout for a `spec` such as `tp=8,dcp=8,block=64` or `pp=20+21+20`."""
     try:
         values = _DEFAULTS | _pairs(spec)
         tp, dcp, interleave, block = (
@@ -32,8 +32,8 @@ def layouts_of(checkpoint: Checkpoint, spec: str, flag: str) -> list[KVLayout]:
         sharding = Sharding(
             tp=tp, pp=stages if len(stages) > 1 else stages[0], dcp=dcp, interleave=interleave
         )
-        if sharding.ranks > _MOST_RANKS:
-            raise ConfigError(f"it has {sharding.ranks} ranks, and the limit is {_MOST_RANKS}")
+        if sharding.ranks > _MAX_RANKS:
+            raise ConfigError(f"it has {sharding.ranks} ranks, and the limit is {_MAX_RANKS}")
         return [
             KVLayout.from_model(
                 checkpoint,
@@ -79,9 +79,9 @@ class RankRead:
     heads: list[int]
     tokens: int
     bytes: int
-    """As the destination stores them."""
+    """The size at the destination."""
     bytes_read: int
-    """As the source stores them, which is what crosses the link."""
+    """The size at the source, which is what crosses the link."""
 
 
 def summarise(
@@ -109,7 +109,7 @@ def _sum_up(destination: int, source: int, moves: list[Move]) -> RankRead:
 
 
 def traffic(reads: Sequence[RankRead], side: str) -> Counter[int]:
-    """Bytes on the link of each "source" rank, or of each "destination" rank."""
+    """Return the bytes on the link of each "source" rank, or of each "destination" rank."""
     total = Counter[int]()
     for read in reads:
         total[getattr(read, side)] += read.bytes_read
@@ -117,6 +117,6 @@ def traffic(reads: Sequence[RankRead], side: str) -> Counter[int]:
 
 
 def seconds(reads: Sequence[RankRead], gbit_per_s: float) -> float:
-    """With a link for each rank, the busiest one sets the time."""
+    """Return the transfer's time. Each rank has a link of its own, so the busiest one sets it."""
     loads = [*traffic(reads, "source").values(), *traffic(reads, "destination").values()]
     return max(loads, default=0) * 8 / (gbit_per_s * 1e9)

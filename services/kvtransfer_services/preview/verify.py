@@ -1,4 +1,4 @@
-"""Run a plan on real tensors, and compare with a reference that knows nothing of plans.
+"""Runs a plan on real tensors, and compares with a reference that knows nothing of plans.
 
 The reference makes one dense array of each plane for the whole model, and puts every token where
 the address formula says. Pools start out poisoned, so a stray write shows as well as a missed one.
@@ -21,31 +21,34 @@ from kvtransfer.plan.encodings import values
 from kvtransfer.transport import Sink
 
 _POISON = 0xA5
-Truth = dict[tuple[int, str], Tensor]
-"""By plane: [tokens, all heads, values], in numbers that every encoding holds exactly."""
+Reference = dict[tuple[int, str], Tensor]
+"""The KV by plane: [tokens, all heads, values], in numbers that every encoding holds exactly."""
 
 
 @dataclass(frozen=True)
-class _Rank:
+class _RankPool:
+    """One rank's pool and block tables."""
+
     cache: PagedCache
     tables: list[Ints]
 
     @classmethod
-    def poisoned(cls, layout: KVLayout, tables: list[Ints]) -> "_Rank":
+    def poisoned(cls, layout: KVLayout, tables: list[Ints]) -> "_RankPool":
         blocks = 1 + max(len(table) for table in tables)
         pages = [planes[0].strides.block for planes in layout.tensors.values()]
         pools = [torch.full((blocks, page), _POISON, dtype=torch.uint8) for page in pages]
         return cls(PagedCache(layout, pools), tables)
 
-    def write(self, truth: Truth, query: int) -> "_Rank":
+    def write(self, reference: Reference, query: int) -> "_RankPool":
+        """Write the reference's tokens that this rank holds and that position `query` sees."""
         for plane in self.cache.layout.planes:
             group = self.cache.layout.groups[plane.group]
             run, ranks, size = group.interleave, group.ranks, group.block_size
-            token = torch.arange(len(truth[plane.key]))
+            token = torch.arange(len(reference[plane.key]))
             token = token[token // run % ranks == group.rank]
             token = token[token > query - (group.window or query + 1)]
             row = token // (run * ranks) * run + token % run
-            cells = truth[plane.key][token, plane.heads.start : plane.heads.stop]
+            cells = reference[plane.key][token, plane.heads.start : plane.heads.stop]
             pool = self.cache.tensors[plane.tensor].as_strided(
                 (self.cache.blocks, size, len(plane.heads), plane.channels, plane.itemsize),
                 (*plane.strides, 1),
@@ -64,18 +67,18 @@ def _encode(cells: Tensor, dtype: str) -> Tensor:
     return torch.cat([latent, scales, rope], -1)
 
 
-def _truth(planes: list[Plane], tokens: int) -> Truth:
-    truth: Truth = {}
+def _random_reference(planes: list[Plane], tokens: int) -> Reference:
+    reference: Reference = {}
     for plane in sorted(planes, key=lambda plane: -plane.heads.stop):
-        if plane.key not in truth:
+        if plane.key not in reference:
             shape = tokens, plane.heads.stop, values(plane)
-            truth[plane.key] = torch.randint(0, 9, shape, dtype=torch.int16)
+            reference[plane.key] = torch.randint(0, 9, shape, dtype=torch.int16)
             if any(other.dtype == "fp8_ds_mla" for other in planes if other.key == plane.key):
-                truth[plane.key][..., :512:128] = 448  # fp8's largest, so that each scale is 1.
-    return truth
+                reference[plane.key][..., :512:128] = 448  # fp8's largest, so that each scale is 1.
+    return reference
 
 
-def _only(layouts: Sequence[KVLayout], layers: range) -> Iterator[KVLayout]:
+def _with_layers(layouts: Sequence[KVLayout], layers: range) -> Iterator[KVLayout]:
     for layout in layouts:
         if planes := [plane for plane in layout.planes if plane.layer in layers]:
             numbers = sorted({plane.tensor for plane in planes})
@@ -84,8 +87,8 @@ def _only(layouts: Sequence[KVLayout], layers: range) -> Iterator[KVLayout]:
             )
 
 
-def _slices(layouts: Sequence[KVLayout]) -> list[range]:
-    """A layer at a time, to bound the memory, unless layers share a tensor."""
+def _layer_groups(layouts: Sequence[KVLayout]) -> list[range]:
+    """Return each layer by itself, to bound the memory, unless layers share a tensor."""
     count = 1 + max(plane.layer for layout in layouts for plane in layout.planes)
     tensors = [planes for layout in layouts for planes in layout.tensors.values()]
     if any(planes[0].layer != planes[-1].layer for planes in tensors):
@@ -98,8 +101,14 @@ def verify(
 ) -> bool:
     kernel = kernel_for(torch.device("cpu"))
     return all(
-        _verify(kernel, [*_only(sources, part)], [*_only(destinations, part)], tokens, allow_lossy)
-        for part in _slices([*sources, *destinations])
+        _verify(
+            kernel,
+            [*_with_layers(sources, part)],
+            [*_with_layers(destinations, part)],
+            tokens,
+            allow_lossy,
+        )
+        for part in _layer_groups([*sources, *destinations])
     )
 
 
@@ -111,16 +120,18 @@ def _verify(
         return [np.random.permutation(count + 1)[:count] for count in counts]
 
     _check_memory([*sources, *[destinations[0]] * 4], tokens)
-    truth = _truth([plane for at in (*sources, *destinations) for plane in at.planes], tokens)
-    filled = [_Rank.poisoned(at, tables(at)).write(truth, tokens - 1) for at in sources]
+    reference = _random_reference(
+        [plane for at in (*sources, *destinations) for plane in at.planes], tokens
+    )
+    filled = [_RankPool.poisoned(at, tables(at)).write(reference, tokens - 1) for at in sources]
     for layout in destinations:
-        ours = _Rank.poisoned(layout, tables(layout))
+        ours = _RankPool.poisoned(layout, tables(layout))
         sink = Sink(ours.cache, kernel, ours.tables, nullcontext, lambda: None, lambda _: None)
         moves = Planner(sources, layout, allow_lossy=lossy).plan(0, tokens)
         for rank, theirs in enumerate(filled):
             joiner = Joiner(theirs.cache.addresses, ours.cache.addresses)
             sink.read([move for move in moves if move.source == rank], joiner, theirs.tables)
-        expected = _Rank.poisoned(layout, ours.tables).write(truth, tokens)
+        expected = _RankPool.poisoned(layout, ours.tables).write(reference, tokens)
         pairs = zip(ours.cache.tensors, expected.cache.tensors, strict=True)
         if not all(np.array_equal(got.numpy(), wanted.numpy()) for got, wanted in pairs):
             return False

@@ -29,11 +29,12 @@ log = logging.getLogger(__name__)
 
 
 class StoreService:
+    """Answers the store's gRPC calls, and collects its metrics for Prometheus."""
+
     def __init__(self, store: Store) -> None:
         self._store, self._pulls = store, Pulls()
 
     def collect(self) -> Iterator[Metric]:
-        """For Prometheus."""
         stats = self._store.stats()
         for kind, name, meaning in _TIER_METRICS:
             values = {tier: getattr(each, name) for tier, each in stats.tiers.items()}
@@ -54,12 +55,12 @@ class StoreService:
     def Put(self, request: pb.PutRequest, context: grpc.ServicerContext) -> pb.PutReply:
         prompt, ticket = prompt_from_proto(request.prompt), Ticket.from_proto(request.ticket)
 
-        def watch(pull: Pull) -> None:
+        def on_pull(pull: Pull) -> None:
             pull.add_done_callback(self._count)
             if not context.add_callback(pull.cancel):
                 pull.cancel()
 
-        stored = self._store.put(request.form, prompt, ticket, watch)
+        stored = self._store.put(request.form, prompt, ticket, on_pull)
         log.debug("put of %d tokens: %d are stored", len(prompt), stored)
         return pb.PutReply(tokens=stored)
 

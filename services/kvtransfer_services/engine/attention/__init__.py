@@ -1,4 +1,4 @@
-"""The one attention path: write the new tokens' KV to their pages, then attend to the pages.
+"""Paged attention: a layer writes its new tokens' KV to the pool, and then attends to the pool.
 
 Nothing here knows whether a prefix came from an earlier chunk, a decode step, the prefix cache or
 another worker. That is why those features cannot disagree.

@@ -1,4 +1,4 @@
-"""The spans of one step as tensors: their tokens, their positions and their places in the pool."""
+"""The inputs of attention: a step's spans as tensors, and which tokens each one attends to."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,10 +11,16 @@ from torch import Tensor
 
 from kvtransfer_services.engine.request import Span
 
+# On a CPU, a segment of decode tokens has at most this much context, padding included.
+_SEGMENT_TOKENS = 1 << 16
+
+Planes = Mapping[tuple[int, str], Tensor]
+"""The pool by (layer, part), each as [slots, heads, channels]."""
+
 
 @dataclass(frozen=True)
 class Sparsity:
-    """Phi-3-small's: the `local` latest blocks of tokens, and every `stride`-th one before."""
+    """Phi-3-small's sparsity: the `local` latest blocks, and every `stride`-th one before them."""
 
     block: int
     local: int
@@ -25,22 +31,24 @@ class Sparsity:
 
 @dataclass(frozen=True)
 class Pattern:
+    """Says which earlier tokens a token attends to, from their positions alone."""
+
     window: int | None = None
     """A token attends to this many tokens, itself included."""
     sparsity: Sparsity | None = None
 
     def first(self, query: int) -> int:
-        """No head looks further back than this position."""
+        """Return the earliest position that any head sees."""
         return max(query - self.window + 1, 0) if self.window else 0
 
     def first_dense(self, query: int) -> int:
-        """From this position on, every head sees every token."""
+        """Return the position from which every head sees every token."""
         if (sparse := self.sparsity) is None:
             return self.first(query)
         return max((query // sparse.block - sparse.local + 1) * sparse.block, self.first(query))
 
     def sees(self, queries: Tensor, keys: Tensor, heads: int) -> Tensor:
-        """[requests, heads or 1, queries, keys], from positions [requests, queries] and [keys]."""
+        """Return a mask [requests, heads or 1, queries, keys], from the positions of both."""
         queries = queries[:, None, :, None]
         seen = keys <= queries
         if self.window:
@@ -51,13 +59,6 @@ class Pattern:
             near = blocks > queries // sparse.block - sparse.local
             seen = seen & (near | ((blocks + shifts + 1) % sparse.stride == 0))
         return seen
-
-
-# Bounds the context, padding included, of a segment of decode tokens on a CPU.
-_SEGMENT_TOKENS = 1 << 16
-
-Planes = Mapping[tuple[int, str], Tensor]
-"""The pool by (layer, part), each as [slots, heads, channels]."""
 
 
 @dataclass(frozen=True)
@@ -76,12 +77,12 @@ class Segment:
 
     @property
     def single(self) -> bool:
-        """Each request has one query."""
+        """Whether each request has one query."""
         return self.positions.shape[1] == 1
 
     @cached_property
     def slots(self) -> Tensor:
-        """[requests, stop]: where each request's tokens lie in the pool."""
+        """The slots of each request's tokens in the pool, as [requests, stop]."""
         # Padding repeats the request's own last token. Masking alone would not do: any other slot
         # may hold NaN, and a weight of zero does not cancel that.
         context = torch.arange(self.stop, device=self.tables.device)
@@ -109,7 +110,7 @@ class Batch:
             self.segments.append(self._segment(members, rows))
 
     def narrowed(self) -> "Batch":
-        """The batch of just the `wanted_rows`: those whose logits are needed."""
+        """Return a batch of just the `wanted_rows`, which are those whose logits are needed."""
         return Batch([span for span in self._wanted if span], self._planes, self._block_size)
 
     def plane(self, layer: int, part: str) -> Tensor:
@@ -121,7 +122,7 @@ class Batch:
             self._planes[layer, part].index_copy_(0, self._slots, values)
 
     def announce(self, layer: int) -> None:
-        """All of this layer's KV is written."""
+        """Tell the offered requests that all of this layer's KV is written."""
         for span in self._offered:
             if span.request.on_layer and span.request.layers_announced <= layer:
                 span.request.layers_announced = layer + 1
@@ -145,7 +146,7 @@ class Batch:
 
 
 def _segments(spans: Sequence[Span], padded: bool) -> Iterator[list[Span]]:
-    """Group neighbouring single tokens. Longest first, they waste under half on any padding."""
+    """Group neighbouring single tokens. If the longest come first, padding wastes under half."""
     members = [spans[0]]
     for span in spans[1:]:
         longest = members[0].stop

@@ -18,8 +18,8 @@ from torch import Tensor
 from kvtransfer_services.engine.attention.batch import Pattern, Segment, Sparsity
 
 _HEAD_TILE = tl.constexpr(16)
-_MOST_SPLITS = tl.constexpr(32)
-_HIDDEN = tl.constexpr(-1e30)
+_MAX_SPLITS = tl.constexpr(32)
+_MASKED = tl.constexpr(-1e30)
 _PROGRAMS_PER_PROCESSOR = 2
 _LAUNCH = {"num_warps": 4, "num_stages": 3}
 
@@ -28,7 +28,7 @@ _LAUNCH = {"num_warps": 4, "num_stages": 3}
 def _load(
     rows: tl.tensor, valid: tl.tensor, COUNT: tl.constexpr, PADDED: tl.constexpr
 ) -> tl.tensor:
-    """COUNT channels from each row's pointer. The rest are 0, whatever the memory holds."""
+    """Load COUNT channels from each row's pointer. The rest are 0, whatever the memory holds."""
     channels = tl.arange(0, PADDED)[None, :]
     return tl.load(rows[:, None] + channels, mask=valid[:, None] & (channels < COUNT), other=0.0)
 
@@ -58,7 +58,7 @@ def _attend_split(
     BLOCK: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    """A key is MAIN channels and then TAIL. With a tail (MLA), the main ones are also the value."""
+    """Attend to one split. A key is MAIN and then TAIL channels; in MLA, MAIN is also the value."""
     request, split, splits = tl.program_id(2), tl.program_id(1), tl.num_programs(1)
     kv_head = tl.program_id(0) % KV_HEADS
     members = tl.program_id(0) // KV_HEADS * _HEAD_TILE + tl.arange(0, _HEAD_TILE)
@@ -73,7 +73,7 @@ def _attend_split(
     share = tl.cdiv(position + 1 - first, splits * TILE) * TILE
     first += split * share
     stop = tl.minimum(first + share, position + 1)
-    best, total = tl.full([_HEAD_TILE], _HIDDEN, tl.float32), tl.zeros([_HEAD_TILE], tl.float32)
+    best, total = tl.full([_HEAD_TILE], _MASKED, tl.float32), tl.zeros([_HEAD_TILE], tl.float32)
     mixed = tl.zeros([_HEAD_TILE, MAIN_PADDED], tl.float32)
     # Blocks are looked up a tile ahead, which leaves all of Triton's pipeline stages to the KV.
     table, tile = tables + request * table_width, tl.arange(0, TILE)
@@ -95,7 +95,7 @@ def _attend_split(
             coarse = tokens[None, :] // SPARSE_BLOCK
             distant = (coarse + heads[:, None] * HEAD_STEP + 1) % STRIDE == 0
             seen = seen & (distant | (coarse > position // SPARSE_BLOCK - LOCAL))
-        scores = tl.where(seen, scores * scale, _HIDDEN)
+        scores = tl.where(seen, scores * scale, _MASKED)
         previous, best = best, tl.maximum(best, tl.max(scores, 1))
         weights, fade = tl.exp2(scores - best[:, None]), tl.exp2(previous - best)
         total = total * fade + tl.sum(weights, 1)
@@ -117,8 +117,8 @@ def _merge(
     MAIN: tl.constexpr,
     PADDED: tl.constexpr,
 ) -> None:
-    row, split, channels = tl.program_id(0), tl.arange(0, _MOST_SPLITS), tl.arange(0, PADDED)
-    log_sum = tl.load(log_sums + row * splits + split, mask=split < splits, other=_HIDDEN)
+    row, split, channels = tl.program_id(0), tl.arange(0, _MAX_SPLITS), tl.arange(0, PADDED)
+    log_sum = tl.load(log_sums + row * splits + split, mask=split < splits, other=_MASKED)
     weights = tl.exp2(log_sum - tl.max(log_sum))
     part = _load(parts + (row * splits + split) * PADDED, split < splits, PADDED, PADDED)
     mixed = tl.sum(part * weights[:, None], 0) / tl.sum(weights)
@@ -156,9 +156,9 @@ def attend_paged(
 
 
 def _sizes(programs: int, token_bytes: int, device: torch.device) -> tuple[int, int]:
-    """Enough splits to fill the device, and the largest tile of tokens that lets them share it."""
+    """Return enough splits to fill the device, and the largest tile that lets them share it."""
     chip: Any = torch.cuda.get_device_properties(device)
     splits = _PROGRAMS_PER_PROCESSOR * chip.multi_processor_count // programs
     # A program keeps two tiles in shared memory, and its queries in less than half of another.
     room = chip.shared_memory_per_block_optin / (2.5 * _PROGRAMS_PER_PROCESSOR * token_bytes)
-    return min(max(splits, 1), _MOST_SPLITS.value), next((n for n in (64, 32) if n <= room), 16)
+    return min(max(splits, 1), _MAX_SPLITS.value), next((n for n in (64, 32) if n <= room), 16)

@@ -1,4 +1,4 @@
-"""Attention over a context of any length, in a workspace of one size.
+"""Attention over a context of any length, in a workspace of a fixed size.
 
 The context is read from its pages a piece at a time. Each piece gives an output and the log of its
 softmax's denominator, and those two are enough to merge it exactly with the pieces before it.
@@ -13,9 +13,14 @@ from torch.nn import functional
 from kvtransfer_services.engine.attention.batch import Pattern, Segment
 
 PIECE_TOKENS = 2048
+# The score of a masked key. With -inf, a query that sees nothing of a piece would give NaN.
+_MASKED = -30_000.0
+# cuDNN plans each shape anew, so it gets only the few shapes that every long prompt repeats.
+_CUDNN_TOKENS = 1024
+_aten = torch.ops.aten
 
-Read = Callable[[Tensor], tuple[Tensor, Tensor]]
-"""From slots to their keys and values, each [slots, heads, channels]."""
+ReadKV = Callable[[Tensor], tuple[Tensor, Tensor]]
+"""Returns the slots' keys and values, each [slots, heads, channels]."""
 
 
 def attend(
@@ -26,7 +31,7 @@ def attend(
     pattern: Pattern,
     scale: float,
 ) -> Tensor:
-    """Attend [rows, heads, channels] to planes of the pool, as they lie.
+    """Attend queries [rows, heads, channels] to planes of the pool, in place.
 
     If `values` is a number, the values are that many of the keys' first channels.
     """
@@ -44,8 +49,9 @@ def attend(
 
 
 def attend_in_pieces(
-    queries: Tensor, read: Read, segment: Segment, pattern: Pattern, scale: float
+    queries: Tensor, read: ReadKV, segment: Segment, pattern: Pattern, scale: float
 ) -> Tensor:
+    """Attend to the KV that `read` returns, a piece at a time, and merge the results."""
     parts = (
         _attend_piece(queries, read, segment, pattern, scale, piece)
         for piece in _pieces(segment, pattern)
@@ -59,7 +65,7 @@ def attend_in_pieces(
 
 
 def _pieces(segment: Segment, pattern: Pattern) -> Iterator[range]:
-    """A chunk's own tokens are a piece to themselves. Under full attention, none needs a mask."""
+    """Cut the context into pieces. A chunk is its own piece, so the rest need no causal mask."""
     stop = segment.stop if segment.single else segment.start
     for start in range(pattern.first(segment.start), stop, PIECE_TOKENS):
         yield range(start, min(start + PIECE_TOKENS, stop))
@@ -68,43 +74,37 @@ def _pieces(segment: Segment, pattern: Pattern) -> Iterator[range]:
 
 
 def _attend_piece(
-    queries: Tensor, read: Read, segment: Segment, pattern: Pattern, scale: float, piece: range
+    queries: Tensor, read: ReadKV, segment: Segment, pattern: Pattern, scale: float, piece: range
 ) -> tuple[Tensor, Tensor]:
     slots = segment.slots[:, piece.start : piece.stop]
     keys, values = (x.unflatten(0, slots.shape).transpose(1, 2) for x in read(slots.flatten()))
-    ahead, seen = piece.stop > segment.start + 1, None
+    ahead, mask = piece.stop > segment.start + 1, None
     if piece.start < pattern.first_dense(segment.stop - 1) or (ahead and segment.single):
         positions = torch.arange(piece.start, piece.stop, device=slots.device)
-        seen = pattern.sees(segment.positions, positions, heads=queries.shape[1])
+        mask = pattern.sees(segment.positions, positions, heads=queries.shape[1])
     if not segment.single:
-        return sdpa(queries.transpose(0, 1)[None], keys, values, seen, ahead, scale)
+        return sdpa(queries.transpose(0, 1)[None], keys, values, mask, ahead, scale)
     # The heads that share a KV head pose as its queries, so that it is read only once.
     grouped = (*keys.shape[:2], -1)
-    if seen is not None and seen.shape[1] > 1:
-        seen = seen.view(*grouped, len(piece))
-    return sdpa(queries.view(*grouped, queries.shape[2]), keys, values, seen, False, scale)
-
-
-# Not -inf, so that a query which sees nothing of a piece gives it no weight, instead of NaN.
-_HIDDEN = -30_000.0
-# cuDNN plans each shape anew, so it gets only the few that every long prompt repeats.
-_CUDNN_TOKENS = 1024
-_aten = torch.ops.aten
+    if mask is not None and mask.shape[1] > 1:
+        mask = mask.view(*grouped, len(piece))
+    return sdpa(queries.view(*grouped, queries.shape[2]), keys, values, mask, False, scale)
 
 
 def sdpa(
-    queries: Tensor, keys: Tensor, values: Tensor, seen: Tensor | None, causal: bool, scale: float
+    queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, causal: bool, scale: float
 ) -> tuple[Tensor, Tensor]:
-    """The output, and the log of each query's sum. Tensors are [requests, heads, tokens, channels].
+    """Return attention's output, and the log of each query's softmax sum.
 
-    A query attends to the keys that are `seen`, or without that, if `causal`, up to its own.
+    Tensors are [requests, heads, tokens, channels], and a `mask` overrides `causal`. It calls
+    torch's fused kernels by name, since the public function does not return the sum.
     """
-    count, channels, causal = queries.shape[2], values.shape[3], causal and seen is None
-    kernel = _kernel(queries, keys, values, masked=seen is not None)
-    if kernel != "cudnn":  # The others want channels of one width.
+    count, channels, causal = queries.shape[2], values.shape[3], causal and mask is None
+    kernel = _kernel(queries, keys, values, masked=mask is not None)
+    if kernel != "cudnn":  # The other kernels need channels of one width.
         width = -(-max(keys.shape[3], channels) // 8) * 8
         queries, keys, values = (_widen(x, width) for x in (queries, keys, values))
-    bias = None if seen is None else _bias(seen, queries)
+    bias = None if mask is None else _bias(mask, queries)
     if kernel == "cpu":
         mixed, log_sum = _aten._scaled_dot_product_flash_attention_for_cpu(
             queries, keys, values, is_causal=causal, attn_mask=bias, scale=scale
@@ -127,7 +127,7 @@ def sdpa(
 
 
 def _kernel(queries: Tensor, keys: Tensor, values: Tensor, masked: bool) -> str:
-    """The fastest that takes these tensors."""
+    """Name the fastest kernel that takes these tensors."""
     if not queries.is_cuda:
         return "cpu"
     generation, _ = torch.cuda.get_device_capability(queries.device)
@@ -143,7 +143,7 @@ def _widen(x: Tensor, width: int) -> Tensor:
     return x if x.shape[3] == width else functional.pad(x, (0, width - x.shape[3]))
 
 
-def _bias(seen: Tensor, queries: Tensor) -> Tensor:
-    keys = seen.shape[3]
-    aligned = queries.new_full((*seen.shape[:3], -(-keys // 16) * 16), _HIDDEN)
-    return aligned[..., :keys].masked_fill_(seen, 0).expand(*queries.shape[:3], keys)
+def _bias(mask: Tensor, queries: Tensor) -> Tensor:
+    keys = mask.shape[3]
+    aligned = queries.new_full((*mask.shape[:3], -(-keys // 16) * 16), _MASKED)
+    return aligned[..., :keys].masked_fill_(mask, 0).expand(*queries.shape[:3], keys)

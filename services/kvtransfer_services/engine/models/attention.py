@@ -1,15 +1,23 @@
-"""Grouped-query attention: several query heads share each cached K and V head."""
+"""The two attention layers, GQA and MLA.
+
+Each works in two steps, so that KV can be sent in between. `write` caches the KV of the batch's
+rows and returns their queries. `attend` then attends those queries to the pool.
+"""
 
 import torch
 from torch import Tensor, nn
 
 from kvtransfer_services.engine.attention import Batch, Pattern, Segment, attend, attend_in_pieces
 from kvtransfer_services.engine.models.config import GQAConfig, MLAConfig, ModelConfig
-from kvtransfer_services.engine.models.layers import Linear, RMSNorm
+from kvtransfer_services.engine.models.layers import Linear
 from kvtransfer_services.engine.models.rope import RotaryEmbedding
+
+_MLA_NORM_EPS = 1e-6  # MLA's own norms do not follow the config's rms_norm_eps.
 
 
 class GroupedQueryAttention(nn.Module):
+    """GQA: several query heads share each cached K and V head."""
+
     def __init__(self, config: ModelConfig, shape: GQAConfig, layer: int) -> None:
         super().__init__()
         self.layer, self.shape = layer, shape
@@ -21,12 +29,11 @@ class GroupedQueryAttention(nn.Module):
             projections = (Linear(size, heads * dim, shape.qkv_bias) for heads in counts)
             self.q_proj, self.k_proj, self.v_proj = projections
         self.packed = config.phi3_small is not None
-        self.q_norm = RMSNorm(dim, config.norm_eps) if shape.normed_heads else nn.Identity()
-        self.k_norm = RMSNorm(dim, config.norm_eps) if shape.normed_heads else nn.Identity()
+        self.q_norm = nn.RMSNorm(dim, config.norm_eps) if shape.normed_heads else nn.Identity()
+        self.k_norm = nn.RMSNorm(dim, config.norm_eps) if shape.normed_heads else nn.Identity()
         self.o_proj = Linear(config.heads * dim, size, config.attention_bias)
 
     def write(self, x: Tensor, batch: Batch, rotate: RotaryEmbedding) -> Tensor:
-        """Cache the rows' KV, and return their queries."""
         by_head = (len(x), -1, self.shape.head_dim)
         queries, keys, values = (each.reshape(by_head) for each in self._project(x))
         batch.write(self.layer, "k", rotate(self.k_norm(keys)))
@@ -50,30 +57,30 @@ class GroupedQueryAttention(nn.Module):
         return groups[:, :, :-2], groups[:, :, -2], groups[:, :, -1]
 
 
-# The norms inside attention do not follow the config's rms_norm_eps.
-_NORM_EPS = 1e-6
-
-
 class LatentAttention(nn.Module):
+    """MLA, the multi-head latent attention of DeepSeek-V2 and V3.
+
+    Every head's key and value are linear in one small latent, so only that is cached, with one RoPE
+    key that all heads share. `_expanded` and `_absorbed` give the same result at different costs.
+    """
+
     def __init__(self, config: ModelConfig, shape: MLAConfig, layer: int) -> None:
         super().__init__()
         size, heads, bias = config.hidden_size, config.heads, config.attention_bias
         query_dim = shape.nope_dim + shape.rope_dim
         self.layer, self.shape, self.heads = layer, shape, heads
-        self.scale = query_dim**-0.5 * config.rope.sharpening(config.rope.mscale_all_dim) ** 2
         if shape.query_rank is None:
             self.q_proj = Linear(size, heads * query_dim)
         else:
             self.q_a_proj = Linear(size, shape.query_rank, bias)
-            self.q_a_layernorm = RMSNorm(shape.query_rank, _NORM_EPS)
+            self.q_a_layernorm = nn.RMSNorm(shape.query_rank, _MLA_NORM_EPS)
             self.q_b_proj = Linear(shape.query_rank, heads * query_dim)
         self.kv_a_proj_with_mqa = Linear(size, shape.rank + shape.rope_dim, bias)
-        self.kv_a_layernorm = RMSNorm(shape.rank, _NORM_EPS)
+        self.kv_a_layernorm = nn.RMSNorm(shape.rank, _MLA_NORM_EPS)
         self.kv_b_proj = Linear(shape.rank, heads * (shape.nope_dim + shape.value_dim))
         self.o_proj = Linear(heads * shape.value_dim, size, bias)
 
     def write(self, x: Tensor, batch: Batch, rotate: RotaryEmbedding) -> Tensor:
-        """Cache the rows' KV, and return their queries."""
         shape = self.shape
         if shape.query_rank is None:
             queries: Tensor = self.q_proj(x)
@@ -98,7 +105,7 @@ class LatentAttention(nn.Module):
         return entries[..., : self.shape.rank], entries[..., self.shape.rank :]
 
     def _expanded(self, queries: Tensor, plane: Tensor, segment: Segment) -> Tensor:
-        """Rebuild each head's keys and values. That pays when many queries share them."""
+        """Attend to each head's rebuilt keys and values. This is faster for many queries."""
 
         def read(slots: Tensor) -> tuple[Tensor, Tensor]:
             latent, rope_key = self._split(plane.index_select(0, slots))
@@ -106,14 +113,14 @@ class LatentAttention(nn.Module):
             keys, values = both.split([self.shape.nope_dim, self.shape.value_dim], dim=-1)
             return torch.cat([keys, rope_key.expand(-1, self.heads, -1)], dim=-1), values
 
-        return attend_in_pieces(queries, read, segment, Pattern(), self.scale)
+        return attend_in_pieces(queries, read, segment, Pattern(), self.shape.scale)
 
     def _absorbed(self, queries: Tensor, plane: Tensor, segment: Segment) -> Tensor:
-        """Carry the query into latent space instead, and attend to the cache as it lies."""
+        """Project the queries into latent space instead, and attend to the cache in place."""
         shape = self.shape
         weight = self.kv_b_proj.weight.view(self.heads, -1, shape.rank)
         to_key, to_value = weight[:, : shape.nope_dim], weight[:, shape.nope_dim :]
         plain, rotated = queries.split([shape.nope_dim, shape.rope_dim], dim=-1)
         queries = torch.cat([(plain.transpose(0, 1) @ to_key).transpose(0, 1), rotated], dim=-1)
-        latent = attend(queries, plane, shape.rank, segment, Pattern(), self.scale)
+        latent = attend(queries, plane, shape.rank, segment, Pattern(), self.shape.scale)
         return (latent.transpose(0, 1) @ to_value.mT).transpose(0, 1)

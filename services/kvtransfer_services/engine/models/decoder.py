@@ -1,36 +1,32 @@
-"""The decoder that all the models share. They differ in their attention, MLPs and norms."""
+"""The decoder that all the models share. They differ only in their attention, MLPs and norms."""
 
+import torch
 from torch import Tensor, nn
 
 from kvtransfer_services.engine.attention import Batch
 from kvtransfer_services.engine.models.attention import GroupedQueryAttention, LatentAttention
 from kvtransfer_services.engine.models.config import MLAConfig, ModelConfig
-from kvtransfer_services.engine.models.layers import (
-    MLP,
-    GegeluMLP,
-    LayerNorm,
-    Linear,
-    MixtureOfExperts,
-    RMSNorm,
-)
+from kvtransfer_services.engine.models.layers import MLP, GegeluMLP, Linear, MixtureOfExperts
 from kvtransfer_services.engine.models.rope import RotaryEmbedding
 
-_NEVER = -1e30
+_MASKED_LOGIT = -1e30
 
 
 def _norm(config: ModelConfig) -> nn.Module:
-    return (LayerNorm if config.phi3_small else RMSNorm)(config.hidden_size, config.norm_eps)
+    return (nn.LayerNorm if config.phi3_small else nn.RMSNorm)(config.hidden_size, config.norm_eps)
 
 
 def _mlp(config: ModelConfig, index: int) -> nn.Module:
-    if config.mixture and index >= config.mixture.first_layer:
-        return MixtureOfExperts(config, config.mixture)
+    if config.moe and index >= config.moe.first_layer:
+        return MixtureOfExperts(config, config.moe)
     if config.phi3_small:
         return GegeluMLP(config.hidden_size, config.mlp_width, config.phi3_small.gegelu_limit)
     return MLP(config.hidden_size, config.mlp_width, config.mlp_bias)
 
 
 class DecoderLayer(nn.Module):
+    """One transformer layer. It announces its KV as soon as that is written."""
+
     def __init__(self, config: ModelConfig, index: int) -> None:
         super().__init__()
         self.index, self.is_last = index, index == config.layers - 1
@@ -59,18 +55,22 @@ class DecoderLayer(nn.Module):
 
 
 class Decoder(nn.Module):
+    """A whole model. Its tensors take no memory until `weights.py` loads them."""
+
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.config = config
-        # Shaped as the output projection, which it also is when the embeddings are tied.
-        self.embed_tokens = Linear(config.hidden_size, config.vocab_size)
-        self.layers = nn.ModuleList(DecoderLayer(config, index) for index in range(config.layers))
-        self.norm = _norm(config)
-        tied = config.tied_embeddings
-        self.lm_head = None if tied else Linear(config.hidden_size, config.vocab_size)
+        size, vocab_size = config.hidden_size, config.vocab_size
+        with torch.device("meta"):
+            # The embedding is shaped as the output projection, which it also is if they are tied.
+            self.embed_tokens = Linear(size, vocab_size)
+            self.layers = nn.ModuleList(DecoderLayer(config, i) for i in range(config.layers))
+            self.norm = _norm(config)
+            self.lm_head = None if config.tied_embeddings else Linear(size, vocab_size)
+        self.requires_grad_(False)
 
     def forward(self, batch: Batch) -> Tensor:
-        """Write the batch's KV, and return hidden states, of which the wanted rows are final."""
+        """Write the batch's KV, and return hidden states. Only the wanted rows are final."""
         x = self.embed_tokens.weight[batch.tokens]
         if phi := self.config.phi3_small:
             x *= phi.embedding_scale
@@ -83,5 +83,5 @@ class Decoder(nn.Module):
         logits = (self.lm_head or self.embed_tokens).forward(self.norm(hidden)).float()
         if phi := self.config.phi3_small:
             logits *= phi.logit_scale
-            logits[:, list(phi.unused_tokens)] = _NEVER
+            logits[:, list(phi.unused_tokens)] = _MASKED_LOGIT
         return logits

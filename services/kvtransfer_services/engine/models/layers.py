@@ -1,4 +1,4 @@
-"""The plain layers. They declare their tensors' shapes, and `weights.py` fills them."""
+"""The linear layer, the MLPs and the mixture of experts. `weights.py` fills their tensors."""
 
 import torch
 from torch import Tensor, nn
@@ -6,16 +6,20 @@ from torch.nn import functional
 
 from kvtransfer_services.engine.models.config import ModelConfig, MoEConfig
 
-# For this few, a CPU's BLAS is up to twice as fast with the weight on the left.
+# Up to this many rows, a CPU's BLAS is up to twice as fast with the weight on the left.
 _FEW_ROWS = 64
+# Up to this many tokens, a GPU's matmul only waits for its weights, so more rows cost nothing.
+_FEW_TOKENS = 128
 
 
 def declare(*shape: int) -> nn.Parameter:
-    """A parameter that takes no memory yet, so that a model can be sized before it is loaded."""
+    """Return a parameter that takes no memory yet, so that a model can be sized before it loads."""
     return nn.Parameter(torch.empty(shape, device="meta"), requires_grad=False)
 
 
 class Linear(nn.Module):
+    """A linear layer that is faster than torch's for a few rows on a CPU."""
+
     def __init__(self, inputs: int, outputs: int, bias: bool = False) -> None:
         super().__init__()
         self.weight = declare(outputs, inputs)
@@ -28,27 +32,9 @@ class Linear(nn.Module):
         return y if self.bias is None else y.add_(self.bias)
 
 
-class RMSNorm(nn.Module):
-    def __init__(self, size: int, eps: float) -> None:
-        super().__init__()
-        self.weight = declare(size)
-        self.eps = eps
-
-    def forward(self, x: Tensor) -> Tensor:
-        return functional.rms_norm(x, self.weight.shape, self.weight, self.eps)
-
-
-class LayerNorm(nn.Module):
-    def __init__(self, size: int, eps: float) -> None:
-        super().__init__()
-        self.weight, self.bias = declare(size), declare(size)
-        self.eps = eps
-
-    def forward(self, x: Tensor) -> Tensor:
-        return functional.layer_norm(x, self.weight.shape, self.weight, self.bias, self.eps)
-
-
 class MLP(nn.Module):
+    """Llama's gated MLP (SwiGLU)."""
+
     def __init__(self, size: int, width: int, bias: bool) -> None:
         super().__init__()
         self.gate_proj = Linear(size, width, bias)
@@ -56,13 +42,12 @@ class MLP(nn.Module):
         self.down_proj = Linear(width, size, bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.down_proj.forward(
-            functional.silu(self.gate_proj(x), inplace=True).mul_(self.up_proj(x))
-        )
+        gate = functional.silu(self.gate_proj(x), inplace=True)
+        return self.down_proj.forward(gate.mul_(self.up_proj(x)))
 
 
 class GegeluMLP(nn.Module):
-    """Phi-3-small's. Its gates and the values that they gate alternate in one projection."""
+    """Phi-3-small's MLP. Gates and the values that they gate alternate in one projection."""
 
     def __init__(self, size: int, width: int, limit: float) -> None:
         super().__init__()
@@ -76,39 +61,35 @@ class GegeluMLP(nn.Module):
         return self.down_proj.forward(gelu * (up.clamp(min=-self.limit) + 1))
 
 
-# Up to here a GPU spends a matmul waiting for its weights, so more rows cost nothing.
-_FEW_TOKENS = 128
-
-
 class MoEGate(nn.Module):
-    """Chooses experts. Its tensors stay in float32, since rounding would change the choice."""
+    """Chooses each token's experts. It stays in float32, since rounding would change the choice."""
 
-    def __init__(self, size: int, mixture: MoEConfig) -> None:
+    def __init__(self, size: int, moe: MoEConfig) -> None:
         super().__init__()
-        self.mixture = mixture
-        self.weight = declare(mixture.experts, size)
-        biased = mixture.method == "noaux_tc"
-        self.e_score_correction_bias = declare(mixture.experts) if biased else None
+        self.moe = moe
+        self.weight = declare(moe.experts, size)
+        biased = moe.method == "noaux_tc"
+        self.e_score_correction_bias = declare(moe.experts) if biased else None
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """Each token's experts and their shares, both [tokens, chosen]."""
-        mixture, bias = self.mixture, self.e_score_correction_bias
+        """Return each token's experts and their weights, both [tokens, chosen]."""
+        moe, bias = self.moe, self.e_score_correction_bias
         logits = functional.linear(x.float(), self.weight)
-        scores = logits.sigmoid() if mixture.scoring == "sigmoid" else logits.softmax(dim=-1)
-        # The bias balances load: it sways who is chosen, and never their shares.
-        merit = scores if bias is None else scores + bias
-        if mixture.groups_chosen < mixture.groups:
-            grouped = merit.view(len(x), mixture.groups, -1)
-            group_merit = grouped.topk(1 if bias is None else 2).values.sum(dim=-1)
-            losers = group_merit.topk(mixture.groups - mixture.groups_chosen, largest=False).indices
-            merit = grouped.scatter(
-                1, losers[..., None].expand(-1, -1, grouped.shape[2]), -torch.inf
+        scores = logits.sigmoid() if moe.scoring == "sigmoid" else logits.softmax(dim=-1)
+        # The bias balances load. It changes which experts are chosen, but not their weights.
+        ranking = scores if bias is None else scores + bias
+        if moe.groups_chosen < moe.groups:
+            grouped = ranking.view(len(x), moe.groups, -1)
+            group_scores = grouped.topk(1 if bias is None else 2).values.sum(dim=-1)
+            dropped = group_scores.topk(moe.groups - moe.groups_chosen, largest=False).indices
+            ranking = grouped.scatter(
+                1, dropped[..., None].expand(-1, -1, grouped.shape[2]), -torch.inf
             )
-        chosen = merit.flatten(1).topk(mixture.chosen, sorted=False).indices
-        shares = scores.gather(1, chosen)
-        if mixture.normalise:
-            shares = functional.normalize(shares, p=1, dim=-1, eps=1e-20)
-        return chosen, shares * mixture.scale
+        chosen = ranking.flatten(1).topk(moe.chosen, sorted=False).indices
+        weights = scores.gather(1, chosen)
+        if moe.normalise:
+            weights = functional.normalize(weights, p=1, dim=-1, eps=1e-20)
+        return chosen, weights * moe.scale
 
 
 def _gated(both: Tensor) -> Tensor:
@@ -117,21 +98,23 @@ def _gated(both: Tensor) -> Tensor:
 
 
 class Experts(nn.Module):
-    def __init__(self, size: int, mixture: MoEConfig) -> None:
-        super().__init__()
-        self.gate_up_proj = declare(mixture.experts, 2 * mixture.width, size)
-        self.down_proj = declare(mixture.experts, size, mixture.width)
+    """The routed MLPs of one layer, stacked into two tensors."""
 
-    def forward(self, x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
-        most_are_visited = chosen.numel() >= len(self.down_proj)
-        dense = x.is_cuda and len(x) <= _FEW_TOKENS and most_are_visited
+    def __init__(self, size: int, moe: MoEConfig) -> None:
+        super().__init__()
+        self.gate_up_proj = declare(moe.experts, 2 * moe.width, size)
+        self.down_proj = declare(moe.experts, size, moe.width)
+
+    def forward(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+        most_are_chosen = chosen.numel() >= len(self.down_proj)
+        dense = x.is_cuda and len(x) <= _FEW_TOKENS and most_are_chosen
         outputs, rows = (self._dense if dense else self._grouped)(x, chosen)
-        return (shares.to(x.dtype)[:, None] @ outputs[rows])[:, 0]
+        return (weights.to(x.dtype)[:, None] @ outputs[rows])[:, 0]
 
     def _grouped(self, x: Tensor, chosen: Tensor) -> tuple[Tensor, Tensor]:
-        """The experts' outputs, and the row in them of each of the `chosen`.
+        """Return the experts' outputs, and the row in them of each of the `chosen`.
 
-        Sorted by expert, the visits make one grouped matmul, with no trip to the host.
+        Tokens are sorted by expert, so they make one grouped matmul with no trip to the host.
         """
         experts, order = chosen.flatten().short().sort()
         every = torch.arange(len(self.down_proj), dtype=experts.dtype, device=x.device)
@@ -142,14 +125,14 @@ class Experts(nn.Module):
         return outputs, rows.view_as(chosen)
 
     def _dense(self, x: Tensor, chosen: Tensor) -> tuple[Tensor, Tensor]:
-        """The same, by running every expert on every token. Plain matmuls read weights faster."""
+        """Return the same by running every expert on every token, which reads weights faster."""
         both = functional.linear(x, self.gate_up_proj.flatten(0, 1))
         inner = _gated(both.view(len(x), len(self.down_proj), -1)).transpose(0, 1)
         rows = torch.arange(len(x), device=x.device)[:, None].add(chosen, alpha=len(x))
         return (inner @ self.down_proj.mT).flatten(0, 1), rows
 
     def unstacked(self) -> dict[str, Tensor]:
-        """Views of the stacked tensors, under the names that the makers' checkpoints use."""
+        """Return views of the stacked tensors, under the names in DeepSeek's checkpoints."""
         views = {}
         for expert, down in enumerate(self.down_proj):
             gate, up = self.gate_up_proj[expert].chunk(2)
@@ -159,11 +142,13 @@ class Experts(nn.Module):
 
 
 class MixtureOfExperts(nn.Module):
-    def __init__(self, config: ModelConfig, mixture: MoEConfig) -> None:
+    """DeepSeek's MoE layer: each token runs through a few routed MLPs, and the shared ones."""
+
+    def __init__(self, config: ModelConfig, moe: MoEConfig) -> None:
         super().__init__()
-        size, shared_width = config.hidden_size, mixture.shared * mixture.width
-        self.gate = MoEGate(size, mixture)
-        self.experts = Experts(size, mixture)
+        size, shared_width = config.hidden_size, moe.shared * moe.width
+        self.gate = MoEGate(size, moe)
+        self.experts = Experts(size, moe)
         self.shared_experts = MLP(size, shared_width, config.mlp_bias) if shared_width else None
 
     def forward(self, x: Tensor) -> Tensor:

@@ -1,95 +1,84 @@
-"""Rotary position embedding, and the ways of stretching it past the trained length.
+"""Rotary position embedding (RoPE), and the scalings that stretch it past the trained length.
 
-Each pair of channels turns at its own frequency. Every scaling divides frequencies by `factor`;
-they differ only in which pairs they spare, so as to keep nearby tokens distinct.
+Each pair of channels turns at its own frequency. A scaling divides frequencies by `factor`, and
+spares some pairs, so that nearby tokens stay distinct. transformers has the same formulas, but
+importing them would add seconds to a worker's start.
 """
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 
 import torch
 from torch import Tensor
 
+from kvtransfer.layout.families import Config
+
 
 @dataclass(frozen=True)
 class RopeConfig:
-    kind: str
-    dim: int
+    """A model's rotation, with its scaling applied."""
+
+    frequencies: tuple[float, ...]
+    """Radians per position, for each pair of channels."""
+    magnitude: float
+    """The rotated channels are multiplied by this."""
     interleaved: bool
-    """Channel 2i pairs with 2i + 1, and not channel i with i + dim / 2."""
-    theta: float
-    factor: float
-    trained_positions: int
-    slow_turns: float
-    """A pair that turns less often than this over the trained positions is slowed in full."""
-    fast_turns: float
-    """A pair that turns more often than this is spared."""
-    truncate: bool
-    attention_factor: float | None
-    mscale: float
-    mscale_all_dim: float
-    stretches: tuple[float, ...] = ()
-    """LongRoPE's own factor for each pair."""
-
-    def frequencies(self) -> Tensor:
-        """Radians per position, for each pair."""
-        plain = 1 / self.theta ** (torch.arange(0, self.dim, 2, dtype=torch.float32) / self.dim)
-        if self.stretches:
-            return plain / torch.tensor(self.stretches)
-        return torch.lerp(plain, plain / self.factor, SCALINGS[self.kind](self, plain))
-
-    @property
-    def magnitude(self) -> float:
-        """What the rotated channels are multiplied by."""
-        if self.attention_factor is not None:
-            return self.attention_factor
-        if self.kind != "yarn":
-            return 1.0
-        if self.mscale and self.mscale_all_dim:
-            return self.sharpening(self.mscale) / self.sharpening(self.mscale_all_dim)
-        return self.sharpening(1.0)
-
-    def sharpening(self, strength: float) -> float:
-        """YaRN's gain on queries and keys, which offsets a softmax spread over more tokens."""
-        return 1 + 0.1 * strength * math.log(max(self.factor, 1))
+    """Channel 2i pairs with 2i + 1. Otherwise channel i pairs with i + dim / 2."""
 
 
-def _llama3(rope: RopeConfig, frequencies: Tensor) -> Tensor:
-    turns = frequencies * rope.trained_positions / math.tau
-    return ((rope.fast_turns - turns) / (rope.fast_turns - rope.slow_turns)).clamp(0, 1)
+def scale_rope(kind: str, fields: Config, dim: int, max_model_len: int) -> tuple[Tensor, float]:
+    """Return the frequencies and the magnitude that one kind of scaling gives."""
+    plain = 1 / fields["rope_theta"] ** (torch.arange(0, dim, 2, dtype=torch.float32) / dim)
+    factor, trained = fields["factor"], fields["original_max_position_embeddings"]
+    if kind in ("default", "linear"):
+        return plain / factor if kind == "linear" else plain, 1.0
+    if kind == "llama3":  # It slows the pairs that turn only a few times over the trained length.
+        slow, fast = fields["low_freq_factor"], fields["high_freq_factor"]
+        slowed = ((fast - plain * trained / math.tau) / (fast - slow)).clamp(0, 1)
+        return torch.lerp(plain, plain / factor, slowed), 1.0
+    if kind == "yarn":
+        mscale, all_dim = fields.get("mscale"), fields.get("mscale_all_dim")
+        mscale, all_dim = (mscale, all_dim) if mscale and all_dim else (1, 0)
+        magnitude = yarn_gain(factor, mscale) / yarn_gain(factor, all_dim)
+        frequencies = torch.lerp(plain, plain / factor, _yarn_ramp(fields, dim, trained))
+        return frequencies, fields.get("attention_factor", magnitude)
+    # LongRoPE has one set of factors for the trained length, and another for beyond it. The
+    # worker's limit chooses, since a token's KV must not depend on how long its request grows.
+    length, magnitude = "short", 1.0
+    if max_model_len > trained:
+        length, magnitude = "long", math.sqrt(1 + math.log(factor, trained))
+    if fields.get(f"{length}_mscale", 0) > 0:
+        magnitude = fields[f"{length}_mscale"]
+    return plain / torch.tensor(fields[f"{length}_factor"]), magnitude
 
 
-def _yarn(rope: RopeConfig, frequencies: Tensor) -> Tensor:
+def yarn_gain(factor: float, mscale: float) -> float:
+    """Return YaRN's gain on queries and keys, which offsets a softmax spread over more tokens."""
+    return 1 + 0.1 * mscale * math.log(max(factor, 1))
+
+
+def _yarn_ramp(fields: Config, dim: int, trained: int) -> Tensor:
+    """Return how far each pair is slowed: 0 above `beta_fast` turns, and 1 below `beta_slow`."""
     first, last = (
-        rope.dim / 2 * math.log(rope.trained_positions / (turns * math.tau), rope.theta)
-        for turns in (rope.fast_turns, rope.slow_turns)
+        dim / 2 * math.log(trained / (turns * math.tau), fields["rope_theta"])
+        for turns in (fields.get("beta_fast", 32), fields.get("beta_slow", 1))
     )
-    if rope.truncate:
+    if fields.get("truncate", True):
         first, last = math.floor(first), math.ceil(last)
-    first, last = max(first, 0), min(last, rope.dim - 1)
-    return ((torch.arange(len(frequencies)) - first) / (last - first or 1e-3)).clamp(0, 1)
-
-
-# How much of the slowing each pair takes, from 0 to 1.
-SCALINGS: dict[str, Callable[[RopeConfig, Tensor], Tensor]] = {
-    "default": lambda rope, frequencies: torch.zeros_like(frequencies),
-    "linear": lambda rope, frequencies: torch.ones_like(frequencies),
-    "llama3": _llama3,
-    "yarn": _yarn,
-}
+    first, last = max(first, 0), min(last, dim - 1)
+    return ((torch.arange(dim // 2) - first) / (last - first or 1e-3)).clamp(0, 1)
 
 
 @cache
 def _frequencies(rope: RopeConfig, device: torch.device) -> Tensor:
-    """For each channel. A pair's first is negated, which gives its sine the rotation's sign."""
-    pairs = rope.frequencies()
+    """Return each channel's frequency. A pair's first is negated, to give its sine a sign."""
+    pairs = torch.tensor(rope.frequencies, dtype=torch.float32)
     return torch.stack([-pairs, pairs], dim=1 if rope.interleaved else 0).flatten().to(device)
 
 
 class RotaryEmbedding:
-    """The angles of one batch's tokens, computed once for all layers."""
+    """Rotates queries and keys by one batch's positions. All layers share its angles."""
 
     def __init__(self, rope: RopeConfig, positions: Tensor, dtype: torch.dtype) -> None:
         angles = positions[:, None, None] * _frequencies(rope, positions.device)

@@ -1,15 +1,14 @@
-"""Give a declared model its memory, and fill it from safetensors files or with noise."""
+"""Allocates a model's weights, and fills them from safetensors files or with noise."""
 
 import json
 import logging
 import re
-from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
+from safetensors.torch import load_file
 from torch import Tensor
 
 from kvtransfer.errors import ConfigError, UnsupportedModelError
@@ -22,10 +21,6 @@ log = logging.getLogger(__name__)
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 
 
-def weight_bytes(model: Decoder, dtype: torch.dtype) -> int:
-    return sum(weight.numel() for weight in model.parameters()) * dtype.itemsize
-
-
 def eos_tokens(checkpoint: Checkpoint) -> tuple[int, ...]:
     path = checkpoint.download(["generation_config.json"]) / "generation_config.json"
     eos = _read_json(path).get("eos_token_id") if path.exists() else None
@@ -35,7 +30,7 @@ def eos_tokens(checkpoint: Checkpoint) -> tuple[int, ...]:
 
 
 def load_dummy(model: Decoder, dtype: torch.dtype, device: torch.device) -> None:
-    """Seeded, so that two workers on one kind of device agree."""
+    """Fill the model with seeded noise, so that two workers on one kind of device agree."""
     generator = torch.Generator(device).manual_seed(0)
     for weight in _allocate(model, dtype, device).values():
         if weight.ndim == 1:
@@ -48,36 +43,35 @@ def load_dummy(model: Decoder, dtype: torch.dtype, device: torch.device) -> None
 def load(model: Decoder, checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device) -> None:
     paths = _download(checkpoint)
     log.info("loading %s", checkpoint.name)
-    sources = {name: read for path in paths for name, read in _readers(path).items()}
+    sources = {name: tensor for path in paths for name, tensor in _map_file(path).items()}
     _allocate(model, dtype, device)
     targets = _targets(model, stacked=any(name.endswith("gate_up_proj") for name in sources))
     missing = [name for name in targets if name not in sources]
     # Skipping a tensor that we do not know would run another model than the one published.
-    unknown = [name for name in sources if name not in targets and not _unused(model, name)]
+    unknown = [name for name in sources if name not in targets and not _is_unused(model, name)]
     if missing or unknown:
         problem = f"lacks tensor {missing[0]}" if missing else f"has an extra tensor {unknown[0]}"
         raise UnsupportedModelError(f"{checkpoint.name} {problem}, going by its config.json")
     for name, target in targets.items():
-        _copy(name, sources[name](), target)
+        _copy(name, sources[name], target)
 
 
-def _readers(path: Path) -> dict[str, Callable[[], Tensor]]:
+def _map_file(path: Path) -> dict[str, Tensor]:
+    """Map a file's tensors into memory, under our names. They are read only when copied."""
     try:
-        file = safe_open(path, "pt")
+        return {_own_name(name): tensor for name, tensor in load_file(path).items()}
     except (OSError, SafetensorError) as error:
         raise ConfigError(f"cannot read {path}: {error}") from error
-    names = file.keys()
-    return {_own_name(name): partial(file.get_tensor, name) for name in names}
 
 
 def _own_name(name: str) -> str:
-    """Phi-3-small has other names for two tensors that every model has."""
+    """Return our name for a tensor. Phi-3-small has its own for two that every model has."""
     name = name.removeprefix("model.").replace(".self_attn.dense.", ".self_attn.o_proj.")
     return name.replace("final_layernorm.", "norm.")
 
 
 def _download(checkpoint: Checkpoint) -> list[Path]:
-    """Only the files that hold the weights: a repository may carry them in several formats."""
+    """Download only the safetensors files. A repository may hold weights in several formats."""
     if checkpoint.commit:
         log.info("downloading %s, unless it is cached", checkpoint.name)
     folder = checkpoint.download([_SINGLE, _INDEX])
@@ -112,7 +106,7 @@ def _allocate(model: Decoder, dtype: torch.dtype, device: torch.device) -> dict[
 
 
 def _targets(model: Decoder, stacked: bool) -> dict[str, Tensor]:
-    """Where each tensor of the checkpoint goes. Its experts may be stacked, or one by one."""
+    """Return where each tensor of the checkpoint goes. Its experts may be stacked or separate."""
     targets = model.state_dict()
     for path, module in model.named_modules():
         if isinstance(module, Experts) and not stacked:
@@ -121,8 +115,8 @@ def _targets(model: Decoder, stacked: bool) -> dict[str, Tensor]:
     return targets
 
 
-def _unused(model: Decoder, name: str) -> bool:
-    """Saved RoPE tables, a copy of tied embeddings, or DeepSeek-V3's extra drafting layer."""
+def _is_unused(model: Decoder, name: str) -> bool:
+    """Whether this is a RoPE table, a copy of tied embeddings, or DeepSeek-V3's drafting layer."""
     layer = re.match(r"layers\.(\d+)\.", name)
     drafting = layer is not None and int(layer[1]) >= model.config.layers
     return drafting or ".rotary_emb." in name or name == "lm_head.weight"
