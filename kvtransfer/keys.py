@@ -41,7 +41,10 @@ class Prompt:
         return _digest(self.tokens, self.salt, self.adapter, self.media)
 
 
-def digest_of(prompt: Prompt | Sequence[int]) -> bytes:
+PromptLike = Prompt | Sequence[int]
+
+
+def digest_of(prompt: PromptLike) -> bytes:
     """Plain tokens are hashed as they are, since copying them would take as long again."""
     if isinstance(prompt, Prompt):
         return prompt.digest

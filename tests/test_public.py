@@ -54,7 +54,8 @@ def python():
         kind, internal = getattr(kvtransfer, name), INTERNAL.get(name, "").split()
         values = ATTRIBUTES.get(name, "").split()
         values += [field.name for field in fields(kind)] if is_dataclass(kind) else []
-        for member in sorted(vars(kind)):
+        ours = [base for base in kind.__mro__ if base.__module__.startswith("kvtransfer")]
+        for member in sorted({member for base in ours for member in vars(base)}):
             if member not in internal and (member in PROTOCOLS or member[0] != "_"):
                 if inspect.isfunction(found := getattr(kind, member)) or inspect.ismethod(found):
                     yield f"{name}.{member}".removesuffix(".__init__") + signature(found)

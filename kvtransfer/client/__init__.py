@@ -1,9 +1,8 @@
 """The gRPC clients of a worker and of a store, blocking and asyncio. Needs no torch."""
 
-from kvtransfer.client.aio import AsyncPrefill, AsyncWorkerClient
-from kvtransfer.client.blocking import Prefill, WorkerClient
 from kvtransfer.client.store import AsyncStoreClient, StoreClient, StoreStats, TierStats
 from kvtransfer.client.values import Handoff, Logprobs, Report, Sampling, Step, WorkerInfo
+from kvtransfer.client.worker import AsyncPrefill, AsyncWorkerClient, Prefill, WorkerClient
 
 __all__ = [
     "AsyncPrefill",

@@ -26,6 +26,10 @@ class Source:
     ttl: float
     signature: bytes = field(default=b"", repr=False)
 
+    def reader(self, pull: bytes = b"", rank: int = 0) -> pb.Reader:
+        """Name this lease in a call, for one reader of a pull or for whoever holds the ticket."""
+        return pb.Reader(incarnation=self.incarnation, lease=self.lease, pull=pull, rank=rank)
+
 
 @dataclass(frozen=True)
 class Ticket:

@@ -8,7 +8,6 @@ import pytest
 
 from kvtransfer import Connector, KVLayout, PagedCache, Part
 from kvtransfer.connector.reader.connections import SourceConnection
-from kvtransfer.connector.reader.manager import reader_of
 from kvtransfer.errors import PeerUnavailableError, TransportUnavailableError
 from kvtransfer.kernels.cpu import CpuKernel
 from kvtransfer.rpc.codec import ints_to_bytes
@@ -68,7 +67,7 @@ def test_a_reader_that_asks_for_anything(fuzz, fence, opened, name):
         Connector(PagedCache.allocate(layout, POOL), listen="127.0.0.1:0", lease_ttl=600)
     )
     port, offer = source._transports._chunks, source.offer(range(TOKENS), TABLE)
-    reader = reader_of(offer.ticket.sources[0], b"pull")
+    reader = offer.ticket.sources[0].reader(b"pull")
     claim = {"readers": 1, "model": "m", "prompt_digest": offer.ticket.prompt_digest}
     source._lease_service.Claim(connector_pb2.ClaimRequest(reader=reader, **claim), None)
     state = layout.groups[0].state

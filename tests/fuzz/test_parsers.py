@@ -9,7 +9,6 @@ from types import SimpleNamespace
 import zmq
 
 from kvtransfer import Connector, KVLayout, PagedCache, Ticket, Trust
-from kvtransfer.connector.reader.manager import reader_of
 from kvtransfer.rpc import shortcut
 from kvtransfer.rpc.codec import layout_from_proto, layout_to_proto
 from kvtransfer.rpc.server import Service
@@ -97,7 +96,7 @@ def test_calls_over_the_shortcut(fuzz, opened):
 
     def case(rng):
         offer = source.offer(range(40), [3, 1, 2])
-        reader = reader_of(offer.ticket.sources[0], b"pull")
+        reader = offer.ticket.sources[0].reader(b"pull")
         claim = {"readers": 1, "model": "m", "prompt_digest": offer.ticket.prompt_digest}
         calls = {"Claim": connector_pb2.ClaimRequest(reader=reader, **claim), "Confirm": reader}
         calls |= {"Renew": connector_pb2.RenewRequest(reader=reader), "Release": reader}

@@ -151,7 +151,7 @@ class PullManager:
     def renew(self, ticket: Ticket) -> None:
         def renew(source: Source) -> None:
             with self._connections.use([source]) as [peer]:
-                peer.call("Renew", pb.RenewRequest(reader=reader_of(source)), pb.Watermark)
+                peer.call("Renew", pb.RenewRequest(reader=source.reader()), pb.Watermark)
 
         ticket.check_trusted(self._trust)
         each(self._calls, renew, ticket.sources)
@@ -161,7 +161,7 @@ class PullManager:
 
         def release(source: Source) -> None:
             with suppress(KVTransferError), self._connections.use([source]) as [peer]:
-                peer.call("Release", reader_of(source, pull, rank), pb.Ack, patient=False)
+                peer.call("Release", source.reader(pull, rank), pb.Ack, patient=False)
 
         with suppress(KVTransferError, RuntimeError):  # Not ours to dial, or we have closed.
             ticket.check_trusted(self._trust)
@@ -228,7 +228,7 @@ class PullTask:
         self._order, self._outcome, self._threads = order, outcome, threads
         self._verifies = verify
         self._shares = [
-            _SourceProgress(rank, peers[rank], reader_of(source, order.readers.pull_id, order.rank))
+            _SourceProgress(rank, peers[rank], source.reader(order.readers.pull_id, order.rank))
             for rank, source in enumerate(order.ticket.sources)
         ]
         self._interval = min(_RENEW_SECONDS, order.ticket.ttl / 4, peers[0].timeout / 4)
@@ -342,7 +342,3 @@ def each(
             on_error(error)
             wait(futures)
             raise error
-
-
-def reader_of(source: Source, pull: bytes = b"", rank: int = 0) -> pb.Reader:
-    return pb.Reader(incarnation=source.incarnation, lease=source.lease, pull=pull, rank=rank)

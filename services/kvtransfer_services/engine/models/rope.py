@@ -12,7 +12,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from kvtransfer.layout.families import Config
+from kvtransfer.model.families import Config
 
 
 @dataclass(frozen=True)

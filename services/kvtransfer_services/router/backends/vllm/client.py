@@ -4,17 +4,18 @@ import asyncio
 import secrets
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Mapping
 from contextlib import aclosing, asynccontextmanager, suppress
-from functools import partial
 from ssl import SSLContext
 from typing import NamedTuple, TypeVar
 
 import aiohttp
 
 from kvtransfer.client import AsyncWorkerClient, Handoff, Report
-from kvtransfer.client.blocking import REQUEST_TIMEOUT
+from kvtransfer.client.worker import REQUEST_TIMEOUT
 from kvtransfer.errors import KVTransferError, PeerUnavailableError
 from kvtransfer.rpc.status import typed_errors
 from kvtransfer.rpc.trust import Address, Trust
+from kvtransfer.rpc.v1.vllm_pb2 import VllmCall
+from kvtransfer.rpc.v1.vllm_pb2_grpc import VllmCallsStub
 from kvtransfer_services.router.fleet.discovery import Target
 
 _KEEP_ALIVE_SECONDS = 2
@@ -46,6 +47,7 @@ class VllmClient(AsyncWorkerClient):
         self, target: Target, trust: Trust, peer_timeout: float, tls: SSLContext | None
     ) -> None:
         super().__init__(str(target.watched), trust=trust, peer_timeout=peer_timeout)
+        self._vllm = VllmCallsStub(self._channel)
         self._target, self._patience, self._caller = target, peer_timeout, secrets.token_hex(8)
         tls = tls if target.scheme == "https" else None
         self._tls_name = (trust.tls_name or target.name) if tls else None
@@ -113,7 +115,7 @@ class VllmClient(AsyncWorkerClient):
     async def recount(self, name: str) -> Account:
         """Empty if the worker cannot be asked."""
         with suppress(KVTransferError), typed_errors(self._address):
-            told = await self._calls.recount(name)
+            told = await self._start(self._vllm.GetHandoffs, VllmCall(name=name), self._timeout)
             handoffs = tuple(map(Handoff.from_proto, told.handoffs))
             return Account(handoffs, told.kv_seconds, told.first_token_seconds)
         return Account()
@@ -123,7 +125,7 @@ class VllmClient(AsyncWorkerClient):
 
         async def abandon() -> None:
             with suppress(KVTransferError), typed_errors(self._address):
-                await self._calls.abandon(name)
+                await self._start(self._vllm.Abandon, VllmCall(name=name), self._timeout)
 
         self._release_later(abandon())
 
@@ -133,8 +135,7 @@ class VllmClient(AsyncWorkerClient):
 
     async def _reports(self) -> AsyncGenerator[Report, None]:
         try:
-            watch = partial(self._calls.watch, self._caller)
-            async with aclosing(self._read(watch, Report.from_proto)) as reports:
+            async with aclosing(self._watch(self._caller)) as reports:
                 async for report in reports:
                     yield report
             raise PeerUnavailableError("it ended its reports")
