@@ -1,4 +1,4 @@
-"""The model that a benchmark runs, and the requests that it sends."""
+"""Benchmarks of the embedded engine, each against transformers or a limit in the same run."""
 
 import json
 import random
@@ -12,20 +12,28 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
-import transformers
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from kvtransfer.client import Sampling, Step
 from kvtransfer.errors import DeadlineExceededError
+from kvtransfer_services.bench.harness import (
+    TIMEOUT,
+    medians,
+    timed,
+)
 from kvtransfer_services.engine.attention import Batch, Pattern, attend
 from kvtransfer_services.engine.engine import Engine
 from kvtransfer_services.engine.request import Request, Span
 from kvtransfer_services.engine.settings import EngineSettings
 
 Figures = dict[str, str | float]
-TIMEOUT = 600.0
 
+_NEW_TOKENS = 32
+_LAUNCHES = 20
+_HEADS, _RANK, _CHANNELS = 16, 512, 576
+# These leave out cuDNN, which plans each shape anew: a growing cache has a new one at every step.
+_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 _V2_LITE = {
     "model_type": "deepseek_v2",
     "dtype": "bfloat16",
@@ -58,10 +66,9 @@ _V2_LITE = {
 
 @contextmanager
 def prepared(settings: EngineSettings, tokens: int) -> Iterator[EngineSettings]:
-    """With a pool for that many tokens. The model `v2-lite` is that shape, with random weights."""
-    settings = replace(
-        settings, num_blocks=tokens // settings.block_size + 2 * settings.max_num_seqs
-    )
+    """Size the pool for that many tokens. The model `v2-lite` is that shape with random weights."""
+    blocks = tokens // settings.block_size + 2 * settings.max_num_seqs
+    settings = replace(settings, num_blocks=blocks)
     if settings.model != "v2-lite":
         yield settings
         return
@@ -77,12 +84,12 @@ def hardware(device: torch.device) -> str:
 
 
 def new_prompt(engine: Engine, tokens: int) -> list[int]:
-    """One that no cache holds."""
+    """Return a prompt that no cache holds."""
     return random.choices(range(engine.limits.vocab_size), k=tokens)
 
 
 def generate(engine: Engine, prompts: Sequence[Sequence[int]], count: int) -> float:
-    """Seconds until every prompt has that many new tokens."""
+    """Return the seconds until every prompt has that many new tokens."""
     began = time.perf_counter()
     jobs = [engine.submit(each, Sampling(max_tokens=count, ignore_eos=True)) for each in prompts]
     for job in jobs:
@@ -92,12 +99,13 @@ def generate(engine: Engine, prompts: Sequence[Sequence[int]], count: int) -> fl
     return time.perf_counter() - began
 
 
-# cuDNN plans each shape anew, and a cache that grows brings a new shape at every step.
-_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-
-
 class TransformersModel:
-    def __init__(self, settings: EngineSettings, like: Tensor) -> None:
+    """The engine's model in transformers, on the same device and in the same dtype."""
+
+    def __init__(self, settings: EngineSettings, engine: Engine) -> None:
+        import transformers  # It takes seconds, and the other benchmarks do not need it.
+
+        like = engine.runner.model.embed_tokens.weight
         self._device, kind = like.device, transformers.AutoModelForCausalLM
         revision = settings.revision or "main"
         self._model: Any
@@ -110,15 +118,12 @@ class TransformersModel:
             self._model.to(like.device)
 
     @torch.inference_mode()
-    def prefill(self, prompt: Sequence[int]) -> float:
-        """Seconds to the first token."""
-        began = time.perf_counter()
+    def prefill(self, prompt: Sequence[int]) -> None:
         output = self._model(torch.tensor([prompt], device=self._device), logits_to_keep=1)
         output.logits.argmax().item()
-        return time.perf_counter() - began
 
-    def settings(self, compiled: bool) -> Iterator[tuple[str, dict[str, Any]]]:
-        """Each one's name, and its options for `decode`."""
+    def variants(self, compiled: bool) -> Iterator[tuple[str, dict[str, Any]]]:
+        """Yield each way to decode that may be the fastest: its name, and its options."""
         yield "default", {}
         if self._device.type == "cuda" and getattr(self._model.config, "n_routed_experts", None):
             # For decode, `generate` copies each token's experts, which suits only small batches.
@@ -130,7 +135,7 @@ class TransformersModel:
     def decode(
         self, prompts: Sequence[Sequence[int]], count: int, options: dict[str, Any]
     ) -> float:
-        """Seconds that `generate` takes for that many tokens after each prompt's first."""
+        """Return the seconds that `generate` takes for `count` tokens after the first."""
         began: list[float] = []
 
         def start_clock(_: Tensor, scores: Tensor) -> Tensor:
@@ -153,40 +158,38 @@ class TransformersModel:
         return time.perf_counter() - began[0]
 
 
-_NEW_TOKENS = 32
-
-
-@contextmanager
-def _rivals(settings: EngineSettings, tokens: int) -> Iterator[tuple[Engine, TransformersModel]]:
-    with prepared(settings, tokens) as settings, closing(Engine(settings)) as engine:
-        yield engine, TransformersModel(settings, like=engine.runner.model.embed_tokens.weight)
-
-
 def prefill(settings: EngineSettings, tokens: int, repeats: int) -> Figures:
-    with _rivals(settings, tokens) as (engine, peer):
-        prompts = [new_prompt(engine, tokens) for _ in range(1 + repeats)]
-        pairs = [(generate(engine, [prompt], 1), peer.prefill(prompt)) for prompt in prompts]
-    ours, theirs = map(median, zip(*pairs[1:], strict=True))
+    """Time one prompt's prefill against transformers', in turns."""
+
+    def run() -> tuple[float, float, float]:
+        prompt = new_prompt(engine, tokens)
+        ours, theirs = generate(engine, [prompt], 1), timed(peer.prefill, prompt)
+        return ours, theirs, theirs / ours
+
+    with prepared(settings, tokens) as settings, closing(Engine(settings)) as engine:
+        peer = TransformersModel(settings, engine)
+        ours, theirs, speedup = medians(run, repeats)
     return {
         "hardware": hardware(engine.cache.device),
         "tokens": tokens,
         "ms": ours * 1e3,
         "transformers_ms": theirs * 1e3,
-        # Neighbours in time suffer alike from a busy machine.
-        "speedup": median(peer_time / our_time for our_time, peer_time in pairs[1:]),
+        # The median is over pairs of runs, since a busy machine slows both of a pair alike.
+        "speedup": speedup,
     }
 
 
 def decode(
     settings: EngineSettings, tokens: int, repeats: int, batches: tuple[int, int], compiled: bool
 ) -> Figures:
-    """`batches` are ours and the peer's."""
-    ours, theirs = [], {}
-    with _rivals(settings, batches[0] * (tokens + _NEW_TOKENS)) as (engine, peer):
+    """Time decode against transformers', in turns. `batches` are our batch size and theirs."""
+    ours, theirs, room = [], {}, batches[0] * (tokens + _NEW_TOKENS)
+    with prepared(settings, room) as settings, closing(Engine(settings)) as engine:
+        peer = TransformersModel(settings, engine)
         prompts = [new_prompt(engine, tokens) for _ in range(max(batches))]
         # From now on the prefix cache leaves little but decode.
         generate(engine, prompts[: batches[0]], 1)
-        for name, options in peer.settings(compiled):
+        for name, options in peer.variants(compiled):
             times = []
             for _ in range(1 + repeats):
                 ours.append(generate(engine, prompts[: batches[0]], _NEW_TOKENS))
@@ -205,12 +208,8 @@ def decode(
     }
 
 
-_HEADS, _RANK, _CHANNELS = 16, 512, 576
-_LAUNCHES = 20
-
-
 def attention(device: torch.device, block_size: int, tokens: int, batch: int) -> Figures:
-    """Absorbed MLA in bfloat16, over blocks drawn at random from a pool of twice the size."""
+    """Time absorbed MLA in bfloat16 on CUDA, over random blocks of a pool of twice the size."""
     width = -(-tokens // block_size)
     blocks = random.sample(range(2 * batch * width), batch * width)
     plane = torch.randn(2 * len(blocks) * block_size, 1, _CHANNELS, device=device).bfloat16()
@@ -234,16 +233,16 @@ def attention(device: torch.device, block_size: int, tokens: int, batch: int) ->
 
 
 def _bandwidth(device: torch.device) -> float:
-    """Bytes per second, read and written: the better of a large copy and a large sum."""
+    """Return the device's bytes per second: the better of a large copy and a large sum."""
     source = torch.randn(1 << 29, device=device)
     target = torch.empty_like(source)
-    # Not in a graph, where a copy runs a third slower and would flatter us.
+    # These run outside a graph. In one, a copy is a third slower, which would lower the limit.
     copy, read = _seconds(lambda: target.copy_(source)), _seconds(source.sum)
     return source.nbytes / min(copy / 2, read)
 
 
 def _graphed(work: Callable[[], object]) -> float:
-    """In a graph, as the engine runs it, so that Python's time to launch does not count."""
+    """Time `work` in a CUDA graph, as the engine runs it, so that launching it does not count."""
     work()
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         for _ in range(_LAUNCHES):
@@ -265,7 +264,7 @@ def _seconds(work: Callable[[], object]) -> float:
 
 
 def memory(settings: EngineSettings, tokens: int) -> Figures:
-    """The most that a prompt takes beyond the weights and the pool, as its length doubles."""
+    """Measure a prompt's peak CUDA memory beyond weights and pool, as its length doubles."""
     with prepared(settings, tokens) as settings, closing(Engine(settings)) as engine:
         device, peaks = engine.cache.device, {}
         generate(engine, [new_prompt(engine, tokens)], 2)  # Libraries keep their workspaces.
@@ -274,8 +273,5 @@ def memory(settings: EngineSettings, tokens: int) -> Figures:
             resting = torch.cuda.memory_allocated(device)
             generate(engine, [new_prompt(engine, length)], 2)
             peaks[f"mib_at_{length}"] = (torch.cuda.max_memory_allocated(device) - resting) / 2**20
-    return {
-        "hardware": hardware(device),
-        **peaks,
-        "growth": max(peaks.values()) / min(peaks.values()),
-    }
+    growth = max(peaks.values()) / min(peaks.values())
+    return {"hardware": hardware(device), **peaks, "growth": growth}

@@ -1,116 +1,93 @@
-"""What a request waits for of its transfer: from prefill's last KV write to decode's receipt.
+"""Measures how long a request waits for its transfer, between real prefill and decode workers."""
 
-Prefill is a process of its own, and prints when each prompt's last layer was written. The
-monotonic clock is the same in every process of a host.
-"""
-
-import json
 import random
-import subprocess
-import sys
 import time
-from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack
 from dataclasses import asdict, dataclass
-from statistics import median
 from typing import Any
 
 import torch
 
-from kvtransfer import Handoff, Offer, Pull, Sampling, WorkerClient
-from kvtransfer.errors import PeerUnavailableError, TransferError
+from kvtransfer import Handoff, Offer, Pull, Sampling, Ticket, WorkerClient
+from kvtransfer.errors import TransferError
 from kvtransfer_services.bench.engine import Figures, hardware, new_prompt, prepared
+from kvtransfer_services.bench.harness import ChildObject, medians
 from kvtransfer_services.engine.settings import EngineSettings
 from kvtransfer_services.worker.settings import WorkerSettings
 from kvtransfer_services.worker.worker import Worker
 
-_WARM_UPS = 2
+
+def _first_token(decode: WorkerClient, prompt: list[int], ticket: Ticket) -> Handoff:
+    [step] = decode.decode(prompt, Sampling(max_tokens=1), ticket)
+    if step.handoff is None or step.handoff.route != "disaggregated":
+        raise TransferError("the pull failed, so there is no transfer to time")
+    return step.handoff
+
+
+class TimedPrefill:
+    """A prefill worker in the child process, which notes when it wrote a prompt's last layer."""
+
+    def __init__(self, settings: dict[str, Any]) -> None:
+        worker = Worker(WorkerSettings(role="prefill", port=0, **settings))
+        advance, device, times = Offer.advance, worker.engine.cache.device, list[float]()
+
+        def noted(offer: Offer, tokens: int, *, layers: int | None = None) -> None:
+            # The watermark can be published only after this, so the hand-off is never understated.
+            if layers == worker.engine.layers and tokens == offer.ticket.tokens:
+                if device.type == "cuda":
+                    torch.cuda.current_stream(device).synchronize()
+                times.append(time.monotonic())
+            advance(offer, tokens, layers=layers)
+
+        Offer.advance = noted  # type: ignore[method-assign, assignment]
+        self.address, self.last_write = lambda: worker.address, times.pop
 
 
 def handoff(settings: EngineSettings, tokens: int, repeats: int) -> Figures:
-    runs, confirmed = [], list[float]()
-    with (
-        prepared(settings, tokens) as settings,
-        _prefill_process(settings) as read_line,
-        Worker(WorkerSettings(role="decode", port=0, **asdict(settings))) as worker,
-        WorkerClient(read_line()) as prefill,
-        WorkerClient(worker.address) as decode,
-    ):
-        _time_pulls(worker, confirmed)
-        for _ in range(_WARM_UPS + repeats):
-            prompt, began = new_prompt(worker.engine, tokens), time.monotonic()
-            with prefill.prefill(prompt) as offered:
-                [step] = decode.decode(prompt, Sampling(max_tokens=1), offered.ticket)
-                first_token = time.monotonic() - began
-            if not (moved := step.handoff) or moved.route != "disaggregated":
-                raise TransferError("the pull failed, so there is no hand-off to time")
-            runs.append((confirmed[-1] - float(read_line()), first_token))
-    exposed, first_token = map(median, zip(*runs[_WARM_UPS:], strict=True))
+    """Time the hand-off, from prefill's last KV write to decode's receipt.
+
+    The two are different processes, but the monotonic clock is the same in all of a host's.
+    """
+
+    def noted_pull(*arguments: Any, **options: Any) -> Pull:
+        pull = start_pull(*arguments, **options)
+        pull.add_done_callback(lambda _: confirmed.append(time.monotonic()))
+        return pull
+
+    def serve() -> tuple[float, float, int]:
+        prompt, began = new_prompt(worker.engine, tokens), time.monotonic()
+        with prefill.prefill(prompt) as offered:
+            moved = _first_token(decode, prompt, offered.ticket)
+            first_token = time.monotonic() - began
+        return confirmed[-1] - child.call("last_write"), first_token, moved.bytes
+
+    with prepared(settings, tokens) as settings, ExitStack() as stack:
+        child, confirmed = ChildObject(stack, TimedPrefill, asdict(settings)), list[float]()
+        decode_settings = WorkerSettings(role="decode", port=0, **asdict(settings))
+        worker = stack.enter_context(Worker(decode_settings))
+        start_pull, vars(worker.connector)["pull"] = worker.connector.pull, noted_pull
+        prefill = stack.enter_context(WorkerClient(child.call("address")))
+        decode = stack.enter_context(WorkerClient(worker.address))
+        exposed, first_token, size = medians(serve, repeats, warm_ups=2)
     return {
         "hardware": hardware(worker.engine.cache.device),
         "tokens": tokens,
-        "bytes": moved.bytes if moved else 0,
+        "bytes": int(size),
         "handoff_ms": exposed * 1e3,
         "first_token_ms": first_token * 1e3,
         "share": exposed / first_token,
     }
 
 
-def _time_pulls(worker: Worker, times: list[float]) -> None:
-    start = worker.connector.pull
-
-    def pull(*arguments: Any, **options: Any) -> Pull:
-        started = start(*arguments, **options)
-        started.add_done_callback(lambda _: times.append(time.monotonic()))
-        return started
-
-    vars(worker.connector)["pull"] = pull
-
-
-@contextmanager
-def _prefill_process(settings: EngineSettings) -> Iterator[Callable[[], str]]:
-    command = [sys.executable, "-m", __name__, json.dumps(asdict(settings))]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
-
-        def read_line() -> str:
-            if not (line := process.stdout and process.stdout.readline()):
-                raise PeerUnavailableError("the benchmark's prefill process has ended")
-            return line.decode().strip()
-
-        try:
-            yield read_line
-        finally:
-            process.kill()
-
-
-def _serve(settings: str) -> None:
-    with Worker(WorkerSettings(role="prefill", port=0, **json.loads(settings))) as worker:
-        advance, device = Offer.advance, worker.engine.cache.device
-
-        def timed(offer: Offer, tokens: int, *, layers: int | None = None) -> None:
-            # The watermark can be published only after this, so the hand-off is never understated.
-            if layers == worker.engine.layers and tokens == offer.ticket.tokens:
-                if device.type == "cuda":
-                    torch.cuda.current_stream(device).synchronize()
-                print(time.monotonic(), flush=True)
-            advance(offer, tokens, layers=layers)
-
-        Offer.advance = timed  # type: ignore[method-assign, assignment]
-        print(worker.address, flush=True)
-        sys.stdin.read()
-
-
-if __name__ == "__main__":
-    _serve(sys.argv[1])
-
-
 @dataclass(frozen=True)
 class Overlap:
+    """The report of `overlap`. A wait runs from prefill's end to the first token."""
+
     tokens: int
     bytes: int
     transfer_ms: float
-    """When nothing overlaps it."""
+    """The transfer's time when nothing overlaps it."""
     serial_wait_ms: float
     overlapped_wait_ms: float
     serial_first_token_ms: float
@@ -119,24 +96,23 @@ class Overlap:
 
 
 def overlap(prefill: WorkerClient, decode: WorkerClient, tokens: int, repeats: int) -> Overlap:
+    """Compare giving decode the ticket once prefill is done with giving it at once."""
+
     def serve(overlapped: bool) -> tuple[Handoff, float, float]:
         prompt, began = random.choices(range(100), k=tokens), time.monotonic()
         with prefill.prefill(prompt) as offered, ThreadPoolExecutor(1) as thread:
             computed = thread.submit(lambda: (offered.wait(), time.monotonic())[1])
             if not overlapped:
                 computed.result()
-            [step] = decode.decode(prompt, Sampling(max_tokens=1), offered.ticket)
+            moved = _first_token(decode, prompt, offered.ticket)
             answered = time.monotonic()
-        if step.handoff is None or step.handoff.route != "disaggregated":
-            raise TransferError("the pull failed, so there is no transfer to time")
-        return step.handoff, answered - computed.result(), answered - began
+        return moved, answered - computed.result(), answered - began
 
-    moved, runs = serve(overlapped=True)[0], []
-    for _ in range(repeats):
+    def both_ways() -> list[float]:
         alone, *serial = serve(overlapped=False)
-        runs.append((alone.seconds, *serial, *serve(overlapped=True)[1:]))
-    transfer, wait, first, hidden_wait, hidden_first = (
-        median(column) * 1e3 for column in zip(*runs, strict=True)
-    )
+        return [1e3 * each for each in (alone.seconds, *serial, *serve(overlapped=True)[1:])]
+
+    moved = serve(overlapped=True)[0]
+    transfer, wait, first, hidden_wait, hidden_first = medians(both_ways, repeats, warm_ups=0)
     figures = transfer, wait, hidden_wait, first, hidden_first, (wait - hidden_wait) / transfer
     return Overlap(tokens, moved.bytes, *figures)

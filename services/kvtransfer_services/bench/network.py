@@ -1,4 +1,4 @@
-"""A network of the benchmark's own: a namespace that holds only loopback, shaped if asked."""
+"""Gives a benchmark its own network: a namespace with only loopback, at a set speed if asked."""
 
 import json
 import os
@@ -7,12 +7,15 @@ import subprocess
 import sys
 
 from kvtransfer.errors import ConfigError
+from kvtransfer_services.bench.harness import (
+    running,
+)
 
 _INSIDE = "_KVTRANSFER_NAMESPACE"
 
 
 def isolate(gbit_per_s: float | None) -> None:
-    """Start this command over in a new namespace. Returns only in there."""
+    """Start this command again in a new namespace. The call returns only inside it."""
     if os.environ.get(_INSIDE):
         return
     steps = ["ip link set lo up"]
@@ -36,15 +39,12 @@ def isolate(gbit_per_s: float | None) -> None:
 
 
 def iperf3_gb_per_s() -> float | None:
-    """What iperf3 gets over the namespace's link. None if it is not installed."""
+    """Return iperf3's speed over the namespace's link, or None if it is not installed."""
     if shutil.which("iperf3") is None:
         return None
     serve = ["iperf3", "--server", "--one-off", "--bind", "127.0.0.1", "--forceflush"]
-    with subprocess.Popen(serve, stdout=subprocess.PIPE) as server:
-        try:
-            any(b"listening" in line for line in server.stdout or ())
-            client = ["iperf3", "--client", "127.0.0.1", "--time", "2", "--json"]
-            report = json.loads(subprocess.run(client, capture_output=True, timeout=30).stdout)
-        finally:
-            server.kill()
+    with running(*serve, stdout=subprocess.PIPE) as server:
+        any(b"listening" in line for line in server.stdout or ())
+        client = ["iperf3", "--client", "127.0.0.1", "--time", "2", "--json"]
+        report = json.loads(subprocess.run(client, capture_output=True, timeout=30).stdout)
     return float(report["end"]["sum_received"]["bits_per_second"]) / 8e9

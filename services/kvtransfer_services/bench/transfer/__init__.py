@@ -1,1 +1,1 @@
-"""`kvtransfer bench transfer`: one request's KV between two processes, by us and by our peers."""
+"""`kvtransfer bench transfer` and `plan`: one request's KV, moved between two processes."""

@@ -1,14 +1,19 @@
-"""What no transfer of as many bytes can beat: one contiguous copy, or one raw TCP stream."""
+"""The baselines of a transfer: the hardware's limit, and the peer libraries NIXL and Mooncake.
+
+The limit is one contiguous copy, or one raw TCP stream. The peers run between the benchmark's own
+pools, at their best settings, and are timed from the block tables to the last byte. That leaves out
+registering, connecting and listing addresses. They have no lease, so they make no control call.
+"""
 
 import ctypes
 import os
 import secrets
 import socket
 import threading
-import time
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from importlib import import_module
 from itertools import cycle, pairwise
 from typing import Any
@@ -20,79 +25,71 @@ from kvtransfer import PagedCache
 from kvtransfer.errors import TransferError, TransportUnavailableError
 from kvtransfer.layout import Ints, KVLayout
 from kvtransfer.transport.ucx.nixl import bindings
+from kvtransfer_services.bench.harness import (
+    timed,
+)
 from kvtransfer_services.bench.transfer.shapes import BlockTables, Shape
 
 _MIN_SPAN = 512 << 20
 """Copies take turns over at least this much memory, so that none is served from a cache."""
+_MOONCAKE_BATCH = 1024
+"""Over TCP, larger batches fail."""
 
 
-def _slots(size: int, device: torch.device | str = "cpu") -> torch.Tensor:
+def _buffers(size: int, device: torch.device | str = "cpu") -> torch.Tensor:
     count = max(1, _MIN_SPAN // size)
     return torch.empty(count, size // 8, dtype=torch.int64, device=device).random_()
 
 
-class ContiguousCopy:
-    name = "contiguous copy"
+def contiguous_copy(size: int, device: torch.device, threads: int) -> Callable[[], float]:
+    """Return a function that times one copy of `size` bytes."""
+    sources, helpers = _buffers(size, device), ThreadPoolExecutor(threads)
+    pairs = cycle(zip(sources, sources.clone(), strict=True))
+    cuts = list(pairwise(size * part // threads for part in range(threads + 1)))
 
-    def __init__(self, size: int, device: torch.device, threads: int) -> None:
-        src = _slots(size, device)
-        self._pairs = cycle(zip(src, src.clone(), strict=True))
-        self._cuts = list(pairwise(size * part // threads for part in range(threads + 1)))
-        self._helpers = ThreadPoolExecutor(threads)
-
-    def seconds(self) -> float:
-        src, dst = next(self._pairs)
-        began = time.perf_counter()
+    def copy(src: torch.Tensor, dst: torch.Tensor) -> None:
         if src.is_cuda:
             dst.copy_(src)
-            torch.cuda.synchronize(src.device)
+            torch.cuda.synchronize(device)
         else:
-            parts = [(dst.data_ptr() + a, src.data_ptr() + a, b - a) for a, b in self._cuts]
-            others = [self._helpers.submit(ctypes.memmove, *part) for part in parts[1:]]
+            parts = [(dst.data_ptr() + a, src.data_ptr() + a, b - a) for a, b in cuts]
+            others = [helpers.submit(ctypes.memmove, *part) for part in parts[1:]]
             ctypes.memmove(*parts[0])
             for other in others:
                 other.result()
-        return time.perf_counter() - began
+
+    return lambda: timed(copy, *next(pairs))
 
 
 def serve_stream(size: int) -> int:
-    """Send `size` bytes for each byte received. Returns the port."""
-    listener, slots = socket.create_server(("127.0.0.1", 0)), cycle(_slots(size).numpy())
+    """Listen, and send `size` bytes for each byte received. Return the port."""
+    listener, buffers = socket.create_server(("127.0.0.1", 0)), cycle(_buffers(size).numpy())
 
     def serve() -> None:
         with listener, listener.accept()[0] as connection, suppress(OSError):
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             while connection.recv(1):
-                connection.sendall(next(slots))
+                connection.sendall(next(buffers))
 
     threading.Thread(target=serve, daemon=True).start()
     return int(listener.getsockname()[1])
 
 
-class TcpStream:
-    name = "raw TCP stream"
+def tcp_stream(stack: ExitStack, size: int, port: int) -> Callable[[], float]:
+    """Return a function that times one read of `size` bytes from `serve_stream`."""
+    buffers = cycle(_buffers(size).numpy())
+    connection = stack.enter_context(socket.create_connection(("127.0.0.1", port)))
 
-    def __init__(self, size: int, port: int) -> None:
-        self._slots = cycle(_slots(size).numpy())
-        self._socket = socket.create_connection(("127.0.0.1", port))
-
-    def seconds(self) -> float:
-        slot, began = next(self._slots), time.perf_counter()
-        self._socket.send(b".")
-        if self._socket.recv_into(slot, slot.nbytes, socket.MSG_WAITALL) != slot.nbytes:
+    def read(buffer: Any) -> None:
+        connection.send(b".")
+        if connection.recv_into(buffer, buffer.nbytes, socket.MSG_WAITALL) != buffer.nbytes:
             raise ConnectionError("the raw TCP stream ended early")
-        return time.perf_counter() - began
 
-    def close(self) -> None:
-        self._socket.close()
-
-
-_MOONCAKE_BATCH = 1024
-"""Over TCP, larger batches fail."""
+    return lambda: timed(read, next(buffers))
 
 
 def tune(tcp: bool) -> None:
-    """Both read their settings from the environment, which the source process inherits.
+    """Set the peers' options in the environment, which the source process inherits.
 
     NIXL also gets the UCX settings of our own transport, which are the best that we know.
     """
@@ -104,7 +101,7 @@ def tune(tcp: bool) -> None:
 
 
 class _Fragments:
-    """Neither knows strides. So they read blocks where rows are alike, and otherwise rows."""
+    """The pieces that a peer reads: whole blocks or single rows, since it knows no strides."""
 
     def __init__(self, shape: Shape, theirs: Ints, ours: Ints) -> None:
         source, destination = shape.source.planes[0], shape.destination.planes[0]
@@ -121,7 +118,7 @@ class _Fragments:
         self.pools = addresses(shape.source, theirs), addresses(shape.destination, ours)
 
     def indices(self, tables: BlockTables) -> list[Ints]:
-        """Into each pool's flattened addresses."""
+        """Return a request's indices into each pool's flattened addresses."""
         sides = zip(self.pools, tables if self._whole else self._shape.rows(tables), strict=True)
         return [
             np.add.outer(np.arange(0, pool.size, pool.shape[1]), wanted).ravel()
@@ -130,7 +127,7 @@ class _Fragments:
 
 
 class PeerLibrary(ABC):
-    """One lives in each process. The source's `serve`s, and the destination's does the rest."""
+    """A library that we compare with. The source calls `serve`, and the destination the rest."""
 
     def __init__(self, cache: PagedCache) -> None:
         self._cache = cache
@@ -139,7 +136,7 @@ class PeerLibrary(ABC):
     @staticmethod
     @abstractmethod
     def load() -> Any:
-        """Its bindings."""
+        """Import its bindings."""
 
     def serve(self) -> tuple[str, list[int]]:
         return self._start(reader=False), self._cache.addresses.tolist()
@@ -158,7 +155,7 @@ class PeerLibrary(ABC):
 
 
 class NixlLibrary(PeerLibrary):
-    """Descriptors are prepared for the whole pool, and NIXL joins the neighbours among them."""
+    """NIXL, with descriptors prepared for the whole pool. It joins neighbours by itself."""
 
     load = staticmethod(bindings)
 
@@ -199,7 +196,7 @@ class NixlLibrary(PeerLibrary):
 
 
 class MooncakeLibrary(PeerLibrary):
-    """Over pooled TCP connections. We join neighbouring fragments for it."""
+    """Mooncake's Transfer Engine, over pooled TCP connections. We join neighbours for it."""
 
     @staticmethod
     def load() -> Any:

@@ -1,51 +1,35 @@
-"""Time us, the limit and the peers in turns, so that the machine's other work falls on all."""
+"""Times our transfer and its baselines in turns, so that other load falls on all of them alike."""
 
 import os
-import re
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import ExitStack, closing
-from dataclasses import dataclass, field, replace
+from contextlib import ExitStack
+from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from statistics import median
 
 import numpy as np
 import torch
 
-from kvtransfer import Connector, PagedCache, Receipt
-from kvtransfer_services.bench.transfer import pools as pattern
-from kvtransfer_services.bench.transfer.baselines import (
-    PEERS,
-    ContiguousCopy,
-    PeerLibrary,
-    TcpStream,
-)
-from kvtransfer_services.bench.transfer.pools import SourceProcess
-from kvtransfer_services.bench.transfer.shapes import SHAPES, BlockTables, Shape
+from kvtransfer import Receipt
+from kvtransfer_services.bench.harness import memory_bytes, timed
+from kvtransfer_services.bench.transfer.baselines import PEERS, contiguous_copy, tcp_stream
+from kvtransfer_services.bench.transfer.pools import PoolPair, TransferCase
+from kvtransfer_services.bench.transfer.shapes import BlockTables
 
 OURS = "kvtransfer"
 _WARM_UPS = 2
-_PATIENCE_SECONDS = 4
+_MAX_SECONDS = 4
 """A contender that has taken this long is not repeated any more."""
 
-
-@dataclass(frozen=True)
-class TransferCase:
-    shape: str
-    transport: str
-    device: str
-    threads: int
-    repeats: int
-    tokens: int | None = None
-    peers: Sequence[str] = ()
-    verify_checksums: bool = False
-    run: int = 1
+Contenders = dict[tuple[str, str], Callable[[], float]]
+"""By name and kind of blocks, a function that returns the seconds of one transfer."""
 
 
 @dataclass(frozen=True)
 class Timing:
+    """One contender's median."""
+
     name: str
     blocks: str
     """Either "random", in the result's runs, or "contiguous"."""
@@ -56,6 +40,8 @@ class Timing:
 
 @dataclass(frozen=True)
 class TransferResult:
+    """The report on one shape. Its fields are the keys of `--json`."""
+
     shape: str
     tokens: int
     run: int
@@ -78,106 +64,52 @@ class TransferResult:
     limit_kernel_ms: float | None = None
 
 
-@dataclass
-class _Contender:
-    name: str
-    blocks: str
-    seconds: Callable[[], float]
-    times: list[float] = field(default_factory=list)
+def measure(case: TransferCase) -> TransferResult:
+    def pull(tables: BlockTables) -> float:
+        ticket, blocks = pools.offer(tables), tables.ours.tolist()
+        return timed(lambda: receipts.append(pools.connector.pull(ticket, tokens, blocks).result()))
 
-    def take_turn(self) -> None:
-        if len(self.times) < 2 or sum(self.times[1:]) < _PATIENCE_SECONDS:
-            self.times.append(self.seconds())
+    def checked(move: Callable[[BlockTables], float], blocks: str = "random") -> float:
+        tables = shape.draw(random, case.run if blocks == "random" else None)
+        result = move(tables)
+        checks.append(pools.check_and_clear(tables))
+        return result
 
-    def figure(self, size: int) -> Timing:
-        timed = self.times[min(_WARM_UPS, len(self.times) - 1) :]
-        middle = median(timed)
-        return Timing(self.name, self.blocks, middle * 1e3, size / middle / 1e9, len(timed))
-
-
-class _Requests:
-    """Moves the shape between newly drawn blocks, and checks what arrived."""
-
-    def __init__(self, shape: Shape, run: int, connector: Connector, source: SourceProcess) -> None:
-        self._shape, self._run, self._connector, self._source = shape, run, connector, source
-        self._tokens, self._random = list(range(shape.tokens)), np.random.default_rng(0)
-        self.intact = True
-
-    def pull(self, tables: BlockTables) -> float:
-        ticket = self._source.offer(tables)
-        blocks, began = tables.ours.tolist(), time.perf_counter()
-        self.receipt: Receipt = self._connector.pull(ticket, self._tokens, blocks).result()
-        return time.perf_counter() - began
-
-    def checked(self, move: Callable[[BlockTables], float], blocks: str = "random") -> float:
-        tables = self._shape.draw(self._random, self._run if blocks == "random" else None)
-        cache, seconds = self._connector.cache, move(tables)
-        self.intact &= pattern.check_and_clear(cache, self._shape, tables)
-        if cache.device.type == "cuda":
-            torch.cuda.synchronize(cache.device)
-        return seconds
-
-
-def _read(peer: PeerLibrary, tables: BlockTables) -> float:
-    began = time.perf_counter()
-    peer.read(tables)
-    return time.perf_counter() - began
-
-
-def measure(setting: TransferCase) -> TransferResult:
-    torch.set_num_threads(1)  # torch's idle threads spin, and would steal from the timed copy.
-    shape = replace(SHAPES[setting.shape], tokens=setting.tokens or SHAPES[setting.shape].tokens)
     with ExitStack() as stack:
-        source = SourceProcess(
-            setting.shape, shape.tokens, setting.transport, setting.device, setting.threads
-        )
-        stack.callback(source.close)
-        blocks = shape.pool_blocks(shape.destination)
-        cache = PagedCache.allocate(shape.destination, blocks, setting.device)
-        connector = Connector(
-            cache,
-            transport=setting.transport,
-            threads=setting.threads,
-            verify_checksums=setting.verify_checksums,
-        )
-        requests = _Requests(shape, setting.run, stack.enter_context(connector), source)
-        source.ask("ready")
-        staging = requests.checked(
-            lambda tables: peak_growth([os.getpid(), source.pid], partial(requests.pull, tables))
-        )
-        transport, size = requests.receipt.transport, requests.receipt.bytes
-
-        limit: ContiguousCopy | TcpStream
+        pools, random = PoolPair(stack, case), np.random.default_rng(0)
+        shape, cache, source = pools.shape, pools.cache, pools.source
+        tokens, receipts, checks = list(range(shape.tokens)), list[Receipt](), list[bool]()
+        staging = checked(lambda tables: _peak_growth(source.process.pid, partial(pull, tables)))
+        transport, size = receipts[0].transport, receipts[0].bytes
         if transport == "zmq":
-            limit = stack.enter_context(closing(TcpStream(size, source.ask("stream", size))))
+            port = source.call("serve_stream", size)
+            name, limit = "raw TCP stream", tcp_stream(stack, size, port)
         else:
-            limit = ContiguousCopy(size, cache.device, setting.threads)
-        moves = {OURS: requests.pull}
-        for name in setting.peers:
-            peer = PEERS[name](cache)
-            peer.connect(shape, *source.ask("peer", name))
-            moves[name] = partial(_read, peer)
-        contenders = [
-            _Contender(name, blocks, partial(requests.checked, move, blocks))
-            for blocks in ["random", "contiguous"][: 2 if setting.peers else 1]
-            for name, move in moves.items()
-        ]
-        contenders.append(_Contender(limit.name, "contiguous", limit.seconds))
-        for _ in range(_WARM_UPS + setting.repeats):
-            for contender in contenders:
-                contender.take_turn()
+            name, limit = "contiguous copy", contiguous_copy(size, cache.device, case.threads)
+        moves: dict[str, Callable[[BlockTables], float]] = {OURS: pull}
+        for peer in case.peers:
+            library = PEERS[peer](cache)
+            library.connect(shape, *source.call("serve_peer", peer))
+            moves[peer] = partial(timed, library.read)
+        contenders: Contenders = {
+            (mover, blocks): partial(checked, move, blocks)
+            for blocks in ["random", "contiguous"][: 2 if case.peers else 1]
+            for mover, move in moves.items()
+        }
+        timings = _in_turns(contenders | {(name, "contiguous"): limit}, size, case.repeats)
         kernels = []
         if cache.device.type == "cuda" and transport == "local":
-            for contender, kernel in ((contenders[0], "_copy"), (contenders[-1], "Memcpy DtoD")):
-                kernels.append(_device_ms(contender.seconds, kernel, setting.repeats))
+            for work, kernel in ((partial(checked, pull), "_copy"), (limit, "Memcpy DtoD")):
+                kernels.append(_device_ms(work, kernel, case.repeats))
 
-    ours, *_, best = figures = [contender.figure(size) for contender in contenders]
+    ours, best = timings[0], timings[-1]
+    stray = any(tensor.view(torch.int64).count_nonzero() for tensor in cache.tensors)
     return TransferResult(
-        setting.shape,
+        case.shape,
         shape.tokens,
-        setting.run,
+        case.run,
         torch.cuda.get_device_name(cache.device) if cache.device.type == "cuda" else "cpu",
-        setting.threads,
+        case.threads,
         transport,
         size,
         ours.median_ms,
@@ -186,14 +118,26 @@ def measure(setting: TransferCase) -> TransferResult:
         best.gb_per_s,
         ours.gb_per_s / best.gb_per_s,
         int(staging),
-        requests.intact and size == shape.nbytes and pattern.is_clear(cache),
-        figures,
+        all(checks) and size == shape.nbytes and not stray,
+        timings,
         *kernels,
     )
 
 
+def _in_turns(contenders: Contenders, size: int, repeats: int) -> list[Timing]:
+    runs, timings = {key: list[float]() for key in contenders}, []
+    for _ in range(_WARM_UPS + repeats):
+        for key, times in runs.items():
+            if len(times) < 2 or sum(times[1:]) < _MAX_SECONDS:
+                times.append(contenders[key]())
+    for key, times in runs.items():
+        middle = median(warm := times[min(_WARM_UPS, len(times) - 1) :])
+        timings.append(Timing(*key, middle * 1e3, size / middle / 1e9, len(warm)))
+    return timings
+
+
 def _device_ms(work: Callable[[], object], kernel: str, repeats: int) -> float:
-    """Apart from the timed runs, since the profiler slows the host down."""
+    """Return a kernel's time on the GPU. The profiler slows the host, so these are extra runs."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         for _ in range(repeats):
             work()
@@ -201,12 +145,11 @@ def _device_ms(work: Callable[[], object], kernel: str, repeats: int) -> float:
     return float(median(event.device_time for event in events)) / 1e3
 
 
-def peak_growth(pids: Sequence[int], work: Callable[[], object]) -> int:
-    """The most bytes by which the processes' private memory grows. Pools are shared memory."""
+def _peak_growth(source_pid: int, work: Callable[[], object]) -> int:
+    """Return the peak growth of both processes' private memory. The pools are shared memory."""
 
     def private() -> int:
-        texts = (Path(f"/proc/{pid}/status").read_text() for pid in pids)
-        return 1024 * sum(int(re.findall(r"RssAnon:\s*(\d+)", text)[0]) for text in texts)
+        return sum(memory_bytes(pid)["RssAnon"] for pid in (os.getpid(), source_pid))
 
     before = peak = private()
     with ThreadPoolExecutor(1) as thread:

@@ -1,4 +1,4 @@
-"""What a pull spends on its plan once it knows the peer's geometry: from tables to addresses."""
+"""Times a pull's planning, from block tables to addresses, once the peer's layout is known."""
 
 import time
 import tracemalloc
@@ -15,6 +15,8 @@ LENGTHS = [4096 * 4**power for power in range(5)]
 
 @dataclass(frozen=True)
 class PlanningCost:
+    """The time and the memory that one plan takes."""
+
     tokens: int
     median_ms: float
     peak_bytes: int
@@ -25,11 +27,8 @@ def cost(shape: Shape, tokens: int, repeats: int) -> PlanningCost:
     source, destination = shape.source, shape.destination
     planner, tables = Planner([source], destination), shape.draw(np.random.default_rng(0))
     bases = np.arange(len(source.tensors)) << 40
-    joiner, blocks, pool = (
-        Joiner(bases, bases),
-        tables.ours.tolist(),
-        shape.pool_blocks(destination),
-    )
+    joiner, blocks = Joiner(bases, bases), tables.ours.tolist()
+    pool = shape.pool_blocks(destination)
 
     def plan() -> float:
         began = time.perf_counter()

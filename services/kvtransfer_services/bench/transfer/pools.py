@@ -1,26 +1,26 @@
-"""The source pool's contents as a formula, so that another process can verify every byte."""
+"""The two pools of a transfer benchmark, each in its own process.
 
-import json
-import os
-import subprocess
-import sys
-from dataclasses import replace
-from typing import Any
+The source's contents are a formula, so the destination can verify every byte.
+"""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from kvtransfer import Connector, KVLayout, PagedCache, Prompt, Ticket
-from kvtransfer.errors import PeerUnavailableError
+from kvtransfer_services.bench.harness import ChildObject
 from kvtransfer_services.bench.transfer.baselines import PEERS, serve_stream
-from kvtransfer_services.bench.transfer.shapes import SHAPES, BlockTables, Shape
+from kvtransfer_services.bench.transfer.shapes import SHAPES, BlockTables
 
 _ODD = -0x61C8864680B583EB
 """Multiplying by an odd number keeps 64-bit words distinct, and spreads them over all bytes."""
 
 
 def _words(source: KVLayout, plane: int, rows: Tensor, heads: range) -> Tensor:
-    """What those rows of the source pool hold, as `[rows, heads, words]`. No word is zero."""
+    """Return what those rows of the source hold, as `[rows, heads, words]`. No word is zero."""
     held = source.planes[plane]
     per_head = held.channels * held.itemsize // 8
     columns = torch.arange(heads.start * per_head, heads.stop * per_head, device=rows.device)
@@ -32,76 +32,77 @@ def _rows(cache: PagedCache, plane: int) -> Tensor:
     return cache.view(*cache.layout.planes[plane].key).flatten(0, 1).view(torch.int64)
 
 
-def fill(source: PagedCache) -> None:
-    for index, plane in enumerate(source.layout.planes):
-        rows = _rows(source, index)
-        every = torch.arange(len(rows), device=rows.device)
-        rows.copy_(_words(source.layout, index, every, plane.heads))
+@dataclass(frozen=True)
+class TransferCase:
+    """The options of one run of `kvtransfer bench transfer`."""
+
+    shape: str
+    transport: str
+    device: str
+    threads: int
+    repeats: int
+    tokens: int | None = None
+    peers: Sequence[str] = ()
+    verify_checksums: bool = False
+    run: int = 1
 
 
-def check_and_clear(destination: PagedCache, shape: Shape, tables: BlockTables) -> bool:
-    """Whether the tokens arrived intact. It zeroes them, so the whole pool should be zero again."""
-    read, written = (torch.from_numpy(rows).to(destination.device) for rows in shape.rows(tables))
-    intact = True
-    for index, plane in enumerate(destination.layout.planes):
-        rows = _rows(destination, index)
-        intact &= torch.equal(rows[written], _words(shape.source, index, read, plane.heads))
-        rows[written] = 0
-    return intact
+class SourcePool:
+    """The filled pool in the child process. It serves us and every baseline."""
+
+    def __init__(self, name: str, tokens: int, transport: str, device: str, threads: int) -> None:
+        torch.set_num_threads(1)
+        shape = self._shape = replace(SHAPES[name], tokens=tokens)
+        cache = PagedCache.allocate(shape.source, shape.pool_blocks(shape.source), device)
+        for index, plane in enumerate(cache.layout.planes):
+            rows = _rows(cache, index)
+            every = torch.arange(len(rows), device=rows.device)
+            rows.copy_(_words(cache.layout, index, every, plane.heads))
+        peers = {name: kind(cache) for name, kind in PEERS.items()}
+        self.serve_peer, self.serve_stream = lambda name: peers[name].serve(), serve_stream
+        self._ours = Connector(cache, listen="127.0.0.1:0", transport=transport, threads=threads)
+
+    def ready(self) -> None:
+        """Do nothing. Its answer shows that the pool is filled."""
+
+    def offer(self, blocks: list[int], salt: str) -> str:
+        prompt = Prompt(range(self._shape.tokens), salt=salt)
+        return bytes(self._ours.offer(prompt, blocks).ticket).hex()
 
 
-def is_clear(cache: PagedCache) -> bool:
-    return not any(tensor.view(torch.int64).count_nonzero() for tensor in cache.tensors)
+class PoolPair:
+    """Starts a source pool in a child process, and an empty destination pool in this one."""
 
-
-class SourceProcess:
-    def __init__(self, shape: str, tokens: int, transport: str, device: str, threads: int) -> None:
-        arguments = map(str, (shape, tokens, transport, device, threads))
-        command = [sys.executable, "-m", __name__, *arguments]
-        self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
-        self.pid = self._process.pid
-
-    def ask(self, what: str, *arguments: object) -> Any:
-        """Call one of `_serve`'s services."""
-        assert self._process.stdin and self._process.stdout
-        self._process.stdin.write(json.dumps([what, *arguments]).encode() + b"\n")
-        self._process.stdin.flush()
-        if not (line := self._process.stdout.readline()):
-            raise PeerUnavailableError("the benchmark's source process has ended")
-        return json.loads(line)
+    def __init__(self, stack: ExitStack, case: TransferCase) -> None:
+        torch.set_num_threads(1)  # torch's idle threads spin, and would slow the timed copy.
+        tokens = case.tokens or SHAPES[case.shape].tokens
+        shape = self.shape = replace(SHAPES[case.shape], tokens=tokens)
+        self.source = ChildObject(
+            stack, SourcePool, case.shape, tokens, case.transport, case.device, case.threads
+        )
+        blocks = shape.pool_blocks(shape.destination)
+        self.cache = PagedCache.allocate(shape.destination, blocks, case.device)
+        self.connector = Connector(
+            self.cache,
+            transport=case.transport,
+            threads=case.threads,
+            verify_checksums=case.verify_checksums,
+        )
+        stack.enter_context(self.connector)
+        self.source.call("ready")
 
     def offer(self, tables: BlockTables, salt: str = "") -> Ticket:
-        return Ticket.from_bytes(bytes.fromhex(self.ask("offer", tables.theirs.tolist(), salt)))
+        ticket = self.source.call("offer", tables.theirs.tolist(), salt)
+        return Ticket.from_bytes(bytes.fromhex(ticket))
 
-    def close(self) -> None:
-        with self._process:
-            self._process.kill()
-
-
-def _serve(name: str, tokens: str, transport: str, device: str, threads: str) -> None:
-    answers = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)  # The peers log to standard output.
-    torch.set_num_threads(1)
-    shape = replace(SHAPES[name], tokens=int(tokens))
-    cache = PagedCache.allocate(shape.source, shape.pool_blocks(shape.source), device)
-    fill(cache)
-    peers = {name: kind(cache) for name, kind in PEERS.items()}
-    connector = Connector(cache, listen="127.0.0.1:0", transport=transport, threads=int(threads))
-
-    def offer(blocks: list[int], salt: str) -> str:
-        return bytes(connector.offer(Prompt(range(shape.tokens), salt=salt), blocks).ticket).hex()
-
-    with connector:
-        services: dict[str, Any] = {
-            "offer": offer,
-            "peer": lambda name: peers[name].serve(),
-            "stream": serve_stream,
-            "ready": lambda: True,
-        }
-        for line in sys.stdin:
-            what, *arguments = json.loads(line)
-            print(json.dumps(services[what](*arguments)), file=answers, flush=True)
-
-
-if __name__ == "__main__":
-    _serve(*sys.argv[1:])
+    def check_and_clear(self, tables: BlockTables) -> bool:
+        """Return whether the tokens arrived intact, and zero them for the next transfer."""
+        device, intact = self.cache.device, True
+        read, written = (torch.from_numpy(rows).to(device) for rows in self.shape.rows(tables))
+        for index, plane in enumerate(self.cache.layout.planes):
+            rows = _rows(self.cache, index)
+            intact &= rows[written].equal(_words(self.shape.source, index, read, plane.heads))
+            rows[written] = 0
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+        return intact

@@ -12,7 +12,7 @@ _MIN_POOL_TOKENS = 8192
 
 
 class BlockTables(NamedTuple):
-    """One request's blocks."""
+    """One request's blocks, in the source's pool and in the destination's."""
 
     theirs: Ints
     ours: Ints
@@ -20,7 +20,7 @@ class BlockTables(NamedTuple):
 
 @dataclass(frozen=True)
 class Shape:
-    """The source holds the whole cache, and the destination is one rank of `sharding`."""
+    """A cache to move. The source holds all of it, and the destination one rank of `sharding`."""
 
     parts: tuple[Part, ...]
     block_size: int
@@ -31,23 +31,20 @@ class Shape:
 
     @cached_property
     def source(self) -> KVLayout:
-        return KVLayout.from_parts(
-            "bench", self.parts, block_size=self.block_size, order=self.order
-        )
+        return self._layout(Sharding(), 0)
 
     @cached_property
     def destination(self) -> KVLayout:
+        return self._layout(self.sharding, self.rank)
+
+    def _layout(self, sharding: Sharding, rank: int) -> KVLayout:
+        size, order = self.block_size, self.order
         return KVLayout.from_parts(
-            "bench",
-            self.parts,
-            block_size=self.block_size,
-            order=self.order,
-            sharding=self.sharding,
-            rank=self.rank,
+            "bench", self.parts, block_size=size, order=order, sharding=sharding, rank=rank
         )
 
     def pool_blocks(self, layout: KVLayout) -> int:
-        """Twice the request or more, so that neither pool stays in the processor's cache."""
+        """Return room for twice the request or more, so that no pool stays in the CPU's cache."""
         return layout.groups[0].blocks(max(2 * self.tokens, _MIN_POOL_TOKENS))
 
     @property
@@ -56,7 +53,7 @@ class Shape:
         return rows * sum(plane.row_bytes for plane in self.destination.planes)
 
     def draw(self, random: np.random.Generator, run: int | None = 1) -> BlockTables:
-        """Random blocks in runs of `run` neighbours, or all in one run if it is None."""
+        """Draw random blocks in runs of `run` neighbours, or all in one run if it is None."""
 
         def table(layout: KVLayout) -> Ints:
             pool, count = self.pool_blocks(layout), layout.groups[0].blocks(self.tokens)
@@ -68,7 +65,7 @@ class Shape:
         return BlockTables(table(self.source), table(self.destination))
 
     def rows(self, tables: BlockTables) -> tuple[Ints, Ints]:
-        """The rows of each pool that a request reads and writes, found without the planner."""
+        """Return the rows that a request reads and writes, found without the planner."""
         group, slots = self.destination.groups[0], np.arange(self.block_size)
         mine = np.arange(group.rank, self.tokens, group.ranks)
         read, written = (np.add.outer(table * len(slots), slots).ravel() for table in tables)

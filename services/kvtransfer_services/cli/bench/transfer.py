@@ -58,7 +58,8 @@ def transfer(
         network.isolate(link_speed)
 
     from kvtransfer_services.bench.transfer import chart as charts
-    from kvtransfer_services.bench.transfer.measure import TransferCase, measure
+    from kvtransfer_services.bench.transfer.measure import measure
+    from kvtransfer_services.bench.transfer.pools import TransferCase
 
     if peers:
         load_peers(rivals, tcp=transport == "zmq")
