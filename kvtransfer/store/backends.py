@@ -14,8 +14,8 @@ from urllib.parse import parse_qsl, urlsplit
 
 from kvtransfer.errors import ConfigError, CorruptDataError, PeerUnavailableError
 from kvtransfer.rpc.trust import Trust
+from kvtransfer.settings import parse_size
 from kvtransfer.store.record import FORMAT, HEADER_BYTES, Header
-from kvtransfer.store.sizes import parse_size
 from kvtransfer.store.tier import TierCounters
 
 TIMEOUT = 4.0
@@ -93,7 +93,7 @@ class MooncakeBackend:
         self._setup = (
             options["host"],
             options["metadata"],
-            parse_size("--backend's segment", options["segment"], least=0),
+            parse_size(options["segment"]),
             _MOONCAKE_BUFFER,
             options["protocol"],
             options["devices"],

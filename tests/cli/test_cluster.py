@@ -1,5 +1,5 @@
-from kvtransfer_services.cli.local.cluster import Blueprint
-from kvtransfer_services.daemon.process import Child
+from kvtransfer_services.cli.local.child import Child
+from kvtransfer_services.cli.local.cluster import ClusterSpec
 from kvtransfer_services.router.settings import RouterSettings
 from kvtransfer_services.worker.settings import WorkerSettings
 from tests.cluster import environment
@@ -8,7 +8,7 @@ from tests.waiting import wait_until
 
 def threads(cores, asked=None, **counts):
     worker = WorkerSettings(role="decode", model="m", port=0, threads=asked)
-    workers = Blueprint(RouterSettings(model="m"), worker, **counts).workers(cores)
+    workers = ClusterSpec(RouterSettings(model="m"), worker, **counts).workers(cores)
     return {name: worker.threads for name, worker in workers.items()}
 
 

@@ -22,14 +22,14 @@ def lines(formatter):
 
 
 def test_text_cannot_forge_a_line_or_drive_a_terminal():
-    first, *rest = copy_context().run(lines, logs._Text(colour=False))
+    first, *rest = copy_context().run(lines, logs.TextFormatter(colour=False))
     assert first.endswith(r"] got a\n12:00:00 ERROR forged\r\x1b[2J\u2028\u202e%s é")
     assert " WARNING [a_12:00:00_ERROR_forged" in first
     assert rest and all(line.startswith("    ") and line.isprintable() for line in rest)
 
 
 def test_json_is_one_object_on_one_line():
-    [line] = copy_context().run(lines, logs._Json("decode"))
+    [line] = copy_context().run(lines, logs.JsonFormatter("decode"))
     event = json.loads(line)
     assert (event["level"], event["daemon"], event["message"]) == (
         "warning",

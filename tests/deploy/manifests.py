@@ -10,7 +10,7 @@ from pathlib import Path
 
 import yaml
 
-from kvtransfer.store.sizes import parse_size
+from kvtransfer.settings import parse_size
 from tests.deploy import image
 
 STACKS = {"cpu": [""], "gpu": ["", ".gpu"], "vllm": ["", ".gpu", ".vllm"]}
@@ -116,6 +116,6 @@ def of_pod(objects, name, address):
         variables | given,
         mounts,
         float(limits.get("cpu", 0)) or None,
-        parse_size("memory", limits["memory"]),
+        parse_size(limits["memory"]),
         pod["spec"]["terminationGracePeriodSeconds"] - pause,
     )

@@ -7,8 +7,8 @@ from contextlib import nullcontext
 import pytest
 import typer
 
+from kvtransfer.settings import variable
 from kvtransfer_services.cli import app, main, serving
-from kvtransfer_services.cli.options import variable
 from kvtransfer_services.router import daemon as router
 from kvtransfer_services.store import daemon as store
 from tests.deploy.manifests import OVERLAYS, STACKS, compose, of_pod, of_service, overlay

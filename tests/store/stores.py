@@ -53,7 +53,7 @@ class User:
 @contextmanager
 def store(entries=64, **settings):
     """A store in this process with room for that many entries, and a user of it."""
-    settings = StoreSettings(**{"port": 0, "memory": str(entries * ENTRY_BYTES)} | settings)
+    settings = StoreSettings(**{"port": 0, "memory": entries * ENTRY_BYTES} | settings)
     with StoreDaemon(settings) as daemon, ExitStack() as stack:
         user = User(stack, daemon.address)
         user.address, user.stack = daemon.address, stack

@@ -15,7 +15,6 @@ from kvtransfer import KVLayout, Part
 from kvtransfer.errors import ConfigError, PeerUnavailableError
 from kvtransfer.layout.canonical import EntryFormat
 from kvtransfer.store.disk import DiskTier
-from kvtransfer.store.sizes import parse_size
 from tests.cluster import Program
 from tests.store.stores import ENTRY_BYTES, LAYOUT, User, start, store, tokens
 from tests.waiting import wait_until
@@ -98,7 +97,7 @@ def test_a_damaged_entry_is_a_logged_miss_and_can_be_put_again(tmp_path, caplog,
 
 
 def test_the_limit_evicts_the_oldest_suffixes(tmp_path):
-    with store(disk=str(tmp_path), disk_size=str(4 * FILE_BYTES)) as user:
+    with store(disk=str(tmp_path), disk_size=4 * FILE_BYTES) as user:
         user.put(tokens(768))
         user.put(tokens(768, first=1))
         assert sum(path.stat().st_size for path in tmp_path.glob("entries/*")) == 4 * FILE_BYTES
@@ -177,14 +176,6 @@ def test_a_folder_that_went_through_windows_opens(tmp_path):
     with closing(DiskTier(tmp_path, 1 << 20)) as disk:
         assert (disk.stats.entries, disk.stats.errors) == (0, 0)
     assert (tmp_path / "entries" / "Thumbs.db").exists()
-
-
-def test_sizes():
-    sizes = {"4GiB": 4 << 30, "4Gi": 4 << 30, "1.5 gb": 1_500_000_000, "512M": 512 * 10**6, "7": 7}
-    assert {text: parse_size("--memory", text) for text in sizes} == sizes
-    for text in ("", "0", "-1GiB", "4 gigs", "1e9"):
-        with pytest.raises(ConfigError, match="--memory is"):
-            parse_size("--memory", text)
 
 
 def test_a_load_that_raises_is_a_miss(tmp_path, monkeypatch):

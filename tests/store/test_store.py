@@ -213,7 +213,7 @@ def test_what_cannot_be_stored_is_named():
         StoreClient(
             "127.0.0.1:1", KVLayout.from_parts("m", [Part(0, "ssm", 1, 8, "float32", state=True)])
         )
-    with store(memory="1000") as user, pytest.raises(errors.OverloadedError, match="--memory"):
+    with store(memory=1000) as user, pytest.raises(errors.OverloadedError, match="--memory"):
         user.put(tokens(256))
 
 

@@ -3,37 +3,21 @@
 import os
 from typing import Any, Self
 
-from pydantic import BaseModel, ConfigDict, Field, Json, ValidationError
+from pydantic import Field, Json
 from vllm.utils.network_utils import get_ip
 
 from kvtransfer.errors import ConfigError
-from kvtransfer.model.fingerprint import check_weights_id
-from kvtransfer.rpc.channel import PEER_TIMEOUT
 from kvtransfer.rpc.trust import Address
+from kvtransfer.settings import LAST_PORT, Seconds, Sources, TransferSettings
 
-_LAST_PORT = 65535
 
+class Settings(TransferSettings):
+    """The connector's options. Trust is not among them, since a command line is public."""
 
-class Settings(BaseModel):
-    """Trust is not among them: it comes from the environment, and never from a command line."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid")
-
-    host: str = "127.0.0.1"
-    advertise_host: str | None = None
-    transport: str = "auto"
-    ucx_devices: str | None = None
-    nixl_backend: str = "UCX"
-    allow_lossy: bool = False
-    verify_checksums: bool = False
-    threads: int | None = Field(None, ge=1)
-    peer_timeout: float = PEER_TIMEOUT
-    lease_ttl: float = 30.0
-    """Nobody renews a lease while decode's API server fetches and prepares a request's media."""
-    weights_id: str | None = None
-    adapter_ids: dict[str, str] | Json[dict[str, str]] = {}
-    store: str | None = None
-    store_timeout: float = Field(5.0, gt=0, lt=1e6)
+    lease_ttl: Seconds = 30.0
+    """Longer than a worker's, since nobody renews a lease while decode fetches a prompt's media."""
+    adapter_ids: dict[str, str] | Json[dict[str, str]] = Field(default_factory=dict)
+    """For a LoRA adapter's name, the id that takes the place of its files' hash."""
 
     @classmethod
     def of(cls, config: Any) -> Self:
@@ -41,33 +25,26 @@ class Settings(BaseModel):
 
     @classmethod
     def of_connector(cls, kv_transfer_config: Any) -> Self:
-        """What vLLM's config does not give comes from KVTRANSFER_<OPTION>."""
-        found = {name: os.environ.get(f"KVTRANSFER_{name.upper()}") for name in cls.model_fields}
-        given = {name: text for name, text in found.items() if text}
-        try:
-            settings = cls(**given | kv_transfer_config.kv_connector_extra_config)
-        except ValidationError as error:
-            problem = error.errors()[0]
-            raise ConfigError(
-                f"option {problem['loc'][0]} of kv_connector_extra_config: {problem['msg']}; "
-                f"the options are {', '.join(cls.model_fields)}"
-            ) from None
-        check_weights_id(settings.weights_id, "option weights_id")
-        if settings.store:
-            Address.parse(settings.store)
-        return settings
+        with cls.sources(kv_transfer_config).explaining() as sources:
+            return sources.build(cls)
+
+    @classmethod
+    def sources(cls, kv_transfer_config: Any) -> Sources:
+        """Collect the options from vLLM's config, and what it lacks from the environment."""
+        given = kv_transfer_config.kv_connector_extra_config
+        return Sources(cls.model_fields, given, "option {} of kv_connector_extra_config".format)
 
     def offers(self, kv_transfer_config: Any) -> bool:
         """Whether anything will read this instance's pool: a decode instance, or the store."""
         return bool(kv_transfer_config.is_kv_producer or self.store)
 
     def advertised(self, config: Any) -> str | None:
-        """The host that this rank's tickets name. Options reach the ranks of every node alike."""
+        """Return the host that this rank's tickets name. Every node gets the same options."""
         parallel, wildcard = config.parallel_config, self.address(config).is_wildcard
         if parallel.nnodes_within_dp > 1 and not wildcard:
             raise ConfigError(
-                f"host is {self.host}, but the ranks span nodes; set it to 0.0.0.0, and give each "
-                "node its own VLLM_HOST_IP"
+                f"--host is {self.host}, but the ranks span nodes; set it to 0.0.0.0, and give "
+                "each node its own VLLM_HOST_IP"
             )
         spread = parallel.nnodes_within_dp > 1 or parallel.distributed_executor_backend == "ray"
         if wildcard and spread:
@@ -75,10 +52,10 @@ class Settings(BaseModel):
         return self.advertise_host or (wildcard and os.environ.get("VLLM_HOST_IP")) or None
 
     def address(self, config: Any, rank: int | None = None) -> Address:
-        """The scheduler's, or a rank's for its leases. The rank's data takes the next port."""
+        """Return where the scheduler or a rank listens. A rank's data takes the next port."""
         parallel, first = config.parallel_config, config.kv_transfer_config.kv_port
         span = 1 + 2 * parallel.tensor_parallel_size * parallel.pipeline_parallel_size
         port = first + parallel.data_parallel_index * span
-        if first < 1 or port + span - 1 > _LAST_PORT:
+        if first < 1 or port + span - 1 > LAST_PORT:
             raise ConfigError(f"kv_port is {first}; this engine needs {span} ports from {port} on")
         return Address(self.host.strip("[]"), port if rank is None else port + 1 + 2 * rank)

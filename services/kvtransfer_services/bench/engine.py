@@ -5,7 +5,6 @@ import random
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, nullcontext
-from dataclasses import replace
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
@@ -68,13 +67,13 @@ _V2_LITE = {
 def prepared(settings: EngineSettings, tokens: int) -> Iterator[EngineSettings]:
     """Size the pool for that many tokens. The model `v2-lite` is that shape with random weights."""
     blocks = tokens // settings.block_size + 2 * settings.max_num_seqs
-    settings = replace(settings, num_blocks=blocks)
+    settings = settings.replace(num_blocks=blocks)
     if settings.model != "v2-lite":
         yield settings
         return
     with TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(_V2_LITE))
-        yield replace(settings, model=folder, load_format="dummy")
+        yield settings.replace(model=folder, load_format="dummy")
 
 
 def hardware(device: torch.device) -> str:

@@ -174,7 +174,7 @@ def lookups(repeats: int) -> dict[str, float]:
         cache = PagedCache.allocate(layout, per_prompt)
         source = stack.enter_context(Connector(cache, listen="127.0.0.1:0"))
         for size in (10_000, 100_000):
-            daemon = stack.enter_context(StoreDaemon(StoreSettings(port=0, memory=str(256 * size))))
+            daemon = stack.enter_context(StoreDaemon(StoreSettings(port=0, memory=256 * size)))
             clients[size] = stack.enter_context(StoreClient(daemon.address, layout))
             for salt in range(size // per_prompt):
                 prompt = Prompt(tokens, salt=str(salt))

@@ -1,59 +1,54 @@
 """The `kvtransfer` program. A command imports what it needs when it runs, to keep --help fast."""
 
+import logging
 import sys
 from typing import Annotated
 
 import typer
 
-from kvtransfer.errors import ConfigError, KVTransferError
+from kvtransfer.errors import ConfigError
 from kvtransfer_services.cli import bench, doctor, plan, serving, status
-from kvtransfer_services.cli.options import read_environment
-from kvtransfer_services.daemon.process import ERROR_PREFIX, die_with_parent
+from kvtransfer_services.cli.local.child import die_with_parent
+from kvtransfer_services.cli.options import add_commands
+from kvtransfer_services.daemon.logs import TextFormatter
+from kvtransfer_services.daemon.process import report
 
 app = typer.Typer(
     help="Layout-aware KV cache transfer for disaggregated LLM serving.",
     epilog="Every option can also come from KVTRANSFER_<OPTION>, such as KVTRANSFER_BLOCK_SIZE.",
     no_args_is_help=True,
     add_completion=False,
-    rich_markup_mode=None,  # Plain help starts in half the time, and its errors fit in a log.
+    rich_markup_mode=None,  # Plain help starts in half the time.
     context_settings={"max_content_width": 100},
 )
-app.command()(serving.demo)
-app.command()(serving.up)
-app.command()(serving.prefill)
-app.command()(serving.decode)
-app.command()(serving.router)
-app.command()(serving.store)
-app.command()(status.status)
-app.command()(plan.plan)
-app.command()(doctor.doctor)
+add_commands(app, serving.demo, serving.up, serving.prefill, serving.decode, serving.router)
+add_commands(app, serving.store, status.status, plan.plan, doctor.doctor)
 app.add_typer(bench.app, name="bench")
 
 
-def _print_version(asked: bool) -> None:
-    if asked:
-        from importlib.metadata import version
+@app.callback(invoke_without_command=True)
+def _program(
+    version: Annotated[bool, typer.Option("--version", help="Show the version.")] = False,
+) -> None:
+    if version:
+        from importlib import metadata
 
-        print(f"kvtransfer {version('kvtransfer')}")
+        print(f"kvtransfer {metadata.version('kvtransfer')}")
         raise typer.Exit
 
 
-_VERSION = typer.Option(
-    "--version", callback=_print_version, is_eager=True, help="Show the version."
-)
-
-
-@app.callback()
-def _program(version: Annotated[bool, _VERSION] = False) -> None:
-    pass
-
-
 def main() -> None:
+    """Run the program, and end it with one message if it fails."""
     die_with_parent()
-    program = typer.main.get_command(app)
-    read_environment(program)
+    if logging.lastResort:  # It prints the warnings of the commands that start no log.
+        logging.lastResort.setFormatter(TextFormatter(colour=False))
     try:
-        program(prog_name="kvtransfer")
-    except KVTransferError as error:
-        print(f"{ERROR_PREFIX}{error}", file=sys.stderr)
-        sys.exit(2 if isinstance(error, ConfigError) else 1)
+        status = typer.main.get_command(app)(prog_name="kvtransfer", standalone_mode=False)
+    except typer.TyperException as error:
+        if (message := error.format_message()).startswith("Usage:"):  # No command was given.
+            print(message, file=sys.stderr)
+            sys.exit(2)
+        status = report(ConfigError(f"{message.rstrip('.')}; see --help"))
+    except Exception as error:
+        status = report(error)
+    sys.exit(status or 0)

@@ -1,4 +1,4 @@
-"""`kvtransfer doctor`."""
+"""`kvtransfer doctor`: its options and its report. The checks are in `doctor/`."""
 
 import json
 from dataclasses import asdict
@@ -8,25 +8,25 @@ import typer
 
 from kvtransfer.errors import PeerUnavailableError, UnauthenticatedError
 from kvtransfer.rpc.trust import Address, Trust
-from kvtransfer_services.cli.options import Json
+from kvtransfer.settings import Addresses, Sources, TransportSettings, checked_by
+from kvtransfer_services.cli.options import Device, Json, pick
+from kvtransfer_services.daemon.logs import escape
+from kvtransfer_services.daemon.settings import TrustSettings
 from kvtransfer_services.doctor import Finding
 
-_Peers = Annotated[list[str], typer.Option(help="A worker's host:port to try. Repeat it for more.")]
+_Peers = Annotated[Addresses, checked_by(lambda texts: [*map(Address.parse, texts)])]
 
 
 def doctor(
-    peer: _Peers = [],  # noqa: B006
-    device: Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")] = "auto",
-    ucx_devices: Annotated[
-        str | None, typer.Option(help="Towards a peer, as for a worker.")
-    ] = None,
-    nixl_backend: Annotated[str, typer.Option(help="Towards a peer, as for a worker.")] = "UCX",
-    insecure: Annotated[bool, typer.Option("--insecure", help="As for a worker.")] = False,
+    given: Annotated[Sources, pick(TransportSettings, only="ucx_devices nixl_backend")],
+    peer: Annotated[_Peers, "A worker's host:port to try. It can repeat."] = (),
+    device: Device = "auto",
+    insecure: Annotated[bool, TrustSettings.model_fields["insecure"].description] = False,
     as_json: Json = False,
 ) -> None:
     """Say which transports work within this host or towards a peer, and why the others don't."""
     addresses = [Address.parse(each) for each in peer]
-    trust = Trust.from_environment(insecure=insecure)
+    trust, settings = Trust.from_environment(insecure=insecure), given.build(TransportSettings)
 
     from kvtransfer.transport.manager import resolve_nixl_backend, resolve_ucx_devices
     from kvtransfer_services.doctor import host, links
@@ -35,8 +35,8 @@ def doctor(
     device = str(resolve_device(device))
     tried = {} if addresses else {"within this host": links.within_host(device)}
     for address in addresses:
-        devices = resolve_ucx_devices(ucx_devices, address, trust)
-        backend = resolve_nixl_backend(nixl_backend, trust)
+        devices = resolve_ucx_devices(settings.ucx_devices, address, trust)
+        backend = resolve_nixl_backend(settings.nixl_backend, trust)
         try:
             found = links.towards(address, device, trust, devices, backend)
         except (PeerUnavailableError, UnauthenticatedError) as error:
@@ -61,5 +61,5 @@ def _show(sections: dict[str, list[Finding]]) -> None:
         table = Table.grid(padding=(0, 2))
         for finding in findings:
             mark = Text(" yes", "green") if finding.ok else Text(" no", "red")
-            table.add_row(mark, Text(finding.subject), Text(finding.detail))
+            table.add_row(mark, Text(finding.subject), Text(escape(finding.detail)))
         console.print(Text(title, "bold"), table)

@@ -1,4 +1,4 @@
-"""`kvtransfer plan`."""
+"""`kvtransfer plan`: its options and its tables. The work is in `preview/`."""
 
 import json
 from collections.abc import Sequence
@@ -7,9 +7,12 @@ from itertools import groupby, pairwise
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+from pydantic import Field
 
-from kvtransfer.errors import ConfigError, IncompatibleLayoutsError
+from kvtransfer.errors import IncompatibleLayoutsError
+from kvtransfer.settings import Count, Text
 from kvtransfer_services.cli.options import Json, Revision
+from kvtransfer_services.daemon.logs import escape
 
 if TYPE_CHECKING:
     from kvtransfer_services.preview.summary import RankRead
@@ -18,33 +21,27 @@ _SPEC = "key=value,... over tp, pp, dcp, interleave, block, order and dtype."
 
 
 def plan(
-    model: Annotated[str, typer.Option(help="A Hugging Face name, a folder or a config.json.")],
+    model: Annotated[Text, "A Hugging Face name, a folder or a config.json."],
     revision: Revision = None,
-    source: Annotated[str, typer.Option("--from", metavar="SPEC", help=f"Prefill: {_SPEC}")] = "",
-    destination: Annotated[str, typer.Option("--to", metavar="SPEC", help="Decode, alike.")] = "",
-    tokens: Annotated[int, typer.Option(min=1, max=1 << 24, help="The prompt's length.")] = 4096,
-    link_speed: Annotated[float, typer.Option(help="Gbit/s of each rank's link.")] = 100,
-    allow_lossy: Annotated[
-        bool, typer.Option("--allow-lossy", help="Accept a conversion that loses precision.")
-    ] = False,
-    verify: Annotated[
-        bool, typer.Option("--verify", help="Run the plan on real tensors, against a reference.")
-    ] = False,
+    source: Annotated[str, Field(alias="from"), f"Prefill's shape: {_SPEC}"] = "",
+    destination: Annotated[str, Field(alias="to"), "Decode's shape, written alike."] = "",
+    tokens: Annotated[Count, Field(le=1 << 24), "The prompt's length."] = 4096,
+    link_speed: Annotated[float, Field(ge=1e-6, le=1e6), "Gbit/s of each rank's link."] = 100,
+    allow_lossy: Annotated[bool, "Accept a conversion that loses precision."] = False,
+    verify: Annotated[bool, "Run the plan on real tensors, against a reference."] = False,
     as_json: Json = False,
 ) -> None:
     """Say whether two deployments are compatible, and which rank would read what from whom."""
     from kvtransfer.model.checkpoint import Checkpoint
     from kvtransfer_services.preview.summary import layouts_of, seconds, summarise
 
-    if not 0 < link_speed < float("inf"):
-        raise ConfigError(f"--link-speed is {link_speed}; it must be above 0")
     checkpoint = Checkpoint.open(model, revision, weights_id="unread")  # No plan depends on them.
     sides = layouts_of(checkpoint, source, "--from"), layouts_of(checkpoint, destination, "--to")
     try:
         reads = summarise(*sides, tokens, allow_lossy)
     except IncompatibleLayoutsError as error:
         refusal = {"compatible": False, "reason": str(error), "bytes": 0}
-        print(json.dumps(refusal) if as_json else f"Not compatible: {error}")
+        print(json.dumps(refusal) if as_json else escape(f"Not compatible: {error}"))
         raise typer.Exit(1) from None
     report: dict[str, Any] = {
         "compatible": True,
@@ -99,13 +96,13 @@ def _show(reads: "Sequence[RankRead]") -> None:
 
 
 def _likeness(read: "RankRead") -> tuple[list[int], list[int], int]:
-    """Replicas give every nth layer in turn, and share a row. Pipeline stages do not."""
+    """Return what the reads of one row share. Replicas, which take layers in turn, share a row."""
     spread = any(b - a > 1 for a, b in pairwise(read.layers))
     return [] if spread else read.layers, read.heads, read.tokens
 
 
 def _numbers(numbers: list[int]) -> str:
-    """Such as "0-7", or "1, 5, ... 57"."""
+    """Abbreviate sorted numbers, as in "0-7" or "1, 5, ... 57"."""
     steps = {b - a for a, b in pairwise(numbers)}
     if len(steps) == 1 and steps != {1} and len(numbers) > 3:
         return f"{numbers[0]}, {numbers[1]}, ... {numbers[-1]}"

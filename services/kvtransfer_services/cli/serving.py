@@ -1,115 +1,126 @@
 """The commands that serve a model: the four daemons, and the two that start them together."""
 
-import os
-import signal
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any
+from dataclasses import replace
+from typing import Annotated, Any, TypeVar
+
+from pydantic import Field
 
 from kvtransfer.errors import ConfigError
-from kvtransfer_services.cli.options import DEMO_MODEL, option, options_of, settings_from, takes
-from kvtransfer_services.daemon import logs
-from kvtransfer_services.daemon.process import allow_many_files, die_with_any_thread
+from kvtransfer.rpc.server import check_port
+from kvtransfer.rpc.trust import Address, Trust
+from kvtransfer.settings import Count, Integer, Sources
+from kvtransfer_services.cli.options import DEMO_MODEL, Model, pick
+from kvtransfer_services.daemon import logs, process
+from kvtransfer_services.daemon.monitor import Monitor, monitored
+from kvtransfer_services.daemon.settings import (
+    CacheDaemonSettings,
+    DaemonSettings,
+    LogSettings,
+    TrustSettings,
+)
 from kvtransfer_services.router.settings import RouterSettings
 from kvtransfer_services.store.settings import StoreSettings
 from kvtransfer_services.worker.settings import WorkerSettings
 
-if TYPE_CHECKING:
-    from kvtransfer_services.daemon.monitor import Monitor
+_Daemon = TypeVar("_Daemon", bound=DaemonSettings)
 
-_TIERS = ("memory", "disk", "disk_size", "backend")
-_DEMO = (
-    *("model", "revision", "weights_id", "device", "dtype", "block_size", "num_blocks"),
-    *("max_model_len", "load_format", "threads", "transport"),
+_COMMON = pick(TrustSettings, LogSettings)
+_WORKER = pick(WorkerSettings) | _COMMON
+# A local cluster's workers and store listen on loopback, on ports of its choosing.
+_LOOPBACK = {"host": "127.0.0.1", "port": 0}
+_UP = (
+    pick(RouterSettings)
+    | pick(WorkerSettings, omit="host port advertise_host data_port http_port")
+    | pick(StoreSettings, only="disk disk_size backend")
+    | _COMMON
 )
-_LOGS = option("log_format", logs.Format, "text"), option("log_level", logs.Level, "info")
-_WORKER = (*options_of(WorkerSettings), *_LOGS)
-# A local cluster's workers listen on loopback, on ports of its choosing.
-_LOCAL_WORKER = options_of(
-    WorkerSettings, omit=("host", "port", "advertise_host", "data_port", "http_port", "insecure")
+_DEMO = pick(
+    WorkerSettings,
+    only="revision weights_id device dtype block_size num_blocks max_model_len load_format "
+    "threads transport",
 )
 
 
-@takes(*_WORKER)
-def prefill(**values: Any) -> None:
+def prefill(given: Annotated[Sources, _WORKER]) -> None:
     """Run a worker that computes prompts and offers their KV."""
-    _become_daemon("prefill", values)
-    _work(settings_from(WorkerSettings, values, role="prefill"))
+    _become_daemon("prefill", given)
+    _work(_build(WorkerSettings, given, role="prefill"))
 
 
-@takes(*_WORKER)
-def decode(**values: Any) -> None:
+def decode(given: Annotated[Sources, _WORKER]) -> None:
     """Run a worker that pulls a prompt's KV and generates from it."""
-    _become_daemon("decode", values)
-    _work(settings_from(WorkerSettings, values, role="decode"))
+    _become_daemon("decode", given)
+    _work(_build(WorkerSettings, given, role="decode"))
 
 
-@takes(*options_of(RouterSettings), *_LOGS)
-def router(**values: Any) -> None:
+def router(given: Annotated[Sources, pick(RouterSettings) | _COMMON]) -> None:
     """Serve the OpenAI API in front of running workers."""
-    _become_daemon("router", values)
-    settings = settings_from(RouterSettings, values)
+    _become_daemon("router", given)
+    settings = _build(RouterSettings, given)
     from kvtransfer_services.router.daemon import serve
 
     serve(settings)
 
 
-@takes(*options_of(StoreSettings), *_LOGS)
-def store(**values: Any) -> None:
+def store(given: Annotated[Sources, pick(StoreSettings) | _COMMON]) -> None:
     """Keep KV in memory and on disk, for workers of any layout."""
-    _become_daemon("store", values)
-    settings = settings_from(StoreSettings, values)
+    _become_daemon("store", given)
+    settings = _build(StoreSettings, given)
     with _monitored(settings) as monitor:
         from kvtransfer_services.store.daemon import serve
 
         serve(settings, monitor)
 
 
-@takes(
-    *options_of(RouterSettings, omit=("prefill", "decode")),
-    option("prefill_workers", int, 1, spelled="--prefill"),
-    option("decode_workers", int, 1, spelled="--decode"),
-    *_LOCAL_WORKER,
-    option("no_store", bool, False),
-    *(each for each in options_of(StoreSettings) if each.name in _TIERS),
-    option("memory", str, "1GiB"),
-    *_LOGS,
-)
-def up(prefill_workers: int, decode_workers: int, no_store: bool, **values: Any) -> None:
+def up(
+    given: Annotated[Sources, _UP],
+    prefill: Annotated[Integer, Field(le=128), "How many prefill workers to start."] = 1,
+    decode: Annotated[Count, Field(le=128), "How many decode workers to start."] = 1,
+    no_store: Annotated[bool, "Start no store."] = False,
+    memory: Annotated[str, "The store's memory tier, all taken at start-up."] = "1GiB",
+) -> None:
     """Start a router, its workers and a store on this machine, and serve until Ctrl-C."""
-    from kvtransfer_services.cli.local.cluster import Blueprint
+    from kvtransfer_services.cli.local.cluster import ClusterSpec
     from kvtransfer_services.cli.local.up import keep_serving
 
-    own_store = None
-    if not (no_store or values["store"]):
-        own_store = settings_from(StoreSettings, values, host=StoreSettings.host, port=0)
-        values["store"] = "127.0.0.1:0"  # Until it has a port.
-    elif values["disk"] or values["backend"] or (no_store and values["store"]):
+    log = _become_daemon("up", given)
+    worker = _local_worker(given)
+    own_store = _build(StoreSettings, given, **_LOOPBACK, memory=memory)
+    if bool(no_store) + bool(worker.store) + bool(own_store.disk or own_store.backend) > 1:
         raise ConfigError("give only one of --no-store, --store, and --disk or --backend")
-    front, worker = settings_from(RouterSettings, values), _local_worker(values)
-    logging = values["log_format"], values["log_level"]
-    keep_serving(Blueprint(front, worker, prefill_workers, decode_workers, own_store, *logging))
+    address = worker.store if no_store or worker.store else "127.0.0.1:0"  # Until it has a port.
+    front = _build(RouterSettings, given, prefill=[], decode=[], store=address)
+    started = None if no_store or worker.store else own_store
+    keep_serving(ClusterSpec(front, worker, prefill, decode, started, log))
 
 
-@takes(
-    *(each for each in _LOCAL_WORKER if each.name in _DEMO),
-    option("model", str, DEMO_MODEL),
-    option("prompt", str | None, None),
-    option("max_tokens", int, 96),
-)
-def demo(prompt: str | None, max_tokens: int, **values: Any) -> None:
+def demo(
+    given: Annotated[Sources, _DEMO],
+    model: Model = DEMO_MODEL,
+    prompt: Annotated[str, "What to ask. By default, a question about a page of text."] = "",
+    max_tokens: Annotated[Count, "The most tokens of the answer."] = 96,
+) -> None:
     """Stream one answer through a prefill and a decode worker, and show the KV that moved."""
-    from kvtransfer_services.cli.local.cluster import Blueprint
+    from kvtransfer_services.cli.local.cluster import ClusterSpec
     from kvtransfer_services.cli.local.demo import show
 
-    worker = _local_worker(values)
-    named = {"model": worker.model, "revision": worker.revision}
-    front = settings_from(RouterSettings, named, port=0, min_remote_tokens=0, trust=worker.trust)
-    show(Blueprint(front, worker), prompt, max_tokens)
+    worker = _local_worker(given, model=model)
+    front = given.build(
+        RouterSettings, model=model, port=0, min_remote_tokens=0, trust=worker.trust
+    )
+    show(ClusterSpec(front, worker), prompt, max_tokens)
 
 
-def _local_worker(values: dict[str, Any]) -> WorkerSettings:
-    loopback = {"host": WorkerSettings.host, "port": 0, "insecure": False}
-    return settings_from(WorkerSettings, values | loopback, role="decode")
+def _build(kind: type[_Daemon], given: Sources, **fixed: Any) -> _Daemon:
+    """Make a daemon's settings, with the trust that the user has described."""
+    trust = Trust.from_environment(**given.build(TrustSettings).model_dump(exclude_unset=True))
+    return given.build(kind, trust=trust, **fixed)
+
+
+def _local_worker(given: Sources, **fixed: Any) -> WorkerSettings:
+    worker = _build(WorkerSettings, given, role="decode", **_LOOPBACK, **fixed)
+    return worker.replace(trust=replace(worker.trust, insecure=False))
 
 
 def _work(settings: WorkerSettings) -> None:
@@ -119,19 +130,15 @@ def _work(settings: WorkerSettings) -> None:
         serve(settings, monitor)
 
 
-def _monitored(settings: WorkerSettings | StoreSettings) -> "AbstractContextManager[Monitor]":
-    """Importing torch takes seconds, and neither a probe nor a busy port need wait for it."""
-    from kvtransfer.rpc.server import check_port
-    from kvtransfer.rpc.trust import Address
-    from kvtransfer_services.daemon.monitor import monitored
-
+def _monitored(settings: CacheDaemonSettings) -> AbstractContextManager[Monitor]:
+    """Check the port and start answering probes, neither of which need wait for torch to load."""
     check_port(Address(settings.host, settings.port), settings.trust)
     return monitored(settings.host, settings.http_port, settings.trust)
 
 
-def _become_daemon(name: str, values: dict[str, Any]) -> None:
-    # A container's first process would ignore the signal until it had a handler of its own.
-    signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
-    allow_many_files()
-    die_with_any_thread()
-    logs.start(name, values["log_format"], values["log_level"])
+def _become_daemon(name: str, given: Sources) -> LogSettings:
+    log = given.build(LogSettings)
+    process.prepare()
+    streams = [2] if name == "up" else [1, 2]  # `up` prints its daemons' lines on standard output.
+    logs.start(name, log.log_format == "json", log.log_level, given.rename, streams)
+    return log

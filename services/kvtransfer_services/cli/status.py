@@ -1,4 +1,4 @@
-"""`kvtransfer status`."""
+"""`kvtransfer status`: a router's workers and latest requests, in a terminal."""
 
 import json
 import time
@@ -7,11 +7,11 @@ from contextlib import suppress
 from statistics import median
 from typing import TYPE_CHECKING, Annotated, Any
 
-import typer
-
 from kvtransfer.errors import ConfigError, KVTransferError
 from kvtransfer.rpc.trust import Trust
 from kvtransfer_services.cli.options import Json
+from kvtransfer_services.daemon.logs import escape
+from kvtransfer_services.router.settings import ApiKey
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
@@ -22,14 +22,10 @@ _STYLES |= {"disaggregated": "green", "decode-only": "yellow", "waiting": "yello
 
 
 def status(
-    url: Annotated[str, typer.Argument(help="The router's.")] = "http://127.0.0.1:8000",
-    api_key: Annotated[
-        str | None, typer.Option(help="The router's, if the cluster has no token.")
-    ] = None,
-    token_file: Annotated[
-        str | None,
-        typer.Option(help="A file with the cluster token, if KVTRANSFER_TOKEN has none."),
-    ] = None,
+    url: Annotated[str, "The router's URL."] = "http://127.0.0.1:8000",
+    /,
+    api_key: Annotated[ApiKey, "The router's, if the cluster has no token."] = None,
+    token_file: Annotated[str | None, "A file with the cluster token."] = None,
     as_json: Json = False,
 ) -> None:
     """Show a router's workers and its latest requests: live on a terminal, and otherwise once."""
@@ -42,14 +38,15 @@ def status(
     from kvtransfer_services.router.http.tls import client_context
 
     try:
-        target = Target.parse(url if "://" in url else f"http://{url}")
+        target = Target.parse(url.lower() if "://" in url else f"http://{url}")
     except ConfigError:
         raise ConfigError(
             "the router's URL must be http://HOST:PORT or https://HOST:PORT"
         ) from None
     trust = Trust.from_environment(token_file=token_file)
     tls = client_context(trust) if target.scheme == "https" else None
-    client, console = RouterClient(target.address, api_key, trust, tls), Console(highlight=False)
+    client = RouterClient(target.address, api_key, trust, tls)
+    console = Console(highlight=False, markup=False)
 
     def look() -> dict[str, Any]:
         return client.get("/cluster") | client.get("/requests")
@@ -57,7 +54,7 @@ def status(
     if as_json:
         print(json.dumps(look()))
     elif not console.is_terminal:
-        Console(highlight=False, width=200).print(_view(look()))
+        Console(highlight=False, markup=False, width=200).print(_view(look()))
     else:
         with suppress(KeyboardInterrupt), Live(_view(look()), console=console) as live:
             while True:
@@ -65,7 +62,16 @@ def status(
                 try:
                     live.update(_view(look()))
                 except KVTransferError as error:
-                    live.update(Text(str(error), "red"))
+                    live.update(Text(escape(str(error)), "red"))
+
+
+def _escaped(value: Any) -> Any:
+    """Escape every text in a JSON value. Names and reasons are not the router's own words."""
+    if isinstance(value, dict):
+        return {name: _escaped(each) for name, each in value.items()}
+    if isinstance(value, list):
+        return [*map(_escaped, value)]
+    return escape(value) if isinstance(value, str) else value
 
 
 def _view(seen: dict[str, Any]) -> "RenderableType":
@@ -73,6 +79,7 @@ def _view(seen: dict[str, Any]) -> "RenderableType":
     from rich.table import Table
     from rich.text import Text
 
+    seen = _escaped(seen)
     table, reasons = Table(box=None, header_style="dim", pad_edge=False), []
     for name in ("role", "address", "state", "group"):
         table.add_column(name, overflow="fold")

@@ -1,112 +1,121 @@
-"""A daemon as a child process that never outlives its parent."""
+"""The life of a daemon's process: its limits, its signals, and how it ends."""
 
-import ctypes
+import errno
 import logging
 import os
 import resource
 import signal
-import subprocess
-import sys
 import threading
-import time
-from collections import deque
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 
 from kvtransfer.errors import ConfigError, KVTransferError
+from kvtransfer_services.daemon import logs
 
-ERROR_PREFIX = "error: "
-STOP_SECONDS = 5
+POLL_SECONDS = 0.2
+"""An idle main thread polls, since a signal that lands on another thread ends no wait."""
 
-_PARENT = "_KVTRANSFER_PARENT"
-_PR_SET_PDEATHSIG = 1
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_MEMORY = "raise `ulimit -v` or the container's memory limit, or lower the sizes"
+_TASKS = "raise `ulimit -u` and `ulimit -v`, or the container's limit on processes"
+# These are matched as text, since torch, libzmq and the loader keep only the text of an errno.
+_REMEDIES = {
+    os.strerror(errno.EMFILE): "raise `ulimit -n`",
+    os.strerror(errno.EFBIG): "raise `ulimit -f`, which also limits a shared pool",
+    os.strerror(errno.ENOSPC): "free some space there, or choose another place",
+    os.strerror(errno.EDQUOT): "free some space there, or choose another place",
+    os.strerror(errno.EROFS): "choose a place that can be written",
+    os.strerror(errno.EACCES): "check the permissions",
+    os.strerror(errno.ENOMEM): _MEMORY,
+    "MemoryError": _MEMORY,
+    "bad_alloc": _MEMORY,
+    "failed to map segment": _MEMORY,
+    os.strerror(errno.EAGAIN): _TASKS,
+    "can't start new thread": _TASKS,
+}
 
 log = logging.getLogger(__name__)
 
 
-def die_with_parent() -> None:
-    """In a child, have the kernel kill us when the parent ends, however that comes about."""
-    parent = os.environ.pop(_PARENT, None)
-    if parent is not None:
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-        if os.getppid() != int(parent):  # It ended before we asked.
-            sys.exit(1)
+def report(error: BaseException) -> int:
+    """Tell the user why the process ends, and return its exit status.
+
+    A wrong setting or a limit of the host gives 2. Only a bug shows a traceback.
+    """
+    message = None if isinstance(error, ConfigError) else _host_limit(error)
+    if message or isinstance(error, KVTransferError):
+        logs.print_error(message or str(error))
+    else:
+        log.critical("an unexpected error ends the program", exc_info=error)
+    return 2 if message or isinstance(error, ConfigError) else 1
 
 
-def die_with_any_thread() -> None:
-    """A daemon that has lost a thread, such as gRPC's own, would look healthy and serve nothing."""
+def _host_limit(error: BaseException | None) -> str | None:
+    """Describe the limit of the host that caused the error, if one did."""
+    if error is None:
+        return None
+    if root := _host_limit(error.__cause__ or error.__context__):
+        return root
+    for symptom, remedy in _REMEDIES.items():
+        if symptom in f"{type(error).__name__} {error}":
+            return f"a limit of this host was reached: {str(error) or 'out of memory'}; {remedy}"
+    return None
+
+
+def prepare() -> None:
+    """Make this process a daemon, before the imports that take seconds."""
 
     def die(failure: threading.ExceptHookArgs) -> None:
-        log.critical("a thread has failed, so the daemon stops", exc_info=failure.exc_value)
-        os._exit(1)
+        # A daemon that has lost a thread, such as gRPC's own, would look healthy and serve nothing.
+        log.critical("a thread has failed, so the daemon stops")
+        os._exit(report(failure.exc_value or failure.exc_type()))
 
     threading.excepthook = die
+    # A container's first process would ignore the signal until it had a handler of its own.
+    signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
+    allow_many_files()
 
 
 def allow_many_files() -> None:
-    """Each connection is a file, and the usual soft limit of 1,024 is below our own."""
+    """Raise the soft limit on open files, since the usual 1,024 is below our own connections."""
     with suppress(ValueError):
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
-class Child:
-    """Start it from the main thread: the kernel takes the starting thread for its parent."""
-
-    def __init__(
-        self,
-        name: str,
-        arguments: Sequence[str],
-        environment: Mapping[str, str],
-        on_line: Callable[[str, str], None],
-    ) -> None:
-        self.name = name
-        self._tail: deque[str] = deque(maxlen=30)
-        self.process = subprocess.Popen(
-            [sys.executable, "-m", "kvtransfer_services", *arguments],
-            env={**environment, _PARENT: str(os.getpid())},
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            errors="replace",
-            process_group=0,  # Ctrl-C reaches only the parent, which then stops the children.
-        )
-        self._reader = threading.Thread(target=self._read, args=[on_line], daemon=True)
-        self._reader.start()
-
-    def _read(self, on_line: Callable[[str, str], None]) -> None:
-        for line in self.process.stdout or ():
-            self._tail.append(line.rstrip())
-            # Our own output may be closed, and a child whose output went unread would block.
-            with suppress(OSError, SystemExit):
-                on_line(self.name, line.rstrip())
-
-    def failure(self) -> KVTransferError | None:
-        """Why it ended, if it has."""
-        status = self.process.poll()
-        if status is None:
-            return None
-        self._reader.join(STOP_SECONDS)
-        if status < 0:
-            return KVTransferError(f"{self.name} ended: {signal.strsignal(-status)}")
-        output = "".join(f"\n{line}" for line in self._tail)
-        _, found, message = output.rpartition(f"\n{ERROR_PREFIX}")
-        if found and status == 2:
-            return ConfigError(message)
-        return KVTransferError(f"{self.name} ended with status {status}{output if status else ''}")
+class _Terminated(KeyboardInterrupt):
+    """SIGTERM came."""
 
 
-def stop(children: Sequence[Child]) -> None:
-    """Ask them all, then kill those that are slow. Another Ctrl-C skips the wait."""
-    deadline = time.monotonic() + STOP_SECONDS
+@contextmanager
+def until_signal(name: str) -> Iterator[None]:
+    """End the block quietly at SIGINT or SIGTERM, even in a download or a load."""
+    previous = {number: signal.signal(number, _interrupt) for number in _SIGNALS}
     try:
-        for child in children:
-            child.process.send_signal(signal.SIGINT)  # SIGTERM would wait for their streams.
-        with suppress(subprocess.TimeoutExpired):
-            for child in children:
-                child.process.wait(deadline - time.monotonic())
+        with suppress(KeyboardInterrupt):
+            yield
     finally:
-        for child in children:
-            child.process.kill()
-        for child in children:
-            child.process.wait()
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+    log.info("%s stopped", name)
+
+
+def _interrupt(number: int, _: object) -> None:
+    _ignore_signals()  # A second exception would end the clean-up.
+    raise _Terminated if number == signal.SIGTERM else KeyboardInterrupt
+
+
+def _ignore_signals() -> None:
+    for number in _SIGNALS:
+        signal.signal(number, lambda *_: None)  # SIG_IGN would report a signal already pending.
+
+
+@contextmanager
+def on_sigterm(drain: Callable[[], None]) -> Iterator[None]:
+    """Inside `until_signal`, call `drain` if SIGTERM ends the block. SIGINT cuts that short."""
+    try:
+        yield
+    except _Terminated:
+        signal.signal(signal.SIGINT, _interrupt)
+        drain()
+        _ignore_signals()

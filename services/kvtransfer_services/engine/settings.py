@@ -1,31 +1,35 @@
-"""What a user may ask of the engine. `resolve.py` fills in what is left open."""
+"""The embedded engine's settings. The engine's start-up fills in those that are left open."""
 
-from dataclasses import dataclass
+from typing import Annotated, Literal
 
-from kvtransfer.errors import ConfigError
-from kvtransfer.model.fingerprint import check_weights_id
-from kvtransfer_services.daemon.settings import check_range
+from pydantic import Field
+
+from kvtransfer.settings import Count, Threads, WeightsId, Word, from_text
+from kvtransfer_services.daemon.settings import ModelSettings
+
+_CountOrAuto = Annotated[
+    Count | None, from_text(lambda text: None if text.lower() == "auto" else text)
+]
 
 
-@dataclass(frozen=True, kw_only=True)
-class EngineSettings:
-    model: str
-    """A Hugging Face name or a folder."""
-    revision: str | None = None
-    weights_id: str | None = None
-    device: str = "auto"
-    dtype: str = "auto"
-    block_size: int = 16
-    num_blocks: int | None = None
-    max_model_len: int | None = None
-    max_num_seqs: int = 64
-    max_num_batched_tokens: int = 2048
-    load_format: str = "auto"
-    threads: int | None = None
+class EngineSettings(ModelSettings):
+    """The device, the KV pool and the limits of a batch."""
 
-    def __post_init__(self) -> None:
-        sizes = ("block_size", "num_blocks", "max_model_len", "max_num_seqs", "threads")
-        check_range(self, *sizes, "max_num_batched_tokens", least=1)
-        check_weights_id(self.weights_id, "--weights-id")
-        if self.load_format not in ("auto", "dummy"):
-            raise ConfigError(f"--load-format is {self.load_format}; choose auto or dummy")
+    weights_id: WeightsId = None
+    device: Word = "auto"
+    """auto, cpu, cuda or cuda:N."""
+    dtype: Word = "auto"
+    """auto, float32, bfloat16 or float16. auto is float32 on a CPU, else the model's."""
+    block_size: Annotated[Count, Field(le=1 << 16)] = 16
+    """Tokens in a KV block."""
+    num_blocks: _CountOrAuto = None
+    """Blocks in the KV pool. By default, sized from the device's memory."""
+    max_model_len: _CountOrAuto = None
+    """The most tokens of a prompt and its answer. By default, the model's."""
+    max_num_seqs: Annotated[Count, Field(le=1 << 16)] = 64
+    """The most sequences that run at once."""
+    max_num_batched_tokens: Count = 2048
+    """The most tokens computed in one step."""
+    load_format: Literal["auto", "dummy"] = "auto"
+    """dummy loads random weights."""
+    threads: Threads = None

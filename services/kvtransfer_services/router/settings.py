@@ -1,16 +1,29 @@
-"""What a user may ask of a router."""
+"""A router's settings."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from typing import Annotated, Self
+
+from pydantic import Field, model_validator
 
 from kvtransfer.errors import ConfigError
 from kvtransfer.rpc.channel import PEER_TIMEOUT
-from kvtransfer.rpc.trust import Address, Trust
+from kvtransfer.rpc.trust import Address
+from kvtransfer.settings import (
+    Addresses,
+    Integer,
+    Names,
+    PeerTimeout,
+    Port,
+    Seconds,
+    StoreAddress,
+    Word,
+    checked_by,
+)
 from kvtransfer_services.daemon.settings import (
-    LAST_PORT,
     SHUTDOWN_TIMEOUT,
-    check_range,
-    check_seconds,
+    DaemonSettings,
+    ModelSettings,
+    ShutdownTimeout,
 )
 from kvtransfer_services.router.fleet.discovery import Target
 from kvtransfer_services.router.scheduling.policy import policy_named
@@ -18,61 +31,70 @@ from kvtransfer_services.router.scheduling.policy import policy_named
 TOKENIZER_FILES = ("tokenizer*.json", "special_tokens_map.json", "chat_template.jinja")
 
 
-@dataclass(frozen=True, kw_only=True)
-class RouterSettings:
-    model: str
-    """A Hugging Face name or a folder. Only its config is loaded, and for embedded workers its
-    tokenizer."""
-    revision: str | None = None
-    served_model_name: Sequence[str] = ()
-    host: str = "127.0.0.1"
-    port: int = 8000
-    """0 picks a free port."""
-    prefill: Sequence[str] = ()
-    decode: Sequence[str] = ()
-    store: str | None = None
-    via_store: bool = False
-    policy: str = "cache-aware"
-    min_remote_tokens: int = 32
-    max_queued: int = 256
-    queue_timeout: float = 60.0
-    peer_timeout: float = PEER_TIMEOUT
-    shutdown_timeout: float = SHUTDOWN_TIMEOUT
-    api_key: str | None = field(default=None, repr=False)
-    ssl_certfile: str | None = None
-    ssl_keyfile: str | None = None
-    ssl_ca_certs: str | None = None
-    trust: Trust = field(default_factory=Trust.from_environment)
+def _check_key(key: str | None) -> None:
+    if key is not None and not (key and key.isascii() and key.isprintable()):
+        raise ConfigError("--api-key must be one or more printable ASCII characters")
 
-    def __post_init__(self) -> None:
-        check_range(self, "port", least=0, most=LAST_PORT)
-        check_range(self, "min_remote_tokens", "max_queued", least=0)
-        policy_named(self.policy)
-        if not all(name.strip() and name.isprintable() for name in self.served_model_name):
+
+ApiKey = Annotated[str | None, checked_by(_check_key), Field(repr=False)]
+_Workers = Annotated[Addresses, checked_by(lambda texts: [*map(Target.parse, texts)])]
+
+
+class RouterSettings(DaemonSettings, ModelSettings):
+    """The router's workers, its policy and its API. Of the model it loads no weights."""
+
+    port: Port = 8000
+    """The port to listen on; 0 picks a free one."""
+    served_model_name: Names = ()
+    """The name that clients ask for, in place of --model. It can repeat."""
+    prefill: _Workers = ()
+    """A prefill worker's host:port or vLLM's URL, or a name of many. It can repeat."""
+    decode: _Workers = ()
+    """A decode worker's host:port or vLLM's URL, or a name of many. It can repeat."""
+    store: StoreAddress = None
+    via_store: bool = False
+    """Hand KV from prefill to decode through the store alone."""
+    policy: Annotated[Word, checked_by(policy_named)] = "cache-aware"
+    """cache-aware, least-load or round-robin."""
+    min_remote_tokens: Integer = 32
+    """With fewer uncached tokens, decode prefills; 0 always disaggregates."""
+    max_queued: Integer = 256
+    """The most requests that wait while every decode worker is full. More get 429."""
+    queue_timeout: Seconds = 60.0
+    """Seconds that a request may wait there."""
+    peer_timeout: PeerTimeout = PEER_TIMEOUT
+    shutdown_timeout: ShutdownTimeout = SHUTDOWN_TIMEOUT
+    api_key: ApiKey = None
+    """The bearer token that clients must send."""
+    ssl_certfile: str | None = None
+    """The certificate for HTTPS, in PEM."""
+    ssl_keyfile: str | None = None
+    """That certificate's private key."""
+    ssl_ca_certs: str | None = None
+    """Refuse HTTPS clients without a certificate from this authority."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if not all(name and name.isprintable() for name in self.served_model_name):
             raise ConfigError("--served-model-name must be one or more printable characters")
-        if self.store:
-            Address.parse(self.store)
-        elif self.via_store:
+        if self.via_store and not self.store:
             raise ConfigError("--via-store needs the workers' store; name it with --store")
-        check_seconds(self, "queue_timeout", "peer_timeout")
-        check_seconds(self, "shutdown_timeout", least=0)
-        key = self.api_key
-        if key is not None and not (key and key.isascii() and key.isprintable()):
-            raise ConfigError("--api-key must be one or more printable ASCII characters")
         if bool(self.ssl_certfile) != bool(self.ssl_keyfile):
             raise ConfigError("give --ssl-certfile and --ssl-keyfile together")
         if self.ssl_ca_certs and not self.ssl_certfile:
             raise ConfigError("--ssl-ca-certs needs --ssl-certfile and --ssl-keyfile")
         if self.drives_vllm:
             self._check_vllm()
+        return self
 
     @property
     def names(self) -> Sequence[str]:
-        """What clients may call the model. Replies give the first."""
+        """The names by which clients may call the model. Replies give the first."""
         return self.served_model_name or [self.model]
 
     @property
     def listings(self) -> list[tuple[str, Target]]:
+        """The role and the target of each listed worker."""
         listed = (("prefill", self.prefill), ("decode", self.decode))
         return [(role, Target.parse(text)) for role, texts in listed for text in texts]
 

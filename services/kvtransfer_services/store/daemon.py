@@ -1,9 +1,8 @@
-"""Put a store together from its settings, and run it until the process is told to stop."""
+"""Puts a store together from its settings, and runs it until the process is told to stop."""
 
 import logging
-import signal
 import time
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
 from typing import Self
@@ -13,15 +12,16 @@ from kvtransfer.kernels.cpu import CpuKernel
 from kvtransfer.rpc.server import Server, Service, check_port
 from kvtransfer.rpc.trust import Address
 from kvtransfer.rpc.v1 import store_pb2 as pb
+from kvtransfer.settings import TransportSettings
 from kvtransfer.store.backends import BackendTier, open_backend
 from kvtransfer.store.disk import DiskTier
 from kvtransfer.store.pools import EntryPools
-from kvtransfer.store.sizes import parse_size
 from kvtransfer.store.store import Store
 from kvtransfer.store.tier import Tier
 from kvtransfer.transport.manager import check_transport, resolve_nixl_backend, resolve_ucx_devices
 from kvtransfer_services.daemon.metrics import publish
 from kvtransfer_services.daemon.monitor import Monitor
+from kvtransfer_services.daemon.process import POLL_SECONDS, until_signal
 from kvtransfer_services.daemon.threads import use_threads
 from kvtransfer_services.store.service import StoreService
 from kvtransfer_services.store.settings import StoreSettings
@@ -32,6 +32,8 @@ log = logging.getLogger(__name__)
 
 
 class StoreDaemon:
+    """A store's tiers and its gRPC server. It serves from its creation to its block's end."""
+
     def __init__(self, settings: StoreSettings) -> None:
         trust, listen = settings.trust, Address(settings.host, settings.port)
         check_port(listen, trust)
@@ -44,11 +46,10 @@ class StoreDaemon:
                 remote = BackendTier(open_backend(settings.backend, trust))
                 tiers.append(resources.enter_context(closing(remote)))
             if settings.disk:
-                limit = parse_size("--disk-size", settings.disk_size)
-                disk = DiskTier(Path(settings.disk).expanduser(), limit)
+                disk = DiskTier(Path(settings.disk).expanduser(), settings.disk_size)
                 tiers.insert(0, resources.enter_context(closing(disk)))
                 log.info("%s holds %d entries", settings.disk, disk.stats.entries)
-            pools = EntryPools(_memory(settings), partial(_connector, settings))
+            pools = EntryPools(settings.memory or _default_memory(), partial(_connector, settings))
             self.service = StoreService(Store(resources.enter_context(closing(pools)), tiers))
             CpuKernel(1).close()  # It is compiled now, and not for the first request.
             served = Service(pb.DESCRIPTOR.services_by_name["Store"], self.service)
@@ -65,9 +66,7 @@ class StoreDaemon:
         self._resources.close()
 
 
-def _memory(settings: StoreSettings) -> int:
-    if settings.memory is not None:
-        return parse_size("--memory", settings.memory)
+def _default_memory() -> int:
     size = min(_DEFAULT_MEMORY, max(host.free_memory() // 2, 1))
     log.info("the memory tier takes %d MiB", size >> 20)
     return size
@@ -78,29 +77,22 @@ def _connector(settings: StoreSettings, cache: PagedCache, number: int) -> Conne
     return Connector(
         cache,
         listen=str(Address(settings.host, port)),
-        advertise_host=settings.advertise_host,
         data_port=port and port + 1,
-        transport=settings.transport,
-        ucx_devices=settings.ucx_devices,
-        nixl_backend=settings.nixl_backend,
-        verify_checksums=settings.verify_checksums,
         trust=settings.trust,
-        threads=settings.threads,
+        **settings.model_dump(include=TransportSettings.model_fields.keys() - {"host"}),
     )
 
 
 def serve(settings: StoreSettings, monitor: Monitor) -> None:
     """Block until SIGINT or SIGTERM. A finished put is on disk, so nothing needs draining."""
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
     use_threads(settings.threads)
     monitor.wait_for("its tiers")
-    with suppress(KeyboardInterrupt), StoreDaemon(settings) as daemon:
+    with until_signal("store"), StoreDaemon(settings) as daemon:
         publish(monitor, daemon.service)
         monitor.become("ready")
         log.info("store ready on %s", daemon.address)
         try:
             while True:
-                time.sleep(0.2)  # A signal that lands on another thread ends no wait.
+                time.sleep(POLL_SECONDS)
         finally:
             monitor.become("draining")
-    log.info("store stopped")

@@ -1,36 +1,23 @@
-"""What a user may ask of a store. Importing this loads no torch."""
+"""A store's settings. Importing them loads no torch."""
 
-from dataclasses import dataclass, field
+from typing import Annotated
 
-from kvtransfer.rpc.trust import Trust
-from kvtransfer.store.sizes import parse_size
-from kvtransfer_services.daemon.settings import LAST_PORT, check_range
+from pydantic import Field
+
+from kvtransfer.settings import LAST_PORT, Port, Size
+from kvtransfer_services.daemon.settings import CacheDaemonSettings
 
 
-@dataclass(frozen=True, kw_only=True)
-class StoreSettings:
-    port: int
-    """0 picks a free port."""
-    memory: str | None = None
+class StoreSettings(CacheDaemonSettings):
+    """The store's tiers, and the ports on which KV enters and leaves them."""
+
+    memory: Size | None = None
+    """The store's memory tier, all taken at start-up. By default 4GiB, or half of what is free."""
     disk: str | None = None
-    disk_size: str = "100GiB"
-    backend: str | None = field(default=None, repr=False)
-    host: str = "127.0.0.1"
-    advertise_host: str | None = None
-    pool_port: int = 0
-    http_port: int | None = None
-    transport: str = "auto"
-    ucx_devices: str | None = None
-    nixl_backend: str = "UCX"
-    threads: int | None = None
-    verify_checksums: bool = False
-    trust: Trust = field(default_factory=Trust.from_environment)
-
-    def __post_init__(self) -> None:
-        if self.memory is not None:
-            parse_size("--memory", self.memory)
-        parse_size("--disk-size", self.disk_size)
-        check_range(self, "port", least=0, most=LAST_PORT)
-        check_range(self, "http_port", least=1, most=LAST_PORT)
-        check_range(self, "pool_port", least=0, most=LAST_PORT - 15)  # It is the first of 16.
-        check_range(self, "threads", least=1)
+    """A folder for the store's disk tier."""
+    disk_size: Size = Field(default="100GiB", validate_default=True)
+    """The most that the disk tier may hold."""
+    backend: str | None = Field(default=None, repr=False)
+    """A store that several share: valkey://HOST:PORT or mooncake://HOST:PORT."""
+    pool_port: Annotated[Port, Field(le=LAST_PORT - 15)] = 0
+    """The first of 16 ports for KV, two for each model in use; 0 picks free ones."""

@@ -1,55 +1,28 @@
-"""What a user may ask of a worker. Importing this loads no torch."""
+"""A worker's settings. Importing them loads no torch."""
 
-from dataclasses import dataclass, field
+from typing import Annotated, Literal
 
-from kvtransfer.errors import ConfigError
-from kvtransfer.rpc.channel import PEER_TIMEOUT
+from pydantic import Field
+
 from kvtransfer.rpc.server import THREADS
-from kvtransfer.rpc.trust import Address, Trust
+from kvtransfer.settings import Count, Port, Seconds, TransferSettings
 from kvtransfer_services.daemon.settings import (
-    LAST_PORT,
     SHUTDOWN_TIMEOUT,
-    check_range,
-    check_seconds,
+    CacheDaemonSettings,
+    ShutdownTimeout,
 )
 from kvtransfer_services.engine.settings import EngineSettings
 
-# Each request holds a thread of the server, and the rest must stay free for lease calls.
-_MOST_REQUESTS = THREADS // 2
 
+class WorkerSettings(CacheDaemonSettings, TransferSettings, EngineSettings):
+    """The settings of a daemon, of KV transfer and of the engine, and the limits of requests."""
 
-@dataclass(frozen=True, kw_only=True)
-class WorkerSettings(EngineSettings):
-    role: str
-    port: int
-    """0 picks a free port."""
-    host: str = "127.0.0.1"
-    advertise_host: str | None = None
-    data_port: int = 0
-    http_port: int | None = None
-    transport: str = "auto"
-    ucx_devices: str | None = None
-    nixl_backend: str = "UCX"
-    allow_lossy: bool = False
-    verify_checksums: bool = False
-    trust: Trust = field(default_factory=Trust.from_environment)
-    store: str | None = None
-    store_timeout: float = 5.0
-    max_requests: int = 256
-    stall_timeout: float = 300.0
-    """Seconds that a request may wait for space, for its KV or for its next token."""
-    peer_timeout: float = PEER_TIMEOUT
-    lease_ttl: float = PEER_TIMEOUT
-    shutdown_timeout: float = SHUTDOWN_TIMEOUT
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.role not in ("prefill", "decode"):
-            raise ConfigError(f"the role is {self.role}; choose prefill or decode")
-        check_range(self, "port", "data_port", least=0, most=LAST_PORT)
-        check_range(self, "http_port", least=1, most=LAST_PORT)
-        check_range(self, "max_requests", least=1, most=_MOST_REQUESTS)
-        check_seconds(self, "stall_timeout", "peer_timeout", "lease_ttl", "store_timeout")
-        if self.store:
-            Address.parse(self.store)
-        check_seconds(self, "shutdown_timeout", least=0)
+    role: Literal["prefill", "decode"]
+    data_port: Port = 0
+    """The port for packed KV, over zmq or ucx; 0 picks a free one."""
+    # Each request holds a thread of the server, and the rest must stay free for lease calls.
+    max_requests: Annotated[Count, Field(le=THREADS // 2)] = 256
+    """The most requests that a worker holds, running or waiting."""
+    stall_timeout: Seconds = 300.0
+    """Seconds that a request may wait for space, its KV or its next token."""
+    shutdown_timeout: ShutdownTimeout = SHUTDOWN_TIMEOUT

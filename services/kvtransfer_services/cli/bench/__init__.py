@@ -3,12 +3,8 @@
 import typer
 
 from kvtransfer_services.cli.bench import engine, router, store, trace, transfer
+from kvtransfer_services.cli.options import add_commands
 
 app = typer.Typer(help="Measure speed against a limit in the same run.", no_args_is_help=True)
-app.command()(transfer.transfer)
-app.command()(transfer.plan)
-app.command()(transfer.overlap)
-app.command()(engine.engine)
-app.command()(router.router)
-app.command()(store.store)
-app.command()(trace.trace)
+add_commands(app, transfer.transfer, transfer.plan, transfer.overlap, engine.engine)
+add_commands(app, router.router, store.store, trace.trace)

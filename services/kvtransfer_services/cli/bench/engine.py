@@ -2,11 +2,12 @@
 
 from typing import Annotated, Literal
 
-import typer
+from pydantic import Field
 
 from kvtransfer.errors import ConfigError
+from kvtransfer.settings import Count, Text, Threads
 from kvtransfer_services.cli.bench.shared import Repeats, print_figures
-from kvtransfer_services.cli.options import DEMO_MODEL, Json, Revision
+from kvtransfer_services.cli.options import DEMO_MODEL, Device, Json, Revision
 from kvtransfer_services.engine.settings import EngineSettings
 
 Work = Literal["prefill", "decode", "attention", "handoff", "memory"]
@@ -14,21 +15,16 @@ _TOKENS = {"prefill": 1000, "decode": 129, "attention": 4096, "handoff": 8192, "
 
 
 def engine(
-    work: Annotated[Work, typer.Argument(help="prefill, decode, attention, handoff or memory.")],
-    model: Annotated[
-        str, typer.Option(help="A name, a folder, or v2-lite: that shape with random weights.")
-    ] = DEMO_MODEL,
+    work: Annotated[Work, "What to measure."],
+    /,
+    model: Annotated[Text, "A name, a folder, or v2-lite: its shape, random weights."] = DEMO_MODEL,
     revision: Revision = None,
-    device: Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")] = "auto",
-    tokens: Annotated[int | None, typer.Option(min=1, help="In each prompt.")] = None,
-    batch: Annotated[int, typer.Option(min=1, help="Requests at once.")] = 8,
-    peer_batch: Annotated[
-        int | None, typer.Option(min=1, help="transformers' batch, if it is not --batch.")
-    ] = None,
-    compile_peer: Annotated[
-        bool, typer.Option("--compile-peer", help="Also time transformers with a static cache.")
-    ] = False,
-    threads: Annotated[int | None, typer.Option(min=1, help="CPU threads.")] = None,
+    device: Device = "auto",
+    tokens: Annotated[Count | None, "In each prompt."] = None,
+    batch: Annotated[Count, Field(le=1 << 16), "Requests at once."] = 8,
+    peer_batch: Annotated[Count | None, "transformers' batch, if it is not --batch."] = None,
+    compile_peer: Annotated[bool, "Also time transformers with a static cache."] = False,
+    threads: Threads = None,
     repeats: Repeats = 5,
     as_json: Json = False,
 ) -> None:

@@ -3,29 +3,23 @@
 import json
 from typing import Annotated, Literal
 
-import typer
+from pydantic import Field
 
+from kvtransfer.settings import Count, Text
 from kvtransfer_services.cli.options import DEMO_MODEL, Json
 
 _COUNTS = {"latency": 1000, "streams": 1000, "decision": 256, "memory": 100_000}
 
 
 def router(
-    work: Annotated[
-        Literal["latency", "streams", "decision", "memory"], typer.Argument(help="What to measure.")
-    ],
-    model: Annotated[str, typer.Option(help="Only its tokenizer is loaded.")] = DEMO_MODEL,
-    tokens: Annotated[int, typer.Option(min=64, max=100_000, help="In each prompt.")] = 1000,
-    count: Annotated[
-        int | None, typer.Option(min=1, help="Requests, streams, workers or prompts.")
-    ] = None,
-    peer_program: Annotated[
-        str | None, typer.Option(help="The vllm-router program, to compare.")
-    ] = None,
-    ssl_certfile: Annotated[
-        str | None, typer.Option(help="A self-signed certificate, to compare TLS.")
-    ] = None,
-    ssl_keyfile: Annotated[str | None, typer.Option(help="Its key, if not in that file.")] = None,
+    work: Annotated[Literal["latency", "streams", "decision", "memory"], "What to measure."],
+    /,
+    model: Annotated[Text, "Only its tokenizer is loaded."] = DEMO_MODEL,
+    tokens: Annotated[Count, Field(ge=64, le=100_000), "In each prompt."] = 1000,
+    count: Annotated[Count | None, "Requests, streams, workers or prompts."] = None,
+    peer_program: Annotated[str | None, "The vllm-router program, to compare."] = None,
+    ssl_certfile: Annotated[str | None, "A self-signed certificate, to compare TLS."] = None,
+    ssl_keyfile: Annotated[str | None, "Its key, if not in that file."] = None,
     as_json: Json = False,
 ) -> None:
     """Measure the router alone, against mock workers."""

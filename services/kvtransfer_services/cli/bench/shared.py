@@ -4,11 +4,12 @@ import json
 from collections.abc import Mapping
 from typing import Annotated
 
-import typer
+from pydantic import Field
 
 from kvtransfer.errors import ConfigError, TransportUnavailableError
+from kvtransfer.settings import Count
 
-Repeats = Annotated[int, typer.Option(min=1, help="Timed runs.")]
+Repeats = Annotated[Count, Field(le=1 << 20), "Timed runs."]
 
 
 def print_figures(figures: Mapping[str, str | float], as_json: bool) -> None:
@@ -21,6 +22,7 @@ def print_figures(figures: Mapping[str, str | float], as_json: bool) -> None:
 
 
 def load_peers(names: list[str], tcp: bool) -> None:
+    """Import the libraries that a benchmark compares ours with."""
     from kvtransfer_services.bench.transfer.baselines import PEERS, tune
 
     tune(tcp)

@@ -4,24 +4,23 @@ import os
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import Annotated, Literal
 
-import typer
+from pydantic import DirectoryPath
 
 from kvtransfer_services.cli.bench.shared import Repeats, load_peers, print_figures
+from kvtransfer_services.cli.local.child import Child, stop
 from kvtransfer_services.cli.options import DEMO_MODEL, Json
-from kvtransfer_services.daemon.process import Child, stop
-
-Work = Literal["memory", "disk", "lookup", "ttft"]
 
 
 def store(
-    work: Annotated[Work, typer.Argument(help="memory, disk, lookup or ttft.")],
-    folder: Annotated[Path | None, typer.Option(exists=True, help="On the disk to time.")] = None,
-    peers: Annotated[bool, typer.Option("--peers", help="With memory: also Mooncake.")] = False,
+    work: Annotated[Literal["memory", "disk", "lookup", "ttft"], "What to measure."],
+    /,
+    folder: Annotated[DirectoryPath | None, "A folder on the disk to time."] = None,
+    peers: Annotated[bool, "With memory: also Mooncake."] = False,
     repeats: Repeats = 9,
     as_json: Json = False,
 ) -> None:
@@ -50,16 +49,15 @@ def store(
 
 @contextmanager
 def _daemon(*options: str) -> Iterator[tuple[str, int]]:
+    """Run a store, and give its address and its process id."""
     lines, line = SimpleQueue[str](), ""
     child = Child("store", ["store", "--port=0", *options], os.environ, lambda _, at: lines.put(at))
     try:
         while "store ready on " not in line:
             if failure := child.failure():
                 raise failure
-            try:
+            with suppress(Empty):
                 line = lines.get(timeout=0.1)
-            except Empty:
-                continue
         yield line.split()[-1], child.process.pid
     finally:
         stop([child])
@@ -69,7 +67,7 @@ def _first_token(repeats: int) -> dict[str, float]:
     from rich.console import Console
 
     from kvtransfer_services.bench.store import PREFIX, QUESTION, first_token
-    from kvtransfer_services.cli.local.cluster import Blueprint
+    from kvtransfer_services.cli.local.cluster import ClusterSpec
     from kvtransfer_services.cli.local.up import running
     from kvtransfer_services.router.settings import RouterSettings
     from kvtransfer_services.store.settings import StoreSettings
@@ -84,9 +82,9 @@ def _first_token(repeats: int) -> dict[str, float]:
         while any(worker["blocks_in_use"] for worker in cluster.client.workers()):
             time.sleep(0.1)
 
-    blocks = (PREFIX + QUESTION) // WorkerSettings.block_size + 1
-    worker = WorkerSettings(role="decode", model=DEMO_MODEL, port=0, num_blocks=blocks)
-    router, memory = RouterSettings(model=DEMO_MODEL, port=0), f"{max(repeats, 2) * 96}MiB"
-    blueprint = Blueprint(router, worker, store=StoreSettings(port=0, memory=memory))
-    with running(blueprint, Console(stderr=True)) as cluster:
+    worker = WorkerSettings(role="decode", model=DEMO_MODEL, port=0)
+    worker = worker.replace(num_blocks=(PREFIX + QUESTION) // worker.block_size + 1)
+    router, memory = RouterSettings(model=DEMO_MODEL, port=0), max(repeats, 2) * 96 << 20
+    spec = ClusterSpec(router, worker, store=StoreSettings(port=0, memory=memory))
+    with running(spec, Console(stderr=True)) as cluster:
         return first_token(complete, settle, repeats)

@@ -1,37 +1,33 @@
 """`kvtransfer bench trace`."""
 
 import json
-import math
 import textwrap
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
-import typer
+from pydantic import Field
 
-from kvtransfer.errors import ConfigError
+from kvtransfer.settings import Count, Integer, Rate, Word
 from kvtransfer_services.cli.options import Json
 from kvtransfer_services.router.scheduling.policy import POLICIES, policy_named
 
 
 def trace(
-    file: Annotated[Path, typer.Argument(help="Requests in Mooncake's JSON Lines format.")],
-    prefill: Annotated[int, typer.Option(min=1, help="Prefill workers.")] = 8,
-    decode: Annotated[int, typer.Option(min=1, help="Decode workers.")] = 8,
-    cache_tokens: Annotated[int, typer.Option(min=0, help="In each worker's cache.")] = 3_000_000,
-    prefill_rate: Annotated[float, typer.Option(help="Tokens/s of a prefill worker.")] = 10_000,
-    hash_tokens: Annotated[int, typer.Option(min=1, help="Tokens for each of hash_ids.")] = 512,
-    policy: Annotated[
-        str | None, typer.Option(help=f"{', '.join(POLICIES)}. By default, each of them.")
-    ] = None,
+    file: Annotated[Path, "Requests in Mooncake's JSON Lines format."],
+    /,
+    prefill: Annotated[Count, Field(le=1 << 16), "Prefill workers."] = 8,
+    decode: Annotated[Count, Field(le=1 << 16), "Decode workers."] = 8,
+    cache_tokens: Annotated[Integer, "In each worker's cache."] = 3_000_000,
+    prefill_rate: Annotated[Rate, Field(ge=1), "Tokens/s of a prefill worker."] = 10_000,
+    hash_tokens: Annotated[Count, "Tokens for each of hash_ids."] = 512,
+    policy: Annotated[Word | None, f"{', '.join(POLICIES)}. By default, each of them."] = None,
     as_json: Json = False,
 ) -> None:
     """Replay a trace in simulated time through the router's policy and index."""
     from kvtransfer_services.bench.trace.reader import read_trace
     from kvtransfer_services.bench.trace.simulation import Scenario, simulate
 
-    if not 1 <= prefill_rate < math.inf:
-        raise ConfigError(f"--prefill-rate is {prefill_rate:g}; it must be 1 or more")
     policies = POLICIES if policy is None else {policy: policy_named(policy)}
     arrivals = read_trace(file, hash_tokens)
     scenario = Scenario(prefill, decode, cache_tokens, prefill_rate, hash_tokens)

@@ -8,45 +8,43 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-import typer
+from pydantic import Field
 
 from kvtransfer.errors import ConfigError, CorruptDataError
+from kvtransfer.settings import Count, Names
 from kvtransfer_services.cli.bench.shared import Repeats, load_peers
-from kvtransfer_services.cli.options import DEMO_MODEL, Json, Revision
+from kvtransfer_services.cli.options import DEMO_MODEL, Json, Model, Revision
 
 _SHAPES = "mla64, mla16, gqa, vllm-gqa, reshard, short or dcp."
+_LinkSpeed = Annotated[float, Field(ge=0.01, le=1000)]
 _LINK = "Gbit/s to which a network of the benchmark's own is shaped."
 
 
 def transfer(
-    shape: Annotated[str, typer.Option(help=f"{_SHAPES} Or several, with commas.")] = "mla64",
-    transport: Annotated[Literal["auto", "local", "ucx", "zmq"], typer.Option()] = "auto",
-    device: Annotated[Literal["cpu", "cuda"], typer.Option(help="Where both pools are.")] = "cpu",
-    threads: Annotated[int, typer.Option(min=1, help="For our copy and for the limit's.")] = 2,
-    tokens: Annotated[int | None, typer.Option(min=1, help="In place of the shape's.")] = None,
-    run: Annotated[int, typer.Option(min=1, help="Blocks come in runs of this many.")] = 1,
+    shape: Annotated[Names, f"{_SHAPES} Or several, with commas."] = ("mla64",),
+    transport: Annotated[Literal["auto", "local", "ucx", "zmq"], "What moves the KV."] = "auto",
+    device: Annotated[Literal["cpu", "cuda"], "Where both pools are."] = "cpu",
+    threads: Annotated[Count, Field(le=1024), "For our copy and for the limit's."] = 2,
+    tokens: Annotated[Count | None, "In place of the shape's."] = None,
+    run: Annotated[Count, "Blocks come in runs of this many."] = 1,
     repeats: Repeats = 15,
-    peers: Annotated[
-        bool, typer.Option("--peers", help="Also run NIXL, and beside zmq Mooncake.")
-    ] = False,
-    verify_checksums: Annotated[
-        bool, typer.Option("--verify-checksums", help="As for a worker.")
-    ] = False,
-    link_speed: Annotated[float | None, typer.Option(min=0.01, max=1000, help=_LINK)] = None,
-    chart: Annotated[Path | None, typer.Option(help="Also draw a .png or .svg file.")] = None,
+    peers: Annotated[bool, "Also run NIXL, and beside zmq Mooncake."] = False,
+    verify_checksums: Annotated[bool, "Compare all pulled KV with its source."] = False,
+    link_speed: Annotated[_LinkSpeed | None, _LINK] = None,
+    chart: Annotated[Path | None, "Also draw a .png or .svg file."] = None,
     as_json: Json = False,
 ) -> None:
     """Move one request's KV between two processes, and verify every byte."""
     from kvtransfer_services.bench import network
 
-    names = [_shape(name) for name in shape.split(",")]
+    names = [_shape(name) for name in shape]
     rivals = ["NIXL"] * peers
     if peers and (transport, device) == ("zmq", "cpu"):
         if find_spec("mooncake"):
             rivals.append("Mooncake")
         else:
             print("Mooncake is left out, since it is not installed.", file=sys.stderr)
-    if chart and (chart.suffix not in (".png", ".svg") or not chart.parent.is_dir()):
+    if chart and (chart.suffix.lower() not in (".png", ".svg") or not chart.parent.is_dir()):
         raise ConfigError(f"--chart is {chart}; name a .png or .svg file in a folder that exists")
     if chart and not find_spec("matplotlib"):
         raise ConfigError("--chart needs matplotlib; install kvtransfer's `bench` extra")
@@ -85,7 +83,7 @@ def transfer(
 
 
 def plan(
-    shape: Annotated[str, typer.Option(help=_SHAPES)] = "mla16",
+    shape: Annotated[str, _SHAPES] = "mla16",
     repeats: Repeats = 101,
     as_json: Json = False,
 ) -> None:
@@ -95,17 +93,17 @@ def plan(
 
     costs = [cost(SHAPES[_shape(shape)], tokens, repeats) for tokens in LENGTHS]
     if as_json:
-        print(json.dumps({"shape": shape, "plans": [asdict(each) for each in costs]}))
+        print(json.dumps({"shape": shape.lower(), "plans": [asdict(each) for each in costs]}))
         return
     for each in costs:
         print(f"{each.tokens:>9,} tokens {each.median_ms:8.3f} ms {each.peak_bytes:>11,} bytes")
 
 
 def overlap(
-    model: Annotated[str, typer.Option(help="A Hugging Face name or a folder.")] = DEMO_MODEL,
+    model: Model = DEMO_MODEL,
     revision: Revision = None,
-    tokens: Annotated[int, typer.Option(min=2, help="The prompt's length.")] = 1000,
-    link_speed: Annotated[float, typer.Option(min=0.01, max=1000, help=_LINK)] = 1,
+    tokens: Annotated[Count, Field(ge=2), "The prompt's length."] = 1000,
+    link_speed: Annotated[_LinkSpeed, _LINK] = 1,
     repeats: Repeats = 5,
     as_json: Json = False,
 ) -> None:
@@ -115,7 +113,7 @@ def overlap(
     from kvtransfer import WorkerClient
     from kvtransfer_services.bench import network
     from kvtransfer_services.bench.handoff import overlap as measure
-    from kvtransfer_services.cli.local.cluster import Blueprint
+    from kvtransfer_services.cli.local.cluster import ClusterSpec
     from kvtransfer_services.cli.local.up import download, running
     from kvtransfer_services.router.settings import RouterSettings
     from kvtransfer_services.worker.settings import WorkerSettings
@@ -123,8 +121,8 @@ def overlap(
     commit = download(model, True, revision)  # The namespace reaches no hub.
     network.isolate(link_speed)
     worker = WorkerSettings(role="decode", model=model, revision=commit, port=0, transport="zmq")
-    blueprint = Blueprint(RouterSettings(model=model, revision=commit, port=0), worker)
-    with running(blueprint, Console(stderr=True)) as cluster, ExitStack() as clients:
+    spec = ClusterSpec(RouterSettings(model=model, revision=commit, port=0), worker)
+    with running(spec, Console(stderr=True)) as cluster, ExitStack() as clients:
         at = {member.role: str(member.address) for member in cluster.members}
         prefill, decode = (
             clients.enter_context(WorkerClient(at[r])) for r in ("prefill", "decode")
@@ -145,6 +143,6 @@ def overlap(
 def _shape(name: str) -> str:
     from kvtransfer_services.bench.transfer.shapes import SHAPES
 
-    if name not in SHAPES:
+    if name.lower() not in SHAPES:
         raise ConfigError(f"--shape is {name}; choose from {', '.join(SHAPES)}")
-    return name
+    return name.lower()

@@ -4,15 +4,16 @@ import os
 import socket
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field
 
 from kvtransfer import host
 from kvtransfer.errors import ConfigError
-from kvtransfer.rpc.trust import Address, Trust
-from kvtransfer_services.cli.options import invocation, variable
+from kvtransfer.rpc.trust import Address
+from kvtransfer.settings import variable
+from kvtransfer_services.cli.local.child import Child, stop
+from kvtransfer_services.cli.options import invocation, pick
 from kvtransfer_services.cli.router_client import RouterClient
-from kvtransfer_services.daemon import logs
-from kvtransfer_services.daemon.process import Child, stop
+from kvtransfer_services.daemon.settings import DaemonSettings, LogSettings, TrustSettings
 from kvtransfer_services.router.http.tls import pinned_context
 from kvtransfer_services.router.settings import RouterSettings
 from kvtransfer_services.store.settings import StoreSettings
@@ -20,38 +21,38 @@ from kvtransfer_services.worker.settings import WorkerSettings
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class ClusterSpec:
+    """Which daemons to start, and with what settings."""
+
     router: RouterSettings
     worker: WorkerSettings
-    """For every worker, but for its role and its port."""
+    """Every worker gets these, with a role and a port of its own."""
     prefill: int = 1
     decode: int = 1
     store: StoreSettings | None = None
-    log_format: logs.Format = "text"
-    log_level: logs.Level = "info"
+    log: LogSettings = field(default_factory=LogSettings)
 
     def __post_init__(self) -> None:
-        for role, count, least in (("prefill", self.prefill, 0), ("decode", self.decode, 1)):
-            if count < least:
-                raise ConfigError(f"--{role} is {count}; it must be {least} or more")
         if self.router.ssl_ca_certs:
             raise ConfigError(
                 "--ssl-ca-certs would keep `up` itself from its router; run `kvtransfer router`"
             )
 
     def workers(self, cores: int) -> dict[str, WorkerSettings]:
-        """By name. They divide the cores, since a worker's idle OpenMP threads spin on theirs."""
+        """Return each worker's settings by name. They divide the cores, as idle threads spin."""
         threads = self.worker.threads or max(cores // (self.prefill + self.decode), 1)
         workers = {}
         for role, count in (("prefill", self.prefill), ("decode", self.decode)):
             for number in range(1, count + 1):
                 name = role if count == 1 else f"{role} {number}"
-                workers[name] = replace(self.worker, role=role, threads=threads)
+                workers[name] = self.worker.replace(role=role, threads=threads)
         return workers
 
 
 @dataclass(frozen=True)
 class Member:
+    """One daemon of a cluster."""
+
     role: str
     address: Address
     child: Child
@@ -59,41 +60,37 @@ class Member:
 
 @dataclass(frozen=True)
 class Cluster:
+    """The daemons that were started, and a client of their router."""
+
     members: tuple[Member, ...]
     client: RouterClient
 
 
 @contextmanager
-def launch(blueprint: Blueprint, on_line: Callable[[str, str], None]) -> Iterator[Cluster]:
+def launch(spec: ClusterSpec, on_line: Callable[[str, str], None]) -> Iterator[Cluster]:
     """Start every process at once, without waiting for any. Leaving the block stops them."""
     members: list[Member] = []
 
-    def start(
-        name: str, role: str, settings: RouterSettings | WorkerSettings | StoreSettings
-    ) -> Address:
-        address = Address(
-            settings.host, settings.port or ports.enter_context(free_port(settings.host))
-        )
-        arguments, secrets = invocation(replace(settings, port=address.port))
+    def start(name: str, role: str, settings: DaemonSettings) -> Address:
+        port = settings.port or ports.enter_context(free_port(settings.host))
+        address = Address(settings.host, port)
+        arguments, secrets = invocation(settings.replace(port=address.port))
         # Their parent learns from the info lines how far they are, and prints only those asked for.
-        arguments += [f"--log-format={blueprint.log_format}"]
-        arguments += ["--log-level=debug"] * (blueprint.log_level == "debug")
+        arguments += [f"--log-format={spec.log.log_format}"]
+        arguments += ["--log-level=debug"] * (spec.log.log_level == "debug")
         child = Child(name, [role, *arguments], _environment() | secrets, on_line)
         members.append(Member(role, address, child))
         return address
 
     with ExitStack() as ports:
         try:
-            store = str(start("store", "store", blueprint.store)) if blueprint.store else None
-            store = store or blueprint.worker.store
+            store = str(start("store", "store", spec.store)) if spec.store else None
+            store = store or spec.worker.store
             found: dict[str, list[str]] = {"prefill": [], "decode": []}
-            for name, worker in blueprint.workers(host.cores()).items():
-                found[worker.role].append(
-                    str(start(name, worker.role, replace(worker, store=store)))
-                )
-            router = replace(
-                blueprint.router, prefill=found["prefill"], decode=found["decode"], store=store
-            )
+            for name, worker in spec.workers(host.cores()).items():
+                address = start(name, worker.role, worker.replace(store=store))
+                found[worker.role].append(str(address))
+            router = spec.router.replace(**found, store=store)
             tls = pinned_context(router.ssl_certfile) if router.ssl_certfile else None
             address = start("router", "router", router)
             client = RouterClient(address, router.api_key, router.trust, tls)
@@ -104,7 +101,7 @@ def launch(blueprint: Blueprint, on_line: Callable[[str, str], None]) -> Iterato
 
 @contextmanager
 def free_port(on: str) -> Iterator[int]:
-    """A free port, held so that no one else is given it while a child takes seconds to start.
+    """Hold a free port, so that no one else is given it while a child takes seconds to start.
 
     The child can still listen there, because this socket allows reuse and never listens itself.
     """
@@ -115,12 +112,8 @@ def free_port(on: str) -> Iterator[int]:
 
 
 def _environment() -> dict[str, str]:
-    """Our options' variables are already in the settings, and may mean another thing to a child."""
-    names = {
-        field.name
-        for kind in (RouterSettings, WorkerSettings, StoreSettings, Trust)
-        for field in fields(kind)
-    }
-    spent = {variable(name) for name in (*names, "log_format", "log_level")}
+    """Return our environment without the options, which may mean another thing to a child."""
+    options = pick(RouterSettings, WorkerSettings, StoreSettings, TrustSettings, LogSettings)
+    spent = {variable(name) for name in (*options, "token")}
     inherited = {name: value for name, value in os.environ.items() if name not in spent}
     return {"HF_HUB_DISABLE_PROGRESS_BARS": "1"} | inherited

@@ -1,4 +1,4 @@
-"""One answer through a real cluster, and what moved to make it."""
+"""`kvtransfer demo`: one answer through a real cluster, and the KV that moved to make it."""
 
 import time
 from collections.abc import Mapping
@@ -9,10 +9,11 @@ from rich.filesize import decimal
 from rich.table import Table
 from rich.text import Text
 
-from kvtransfer.errors import ConfigError, KVTransferError
-from kvtransfer_services.cli.local.cluster import Blueprint
+from kvtransfer.errors import KVTransferError
+from kvtransfer_services.cli.local.cluster import ClusterSpec
 from kvtransfer_services.cli.local.up import running
 from kvtransfer_services.cli.router_client import RouterClient
+from kvtransfer_services.daemon.logs import escape
 
 # Long, so that the transfer is more than its fixed costs.
 PROMPT = """\
@@ -44,19 +45,18 @@ autumn.
 Question: What colour was Ada's notebook, and what did she write in it?"""
 
 
-def show(blueprint: Blueprint, prompt: str | None, max_tokens: int) -> None:
-    if max_tokens < 1:
-        raise ConfigError(f"--max-tokens is {max_tokens}; it must be 1 or more")
+def show(spec: ClusterSpec, prompt: str, max_tokens: int) -> None:
+    """Start the cluster, print one answer and its KV transfer, and stop."""
     console = Console(highlight=False)
     prompt = prompt or PROMPT
-    with running(blueprint, console) as cluster:
+    with running(spec, console) as cluster:
         console.print(
             "\nWarming up with a small request: the first pull also connects and maps the pool.",
             style="dim",
         )
         list(cluster.client.complete("/v1/completions", {"prompt": [0] * 32, "max_tokens": 2}))
         _heading(console, "Prompt")
-        console.print(Text(_abridged(prompt)))
+        console.print(Text(escape(_abridged(prompt), "\n")))
         _heading(console, "Answer")
         last, first_token = _stream(console, cluster.client, prompt, max_tokens)
         _heading(console, "KV transfer")
@@ -85,7 +85,7 @@ def _stream(
     for chunk in client.complete("/v1/chat/completions", request):
         first_token = first_token or time.perf_counter() - start
         for choice in chunk["choices"]:
-            console.out(choice["delta"]["content"], end="")
+            console.out(escape(choice["delta"]["content"].expandtabs(), "\n"), end="")
         if "kv_transfer" in chunk:
             console.print()
             return chunk, first_token

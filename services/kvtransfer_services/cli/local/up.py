@@ -18,7 +18,7 @@ from kvtransfer.errors import ConfigError, PeerUnavailableError
 from kvtransfer.model.checkpoint import Checkpoint
 from kvtransfer.rpc.server import check_port
 from kvtransfer.rpc.trust import Address
-from kvtransfer_services.cli.local.cluster import Blueprint, Cluster, launch
+from kvtransfer_services.cli.local.cluster import Cluster, ClusterSpec, launch
 from kvtransfer_services.daemon import logs
 from kvtransfer_services.router.settings import TOKENIZER_FILES
 
@@ -26,11 +26,14 @@ _WEIGHT_FILES = "model*.safetensors"
 _TICK = 0.1
 
 
-def keep_serving(blueprint: Blueprint) -> None:
-    """Until a signal, or until no request can be served."""
-    console = Console(highlight=False, stderr=blueprint.log_format == "json")
-    with suppress(KeyboardInterrupt), running(blueprint, console, follow_logs=True) as cluster:
-        console.print(f"\nServing on [bold]{cluster.client.url}/v1[/]. Press Ctrl-C to stop.")
+log = logging.getLogger(__name__)
+
+
+def keep_serving(spec: ClusterSpec) -> None:
+    """Run the cluster until a signal, or until no request can be served."""
+    console = Console(highlight=False, quiet=spec.log.log_format == "json")
+    with suppress(KeyboardInterrupt), running(spec, console, follow_logs=True) as cluster:
+        _say(console, f"\nServing on {cluster.client.url}/v1. Press Ctrl-C to stop.", "bold")
         alive = list(cluster.members)
         while True:
             time.sleep(_TICK)
@@ -39,25 +42,32 @@ def keep_serving(blueprint: Blueprint) -> None:
                     alive.remove(member)
                     if not {"router", "decode"} <= {other.role for other in alive}:
                         raise failure
-                    console.print(Text(f"{failure}\nThe others keep serving.", "yellow"))
+                    _say(console, f"{failure}. The others keep serving.", "yellow", logging.WARNING)
+
+
+def _say(console: Console, text: str, style: str, level: int = logging.INFO) -> None:
+    """Print the text, or log it if the console is quiet because the log is JSON."""
+    if console.quiet:
+        log.log(level, "%s", text.strip())
+    console.print(Text(logs.escape(text, "\n"), style), soft_wrap=True)
 
 
 @contextmanager
-def running(blueprint: Blueprint, console: Console, follow_logs: bool = False) -> Iterator[Cluster]:
-    """A cluster whose workers are all ready. In the block, SIGTERM acts as Ctrl-C."""
-    router = blueprint.router
+def running(spec: ClusterSpec, console: Console, follow_logs: bool = False) -> Iterator[Cluster]:
+    """Start a cluster and wait until it is ready. In the block, SIGTERM acts as Ctrl-C."""
+    router = spec.router
     check_port(Address(router.host, router.port), router.trust)
-    console.print(Text.assemble("Starting ", (router.model, "bold")))
+    _say(console, f"Starting {logs.escape(router.model)}", "bold")
     # Nothing needs cleaning up yet, and an exception would wait for the download's threads.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
-    commit = download(router.model, blueprint.worker.load_format != "dummy", router.revision)
+    commit = download(router.model, spec.worker.load_format != "dummy", router.revision)
     # Every child gets that commit, even if the branch moves while they start.
-    worker = replace(blueprint.worker, revision=commit)
-    blueprint = replace(blueprint, router=replace(router, revision=commit), worker=worker)
+    worker = spec.worker.replace(revision=commit)
+    spec = replace(spec, router=router.replace(revision=commit), worker=worker)
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
-    progress = _Progress(console, blueprint)
-    with launch(blueprint, progress.note) as cluster:
+    progress = _Progress(console, spec)
+    with launch(spec, progress.note) as cluster:
         progress.wait_for(cluster)
         progress.threshold = logging.NOTSET if follow_logs else logging.WARNING
         try:
@@ -87,11 +97,11 @@ def download(model: str, weights: bool, revision: str | None = None) -> str | No
 
 
 class _Progress:
-    """What the children say: a row each on a terminal while they start, and otherwise lines."""
+    """Shows the children's output: on a terminal a row each while they start, or else lines."""
 
-    def __init__(self, console: Console, blueprint: Blueprint) -> None:
-        self._console, self._as_json = console, blueprint.log_format == "json"
-        self._least = logging.getLevelNamesMapping()[blueprint.log_level.upper()]
+    def __init__(self, console: Console, spec: ClusterSpec) -> None:
+        self._console, self._as_json = console, spec.log.log_format == "json"
+        self._least = logging.getLevelNamesMapping()[spec.log.log_level.upper()]
         self._doing: dict[str, str] = {}
         self._store_ready = False
         self._spinner = Spinner("dots", style="cyan")
@@ -107,12 +117,14 @@ class _Progress:
             self._store_ready |= logged[1].startswith("store ready")
         if level < self.threshold or (logged and level < self._least):
             return
-        if logged and self._as_json:  # Standard output has nothing else.
-            print(f"{line}\n", end="", flush=True)
+        if self._as_json:  # Standard output has nothing else.
+            print(f"{line if logged else logs.wrap(name.split()[0], line)}\n", end="", flush=True)
         else:
-            self._console.print(Text.assemble((f"{name:>9} | ", "dim"), line), soft_wrap=True)
+            shown = Text.assemble((f"{name:>9} | ", "dim"), logs.escape(line))
+            self._console.print(shown, soft_wrap=True)
 
     def wait_for(self, cluster: Cluster) -> None:
+        """Return once every daemon is ready, or raise why one cannot be."""
         states: dict[str, str] = {}
         with Live(console=self._console, transient=True, redirect_stdout=False) as live:
             while set(states.values()) != {"ready"}:
@@ -139,7 +151,7 @@ class _Progress:
                 Text(name, "bold"),
                 Text(address),
                 Text(f"pid {member.child.process.pid}", "dim"),
-                Text("ready" if ready else self._doing.get(name, "starting"), "dim"),
+                Text("ready" if ready else logs.escape(self._doing.get(name, "starting")), "dim"),
             )
         return table
 
