@@ -15,7 +15,7 @@ from urllib.parse import parse_qsl, urlsplit
 from kvtransfer.errors import ConfigError, CorruptDataError, PeerUnavailableError
 from kvtransfer.rpc.trust import Trust
 from kvtransfer.settings import parse_size
-from kvtransfer.store.record import FORMAT, HEADER_BYTES, Header
+from kvtransfer.store.record import FORMAT, HEADER_BYTES, Header, check_record
 from kvtransfer.store.tier import TierCounters
 
 TIMEOUT = 4.0
@@ -179,10 +179,9 @@ class BackendTier:
     def read(self, key: bytes, parent: bytes, payload: memoryview) -> bool:
         if not (value := self._call("read", lambda: self._backend.get(_name(key)))):
             return False
+        body = memoryview(value)[HEADER_BYTES:]
         try:
-            if len(body := memoryview(value)[HEADER_BYTES:]) != len(payload):
-                raise CorruptDataError(f"it has {len(body)} bytes, not {len(payload)}")
-            Header.parse(value[:HEADER_BYTES]).check(key, parent, body)
+            check_record(value[:HEADER_BYTES], key, parent, body, len(payload))
         except CorruptDataError as error:
             self.stats.errors += 1
             log.warning("%s in the backend is damaged, since %s", _name(key), error)

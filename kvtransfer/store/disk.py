@@ -7,13 +7,13 @@ import os
 import re
 import threading
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from itertools import chain
 from pathlib import Path
 
 from kvtransfer.errors import ConfigError, CorruptDataError, KVTransferError
-from kvtransfer.store.record import FORMAT, HEADER_BYTES, Header
+from kvtransfer.store.record import FORMAT, HEADER_BYTES, Header, check_record
 from kvtransfer.store.tier import ROOT, PrefixTree, TierCounters
 
 _MARK, _PARTIAL = "FORMAT", "partial"
@@ -139,10 +139,8 @@ class DiskTier:
             return False
         try:
             with self._path(key).open("rb") as file:
-                header = Header.parse(file.read(HEADER_BYTES))
-                header.check(key, parent, payload[: file.readinto(payload)])
-                if header.size != len(payload):
-                    raise CorruptDataError(f"it has {header.size} bytes, not {len(payload)}")
+                header, body = file.read(HEADER_BYTES), payload[: file.readinto(payload)]
+            check_record(header, key, parent, body, len(payload))
             return True
         except (CorruptDataError, OSError) as error:
             if getattr(error, "errno", None) in _TRANSIENT_ERRORS:
@@ -188,10 +186,10 @@ class DiskTier:
     def _make_room(self, size: int, parent: bytes) -> bool:
         while self.stats.bytes + size > self.stats.limit_bytes >= size:
             with self._index_lock:
-                evicted = self._forget(self._tree.evict(lambda key, _: key == parent))
-            if not evicted:
+                victim = self._tree.oldest_leaf(lambda key, _: key == parent)
+            if victim is None:
                 break
-            self._unlink(evicted)
+            self._unlink(self._remove(victim))
         return self.stats.bytes + size <= self.stats.limit_bytes
 
     def _list(self, header: Header) -> None:
@@ -202,11 +200,9 @@ class DiskTier:
 
     def _remove(self, key: bytes) -> list[bytes]:
         with self._index_lock:
-            return self._forget(self._tree.remove(key))
-
-    def _forget(self, removed: Mapping[bytes, int]) -> list[bytes]:
-        self.stats.entries -= len(removed)
-        self.stats.bytes -= sum(removed.values())
+            removed = self._tree.remove(key)
+            self.stats.entries -= len(removed)
+            self.stats.bytes -= sum(removed.values())
         return list(removed)
 
     def _unlink(self, keys: Sequence[bytes]) -> bool:

@@ -76,7 +76,9 @@ class MemoryTier:
                 if (offset := self._arena.allocate(size)) is not None:
                     slots.append(Slot(offset, size))
                     self.stats.bytes += size
-                elif not self._unlist(self._tree.evict(lambda _, slot: slot.users > 0).values()):
+                elif victim := self._tree.oldest_leaf(lambda _, slot: slot.users > 0):
+                    self._remove(victim)
+                else:
                     break
             return slots, held
 
@@ -99,15 +101,13 @@ class MemoryTier:
     def delete(self, keys: Sequence[bytes]) -> None:
         with self._lock:
             for key in keys:
-                self._unlist(self._tree.remove(key).values())
+                self._remove(key)
 
-    def _unlist(self, slots: Iterable[Slot]) -> bool:
-        """Mark slots that left the tree, and return whether there were any."""
-        before, self.stats.entries = self.stats.entries, len(self._tree)
-        for slot in slots:
+    def _remove(self, key: bytes) -> None:
+        for slot in self._tree.remove(key).values():
             slot.listed = False
             self._free_if_unused(slot)
-        return self.stats.entries < before
+        self.stats.entries = len(self._tree)
 
     def _free_if_unused(self, slot: Slot) -> None:
         if not (slot.users or slot.listed):

@@ -42,6 +42,10 @@ class Header(NamedTuple):
     def __bytes__(self) -> bytes:
         return _HEADER.pack(_MAGIC, FORMAT, *self)
 
-    def check(self, key: bytes, parent: bytes, payload: memoryview) -> None:
-        if self != Header.of(key, parent, payload):
-            raise CorruptDataError("it fails its checksum")
+
+def check_record(header: bytes, key: bytes, parent: bytes, payload: memoryview, size: int) -> None:
+    """Raise unless what was read is this key's entry, intact, with a payload of `size` bytes."""
+    if len(payload) != size:
+        raise CorruptDataError(f"it has {len(payload)} bytes, not {size}")
+    if Header.parse(header) != Header.of(key, parent, payload):
+        raise CorruptDataError("it fails its checksum")

@@ -73,7 +73,7 @@ class PrefixTree(Generic[_Value]):
     def use(self, keys: Sequence[bytes]) -> list[_Value]:
         """Return the values of the longest prefix, which becomes the most recently used."""
         found = list(takewhile(self._nodes.__contains__, keys))
-        for key in reversed(found):  # Leaves go first, so that `evict` finds one quickly.
+        for key in reversed(found):  # Leaves go first, so that eviction finds one quickly.
             self._nodes.move_to_end(key)
         return [self._nodes[key].value for key in found]
 
@@ -99,9 +99,7 @@ class PrefixTree(Generic[_Value]):
             queue += node.children
         return removed
 
-    def evict(self, keep: Callable[[bytes, _Value], bool]) -> dict[bytes, _Value]:
-        """Remove the least recently used leaf that `keep` does not protect, if there is one."""
-        for key, node in self._nodes.items():
-            if not node.children and not keep(key, node.value):
-                return self.remove(key)
-        return {}
+    def oldest_leaf(self, keep: Callable[[bytes, _Value], bool]) -> bytes | None:
+        """Return the entry to evict: the least recently used leaf that `keep` does not protect."""
+        leaves = ((key, node) for key, node in self._nodes.items() if not node.children)
+        return next((key for key, node in leaves if not keep(key, node.value)), None)

@@ -10,7 +10,9 @@ from kvtransfer_services.engine.models.layers import Experts
 @pytest.mark.parametrize("tokens", [1, 20, 129])
 def test_experts_equal_a_loop_and_an_unchosen_one_has_no_effect(tokens, device, monkeypatch):
     torch.manual_seed(0)
-    experts = Experts(16, SimpleNamespace(experts=8, width=8)).to_empty(device=device)
+    experts = Experts(16, SimpleNamespace(n_routed_experts=8, moe_intermediate_size=8)).to_empty(
+        device=device
+    )
     for weight in experts.parameters():
         weight.normal_(std=0.25)[7] = torch.inf
     x = torch.randn(tokens, 16, device=device)

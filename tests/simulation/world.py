@@ -218,5 +218,7 @@ product.worker.HostedConnector = Connector
 product.engine.load, product.engine.BlockPool = _load, _blocks
 product.engine.limits_of = lambda *_: Limits(VOCABULARY, MAX_LENGTH, (), "")
 product.engine.resolve = lambda settings: SimpleNamespace(
-    device=torch.device("cpu"), model=SimpleNamespace(layers=LAYERS), num_blocks=settings.num_blocks
+    device=torch.device("cpu"),
+    model=SimpleNamespace(num_hidden_layers=LAYERS),
+    num_blocks=settings.num_blocks,
 )

@@ -49,7 +49,7 @@ class Engine:
             keep_freed_memory()
         self.limits = limits_of(settings, resolved)
         self.runner, self.cache = load(settings, resolved)
-        self.layers = resolved.model.layers
+        self.layers = resolved.model.num_hidden_layers
         self.pool = BlockPool(resolved.num_blocks, settings.block_size)
         self.scheduler = Scheduler(
             self.pool, settings.max_num_seqs, settings.max_num_batched_tokens

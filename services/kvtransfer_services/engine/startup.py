@@ -61,11 +61,10 @@ def resolve(settings: EngineSettings) -> ResolvedSettings:
     # A cached prefix may end anywhere, so a layer with a window still keeps every token.
     parts = [replace(part, window=None) for part in parts_of(checkpoint.config, dtype)]
     layout = KVLayout.from_parts("", parts, block_size=settings.block_size)
-    wanted_len = settings.max_model_len or model.max_positions
-    if wanted_len > model.max_positions:
+    positions = model.max_position_embeddings
+    if (wanted_len := settings.max_model_len or positions) > positions:
         raise ConfigError(
-            f"--max-model-len is {wanted_len}, but the model has {model.max_positions} positions; "
-            "lower it"
+            f"--max-model-len is {wanted_len}, but the model has {positions} positions; lower it"
         )
     weight_bytes = sum(map(torch.numel, Decoder(model).parameters())) * _DTYPES[dtype].itemsize
     blocks = _num_blocks(settings, wanted_len, layout.bytes_per_block, weight_bytes, device)
@@ -161,7 +160,7 @@ def on_device(device: torch.device) -> AbstractContextManager[object]:
 
 
 def limits_of(settings: EngineSettings, resolved: ResolvedSettings) -> Limits:
-    if resolved.max_model_len == resolved.model.max_positions:
+    if resolved.max_model_len == resolved.model.max_position_embeddings:
         remedy = "use a model with a longer context"
     elif settings.max_model_len:
         remedy = "raise the worker's --max-model-len"

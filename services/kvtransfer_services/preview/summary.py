@@ -92,20 +92,19 @@ def summarise(
         by_source = defaultdict[int, list[Move]](list)
         for move in Planner(sources, destination, allow_lossy=allow_lossy).plan(0, tokens):
             by_source[move.source].append(move)
-        reads += [_sum_up(rank, source, by_source[source]) for source in sorted(by_source)]
+        reads += [
+            RankRead(
+                rank,
+                source,
+                layers=sorted({layer for move in moves for layer in move.dst.layers.tolist()}),
+                heads=sorted({head for move in moves for head in move.dst.heads}),
+                tokens=max(move.runs.rows for move in moves),
+                bytes=sum(move.dst.nbytes(move.runs) for move in moves),
+                bytes_read=sum(move.nbytes for move in moves),
+            )
+            for source, moves in sorted(by_source.items())
+        ]
     return reads
-
-
-def _sum_up(destination: int, source: int, moves: list[Move]) -> RankRead:
-    return RankRead(
-        destination,
-        source,
-        layers=sorted({layer for move in moves for layer in move.dst.layers.tolist()}),
-        heads=sorted({head for move in moves for head in move.dst.heads}),
-        tokens=max(move.runs.rows for move in moves),
-        bytes=sum(move.dst.nbytes(move.runs) for move in moves),
-        bytes_read=sum(move.nbytes for move in moves),
-    )
 
 
 def traffic(reads: Sequence[RankRead], side: str) -> Counter[int]:

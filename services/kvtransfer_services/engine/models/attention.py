@@ -22,16 +22,16 @@ class GroupedQueryAttention(nn.Module):
         super().__init__()
         self.layer, self.shape = layer, shape
         size, dim = config.hidden_size, shape.head_dim
-        counts = (config.heads, shape.kv_heads, shape.kv_heads)
+        counts = (config.num_attention_heads, shape.kv_heads, shape.kv_heads)
         if config.phi3_small:
             self.query_key_value = Linear(size, sum(counts) * dim, shape.qkv_bias)
         else:
             projections = (Linear(size, heads * dim, shape.qkv_bias) for heads in counts)
             self.q_proj, self.k_proj, self.v_proj = projections
         self.packed = config.phi3_small is not None
-        self.q_norm = nn.RMSNorm(dim, config.norm_eps) if shape.normed_heads else nn.Identity()
-        self.k_norm = nn.RMSNorm(dim, config.norm_eps) if shape.normed_heads else nn.Identity()
-        self.o_proj = Linear(config.heads * dim, size, config.attention_bias)
+        self.q_norm = nn.RMSNorm(dim, config.rms_norm_eps) if shape.normed_heads else nn.Identity()
+        self.k_norm = nn.RMSNorm(dim, config.rms_norm_eps) if shape.normed_heads else nn.Identity()
+        self.o_proj = Linear(config.num_attention_heads * dim, size, config.attention_bias)
 
     def write(self, x: Tensor, batch: Batch, rotate: RotaryEmbedding) -> Tensor:
         by_head = (len(x), -1, self.shape.head_dim)
@@ -66,61 +66,59 @@ class LatentAttention(nn.Module):
 
     def __init__(self, config: ModelConfig, shape: MLAConfig, layer: int) -> None:
         super().__init__()
-        size, heads, bias = config.hidden_size, config.heads, config.attention_bias
-        query_dim = shape.nope_dim + shape.rope_dim
-        self.layer, self.shape, self.heads = layer, shape, heads
-        if shape.query_rank is None:
+        size, heads, bias = config.hidden_size, config.num_attention_heads, config.attention_bias
+        self.layer, self.heads, self.rank = layer, heads, shape.kv_lora_rank
+        self.nope_dim, rope_dim = shape.qk_nope_head_dim, shape.qk_rope_head_dim
+        self.value_dim, self.query_rank = shape.v_head_dim, shape.q_lora_rank
+        query_dim = self.nope_dim + rope_dim
+        self.scale = query_dim**-0.5 * shape.softmax_gain
+        if self.query_rank is None:
             self.q_proj = Linear(size, heads * query_dim)
         else:
-            self.q_a_proj = Linear(size, shape.query_rank, bias)
-            self.q_a_layernorm = nn.RMSNorm(shape.query_rank, _MLA_NORM_EPS)
-            self.q_b_proj = Linear(shape.query_rank, heads * query_dim)
-        self.kv_a_proj_with_mqa = Linear(size, shape.rank + shape.rope_dim, bias)
-        self.kv_a_layernorm = nn.RMSNorm(shape.rank, _MLA_NORM_EPS)
-        self.kv_b_proj = Linear(shape.rank, heads * (shape.nope_dim + shape.value_dim))
-        self.o_proj = Linear(heads * shape.value_dim, size, bias)
+            self.q_a_proj = Linear(size, self.query_rank, bias)
+            self.q_a_layernorm = nn.RMSNorm(self.query_rank, _MLA_NORM_EPS)
+            self.q_b_proj = Linear(self.query_rank, heads * query_dim)
+        self.kv_a_proj_with_mqa = Linear(size, self.rank + rope_dim, bias)
+        self.kv_a_layernorm = nn.RMSNorm(self.rank, _MLA_NORM_EPS)
+        self.kv_b_proj = Linear(self.rank, heads * (self.nope_dim + self.value_dim))
+        self.o_proj = Linear(heads * self.value_dim, size, bias)
 
     def write(self, x: Tensor, batch: Batch, rotate: RotaryEmbedding) -> Tensor:
-        shape = self.shape
-        if shape.query_rank is None:
+        if self.query_rank is None:
             queries: Tensor = self.q_proj(x)
         else:
             queries = self.q_b_proj(self.q_a_layernorm(self.q_a_proj(x)))
         queries = queries.view(len(x), self.heads, -1)
-        queries[..., shape.nope_dim :] = rotate(queries[..., shape.nope_dim :])
-        latent, rope_key = self._split(self.kv_a_proj_with_mqa(x)[:, None])
+        queries[..., self.nope_dim :] = rotate(queries[..., self.nope_dim :])
+        latent, rope_key = self.kv_a_proj_with_mqa(x)[:, None].tensor_split([self.rank], dim=-1)
         entries = torch.cat([self.kv_a_layernorm(latent), rotate(rope_key)], dim=-1)
         batch.write(self.layer, "latent", entries)
         return queries
 
     def attend(self, queries: Tensor, batch: Batch) -> Tensor:
         plane = batch.plane(self.layer, "latent")
-        mixed = queries.new_empty(len(queries), self.heads, self.shape.value_dim)
+        mixed = queries.new_empty(len(queries), self.heads, self.value_dim)
         for segment in batch.segments:
             form = self._absorbed if segment.single else self._expanded
             mixed[segment.rows] = form(queries[segment.rows], plane, segment)
         return self.o_proj.forward(mixed.flatten(1))
 
-    def _split(self, entries: Tensor) -> tuple[Tensor, Tensor]:
-        return entries[..., : self.shape.rank], entries[..., self.shape.rank :]
-
     def _expanded(self, queries: Tensor, plane: Tensor, segment: Segment) -> Tensor:
         """Attend to each head's rebuilt keys and values. This is faster for many queries."""
 
         def read(slots: Tensor) -> tuple[Tensor, Tensor]:
-            latent, rope_key = self._split(plane.index_select(0, slots))
+            latent, rope_key = plane.index_select(0, slots).tensor_split([self.rank], dim=-1)
             both = self.kv_b_proj.forward(latent[:, 0]).view(len(slots), self.heads, -1)
-            keys, values = both.split([self.shape.nope_dim, self.shape.value_dim], dim=-1)
+            keys, values = both.tensor_split([self.nope_dim], dim=-1)
             return torch.cat([keys, rope_key.expand(-1, self.heads, -1)], dim=-1), values
 
-        return attend_in_pieces(queries, read, segment, Pattern(), self.shape.scale)
+        return attend_in_pieces(queries, read, segment, Pattern(), self.scale)
 
     def _absorbed(self, queries: Tensor, plane: Tensor, segment: Segment) -> Tensor:
         """Project the queries into latent space instead, and attend to the cache in place."""
-        shape = self.shape
-        weight = self.kv_b_proj.weight.view(self.heads, -1, shape.rank)
-        to_key, to_value = weight[:, : shape.nope_dim], weight[:, shape.nope_dim :]
-        plain, rotated = queries.split([shape.nope_dim, shape.rope_dim], dim=-1)
+        weight = self.kv_b_proj.weight.view(self.heads, -1, self.rank)
+        to_key, to_value = weight.tensor_split([self.nope_dim], dim=1)
+        plain, rotated = queries.tensor_split([self.nope_dim], dim=-1)
         queries = torch.cat([(plain.transpose(0, 1) @ to_key).transpose(0, 1), rotated], dim=-1)
-        latent = attend(queries, plane, shape.rank, segment, Pattern(), self.shape.scale)
+        latent = attend(queries, plane, self.rank, segment, Pattern(), self.scale)
         return (latent.transpose(0, 1) @ to_value.mT).transpose(0, 1)

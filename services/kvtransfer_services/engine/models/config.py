@@ -1,8 +1,12 @@
-"""Reads a config.json for the forward pass, and refuses a model that the engine cannot run."""
+"""Reads a config.json for the forward pass, and refuses a model that the engine cannot run.
 
-import math
-from collections.abc import Collection
+A field that comes straight from config.json has the name that it has there.
+"""
+
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from inspect import Parameter, signature
+from typing import TypeVar
 
 from kvtransfer.errors import UnsupportedModelError
 from kvtransfer.model.families import Config, parts_of
@@ -11,6 +15,7 @@ from kvtransfer_services.engine.models.rope import RopeConfig, scale_rope, yarn_
 
 _GQA_MODELS = ("llama", "mistral", "qwen2", "qwen3", "phi3small")
 _MLA_MODELS = ("deepseek_v2", "deepseek_v3", "kimi_k2")
+_Config = TypeVar("_Config")
 
 
 @dataclass(frozen=True)
@@ -25,60 +30,60 @@ class GQAConfig:
     patterns: tuple[Pattern, ...]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class MLAConfig:
     """The shape of multi-head latent attention."""
 
-    query_rank: int | None
-    rank: int
-    nope_dim: int
-    rope_dim: int
-    value_dim: int
-    scale: float
+    q_lora_rank: int | None
+    kv_lora_rank: int
+    qk_nope_head_dim: int
+    qk_rope_head_dim: int
+    v_head_dim: int
+    softmax_gain: float
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class MoEConfig:
     """The sizes of a mixture of experts, and how a token chooses among them."""
 
-    first_layer: int
-    experts: int
-    shared: int
-    width: int
-    chosen: int
-    scoring: str
-    method: str
-    groups: int
-    groups_chosen: int
-    normalise: bool
-    scale: float
+    first_k_dense_replace: int = 0
+    n_routed_experts: int
+    n_shared_experts: int | None = None
+    moe_intermediate_size: int
+    num_experts_per_tok: int
+    scoring_func: str = "softmax"
+    topk_method: str = "greedy"
+    n_group: int
+    topk_group: int
+    norm_topk_prob: bool = False
+    routed_scaling_factor: float = 1.0
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Phi3SmallConfig:
-    """What only Phi-3-small has. Its scales come from maximal update parametrisation (muP)."""
+    """What only Phi-3-small has. The multipliers come from maximal update parametrisation (muP)."""
 
-    embedding_scale: float
-    logit_scale: float
-    gegelu_limit: float
-    unused_tokens: tuple[int, ...]
+    mup_embedding_multiplier: float | None
+    mup_width_multiplier: float | None
+    gegelu_limit: float | None
+    dummy_token_indices: Sequence[int] | None = None
     """Tokens that pad the vocabulary. The tokenizer has no text for them."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ModelConfig:
     """Everything that the forward pass needs to know of a model."""
 
     vocab_size: int
     hidden_size: int
-    mlp_width: int
-    layers: int
-    heads: int
-    max_positions: int
-    norm_eps: float
-    tied_embeddings: bool
-    attention_bias: bool
-    mlp_bias: bool
+    intermediate_size: int
+    num_hidden_layers: int
+    num_attention_heads: int
+    max_position_embeddings: int = 2048
+    rms_norm_eps: float = 1e-6
+    tie_word_embeddings: bool = False
+    attention_bias: bool = False
+    mlp_bias: bool = False
     attention: GQAConfig | MLAConfig
     rope: RopeConfig
     moe: MoEConfig | None
@@ -95,26 +100,21 @@ class ModelConfig:
                 _require("quantisation", quantisation.get("quant_method"), ("unquantised weights",))
             config = _with_llama_names(config) if is_phi else config
             attention = _mla(config) if config["model_type"] in _MLA_MODELS else _gqa(config)
-            return cls(
-                vocab_size=config["vocab_size"],
-                hidden_size=config["hidden_size"],
-                mlp_width=config["intermediate_size"],
-                layers=config["num_hidden_layers"],
-                heads=config["num_attention_heads"],
-                max_positions=config.get("max_position_embeddings", 2048),
-                norm_eps=config.get("rms_norm_eps", 1e-6),
-                tied_embeddings=config.get("tie_word_embeddings", False),
-                attention_bias=config.get("attention_bias", False),
-                mlp_bias=config.get("mlp_bias", False),
-                attention=attention,
-                rope=_rope(config, attention, max_model_len),
-                moe=_moe(config) if config.get("n_routed_experts") else None,
-                phi3_small=_phi3_small(config) if is_phi else None,
-            )
+            rope = _rope(config, attention, max_model_len)
+            moe = _moe(config) if config.get("n_routed_experts") else None
+            phi = _read(Phi3SmallConfig, config) if is_phi else None
+            return _read(cls, config, attention=attention, rope=rope, moe=moe, phi3_small=phi)
         except KeyError as missing:
             raise UnsupportedModelError(f"the model's config.json lacks {missing}") from None
         except (ArithmeticError, AttributeError, RuntimeError, TypeError, ValueError) as error:
             raise UnsupportedModelError(f"the model's config.json is malformed: {error}") from None
+
+
+def _read(kind: type[_Config], config: Config, **derived: object) -> _Config:
+    """Fill each field of a dataclass from the key of the same name, unless it is `derived`."""
+    given, fields = {**config, **derived}, signature(kind).parameters
+    wanted = (name for name in fields if name in given or fields[name].default is Parameter.empty)
+    return kind(**{name: given[name] for name in wanted})
 
 
 def _require(what: str, value: object, supported: Collection[object]) -> None:
@@ -145,12 +145,9 @@ def _gqa(config: Config) -> GQAConfig:
 
 
 def _mla(config: Config) -> MLAConfig:
-    ranks = config["q_lora_rank"], config["kv_lora_rank"]
-    nope_dim, rope_dim = config["qk_nope_head_dim"], config["qk_rope_head_dim"]
     _, rope = _rope_fields(config)
     gain = yarn_gain(rope["factor"], rope.get("mscale_all_dim", 0))
-    scale = (nope_dim + rope_dim) ** -0.5 * gain**2
-    return MLAConfig(*ranks, nope_dim, rope_dim, config["v_head_dim"], scale)
+    return _read(MLAConfig, config, softmax_gain=gain**2)
 
 
 def _rope_fields(config: Config) -> tuple[str, Config]:
@@ -169,7 +166,7 @@ def _rope(config: Config, shape: GQAConfig | MLAConfig, max_model_len: int | Non
     long = ("su", "longrope") if config["model_type"] == "phi3small" else ()
     _require("RoPE type", kind, ("default", "linear", "llama3", "yarn", *long))
     _require("partial_rotary_factor", fields.get("partial_rotary_factor", 1), (1,))
-    dim = shape.rope_dim if isinstance(shape, MLAConfig) else shape.head_dim
+    dim = shape.qk_rope_head_dim if isinstance(shape, MLAConfig) else shape.head_dim
     interleaved = isinstance(shape, MLAConfig) and fields.get("rope_interleave", True)
     length = max_model_len or fields["max_position_embeddings"]
     frequencies, magnitude = scale_rope(kind, fields, dim, length)
@@ -178,34 +175,13 @@ def _rope(config: Config, shape: GQAConfig | MLAConfig, max_model_len: int | Non
 
 def _moe(config: Config) -> MoEConfig:
     # DeepSeek's own configs name the routing. Those that transformers saves only imply it.
-    v3 = config["model_type"] != "deepseek_v2"
-    scoring = config.get("scoring_func", "sigmoid" if v3 else "softmax")
-    method = config.get("topk_method", "noaux_tc" if v3 else "greedy")
-    _require("scoring_func", scoring, ("softmax", "sigmoid"))
+    v3 = {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "norm_topk_prob": True}
+    config = config if config["model_type"] == "deepseek_v2" else {**v3, **config}
+    method = config.get("topk_method", "greedy")
+    _require("scoring_func", config.get("scoring_func", "softmax"), ("softmax", "sigmoid"))
     _require("topk_method", method, ("greedy", "group_limited_greedy", "noaux_tc"))
     _require("moe_layer_freq", config.get("moe_layer_freq", 1), (1,))
-    return MoEConfig(
-        first_layer=config.get("first_k_dense_replace", 0),
-        experts=config["n_routed_experts"],
-        shared=config.get("n_shared_experts") or 0,
-        width=config["moe_intermediate_size"],
-        chosen=config["num_experts_per_tok"],
-        scoring=scoring,
-        method=method,
-        groups=1 if method == "greedy" else config["n_group"],
-        groups_chosen=1 if method == "greedy" else config["topk_group"],
-        normalise=config.get("norm_topk_prob", v3),
-        scale=config.get("routed_scaling_factor", 1.0),
-    )
-
-
-def _phi3_small(config: Config) -> Phi3SmallConfig:
-    return Phi3SmallConfig(
-        embedding_scale=config["mup_embedding_multiplier"] or 1.0,
-        logit_scale=1 / (config["mup_width_multiplier"] or 1.0),
-        gegelu_limit=config["gegelu_limit"] or math.inf,
-        unused_tokens=tuple(config.get("dummy_token_indices") or ()),
-    )
+    return _read(MoEConfig, config, **{"n_group": 1, "topk_group": 1} if method == "greedy" else {})
 
 
 def _with_llama_names(config: Config) -> Config:

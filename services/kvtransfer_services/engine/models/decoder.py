@@ -1,5 +1,7 @@
 """The decoder that all the models share. They differ only in their attention, MLPs and norms."""
 
+import math
+
 import torch
 from torch import Tensor, nn
 
@@ -13,15 +15,16 @@ _MASKED_LOGIT = -1e30
 
 
 def _norm(config: ModelConfig) -> nn.Module:
-    return (nn.LayerNorm if config.phi3_small else nn.RMSNorm)(config.hidden_size, config.norm_eps)
+    kind = nn.LayerNorm if config.phi3_small else nn.RMSNorm
+    return kind(config.hidden_size, config.rms_norm_eps)
 
 
 def _mlp(config: ModelConfig, index: int) -> nn.Module:
-    if config.moe and index >= config.moe.first_layer:
+    if config.moe and index >= config.moe.first_k_dense_replace:
         return MixtureOfExperts(config, config.moe)
-    if config.phi3_small:
-        return GegeluMLP(config.hidden_size, config.mlp_width, config.phi3_small.gegelu_limit)
-    return MLP(config.hidden_size, config.mlp_width, config.mlp_bias)
+    if phi := config.phi3_small:
+        return GegeluMLP(config.hidden_size, config.intermediate_size, phi.gegelu_limit or math.inf)
+    return MLP(config.hidden_size, config.intermediate_size, config.mlp_bias)
 
 
 class DecoderLayer(nn.Module):
@@ -29,7 +32,7 @@ class DecoderLayer(nn.Module):
 
     def __init__(self, config: ModelConfig, index: int) -> None:
         super().__init__()
-        self.index, self.is_last = index, index == config.layers - 1
+        self.index, self.is_last = index, index == config.num_hidden_layers - 1
         self.input_layernorm = _norm(config)
         self.self_attn = (
             LatentAttention(config, config.attention, index)
@@ -64,16 +67,17 @@ class Decoder(nn.Module):
         with torch.device("meta"):
             # The embedding is shaped as the output projection, which it also is if they are tied.
             self.embed_tokens = Linear(size, vocab_size)
-            self.layers = nn.ModuleList(DecoderLayer(config, i) for i in range(config.layers))
+            layers = range(config.num_hidden_layers)
+            self.layers = nn.ModuleList(DecoderLayer(config, index) for index in layers)
             self.norm = _norm(config)
-            self.lm_head = None if config.tied_embeddings else Linear(size, vocab_size)
+            self.lm_head = None if config.tie_word_embeddings else Linear(size, vocab_size)
         self.requires_grad_(False)
 
     def forward(self, batch: Batch) -> Tensor:
         """Write the batch's KV, and return hidden states. Only the wanted rows are final."""
         x = self.embed_tokens.weight[batch.tokens]
         if phi := self.config.phi3_small:
-            x *= phi.embedding_scale
+            x *= phi.mup_embedding_multiplier or 1.0
         rotate = RotaryEmbedding(self.config.rope, batch.positions, x.dtype)
         for layer in self.layers:
             x = layer(x, batch, rotate)
@@ -82,6 +86,6 @@ class Decoder(nn.Module):
     def logits(self, hidden: Tensor) -> Tensor:
         logits = (self.lm_head or self.embed_tokens).forward(self.norm(hidden)).float()
         if phi := self.config.phi3_small:
-            logits *= phi.logit_scale
-            logits[:, list(phi.unused_tokens)] = _MASKED_LOGIT
+            logits *= 1 / (phi.mup_width_multiplier or 1.0)
+            logits[:, list(phi.dummy_token_indices or ())] = _MASKED_LOGIT
         return logits

@@ -67,29 +67,28 @@ class MoEGate(nn.Module):
     def __init__(self, size: int, moe: MoEConfig) -> None:
         super().__init__()
         self.moe = moe
-        self.weight = declare(moe.experts, size)
-        biased = moe.method == "noaux_tc"
-        self.e_score_correction_bias = declare(moe.experts) if biased else None
+        self.weight = declare(moe.n_routed_experts, size)
+        biased = moe.topk_method == "noaux_tc"
+        self.e_score_correction_bias = declare(moe.n_routed_experts) if biased else None
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Return each token's experts and their weights, both [tokens, chosen]."""
         moe, bias = self.moe, self.e_score_correction_bias
         logits = functional.linear(x.float(), self.weight)
-        scores = logits.sigmoid() if moe.scoring == "sigmoid" else logits.softmax(dim=-1)
+        scores = logits.sigmoid() if moe.scoring_func == "sigmoid" else logits.softmax(dim=-1)
         # The bias balances load. It changes which experts are chosen, but not their weights.
         ranking = scores if bias is None else scores + bias
-        if moe.groups_chosen < moe.groups:
-            grouped = ranking.view(len(x), moe.groups, -1)
+        if moe.topk_group < moe.n_group:
+            grouped = ranking.view(len(x), moe.n_group, -1)
             group_scores = grouped.topk(1 if bias is None else 2).values.sum(dim=-1)
-            dropped = group_scores.topk(moe.groups - moe.groups_chosen, largest=False).indices
-            ranking = grouped.scatter(
-                1, dropped[..., None].expand(-1, -1, grouped.shape[2]), -torch.inf
-            )
-        chosen = ranking.flatten(1).topk(moe.chosen, sorted=False).indices
+            dropped = group_scores.topk(moe.n_group - moe.topk_group, largest=False).indices
+            members = dropped[..., None].expand(-1, -1, grouped.shape[2])
+            ranking = grouped.scatter(1, members, -torch.inf)
+        chosen = ranking.flatten(1).topk(moe.num_experts_per_tok, sorted=False).indices
         weights = scores.gather(1, chosen)
-        if moe.normalise:
+        if moe.norm_topk_prob:
             weights = functional.normalize(weights, p=1, dim=-1, eps=1e-20)
-        return chosen, weights * moe.scale
+        return chosen, weights * moe.routed_scaling_factor
 
 
 def _gated(both: Tensor) -> Tensor:
@@ -102,8 +101,8 @@ class Experts(nn.Module):
 
     def __init__(self, size: int, moe: MoEConfig) -> None:
         super().__init__()
-        self.gate_up_proj = declare(moe.experts, 2 * moe.width, size)
-        self.down_proj = declare(moe.experts, size, moe.width)
+        self.gate_up_proj = declare(moe.n_routed_experts, 2 * moe.moe_intermediate_size, size)
+        self.down_proj = declare(moe.n_routed_experts, size, moe.moe_intermediate_size)
 
     def forward(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
         most_are_chosen = chosen.numel() >= len(self.down_proj)
@@ -146,7 +145,8 @@ class MixtureOfExperts(nn.Module):
 
     def __init__(self, config: ModelConfig, moe: MoEConfig) -> None:
         super().__init__()
-        size, shared_width = config.hidden_size, moe.shared * moe.width
+        size = config.hidden_size
+        shared_width = (moe.n_shared_experts or 0) * moe.moe_intermediate_size
         self.gate = MoEGate(size, moe)
         self.experts = Experts(size, moe)
         self.shared_experts = MLP(size, shared_width, config.mlp_bias) if shared_width else None

@@ -118,7 +118,7 @@ def _targets(model: Decoder, stacked: bool) -> dict[str, Tensor]:
 def _is_unused(model: Decoder, name: str) -> bool:
     """Whether this is a RoPE table, a copy of tied embeddings, or DeepSeek-V3's drafting layer."""
     layer = re.match(r"layers\.(\d+)\.", name)
-    drafting = layer is not None and int(layer[1]) >= model.config.layers
+    drafting = layer is not None and int(layer[1]) >= model.config.num_hidden_layers
     return drafting or ".rotary_emb." in name or name == "lm_head.weight"
 
 
