@@ -53,6 +53,8 @@ def parent_of(keys: Sequence[bytes], index: int) -> bytes:
 
 @dataclass(slots=True)
 class _Node(Generic[_Value]):
+    """One entry of a PrefixTree."""
+
     parent: bytes
     value: _Value
     children: set[bytes] = field(default_factory=set)

@@ -1,13 +1,16 @@
 """The benchmarks run, and their figures add up. How fast they are is no test's business."""
 
 import json
+from contextlib import closing
 
 import pytest
 import torch
 from typer.testing import CliRunner
 
 from kvtransfer.errors import ConfigError
+from kvtransfer_services.bench.handoff import overlap
 from kvtransfer_services.cli import app
+from tests.worker.cluster import Node
 
 
 @pytest.fixture
@@ -33,6 +36,16 @@ def test_the_hand_off_is_a_part_of_the_time_to_first_token(bench, device):
     figures = bench("handoff", device, "--tokens 100")
     assert figures["bytes"] == 99 * 3 * 2 * 32 * 4
     assert 0 < figures["handoff_ms"] < figures["first_token_ms"]
+
+
+def test_the_overlap_is_the_share_of_a_transfer_that_nobody_waits_for(llama):
+    prefill, decode = Node("prefill", model=llama), Node("decode", model=llama)
+    with closing(prefill), closing(decode):
+        figures = overlap(prefill.client, decode.client, tokens=100, repeats=1)
+    assert figures.bytes == 99 * 3 * 2 * 32 * 4
+    assert 0 < figures.transfer_ms < figures.serial_wait_ms < figures.serial_first_token_ms
+    saved = figures.serial_wait_ms - figures.overlapped_wait_ms
+    assert figures.hidden == pytest.approx(saved / figures.transfer_ms)
 
 
 @pytest.mark.parametrize("work", ["attention", "memory"])

@@ -4,7 +4,7 @@ import random
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -47,7 +47,7 @@ class TimedPrefill:
 def handoff(settings: EngineSettings, tokens: int, repeats: int) -> Figures:
     """Time the hand-off, from prefill's last KV write to decode's receipt.
 
-    The two are different processes, but the monotonic clock is the same in all of a host's.
+    The two events happen in different processes, which share the host's monotonic clock.
     """
 
     def noted_pull(*arguments: Any, **options: Any) -> Pull:
@@ -63,9 +63,9 @@ def handoff(settings: EngineSettings, tokens: int, repeats: int) -> Figures:
         return confirmed[-1] - child.call("last_write"), first_token, moved.bytes
 
     with prepared(settings, tokens) as settings, ExitStack() as stack:
-        child, confirmed = ChildObject(stack, TimedPrefill, asdict(settings)), list[float]()
-        decode_settings = WorkerSettings(role="decode", port=0, **asdict(settings))
-        worker = stack.enter_context(Worker(decode_settings))
+        fields, confirmed = settings.model_dump(), list[float]()
+        child = ChildObject(stack, TimedPrefill, fields)
+        worker = stack.enter_context(Worker(WorkerSettings(role="decode", port=0, **fields)))
         start_pull, vars(worker.connector)["pull"] = worker.connector.pull, noted_pull
         prefill = stack.enter_context(WorkerClient(child.call("address")))
         decode = stack.enter_context(WorkerClient(worker.address))
