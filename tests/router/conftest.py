@@ -7,7 +7,7 @@ from contextlib import ExitStack
 import pytest
 
 from kvtransfer.model.checkpoint import Checkpoint
-from kvtransfer_services.router.daemon import Server
+from kvtransfer_services.router.daemon import RouterServer
 from kvtransfer_services.router.fleet import fleet
 from kvtransfer_services.router.openai.tokenizer import Tokenizer
 from kvtransfer_services.router.settings import TOKENIZER_FILES, RouterSettings
@@ -56,7 +56,7 @@ class Stage(ExitStack):
     def serve(self, **settings):
         """A router's port, and its settings."""
         settings = RouterSettings(**{"model": self._model, "shutdown_timeout": 0} | settings)
-        server = Server(settings)
+        server = RouterServer(settings)
         listener = self.enter_context(socket.create_server(("127.0.0.1", 0)))
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         thread = threading.Thread(target=server.run, args=[[listener]])

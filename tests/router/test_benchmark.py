@@ -3,7 +3,7 @@
 import pytest
 import uvloop
 
-from kvtransfer_services.bench.router import decision, load, rig
+from kvtransfer_services.bench.router import load, rig
 
 
 @pytest.fixture(scope="module")
@@ -20,4 +20,4 @@ def test_streams_are_all_open_at_once(subject, tokenizer):
 def test_the_other_loads_give_their_figures(subject, tokenizer):
     assert uvloop.run(load.latency(subject, tokenizer, 64, 10))["direct_ms"] > 0
     assert uvloop.run(load.memory(subject, tokenizer, 64, 50))["mib_after_50"] > 0
-    assert decision.decision(64, 4)["median_ms"] > 0
+    assert load.decision(64, 4)["median_ms"] > 0

@@ -1,7 +1,7 @@
 import pytest
 
 from kvtransfer import errors
-from kvtransfer_services.router.choice import BACKOFF
+from kvtransfer_services.router.dispatch import BACKOFF
 from tests.cluster import reserved_port
 from tests.router.fakes import EOS
 from tests.router.requests import begin, chunks, read, tokens_of

@@ -1,4 +1,4 @@
-"""The router as a process."""
+"""Puts a router together, and runs it as a process."""
 
 import asyncio
 import gc
@@ -7,48 +7,100 @@ import math
 import os
 import signal
 import socket
-from contextlib import suppress
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, nullcontext, suppress
 from functools import partial
+from ssl import SSLContext
 from types import FrameType
 from typing import cast
 
 import uvicorn
+from fastapi import FastAPI
+from starlette.exceptions import HTTPException
 
+from kvtransfer.client import AsyncWorkerClient
 from kvtransfer.errors import ConfigError
+from kvtransfer.model.checkpoint import Checkpoint
 from kvtransfer.rpc.server import check_port
 from kvtransfer.rpc.trust import Address
-from kvtransfer_services.router.app import create_app
-from kvtransfer_services.router.http.connection import Connection
-from kvtransfer_services.router.http.responses import Answers
-from kvtransfer_services.router.http.tls import server_context
+from kvtransfer_services.router.backends.vllm.client import VllmClient
+from kvtransfer_services.router.dispatch import Dispatcher
+from kvtransfer_services.router.fleet.discovery import Target
+from kvtransfer_services.router.fleet.fleet import Fleet
+from kvtransfer_services.router.http.connection import ClientConnection
+from kvtransfer_services.router.http.errors import ErrorBody, api_error
+from kvtransfer_services.router.http.requests import GuardMiddleware
+from kvtransfer_services.router.http.responses import Json, OpenAnswers
+from kvtransfer_services.router.http.tls import client_context, server_context
+from kvtransfer_services.router.openai.routes import embedded_routes, vllm_routes
+from kvtransfer_services.router.openai.tokenizer import Tokenizer
 from kvtransfer_services.router.settings import RouterSettings
+from kvtransfer_services.router.status.metrics import RecordMiddleware
+from kvtransfer_services.router.status.routes import status_routes
 
 log = logging.getLogger(__name__)
 
 _KEEP_ALIVE_SECONDS = 75
 """Longer than clients and proxies keep an idle connection, so we never close one as they send."""
 _BACKLOG = 4096
-_FAREWELL_SECONDS = 2
-"""For a client to read that its request was ended."""
+_LAST_READ_SECONDS = 2
+"""The time for a client to read that the shutdown has ended its request."""
 
 
-class Server(uvicorn.Server):
-    """Requests may finish after SIGTERM, and not after Ctrl-C. The others get an error object."""
+def create_app(settings: RouterSettings, answers: OpenAnswers) -> FastAPI:
+    checkpoint = Checkpoint.open(settings.model, settings.revision)
+    uses_https = any(target.scheme == "https" for _, target in settings.listings)
+    dial = partial(_dial, settings, client_context(settings.trust) if uses_https else None)
+    fleet = Fleet(settings.listings, checkpoint.config, dial)
+    dispatcher = Dispatcher(fleet, settings)
+
+    @asynccontextmanager
+    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+        async with fleet, dispatcher.store or nullcontext():
+            yield
+
+    # The documentation pages would load their scripts from another site, and a redirect would go
+    # to whichever host the client had named.
+    app = FastAPI(
+        title="kvtransfer", lifespan=lifespan, docs_url=None, redoc_url=None, redirect_slashes=False
+    )
+    app.add_exception_handler(HTTPException, lambda _, error: api_error(error).response())
+    app.add_middleware(GuardMiddleware, key=settings.api_key, trust=settings.trust)
+    app.add_middleware(RecordMiddleware, metrics=dispatcher.metrics)
+    if settings.drives_vllm:
+        openai = vllm_routes(dispatcher, answers)
+    else:
+        openai = embedded_routes(dispatcher, answers, Tokenizer(checkpoint))
+    errors: dict[int | str, Json] = {status: {"model": ErrorBody} for status in ("4XX", "5XX")}
+    app.include_router(openai, prefix="/v1", responses=errors)
+    app.include_router(status_routes(settings.names[0], fleet, dispatcher.metrics))
+    return app
+
+
+def _dial(settings: RouterSettings, tls: SSLContext | None, target: Target) -> AsyncWorkerClient:
+    if target.scheme:
+        return VllmClient(target, settings.trust, settings.peer_timeout, tls)
+    return AsyncWorkerClient(str(target), trust=settings.trust, peer_timeout=settings.peer_timeout)
+
+
+class RouterServer(uvicorn.Server):
+    """Serves the app. Requests may finish after SIGTERM, but not after Ctrl-C. Those that do not
+    finish get an error object."""
 
     def __init__(self, settings: RouterSettings) -> None:
-        self._answers, self._grace = Answers(), settings.shutdown_timeout
+        self._answers, self._grace = OpenAnswers(), settings.shutdown_timeout
         cert, key = settings.ssl_certfile, settings.ssl_keyfile
         tls = server_context(cert, key, settings.ssl_ca_certs) if cert and key else None
         config = uvicorn.Config(
             create_app(settings, self._answers),
-            http=cast(type[Connection], partial(Connection, {})),
+            http=cast(type[ClientConnection], partial(ClientConnection, {})),
             ws="none",
             log_config=None,
             access_log=False,
             backlog=_BACKLOG,
             proxy_headers=False,
             timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-            timeout_graceful_shutdown=math.ceil(self._grace) + _FAREWELL_SECONDS,
+            timeout_graceful_shutdown=math.ceil(self._grace) + _LAST_READ_SECONDS,
         )
         config.load()
         config.ssl = tls
@@ -60,12 +112,16 @@ class Server(uvicorn.Server):
         super().handle_exit(sig, frame)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        asyncio.get_running_loop().call_later(self._grace, self._answers.abort)
+        asyncio.get_running_loop().call_later(self._grace, self._abort_answers)
         await super().shutdown(sockets)
+
+    def _abort_answers(self) -> None:
+        for timeout in self._answers:
+            timeout.reschedule(0)
 
 
 def serve(settings: RouterSettings) -> None:
-    """Block until SIGINT or SIGTERM."""
+    """Run a router until SIGINT or SIGTERM."""
     if not settings.decode:
         raise ConfigError("the router has no decode worker; name one with --decode HOST:PORT")
     listen = Address(settings.host, settings.port)
@@ -75,7 +131,7 @@ def serve(settings: RouterSettings) -> None:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         needed = "config" if settings.drives_vllm else "tokenizer"
         log.info("loading the %s of %s", needed, settings.model)
-        server = Server(settings)
+        server = RouterServer(settings)
         if not (listen.is_loopback or settings.api_key):
             log.warning("anyone who reaches %s can send requests; set --api-key", listen.host)
         if settings.trust.certificates and not (listen.is_loopback or settings.ssl_certfile):

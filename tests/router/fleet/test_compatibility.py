@@ -2,7 +2,7 @@ import pytest
 
 from kvtransfer.layout import KVLayout
 from kvtransfer.model.fingerprint import Side
-from kvtransfer_services.router.fleet.compatibility import kind_of, misfits
+from kvtransfer_services.router.fleet.compatibility import incompatibilities, spec_of
 
 
 @pytest.mark.parametrize(
@@ -21,7 +21,7 @@ def test_those_who_stay_out_leave_a_fleet_in_which_every_pair_works(model, fleet
     listed = []
     for size, (role, dtype, *lossy) in enumerate((each.split(":") for each in fleet.split()), 1):
         layout = KVLayout.from_model(model, block_size=16 * size, dtype=dtype)
-        listed.append((role, kind_of(role, (layout,), bool(lossy))))
-    reasons = misfits(Side("in the router", layout.model), listed)
+        listed.append((role, spec_of(role, (layout,), bool(lossy))))
+    reasons = incompatibilities(Side("in the router", layout.model), listed)
     assert [at for at, reason in enumerate(reasons) if reason] == left_out
     assert all("dtype" in reason for reason in reasons if reason)

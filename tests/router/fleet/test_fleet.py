@@ -1,6 +1,6 @@
 from kvtransfer import Trust
 from kvtransfer.model.checkpoint import Checkpoint
-from kvtransfer_services.router.fleet.fleet import Fleet
+from kvtransfer_services.router import daemon
 from kvtransfer_services.router.fleet.index import PrefixIndex
 from tests.cluster import reserved_port
 from tests.router.fakes import MAX_MODEL_LEN
@@ -151,7 +151,7 @@ def test_a_lookup_that_breaks_does_not_end_discovery(stage, records, monkeypatch
     port = stage.enter_context(reserved_port())
     worker, records[:] = stage.worker("decode", port=port), ["127.0.0.1"]
     with monkeypatch.context() as patch:
-        patch.setattr(Fleet, "_dial", lambda *_: 1 / 0)
+        patch.setattr(daemon, "AsyncWorkerClient", lambda *_, **__: 1 / 0)
         router = stage.router(decode=[f"workers.test:{port}"])
         wait_until(lambda: "could not look for decode workers" in caplog.text)
     wait_until(lambda: listed(router) == {worker.address: "ready"})

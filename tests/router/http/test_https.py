@@ -7,7 +7,7 @@ from kvtransfer import Trust
 from kvtransfer.errors import ConfigError
 from kvtransfer.rpc.trust import Address
 from kvtransfer_services.cli.router_client import RouterClient
-from kvtransfer_services.router.daemon import Server
+from kvtransfer_services.router.daemon import RouterServer
 from kvtransfer_services.router.http.tls import pinned_context
 from kvtransfer_services.router.settings import RouterSettings
 from tests.certificates import Authority
@@ -60,4 +60,4 @@ def test_files_that_cannot_work_are_named(model, tmp_path):
     ]:
         given = dict(zip(("ssl_certfile", "ssl_keyfile", "ssl_ca_certs"), files, strict=True))
         with pytest.raises(ConfigError, match=message):
-            Server(RouterSettings(model=model, **given))
+            RouterServer(RouterSettings(model=model, **given))

@@ -2,9 +2,10 @@ import pytest
 
 from kvtransfer.keys import Prompt
 from kvtransfer_services.router.fleet.index import Chains
-from kvtransfer_services.router.scheduling.balancer import Balancer, Standing
+from kvtransfer_services.router.fleet.worker import WorkerState
 from kvtransfer_services.router.scheduling.policy import (
     POLICIES,
+    Balancer,
     Candidate,
     cache_aware,
     choose,
@@ -16,7 +17,7 @@ IDLE = Candidate(requests=0, backlog=0, cached=0, rested=1)
 
 @pytest.mark.parametrize("policy", POLICIES.values())
 def test_ties_rotate(policy):
-    workers, balancer = [Standing() for _ in range(3)], Balancer(policy)
+    workers, balancer = [WorkerState() for _ in range(3)], Balancer(policy)
     picks = [balancer.pick(workers, Chains(Prompt([7] * n)), n).worker for n in range(1, 7)]
     assert picks == workers * 2
 
@@ -37,7 +38,11 @@ def test_least_load_ignores_the_cache():
 
 def test_a_stored_prefix_counts_for_the_workers_that_can_load_it():
     prompt, balancer = Prompt([7] * 1000), Balancer(cache_aware)
-    without, linked, holder = Standing(), Standing(uses_store=True), Standing(uses_store=True)
+    without, linked, holder = (
+        WorkerState(),
+        WorkerState(uses_store=True),
+        WorkerState(uses_store=True),
+    )
     chains, stored = Chains(prompt), {without.space: 768}
     pick = balancer.pick([without, linked], chains, 1000, stored)
     assert (pick.worker, pick.cached) == (linked, 768)

@@ -40,17 +40,17 @@ def test_the_phases_split_the_time_to_the_first_token(
         monkeypatch.setattr(record, "monotonic", lambda: 100.0 + seconds)
         return noted
 
-    noted = record.Record("id", began=100.0)
-    at(1).seat("d")
-    at(1).call_prefill("p")
-    at(2).call_decode(alone=alone)
+    noted = record.RequestRecord("id", began=100.0)
+    at(1).on_decode_chosen("d")
+    at(1).on_prefill_called("p")
+    at(2).on_decode_called(alone=alone)
     if prefilled:
-        at(prefilled).end_prefill()
-    at(10).arrive(MOVED, 5)
-    at(11).seat("another")  # A move in mid-stream changes none of it.
+        at(prefilled).on_prefill_done()
+    at(10).on_handoff(MOVED, 5)
+    at(11).on_decode_chosen("another")  # A move in mid-stream changes none of it.
     assert list(noted.phases.values()) == phases
-    assert at(12).shown()["spans"].get("transfer") == transfer
-    assert noted.shown()["spans"]["decode"] == [10 if alone else 7, 12]
+    assert at(12).to_json()["spans"].get("transfer") == transfer
+    assert noted.to_json()["spans"]["decode"] == [10 if alone else 7, 12]
 
 
 def test_an_idle_router_shows_every_family(stage):
@@ -67,7 +67,7 @@ def test_an_idle_router_shows_every_family(stage):
 
 @pytest.mark.parametrize("engine", ["worker", "vllm"])
 def test_requests_are_counted_timed_and_listed(stage, engine, caplog):
-    caplog.set_level(logging.DEBUG, "kvtransfer_services.router.status.journal")
+    caplog.set_level(logging.DEBUG, "kvtransfer_services.router.status.metrics")
     prefill, decode = map(getattr(stage, engine), ["prefill", "decode"])
     router = stage.router(prefill, decode)
     with begin(router, stream=True, max_tokens=3) as pending:

@@ -22,12 +22,13 @@ def completion(fields: Mapping[str, object]) -> bytes:
     return f"{head}Content-Length: {len(body)}\r\n\r\n".encode() + body
 
 
-class Connection(asyncio.Protocol):
+class TimedConnection(asyncio.Protocol):
+    """Sends one request at a time, and notes when each piece of its answer comes."""
+
     def __init__(self) -> None:
         self._parser = httptools.HttpResponseParser(self)
         self._ended = asyncio.Event()
         self.pieces: list[tuple[float, bytes]] = []
-        """Of the last answer, each with the time at which it came."""
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
@@ -45,7 +46,7 @@ class Connection(asyncio.Protocol):
         self._ended.set()
 
     async def ask(self, request: bytes, route: bytes = b"disaggregated") -> bytes:
-        """The answer, which must show that the request took this route."""
+        """Send a request and return its answer, which must show that it took this route."""
         self.pieces = []
         self._ended.clear()
         self.transport.write(request)
@@ -57,9 +58,9 @@ class Connection(asyncio.Protocol):
 
 
 @asynccontextmanager
-async def connect(port: int, tls: ssl.SSLContext | None = None) -> AsyncIterator[Connection]:
+async def connect(port: int, tls: ssl.SSLContext | None = None) -> AsyncIterator[TimedConnection]:
     loop = asyncio.get_running_loop()
-    _, connection = await loop.create_connection(Connection, HOST, port, ssl=tls)
+    _, connection = await loop.create_connection(TimedConnection, HOST, port, ssl=tls)
     try:
         yield connection
     finally:

@@ -1,4 +1,4 @@
-"""The three loads that a running router is put under."""
+"""The measurements: three loads on a running router, and the time of one routing decision."""
 
 import asyncio
 import random
@@ -11,20 +11,26 @@ from statistics import median
 
 import grpc
 
+from kvtransfer.keys import Prompt
 from kvtransfer.rpc.v1 import worker_pb2 as pb
 from kvtransfer.rpc.v1 import worker_pb2_grpc
 from kvtransfer_services.bench.router.client import completion, connect
 from kvtransfer_services.bench.router.mock import INTERVAL
-from kvtransfer_services.bench.router.rig import HOST, Subject
+from kvtransfer_services.bench.router.rig import HOST, RouterProcess
+from kvtransfer_services.router.fleet.index import CAPACITY, Chains, KeySpace
+from kvtransfer_services.router.fleet.worker import WorkerState
 from kvtransfer_services.router.openai.tokenizer import Tokenizer
+from kvtransfer_services.router.scheduling.policy import Balancer, cache_aware
 
 Figures = dict[str, float]
 _Timed = Callable[[], Awaitable[object]]
 
 _ROUND = 50
-"""Requests of one kind in a row. The first round warms up."""
+"""The requests of one kind in a row. The first round warms up."""
 _STREAM_TOKENS = 40
 _CONNECTIONS = 32
+_SPACE = KeySpace("model", "bfloat16", 16)
+_DECISIONS = 500
 
 
 def _prompt(tokenizer: Tokenizer, tokens: int) -> list[int]:
@@ -32,17 +38,17 @@ def _prompt(tokenizer: Tokenizer, tokens: int) -> list[int]:
 
 
 def _words(tokenizer: Tokenizer) -> list[str]:
-    """Each is one token, so that a text's length is known."""
+    """List words of one token each, so that a text's length is known."""
     spelled = (tokenizer.decode([token]) for token in range(min(tokenizer.vocab_size, 8192)))
     words = [word for word in spelled if word.isascii() and word[:1] == " " and word[1:].isalpha()]
     return words or list("abcdefghijklmnopqrstuvwxyz")
 
 
-async def latency(subject: Subject, tokenizer: Tokenizer, tokens: int, count: int) -> Figures:
-    """One request at a time, in turn through the router and straight to both workers."""
+async def latency(target: RouterProcess, tokenizer: Tokenizer, tokens: int, count: int) -> Figures:
+    """Time one request at a time, in turn through the router and straight to both workers."""
     times: dict[str, list[float]] = {"direct": [], "ids": [], "anew": [], "text": []}
-    words, direct = _words(tokenizer), _over_grpc if subject.over_grpc else _over_http
-    async with connect(subject.port, subject.tls) as router, direct(subject.workers) as both_legs:
+    words, direct = _words(tokenizer), _over_grpc if target.over_grpc else _over_http
+    async with connect(target.port, target.tls) as router, direct(target.workers) as both_legs:
 
         def asking(prompt: object) -> bytes:
             return completion({"prompt": prompt, "max_tokens": 1})
@@ -51,7 +57,7 @@ async def latency(subject: Subject, tokenizer: Tokenizer, tokens: int, count: in
             return partial(router.ask, asking(prompt))
 
         async def connected_anew(request: bytes) -> None:
-            async with connect(subject.port, subject.tls) as once:
+            async with connect(target.port, target.tls) as once:
                 await once.ask(request)
 
         ways: dict[str, Callable[[], _Timed]] = {
@@ -89,7 +95,7 @@ async def _over_http(ports: Sequence[int]) -> AsyncIterator[Callable[[list[int]]
 
 @asynccontextmanager
 async def _over_grpc(ports: Sequence[int]) -> AsyncIterator[Callable[[list[int]], _Timed]]:
-    """On blocking stubs that start no thread. That is gRPC's fastest, and flatters us least."""
+    """Call both legs on blocking stubs without threads: gRPC's fastest, so it flatters us least."""
     ended: list[Iterator[object]] = []
 
     async def call(prompt: pb.Prompt) -> None:
@@ -111,11 +117,11 @@ async def _over_grpc(ports: Sequence[int]) -> AsyncIterator[Callable[[list[int]]
         yield prepare
 
 
-async def streams(subject: Subject, tokenizer: Tokenizer, tokens: int, count: int) -> Figures:
-    """All are sent at once, and each lasts ten seconds."""
+async def streams(target: RouterProcess, tokenizer: Tokenizer, tokens: int, count: int) -> Figures:
+    """Open all streams at once, and time their tokens. Each lasts ten seconds."""
 
     async def stream(request: bytes) -> list[float]:
-        async with connect(subject.port, subject.tls) as router:
+        async with connect(target.port, target.tls) as router:
             await router.ask(request)
             return [at for at, piece in router.pieces for _ in range(piece.count(b'"choices"'))]
 
@@ -131,17 +137,17 @@ async def streams(subject: Subject, tokenizer: Tokenizer, tokens: int, count: in
         "all_begun_s": max(times[0] for times in arrivals) - began,
         "token_delay_p50_ms": (median(gaps) - INTERVAL) * 1e3,
         "token_delay_p99_ms": (gaps[len(gaps) * 99 // 100] - INTERVAL) * 1e3,
-        "resident_mib": subject.resident_mib,
+        "resident_mib": target.resident_mib,
     }
 
 
-async def memory(subject: Subject, tokenizer: Tokenizer, tokens: int, count: int) -> Figures:
-    """Resident memory as unique prompts go by. The first tenth of them fills the index."""
+async def memory(target: RouterProcess, tokenizer: Tokenizer, tokens: int, count: int) -> Figures:
+    """Measure resident memory as unique prompts go by. The first tenth of them fills the index."""
     words, sent, figures = _words(tokenizer), 0, {}
 
     async def send(until: int) -> None:
         nonlocal sent
-        async with connect(subject.port, subject.tls) as router:
+        async with connect(target.port, target.tls) as router:
             while sent < until:
                 sent += 1
                 text = "".join(random.choices(words, k=tokens))
@@ -150,5 +156,21 @@ async def memory(subject: Subject, tokenizer: Tokenizer, tokens: int, count: int
     began = time.perf_counter()
     for until in (count // 10, count // 2, count):
         await asyncio.gather(*(send(until) for _ in range(_CONNECTIONS)))
-        figures[f"mib_after_{until}"] = subject.resident_mib
+        figures[f"mib_after_{until}"] = target.resident_mib
     return figures | {"requests_per_s": count / (time.perf_counter() - began)}
+
+
+def decision(tokens: int, count: int) -> Figures:
+    """Time hashing a prompt and choosing among `count` workers, whose full indexes hold parts."""
+    prompt = Prompt(random.choices(range(1 << 16), k=tokens))
+    keys, workers = Chains(prompt)[_SPACE].keys[:CAPACITY], []
+    for _ in range(count):
+        workers.append(worker := WorkerState(space=_SPACE, backlog=random.randrange(10_000)))
+        worker.index.update(random.getrandbits(64) for _ in range(CAPACITY - len(keys)))
+        worker.index.update(keys[: random.randint(0, len(keys))])
+    balancer, times = Balancer(cache_aware), []
+    for _ in range(_DECISIONS):
+        began = time.perf_counter()
+        balancer.pick(workers, Chains(prompt), tokens)
+        times.append((time.perf_counter() - began) * 1e3)
+    return {"median_ms": median(times), "p99_ms": sorted(times)[_DECISIONS * 99 // 100]}

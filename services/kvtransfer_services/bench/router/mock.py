@@ -19,10 +19,10 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.routing import Route
 
-from kvtransfer.client import WorkerInfo
 from kvtransfer.client.values import CALL_FIELD, short_key
 from kvtransfer.keys import Prompt, block_keys, root_key
 from kvtransfer.layout import KVLayout
+from kvtransfer.rpc.codec import layout_to_proto
 from kvtransfer.rpc.ticket import Source, Ticket
 from kvtransfer.rpc.trust import Address
 from kvtransfer.rpc.v1 import connector_pb2, vllm_pb2, vllm_pb2_grpc, worker_pb2_grpc
@@ -33,28 +33,19 @@ _TOKEN = 1000
 _SOURCE = Source(Address("127.0.0.1", 1), b"", b"", 8)
 
 
-class _Worker(worker_pb2_grpc.WorkerServicer):
-    """It caches each salted prompt and never evicts, which is the worst case for an index."""
+class _MockWorker(worker_pb2_grpc.WorkerServicer):
+    """An embedded worker. It caches each salted prompt and never evicts: an index's worst case."""
 
     def __init__(self, role: str, layout: KVLayout) -> None:
         self._layout, self._uncached = layout, list[pb.Prompt]()
         self._ticket = Ticket(layout.model, b"", 1, (_SOURCE,)).to_proto()
-        self._info = WorkerInfo(
+        self._info = pb.WorkerInfo(
             role=role,
-            layout=layout,
+            layout=layout_to_proto(layout),
             max_model_len=1 << 20,
-            blocks_total=0,
-            blocks_in_use=0,
-            leases=0,
-            requests_total=0,
-            prompt_tokens_computed=0,
-            tokens_pulled=0,
-            pull_failures={},
-            fallbacks={},
-            incarnation=secrets.token_hex(8),
             max_requests=1 << 20,
-            allow_lossy=False,
-        ).to_proto()
+            incarnation=secrets.token_hex(8),
+        )
 
     async def Watch(self, request: object, context: object) -> AsyncIterator[pb.Report]:
         yield pb.Report(info=self._info)
@@ -87,8 +78,8 @@ class _Worker(worker_pb2_grpc.WorkerServicer):
         return list(map(short_key, block_keys(root, prompt.tokens, layout.groups[0].block_size)))
 
 
-class _Calls(vllm_pb2_grpc.VllmCallsServicer):
-    """What our connector adds to a vLLM worker."""
+class _MockVllmCalls(vllm_pb2_grpc.VllmCallsServicer):
+    """The gRPC calls that our connector adds to a vLLM worker."""
 
     routes: ClassVar[dict[str | None, str]] = {}
 
@@ -111,7 +102,7 @@ async def _complete(request: Request) -> Response:
     asked = json.loads(await request.body())
     handed = asked.get("kv_transfer_params") or {}
     route = "disaggregated" if handed.get("do_remote_prefill") else "local"
-    _Calls.routes[handed.get(CALL_FIELD)] = route
+    _MockVllmCalls.routes[handed.get(CALL_FIELD)] = route
 
     def body(reason: str | None) -> dict[str, object]:
         choice = {"index": 0, "text": "a", "logprobs": None, "finish_reason": reason}
@@ -137,12 +128,12 @@ async def _health(request: Request) -> Response:
 
 
 async def _serve(model: str) -> None:
-    """Prints the ports: prefill's and decode's over gRPC, and then over HTTP."""
+    """Print prefill's and decode's ports for gRPC and then for HTTP, and serve for ever."""
     layout, servers, ports = KVLayout.from_model(model, weights_id="mock", block_size=16), [], []
     for role in ("prefill", "decode"):
         servers.append(server := grpc.aio.server())
-        worker_pb2_grpc.add_WorkerServicer_to_server(_Worker(role, layout), server)
-        vllm_pb2_grpc.add_VllmCallsServicer_to_server(_Calls(), server)
+        worker_pb2_grpc.add_WorkerServicer_to_server(_MockWorker(role, layout), server)
+        vllm_pb2_grpc.add_VllmCallsServicer_to_server(_MockVllmCalls(), server)
         ports.append(server.add_insecure_port("127.0.0.1:0"))
         await server.start()
     routes = [Route("/v1/completions", _complete, methods=["POST"]), Route("/health", _health)]

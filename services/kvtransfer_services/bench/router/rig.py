@@ -1,4 +1,4 @@
-"""The mock workers, and the routers in front of them, as processes on loopback."""
+"""Starts the mock workers, and the routers in front of them, as processes on loopback."""
 
 import os
 import resource
@@ -24,7 +24,7 @@ _START_SECONDS = 120
 
 
 @dataclass(frozen=True)
-class Subject:
+class RouterProcess:
     """A router, and the ports of the prefill and the decode worker behind it."""
 
     port: int
@@ -42,10 +42,9 @@ class Subject:
 @contextmanager
 def subjects(
     model: str, peer: str | None, certificate: tuple[str, str] | None = None
-) -> Iterator[dict[str, Subject]]:
-    """Our router; with a self-signed certificate and its key, the same under TLS; and if `peer`
-    names the `vllm-router` program, that and ours in front of vLLM workers.
-    """
+) -> Iterator[dict[str, RouterProcess]]:
+    """Start our router. With a self-signed certificate and its key, also start it under TLS. If
+    `peer` names the `vllm-router` program, also start that and ours in front of vLLM workers."""
     allow_many_files()
     with ExitStack() as stack:
         command = [sys.executable, "-m", f"{__package__}.mock", model]
@@ -56,12 +55,12 @@ def subjects(
 
         def start(
             command: list[str], listed: list[str], probe: str, tls: ssl.SSLContext | None = None
-        ) -> Subject:
+        ) -> RouterProcess:
             port, over_grpc = stack.enter_context(free_port(HOST)), listed == embedded
             command = [*command, "--prefill", listed[0], "--decode", listed[1]]
             command += ["--host", HOST, "--port", str(port)]
             pid = stack.enter_context(_running(command, partial(_answers, port, probe, tls)))
-            return Subject(port, pid, ports[:2] if over_grpc else ports[2:], over_grpc, tls)
+            return RouterProcess(port, pid, ports[:2] if over_grpc else ports[2:], over_grpc, tls)
 
         embedded = [f"{HOST}:{port}" for port in ports[:2]]
         urls = [f"http://{HOST}:{port}" for port in ports[2:]]
@@ -72,9 +71,8 @@ def subjects(
             secure = [*ours, "--ssl-certfile", cert, "--ssl-keyfile", key]
             found["tls"] = start(secure, embedded, "/ready", pinned_context(cert))
             (member := pinned_context(cert)).load_cert_chain(cert, key)
-            found["mutual tls"] = start(
-                [*secure, "--ssl-ca-certs", cert], embedded, "/ready", member
-            )
+            mutual = [*secure, "--ssl-ca-certs", cert]
+            found["mutual tls"] = start(mutual, embedded, "/ready", member)
         if peer:
             described = [f"{url}?kv_port={port}" for url, port in zip(urls, ports, strict=False)]
             found["for vLLM"] = start(ours, described, "/ready")
@@ -87,8 +85,7 @@ def subjects(
 
 @contextmanager
 def _running(command: list[str], answers: Callable[[], bool]) -> Iterator[int]:
-    settings = {name for name in os.environ if name.startswith("KVTRANSFER_")}
-    environment = {name: os.environ[name] for name in os.environ.keys() - settings}
+    environment = {k: v for k, v in os.environ.items() if not k.startswith("KVTRANSFER_")}
     with TemporaryFile("w+") as log:
         try:
             process = subprocess.Popen(command, env=environment, stdout=log, stderr=log)

@@ -27,6 +27,8 @@ _Whole = Annotated[int, BeforeValidator(_number)]
 
 
 class Arrival(BaseModel):
+    """One request of a trace."""
+
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
     timestamp: Annotated[float, BeforeValidator(_number)]
@@ -38,7 +40,7 @@ class Arrival(BaseModel):
 
 
 def read_trace(path: Path, block_size: int) -> list[Arrival]:
-    """The requests in order of time."""
+    """Read a trace's requests, in order of time."""
     arrivals = []
     for line, fields in _objects(path):
         try:
@@ -63,7 +65,7 @@ def read_trace(path: Path, block_size: int) -> list[Arrival]:
 
 
 def _objects(path: Path) -> Iterator[tuple[int, Any]]:
-    """Each JSON value, with the line on which it starts."""
+    """Yield each JSON value, with the line on which it starts."""
     text, decoder, line, start, end = _text(path), json.JSONDecoder(), 1, 0, 0
     while (between := _BETWEEN.match(text, end)) and between.end() < len(text):
         line, start = line + text.count("\n", start, between.end()), between.end()

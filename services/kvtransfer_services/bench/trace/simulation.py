@@ -1,5 +1,6 @@
-"""A fleet without models. Its caches are the engine's block pools, and its router is the real one's
-balancer; only time is made up, by the rules in `Scenario.cost_model`.
+"""Simulates a fleet without models, on the engine's block pools and the router's balancer.
+
+Only time is made up, by the rules in `Scenario.cost_model`.
 """
 
 import hashlib
@@ -15,15 +16,17 @@ from kvtransfer.client.values import short_key
 from kvtransfer_services.bench.trace.reader import Arrival
 from kvtransfer_services.engine.blocks import BlockPool
 from kvtransfer_services.router.fleet.index import Chain, KeySpace
-from kvtransfer_services.router.scheduling.balancer import Balancer, Standing
-from kvtransfer_services.router.scheduling.policy import Policy
+from kvtransfer_services.router.fleet.worker import WorkerState
+from kvtransfer_services.router.scheduling.policy import Balancer, Policy
 
 DECODE_RATE = 30
-"""Tokens a second of one stream."""
+"""The tokens a second of one stream."""
 
 
 @dataclass(frozen=True)
 class Scenario:
+    """The size and speed of a simulated fleet."""
+
     prefill: int
     decode: int
     cache_tokens: int
@@ -43,7 +46,9 @@ class Scenario:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class ReplayResult:
+    """The figures of one replay."""
+
     requests: int
     hit_rate: float
     """The share of the prompts' tokens that prefill did not compute."""
@@ -57,56 +62,52 @@ class Outcome:
     """The busiest decode worker's generated tokens over the mean."""
 
 
-@dataclass(frozen=True)
-class _Request:
-    time: float
-    tokens: int
-    output: int
-    keys: list[bytes]
+class _SimulatedWorker(WorkerState):
+    """A worker of either role, with a real block pool and no KV."""
 
-
-class _Worker(Standing):
     def __init__(self, scenario: Scenario, space: KeySpace) -> None:
         super().__init__(space=space)
         self._pool = BlockPool(scenario.cache_tokens // space.block_size, space.block_size)
-        self._pool.listener = self._hear
+        self._pool.listener = self._on_cache_event
         self.queue: deque[Callable[[], None]] = deque()
         self.hits = self.work = 0
         self.busy_since = 0.0
         self.credited = 0
         """How much of the prompt in progress has been taken off the backlog."""
 
-    def _hear(self, key: bytes, stored: bool) -> None:
+    def _on_cache_event(self, key: bytes, stored: bool) -> None:
         self.index.update(**{"stored" if stored else "evicted": [short_key(key)]})
 
-    def cache(self, request: _Request) -> int:
+    def cache(self, keys: list[bytes], tokens: int) -> int:
         """Put a prompt in the cache, as far as it fits. Returns how many tokens were there."""
         pool, table = self._pool, list[int]()
-        keys = request.keys[: pool.total]
+        keys = keys[: pool.total]
         hits = pool.lookup(keys)
         pool.extend(table, len(keys) * pool.block_size, shared=hits)
         for key, block in zip(keys, table, strict=True):
             pool.publish(key, block)
         pool.release(table)
-        self.hits += (cached := min(len(hits) * pool.block_size, request.tokens))
+        self.hits += (cached := min(len(hits) * pool.block_size, tokens))
         return cached
 
 
 class _Simulation:
+    """Routes requests, and runs the events that follow in order of simulated time."""
+
     def __init__(self, scenario: Scenario, policy: Policy) -> None:
         self._rate, self._space = scenario.prefill_rate, KeySpace("", "", scenario.block_size)
-        self.prefills = [_Worker(scenario, self._space) for _ in range(scenario.prefill)]
-        self.decodes = [_Worker(scenario, self._space) for _ in range(scenario.decode)]
+        self.prefills = [_SimulatedWorker(scenario, self._space) for _ in range(scenario.prefill)]
+        self.decodes = [_SimulatedWorker(scenario, self._space) for _ in range(scenario.decode)]
         self._to_prefill, self._to_decode = Balancer(policy), Balancer(policy)
         self._events: list[tuple[float, int, Callable[[], None]]] = []
         self._order, self._now = itertools.count(), 0.0
         self.waits: list[float] = []
 
-    def run(self, requests: Sequence[_Request]) -> None:
-        for request in requests:
-            self._advance(request.time)
-            self._now = request.time
-            self._arrive(request)
+    def run(self, trace: Sequence[Arrival]) -> None:
+        for request in trace:
+            self._advance(arrived := (request.timestamp - trace[0].timestamp) / 1000)
+            self._now = arrived
+            self._arrive(_keys(request.hash_ids), request.input_length, request.output_length)
         self._advance(float("inf"))
 
     def _advance(self, until: float) -> None:
@@ -117,23 +118,23 @@ class _Simulation:
     def _after(self, seconds: float, happen: Callable[[], None]) -> None:
         heapq.heappush(self._events, (self._now + seconds, next(self._order), happen))
 
-    def _arrive(self, request: _Request) -> None:
-        chain = Chain(list(map(short_key, request.keys)), self._space.block_size)
+    def _arrive(self, keys: list[bytes], tokens: int, output: int) -> None:
+        arrived, chain = self._now, Chain(list(map(short_key, keys)), self._space.block_size)
         for worker in self.prefills:
             if worker.queue:  # As a router hears of progress from watermarks.
                 done = int((self._now - worker.busy_since) * self._rate)
                 worker.backlog, worker.credited = worker.backlog + worker.credited - done, done
         chains = {self._space: chain}
-        decode = self._to_decode.pick(self.decodes, chains, request.tokens).worker
-        prefill, cached, *_ = self._to_prefill.pick(self.prefills, chains, request.tokens)
-        guess = max(request.tokens - cached, 0)
-        _weigh(decode, 1, request.tokens)
-        _weigh(prefill, 1, guess)
+        decode = self._to_decode.pick(self.decodes, chains, tokens).worker
+        prefill, cached, *_ = self._to_prefill.pick(self.prefills, chains, tokens)
+        guess = max(tokens - cached, 0)
+        decode.add_load(1, tokens)
+        prefill.add_load(1, guess)
         prefill.computed += guess
         forget = prefill.index.expect(chain)
 
         def start() -> None:
-            work = request.tokens - prefill.cache(request)
+            work = tokens - prefill.cache(keys, tokens)
             prefill.work += work
             prefill.backlog += work - guess
             prefill.busy_since, prefill.credited = self._now, 0
@@ -141,31 +142,25 @@ class _Simulation:
 
         def finish(work: int) -> None:
             forget()
-            _weigh(prefill, -1, prefill.credited - work)
+            prefill.add_load(-1, prefill.credited - work)
             prefill.queue.popleft()
             if prefill.queue:
                 prefill.queue[0]()
-            self.waits.append(self._now - request.time)
-            decode.cache(request)
-            decode.work += request.output
-            self._after(request.output / DECODE_RATE, partial(_weigh, decode, -1, -request.tokens))
+            self.waits.append(self._now - arrived)
+            decode.cache(keys, tokens)
+            decode.work += output
+            self._after(output / DECODE_RATE, partial(decode.add_load, -1, -tokens))
 
         prefill.queue.append(start)
         if len(prefill.queue) == 1:
             start()
 
 
-def simulate(trace: Sequence[Arrival], scenario: Scenario, policy: Policy) -> Outcome:
-    start = trace[0].timestamp
-    requests = [
-        _Request((each.timestamp - start) / 1000, each.input_length, each.output_length, keys)
-        for each in trace
-        for keys in [_keys(each.hash_ids)]
-    ]
+def simulate(trace: Sequence[Arrival], scenario: Scenario, policy: Policy) -> ReplayResult:
     simulation = _Simulation(scenario, policy)
-    simulation.run(requests)
-    tokens, waits = sum(request.tokens for request in requests), sorted(simulation.waits)
-    return Outcome(
+    simulation.run(trace)
+    tokens, waits = sum(request.input_length for request in trace), sorted(simulation.waits)
+    return ReplayResult(
         requests=len(waits),
         hit_rate=sum(worker.hits for worker in simulation.prefills) / tokens,
         load_skew=_skew(simulation.prefills),
@@ -177,18 +172,13 @@ def simulate(trace: Sequence[Arrival], scenario: Scenario, policy: Policy) -> Ou
 
 
 def _keys(hash_ids: Sequence[int]) -> list[bytes]:
-    """Chained like real keys, since a block is of use only behind the same prefix."""
+    """Chain the ids like real keys, since a block helps only behind the same prefix."""
     parent, keys = b"", []
     for each in hash_ids:
         keys.append(parent := hashlib.sha256(b"%b%d" % (parent, each)).digest())
     return keys
 
 
-def _weigh(worker: Standing, requests: int, tokens: int) -> None:
-    worker.requests += requests
-    worker.backlog += tokens
-
-
-def _skew(workers: Sequence[_Worker]) -> float:
+def _skew(workers: Sequence[_SimulatedWorker]) -> float:
     work = [worker.work for worker in workers]
     return max(work) / fmean(work) if any(work) else 1.0

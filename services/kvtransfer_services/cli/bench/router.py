@@ -26,12 +26,12 @@ def router(
     import uvloop
 
     from kvtransfer.model.checkpoint import Checkpoint
-    from kvtransfer_services.bench.router import decision, load, rig
+    from kvtransfer_services.bench.router import load, rig
     from kvtransfer_services.router.openai.tokenizer import Tokenizer
 
     count = count or _COUNTS[work]
     if work == "decision":
-        figures = {"kvtransfer": decision.decision(tokens, count)}
+        figures = {"kvtransfer": load.decision(tokens, count)}
     else:
         tokenizer = Tokenizer(Checkpoint.open(model))
         measure = {"latency": load.latency, "streams": load.streams, "memory": load.memory}[work]

@@ -1,4 +1,4 @@
-"""Which workers can serve together. Pure, so routers that see the same fleet agree."""
+"""Decides which workers can serve together. Pure, so routers that see the same fleet agree."""
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -12,8 +12,8 @@ from kvtransfer.plan import Planner
 
 
 @dataclass(frozen=True, eq=False)
-class Kind:
-    """All that decides whether a worker fits. Workers that are alike share one, from `kind_of`."""
+class WorkerSpec:
+    """All that decides whether a worker fits. Alike workers share one, from `spec_of`."""
 
     role: str
     layouts: tuple[KVLayout, ...]
@@ -25,62 +25,64 @@ class Kind:
         return self.layouts[0].model
 
 
-kind_of = lru_cache(maxsize=256)(Kind)
+spec_of = lru_cache(maxsize=256)(WorkerSpec)
 
 
-def misfits(own: Side, listed: Sequence[tuple[str, Kind]]) -> list[str | None]:
-    """For each live worker, given with the role that it is listed under: why it may not serve.
+def incompatibilities(own: Side, listed: Sequence[tuple[str, WorkerSpec]]) -> list[str | None]:
+    """Say why each live worker may not serve, or None. Each comes with its listed role.
 
     `own` is the router's model. Workers of different fingerprints never pair, so never conflict.
     """
-    alone = [_misfit(role, kind, own) for role, kind in listed]
-    groups = defaultdict[str, Counter[Kind]](Counter)
-    for (_, kind), reason in zip(listed, alone, strict=True):
+    alone = [_check_alone(role, spec, own) for role, spec in listed]
+    groups = defaultdict[str, Counter[WorkerSpec]](Counter)
+    for (_, spec), reason in zip(listed, alone, strict=True):
         if not reason:
-            groups[kind.model][kind] += 1
-    together = {kind: why for group in groups.values() for kind, why in _strangers(group).items()}
-    return [reason or together.get(kind) for (_, kind), reason in zip(listed, alone, strict=True)]
+            groups[spec.model][spec] += 1
+    together = {spec: why for group in groups.values() for spec, why in _excluded(group).items()}
+    return [reason or together.get(spec) for (_, spec), reason in zip(listed, alone, strict=True)]
 
 
-def _misfit(role: str, kind: Kind, own: Side) -> str | None:
-    """Any weights will do. Another config will not: the tokenizer might not be that model's."""
-    if kind.role != role:
-        return f"its role is {kind.role}, not {role}; list it under --{kind.role}"
-    ours, theirs = (Fingerprint.parse(model).config for model in (own.model, kind.model))
+def _check_alone(role: str, spec: WorkerSpec, own: Side) -> str | None:
+    """Check a worker's role and config, on which the tokenizer depends. Any weights will do."""
+    if spec.role != role:
+        return f"its role is {spec.role}, not {role}; list it under --{spec.role}"
+    ours, theirs = (Fingerprint.parse(model).config for model in (own.model, spec.model))
     if ours == theirs:
         return None
-    fields = {name: text for name, text in kind.layouts[0].config.items() if name[:2] != "--"}
+    fields = {name: text for name, text in spec.layouts[0].config.items() if name[:2] != "--"}
     fields.pop(DRAFTER, None)  # The router has no options of an engine's to compare.
     differs = difference(Side("in the worker", theirs, fields), own._replace(model=ours))
-    return f"its model is {kind.model}, and {differs}; give the router and its workers one config"
+    return f"its model is {spec.model}, and {differs}; give the router and its workers one config"
 
 
-def _strangers(workers: Counter[Kind]) -> dict[Kind, str]:
-    """Who must stay out so that every decode worker can pull from every prefill worker.
+def _excluded(workers: Counter[WorkerSpec]) -> dict[WorkerSpec, str]:
+    """Find who must stay out so that every decode worker can pull from every prefill worker.
 
     Each kind of prefill worker proposes a fleet: the decode workers that can pull from it, and the
     prefill workers that all of those can pull from. The largest wins. If none has a decode worker,
     the prefill workers stay out, since decode can serve alone.
     """
-    sources = [kind for kind in workers if kind.role == "prefill"]
-    readers = [kind for kind in workers if kind.role == "decode"]
+    sources = [spec for spec in workers if spec.role == "prefill"]
+    readers = [spec for spec in workers if spec.role == "decode"]
 
-    def sources_unfit_for(kept: Sequence[Kind]) -> dict[Kind, str]:
-        return {source: why for source in sources for to in kept if (why := _obstacle(source, to))}
+    def sources_unfit_for(kept: Sequence[WorkerSpec]) -> dict[WorkerSpec, str]:
+        return {
+            source: why for source in sources for to in kept if (why := _check_pair(source, to))
+        }
 
     proposals = []
     for source in sources:
-        out = {reader: why for reader in readers if (why := _obstacle(source, reader))}
+        out = {reader: why for reader in readers if (why := _check_pair(source, reader))}
         if kept := [reader for reader in readers if reader not in out]:
             proposals.append(out | sources_unfit_for(kept))
     if not proposals:
         return sources_unfit_for(readers)
-    return min(proposals, key=lambda out: sum(workers[kind] for kind in out))
+    return min(proposals, key=lambda out: sum(workers[spec] for spec in out))
 
 
 @lru_cache(maxsize=1024)
-def _obstacle(source: Kind, reader: Kind) -> str | None:
-    """The planner has the last word on what can move, so it is asked."""
+def _check_pair(source: WorkerSpec, reader: WorkerSpec) -> str | None:
+    """Ask the planner why KV cannot move from one to the other. None means that it can."""
     try:
         for layout in reader.layouts:
             Planner(source.layouts, layout, allow_lossy=reader.allow_lossy)

@@ -1,4 +1,4 @@
-"""From what an operator lists to the addresses of workers."""
+"""Turns the names and URLs that an operator lists into the addresses of workers."""
 
 import asyncio
 import ipaddress
@@ -43,7 +43,7 @@ class Target:
 
     @property
     def watched(self) -> Address:
-        """Where it speaks gRPC."""
+        """The address at which the worker speaks gRPC."""
         return Address(self.address.host, self.kv_port) if self.scheme else self.address
 
     @property
@@ -56,7 +56,7 @@ class Target:
         return False
 
     async def resolve(self) -> list["Target"]:
-        """One for each IPv4 and IPv6 address of the name. Raises OSError."""
+        """Look up the name, and return a target for each of its addresses. Raises OSError."""
         host, port = self.address.host, self.address.port
         try:
             found = await asyncio.to_thread(socket.getaddrinfo, host, port, type=socket.SOCK_STREAM)

@@ -3,21 +3,18 @@
 import asyncio
 import logging
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import aclosing, suppress
+from dataclasses import dataclass
 from statistics import fmean
 from typing import Self
 
 from kvtransfer.client import AsyncWorkerClient
 from kvtransfer.errors import KVTransferError, PeerUnavailableError
-from kvtransfer.model.fingerprint import Fingerprint, Side, fields_of
-from kvtransfer_services.router.backends.vllm.client import VllmClient
-from kvtransfer_services.router.fleet.compatibility import misfits
+from kvtransfer.model.fingerprint import Fingerprint, Side, difference, fields_of
+from kvtransfer_services.router.fleet.compatibility import incompatibilities
 from kvtransfer_services.router.fleet.discovery import Target
-from kvtransfer_services.router.fleet.groups import Group, groups_of
-from kvtransfer_services.router.fleet.worker import Claim, Worker
-from kvtransfer_services.router.http.tls import client_context
-from kvtransfer_services.router.settings import RouterSettings
+from kvtransfer_services.router.fleet.worker import RemoteWorker, Reservation
 
 log = logging.getLogger(__name__)
 
@@ -28,30 +25,48 @@ DESCRIBE_TIMEOUT = 2.0
 
 Listing = tuple[str, Target]
 """A role, and an address or a name."""
+Dial = Callable[[Target], AsyncWorkerClient]
+
+
+@dataclass(frozen=True)
+class ModelGroup:
+    """The workers with one fingerprint. KV, and an answer that has begun, stay within it."""
+
+    fingerprint: str
+    prefill: list[RemoteWorker]
+    decode: list[RemoteWorker]
+    reason: str | None
+    """Why its prefill workers wait, if it has no decode worker."""
+
+    @property
+    def state(self) -> str:
+        if not self.decode:
+            return "waiting"
+        return "disaggregated" if self.prefill else "decode-only"
 
 
 class Fleet:
     """Finds and watches its workers while it is entered."""
 
-    def __init__(self, settings: RouterSettings, config: Mapping[str, object]) -> None:
-        self._settings = settings
+    def __init__(
+        self, listings: Sequence[Listing], config: Mapping[str, object], dial: Dial
+    ) -> None:
+        self._dial = dial
         self._model = Side("in the router", str(Fingerprint.of(config, "")), fields_of(config))
-        self._found: dict[Listing, list[Target]] = {listing: [] for listing in settings.listings}
+        self._found: dict[Listing, list[Target]] = {listing: [] for listing in listings}
         self._listed: set[Listing] = set()
-        self._workers: dict[Listing, Worker] = {}
-        self._watches: dict[Worker, asyncio.Task[None]] = {}
+        self._workers: dict[Listing, RemoteWorker] = {}
+        self._watches: dict[RemoteWorker, asyncio.Task[None]] = {}
         self._lookups: list[asyncio.Task[None]] = []
-        secure = any(target.scheme == "https" for _, target in self._found)
-        self._tls = client_context(settings.trust) if secure else None
         self._was_complete = False
         self._max_model_len = 0
         self.unresolved: dict[Listing, str] = {}
-        """Names that stand for no worker, and why."""
-        self.ready: dict[str, list[Worker]] = {role: [] for role in ROLES}
-        self.groups: list[Group] = []
+        """The names that stand for no worker, and why."""
+        self.ready: dict[str, list[RemoteWorker]] = {role: [] for role in ROLES}
+        self.groups: list[ModelGroup] = []
         self.changed = asyncio.Event()
         """Set whenever a request that waits for a decode worker should look again."""
-        self.deserted_at: float | None = time.monotonic()
+        self.no_decode_since: float | None = time.monotonic()
         """Since when no decode worker has been ready."""
 
     async def __aenter__(self) -> Self:
@@ -70,12 +85,12 @@ class Fleet:
         await asyncio.gather(*(worker.client.close() for worker in self.workers))
 
     @property
-    def workers(self) -> list[Worker]:
+    def workers(self) -> list[RemoteWorker]:
         return list(self._workers.values())
 
     @property
     def roles(self) -> list[str]:
-        """Those under which anything is listed."""
+        """The roles under which anything is listed."""
         return sorted({role for role, _ in self._found})
 
     @property
@@ -84,7 +99,7 @@ class Fleet:
 
     @property
     def is_ready(self) -> bool:
-        """At first every role needs a worker. Later, decode alone can serve."""
+        """Whether to take traffic. At first every role needs a worker, and later only decode."""
         return self._was_complete and bool(self.ready["decode"])
 
     @property
@@ -94,13 +109,13 @@ class Fleet:
             raise PeerUnavailableError("no decode worker is ready")
         return self._max_model_len
 
-    async def refresh(self, worker: Worker) -> None:
-        """Ask for its counters, without waiting long for a frozen worker."""
+    async def refresh(self, worker: RemoteWorker) -> None:
+        """Fetch a worker's counters, without waiting long for a frozen worker."""
         # One that is no longer listed may be closed at any moment, and must not be kept from it.
-        if worker.info and not worker.silence and worker.listing in self._listed:
+        if worker.info and not worker.watch_error and worker.listing in self._listed:
             with suppress(TimeoutError, KVTransferError):
                 async with asyncio.timeout(DESCRIBE_TIMEOUT):
-                    with Claim(worker, 0, seats=0):
+                    with Reservation(worker, requests=0):
                         worker.info = await worker.client.describe()
 
     async def _keep_looking_up(self, role: str, name: Target) -> None:
@@ -120,7 +135,7 @@ class Fleet:
         except OSError as error:
             # An outage of the name server must not take workers that still answer.
             workers = (self._workers.get((role, at)) for at in self._found[listing])
-            kept = self._found[listing] = [w.target for w in workers if w and not w.silence]
+            kept = self._found[listing] = [w.target for w in workers if w and not w.watch_error]
             reason = f"the name does not resolve: {error}"
             if not kept and reason != self.unresolved.get(listing):
                 log.info("waiting for %s workers at %s: %s", role, name, reason)
@@ -133,41 +148,38 @@ class Fleet:
         for role, target in listed:
             if (role, target) not in self._workers:
                 client = self._dial(target)
-                worker = Worker(target=target, role=role, client=client, on_room=self.changed.set)
+                worker = RemoteWorker(
+                    target=target, role=role, client=client, on_room=self.changed.set
+                )
                 self._workers[role, target] = worker
                 self._watches[worker] = asyncio.create_task(self._watch(worker))
         unlisted = self._workers.keys() - self._listed
-        gone = [self._workers.pop(each) for each in unlisted if not self._workers[each].claims]
-        self._judge()
+        gone = [self._workers.pop(each) for each in unlisted if not self._workers[each].open_calls]
+        self._update_states()
         for worker in gone:
-            worker.become("gone")
+            worker.set_state("gone")
             self._watches.pop(worker).cancel()
         await asyncio.gather(*(worker.client.close() for worker in gone))
 
-    def _dial(self, target: Target) -> AsyncWorkerClient:
-        trust, peer_timeout = self._settings.trust, self._settings.peer_timeout
-        if target.scheme:
-            return VllmClient(target, trust, peer_timeout, self._tls)
-        return AsyncWorkerClient(str(target), trust=trust, peer_timeout=peer_timeout)
-
-    async def _watch(self, worker: Worker) -> None:
+    async def _watch(self, worker: RemoteWorker) -> None:
+        """Read a worker's reports for ever, and reconnect whenever they stop."""
         while True:
-            silence = "it ended its reports"
+            why = "it ended its reports"
             try:
                 async with aclosing(worker.client.watch()) as reports:
                     async for report in reports:
-                        if worker.hear(report):
-                            self._judge()
+                        if worker.on_report(report):
+                            self._update_states()
             except KVTransferError as error:
-                silence = str(error)
+                why = str(error)
             except Exception as error:  # Unwatched, it would look ready for ever.
-                silence = f"its report could not be read: {error!r}"
-            if silence != worker.silence:
-                worker.silence = silence
-                self._judge()
+                why = f"its report could not be read: {error!r}"
+            if why != worker.watch_error:
+                worker.watch_error = why
+                self._update_states()
             await asyncio.sleep(REDIAL_INTERVAL)
 
-    def _judge(self) -> None:
+    def _update_states(self) -> None:
         """Derive every worker's state from what is known of them all."""
         # A newcomer must not look as if it had been spared all the work so far.
         level = fmean([worker.computed for worker in self.ready["prefill"]] or [0])
@@ -175,35 +187,57 @@ class Fleet:
         for worker in self.workers:
             if worker.state != "ready" and worker.role == "prefill":
                 worker.computed = level
-            if worker.silence:
-                worker.become("unreachable", worker.silence)
-            elif worker.kind is None:
+            if worker.watch_error:
+                worker.set_state("unreachable", worker.watch_error)
+            elif worker.spec is None:
                 continue
             elif worker.draining:
-                worker.become("draining", "it was told to stop")
+                worker.set_state("draining", "it was told to stop")
             elif worker.listing not in self._listed:
-                worker.become("draining", "its name no longer resolves to it")
+                worker.set_state("draining", "its name no longer resolves to it")
             else:
-                live[worker] = worker.role, worker.kind
-        fit: dict[str, Worker] = {}
-        for worker, reason in zip(live, misfits(self._model, list(live.values())), strict=True):
+                live[worker] = worker.role, worker.spec
+        fit: dict[str, RemoteWorker] = {}
+        reasons = incompatibilities(self._model, list(live.values()))
+        for worker, reason in zip(live, reasons, strict=True):
             assert worker.info
             if reason:
-                worker.become("incompatible", reason)
+                worker.set_state("incompatible", reason)
             elif (twin := fit.setdefault(worker.info.incarnation, worker)) is not worker:
-                worker.become("duplicate", f"it is another address of {twin.address}")
-        self._enlist(list(fit.values()))
+                worker.set_state("duplicate", f"it is another address of {twin.address}")
+        self._update_ready(list(fit.values()))
 
-    def _enlist(self, fit: list[Worker]) -> None:
-        self.groups, roles = groups_of(fit), {worker.role for worker in fit}
+    def _update_ready(self, fit: list[RemoteWorker]) -> None:
+        """ModelGroup the workers that are fit to serve, and publish those that are ready."""
+        self.groups, roles = _groups(fit), {worker.role for worker in fit}
         for group in self.groups:
             # With no decode worker at all, it is not prefill that is out of step.
             reason = group.reason if "decode" in roles else None
             for worker in (*group.prefill, *group.decode):
-                worker.become("waiting" if reason else "ready", reason)
+                worker.set_state("waiting" if reason else "ready", reason)
         self.ready = {r: [w for w in fit if (w.role, w.state) == (r, "ready")] for r in ROLES}
+        self._was_complete = self._was_complete or roles.issuperset(self.roles)
         limits = [worker.info.max_model_len for worker in self.ready["decode"] if worker.info]
         self._max_model_len = min(limits, default=0)
-        self._was_complete = self._was_complete or roles.issuperset(self.roles)
-        self.deserted_at = None if limits else self.deserted_at or time.monotonic()
+        self.no_decode_since = None if limits else self.no_decode_since or time.monotonic()
         self.changed.set()
+
+
+def _groups(workers: Sequence[RemoteWorker]) -> list[ModelGroup]:
+    decoders, groups = [worker for worker in workers if worker.role == "decode"], []
+    for model in dict.fromkeys(worker.model for worker in workers):
+        prefill = [each for each in workers if (each.model, each.role) == (model, "prefill")]
+        decode = [each for each in decoders if each.model == model]
+        reason = None if decode else _why_unpaired(prefill[0], decoders)
+        groups.append(ModelGroup(model, prefill, decode, reason))
+    return groups
+
+
+def _why_unpaired(prefill: RemoteWorker, decoders: Sequence[RemoteWorker]) -> str:
+    def side(where: str, worker: RemoteWorker) -> Side:
+        return Side(where, worker.model, worker.info.layout.config if worker.info else {})
+
+    if not decoders:
+        return "no decode worker is ready"
+    differs = difference(side("here", prefill), side("there", decoders[0]))
+    return f"no decode worker has its model; compared with {decoders[0].address}, {differs}"

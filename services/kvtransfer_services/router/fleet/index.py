@@ -1,4 +1,4 @@
-"""Which prefixes a worker's cache holds, in bounded memory. Pure.
+"""Tracks which prefixes a worker's cache holds, in bounded memory. Pure.
 
 The index is only a hint. A worker looks its own cache up, so a wrong entry costs time and never
 a token.
@@ -18,7 +18,7 @@ CAPACITY = 1 << 14
 
 
 class KeySpace(NamedTuple):
-    """Workers give a prefix the same keys if they agree on these."""
+    """What a block's key depends on besides its prompt. Workers that agree on it share keys."""
 
     model: str
     dtype: str
@@ -33,14 +33,12 @@ class Chain:
         self._sampled: dict[int, tuple[list[int], list[int]]] = {}
 
     def sampled(self, stride: int) -> tuple[list[int], list[int]]:
-        """The keys that `stride` divides, last first, and the tokens that each covers; then 0."""
+        """Return the keys that `stride` divides, last first, and the tokens up to each; then 0."""
         if stride not in self._sampled:
             keys, size = self.keys, self._block_size
             kept = [at for at in reversed(range(len(keys))) if not keys[at] % stride]
-            self._sampled[stride] = (
-                [keys[at] for at in kept],
-                [(at + 1) * size for at in kept] + [0],
-            )
+            covered = [(at + 1) * size for at in kept] + [0]
+            self._sampled[stride] = [keys[at] for at in kept], covered
         return self._sampled[stride]
 
 
@@ -59,14 +57,14 @@ class Chains(dict[KeySpace, Chain]):
         return chain
 
     def continued(self, space: KeySpace, tokens: Sequence[int]) -> Chain:
-        """The chain of the prompt and these further tokens, without hashing it all again."""
+        """Return the chain of the prompt and further tokens, without hashing it all again."""
         known, size = self[space].keys, space.block_size
         rest = [*self._prompt.tokens[len(known) * size :], *tokens]
         return Chain([*known, *map(short_key, block_keys(self._last[space], rest, size))], size)
 
 
 class PrefixIndex:
-    """A cache too large to mirror is sampled: only the keys that `stride` divides are kept.
+    """The keys in one worker's cache. Of a large cache, it keeps those that `stride` divides.
 
     Keys are hashes, so those fall evenly along every prompt. A full index thus loses precision,
     about `stride` blocks of each match, where one that evicted would lose whole prompts.
@@ -99,7 +97,7 @@ class PrefixIndex:
                 self._expected[key] = others
 
     def match(self, chain: Chain) -> int:
-        """How many of a prompt's tokens are held."""
+        """Count the tokens of a prompt that are held."""
         keys, covered = chain.sampled(self._stride)
         # A cache evicts a prompt from its end, so the last key that it holds can be bisected.
         found = bisect_left(keys, True, key=self._held.__contains__)

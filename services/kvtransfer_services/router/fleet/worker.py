@@ -3,26 +3,44 @@
 import asyncio
 import logging
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Self
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, field
 
 from kvtransfer.client import AsyncWorkerClient, Report, WorkerInfo
-from kvtransfer_services.router.fleet.compatibility import Kind, kind_of
+from kvtransfer_services.router.fleet.compatibility import WorkerSpec, spec_of
 from kvtransfer_services.router.fleet.discovery import Target
 from kvtransfer_services.router.fleet.index import Chain, KeySpace, PrefixIndex
-from kvtransfer_services.router.scheduling.balancer import Standing
-from kvtransfer_services.router.scheduling.request import Order
 
 log = logging.getLogger(__name__)
 
-LINGER = 1.0
-"""Seconds for which a finished request's blocks are taken to be cached, while the worker's report
-of them is on its way. A program's next turn can be faster than that report."""
+REPORT_DELAY = 1.0
+"""The seconds for which a finished request's blocks count as cached, while the worker's report of
+them is on its way. A program's next turn can be faster than that report."""
+_NO_SPACE = KeySpace("", "", 1)
 
 
 @dataclass(eq=False, kw_only=True)
-class Worker(Standing):
+class WorkerState:
+    """A worker's cache and load, which is all that a routing policy needs. It has no socket."""
+
+    space: KeySpace = _NO_SPACE
+    index: PrefixIndex = field(default_factory=PrefixIndex)
+    requests: int = 0
+    backlog: int = 0
+    chosen_at: int = 0
+    uses_store: bool = False
+    computed: float = 0
+    """The tokens that it was lately given to prefill."""
+
+    def add_load(self, requests: int, tokens: int) -> None:
+        self.requests += requests
+        self.backlog += tokens
+
+
+@dataclass(eq=False, kw_only=True)
+class RemoteWorker(WorkerState):
+    """A worker of the fleet: its client, and what its reports have said."""
+
     target: Target
     role: str
     client: AsyncWorkerClient
@@ -32,13 +50,14 @@ class Worker(Standing):
     reason: str | None = None
     """Why it is not ready."""
     info: WorkerInfo | None = None
-    """From its reports. It outlives the worker."""
-    kind: Kind | None = None
-    silence: str | None = None
+    """Its latest description of itself, which is kept after it has gone."""
+    spec: WorkerSpec | None = None
+    watch_error: str | None = None
     """Why its reports have stopped, if they have."""
     draining: bool = False
-    claims: int = 0
+    open_calls: int = 0
     _others: tuple[int, int] = (0, 0)
+    """The requests and the backlog that other routers have put on it."""
 
     @property
     def address(self) -> str:
@@ -53,25 +72,24 @@ class Worker(Standing):
     def listing(self) -> tuple[str, Target]:
         return self.role, self.target
 
-    def hear(self, report: Report) -> bool:
-        """Returns whether its state may have changed."""
+    def on_report(self, report: Report) -> bool:
+        """Apply a report, and return whether the worker's state may have changed."""
         if info := report.info:
             # It may have restarted or changed its weights, so this report replaces all before it.
-            layout, self.index, self.silence = info.layout, PrefixIndex(), None
+            layout, self.index, self.watch_error = info.layout, PrefixIndex(), None
             role = self.role if info.role == "both" else info.role
-            self.info, self.kind = info, kind_of(role, info.layouts, info.allow_lossy)
+            self.info, self.spec = info, spec_of(role, info.layouts, info.allow_lossy)
             self.uses_store = bool(info.store)
             self.space = KeySpace(layout.model, layout.planes[0].dtype, info.block_size)
         self.index.update(report.stored, report.evicted)
         (requests, backlog), self._others = self._others, (report.requests, report.backlog)
-        self.requests += report.requests - requests
-        self.backlog += report.backlog - backlog
+        self.add_load(report.requests - requests, report.backlog - backlog)
         if report.requests < requests:
             self.on_room()
         was_draining, self.draining = self.draining, report.draining
         return info is not None or self.draining != was_draining
 
-    def become(self, state: str, reason: str | None = None) -> None:
+    def set_state(self, state: str, reason: str | None = None) -> None:
         changed = state != self.state or (self.info is None and reason != self.reason)
         self.state, self.reason = state, reason
         if not changed:
@@ -85,53 +103,47 @@ class Worker(Standing):
         else:
             log.warning("%s worker %s is %s: %s", self.role, self.address, state, reason)
 
-    def takes(self, tokens: int) -> bool:
-        """Whether it has a seat for a request that may grow this long."""
+    def has_room(self, tokens: int) -> bool:
+        """Say whether it can take a request that may grow this long."""
         info = self.info
         return bool(info and self.requests < info.max_requests and tokens <= info.max_model_len)
 
     def expect(self, chain: Chain) -> Callable[[], object]:
         """Count a prompt as cached here, until shortly after the result is called."""
         forget = self.index.expect(chain)
-        return lambda: asyncio.get_running_loop().call_later(LINGER, forget)
+        return lambda: asyncio.get_running_loop().call_later(REPORT_DELAY, forget)
 
     @contextmanager
-    def prefilling(self, order: Order, cached: int) -> Iterator["Claim"]:
-        """Keep the books of a prefill that it is given."""
-        lacking = len(order.context) - cached
-        self.computed += lacking
-        settle = self.expect(order.chains[self.space])
+    def prefilling(self, chain: Chain, uncached: int) -> Iterator["Reservation"]:
+        """Count a prefill in the worker's load, in its share of the work, and in its cache."""
+        self.computed += uncached
+        settle = self.expect(chain)
         try:
-            with Claim(self, lacking) as claim:
-                yield claim
+            with Reservation(self, uncached) as load:
+                yield load
         finally:
             settle()
 
 
-class Claim:
-    """What one call adds to a worker's load. Workers report only what other routers add."""
+class Reservation(AbstractContextManager["Reservation"]):
+    """What one call of ours adds to a worker's load. Workers report only what other routers add.
 
-    def __init__(self, worker: Worker, tokens: int, *, seats: int = 1) -> None:
-        self.worker, self._seats, self._tokens, self._open = worker, seats, 0, True
-        worker.claims += 1
-        worker.requests += seats
-        self.resize(tokens)
+    While it is open, even with no load, the fleet does not close the worker's client.
+    """
+
+    def __init__(self, worker: RemoteWorker, tokens: int = 0, *, requests: int = 1) -> None:
+        self.worker, self._requests, self._tokens, self._open = worker, requests, tokens, True
+        worker.open_calls += 1
+        worker.add_load(requests, tokens)
 
     def resize(self, tokens: int) -> None:
         if self._open:
-            self.worker.backlog += tokens - self._tokens
+            self.worker.add_load(0, tokens - self._tokens)
             self._tokens = tokens
 
-    def close(self) -> None:
-        if self._open:
-            self.resize(0)
-            self._open = False
-            self.worker.claims -= 1
-            self.worker.requests -= self._seats
-            self.worker.on_room()
-
-    def __enter__(self) -> Self:
-        return self
-
     def __exit__(self, *_: object) -> None:
-        self.close()
+        if self._open:
+            self._open = False
+            self.worker.open_calls -= 1
+            self.worker.add_load(-self._requests, -self._tokens)
+            self.worker.on_room()

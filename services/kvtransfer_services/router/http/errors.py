@@ -2,11 +2,9 @@
 
 import logging
 import traceback
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
-from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse, Response
 from pydantic import BaseModel
 from starlette.exceptions import HTTPException
@@ -15,37 +13,14 @@ from kvtransfer.errors import InvalidRequestError, KVTransferError, OverloadedEr
 
 log = logging.getLogger(__name__)
 
-_QUOTED = 256
+MAX_QUOTED = 256
 """The most characters of a client's own text that an error repeats."""
-
-
-class FieldError(InvalidRequestError):
-    """A request that is wrong in one field."""
-
-    def __init__(self, field: str, message: str, code: str | None = None) -> None:
-        super().__init__(message)
-        self.field, self.code = field, code
-
-
-class UnknownModelError(InvalidRequestError):
-    def __init__(self, asked: str, served: Sequence[str]) -> None:
-        names = " or ".join(map(repr, served))
-        super().__init__(f"the model {asked[:_QUOTED]!r} is not served here; ask for {names}")
-
-
-class Refusal(Exception):
-    """A vLLM worker's verdict on a request. It may quote the prompt, so it is never logged."""
-
-    def __init__(self, status: int, body: bytes, headers: Mapping[str, str]) -> None:
-        super().__init__(f"it refused the request with status {status}")
-        self.response = Response(body, status, headers)
-
-
-class WrongApiKeyError(InvalidRequestError):
-    pass
+RETRY_SOON = {"Retry-After": "1"}
 
 
 class ErrorObject(BaseModel):
+    """An error, in OpenAI's form."""
+
     message: str
     type: str
     param: str | None
@@ -53,11 +28,15 @@ class ErrorObject(BaseModel):
 
 
 class ErrorBody(BaseModel):
+    """The body of an error response."""
+
     error: ErrorObject
 
 
-@dataclass(frozen=True)
-class Failure:
+@dataclass(eq=False)
+class ApiError(Exception):
+    """An error as the client sees it."""
+
     status: int
     message: str
     code: str | None = None
@@ -65,53 +44,51 @@ class Failure:
     headers: Mapping[str, str] | None = None
 
     @property
-    def body(self) -> dict[str, Any]:
+    def body(self) -> dict[str, object]:
         kind = "invalid_request_error" if self.status < 500 else "server_error"
         kind = "rate_limit_error" if self.status == 429 else kind
         error = ErrorObject(message=self.message, type=kind, param=self.param, code=self.code)
         return ErrorBody(error=error).model_dump()
 
-    def response(self) -> JSONResponse:
+    def response(self) -> Response:
         return JSONResponse(self.body, self.status, self.headers)
 
 
-def response_to(error: Exception) -> Response:
-    return error.response if isinstance(error, Refusal) else failure_of(error).response()
+class FieldError(ApiError, InvalidRequestError):
+    """A request is wrong in one field."""
+
+    def __init__(self, field: str, message: str, code: str | None = None) -> None:
+        super().__init__(400, message, code, field)
 
 
-def failure_of(error: Exception) -> Failure:
-    """A client reads what is wrong with its request. Other errors name workers: they are logged."""
+class WorkerRefusedError(ApiError):
+    """A worker's own 4xx, to pass on as it is. Its body may quote the prompt: never log that."""
+
+    def __init__(self, response: Response) -> None:
+        status, self._response = response.status_code, response
+        super().__init__(status, f"it refused the request with status {status}")
+
+    def response(self) -> Response:
+        return self._response
+
+
+def api_error(error: Exception) -> ApiError:
+    """Tell the client what is wrong with its request. Log other errors, which may name workers."""
     match error:
-        case WrongApiKeyError():
-            challenge = {"WWW-Authenticate": "Bearer"}
-            return Failure(401, str(error), "invalid_api_key", headers=challenge)
-        case UnknownModelError():
-            return Failure(404, str(error), "model_not_found", "model")
-        case FieldError():
-            return Failure(400, str(error), error.code, error.field)
+        case ApiError():
+            return error
         case InvalidRequestError():
-            return Failure(400, str(error))
-        case RequestValidationError():
-            return _malformed(error.errors()[0])
+            return ApiError(400, str(error))
         case HTTPException():
-            return Failure(error.status_code, error.detail, headers=error.headers)
-    if isinstance(error, KVTransferError):
-        log.warning("a request failed: %r", error)
-    else:  # Its message may quote the prompt.
-        where = "".join(traceback.format_tb(error.__traceback__)).rstrip()
-        log.error("a request failed with %s at\n%s", type(error).__name__, where)
-    match error:
-        case OverloadedError():
-            retry = {"Retry-After": "1"}
-            return Failure(429, "the workers are overloaded; try again", "overloaded", None, retry)
-        case TransferError():
-            return Failure(503, "no decode worker can serve the request; try again", "unavailable")
-    return Failure(500, "the request failed; the router's log says why", "internal")
-
-
-def _malformed(problem: Mapping[str, Any]) -> Failure:
-    field = ".".join(map(str, problem["loc"]))[:_QUOTED]
-    if problem["type"] == "extra_forbidden":
-        return Failure(400, f"{field} is not supported; omit it", "unsupported_parameter", field)
-    message = problem["msg"].removeprefix("Value error, ")
-    return Failure(400, f"{field or 'the body'}: {message}", param=field or None)
+            return ApiError(error.status_code, error.detail, headers=error.headers)
+        case KVTransferError():
+            log.warning("a request failed: %r", error)
+        case _:  # Its message may quote the prompt.
+            where = "".join(traceback.format_tb(error.__traceback__)).rstrip()
+            log.error("a request failed with %s at\n%s", type(error).__name__, where)
+    if isinstance(error, OverloadedError):
+        message = "the workers are overloaded; try again"
+        return ApiError(429, message, "overloaded", headers=RETRY_SOON)
+    if isinstance(error, TransferError):
+        return ApiError(503, "no decode worker can serve the request; try again", "unavailable")
+    return ApiError(500, "the request failed; the router's log says why", "internal")

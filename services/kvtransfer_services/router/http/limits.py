@@ -4,31 +4,30 @@ from kvtransfer.client.values import MAX_SAMPLES
 from kvtransfer_services.router.http.errors import FieldError
 
 MAX_BODY_BYTES = 32 << 20
-"""A million tokens take 8 MB as ids, and about as much as text with every character escaped."""
+"""The largest body. A million tokens take 8 MB as ids, and about as much as escaped text."""
 MAX_VALUES = 1 << 22
-"""In one body. Once parsed, a number takes 40 bytes, however short it was."""
+"""The values in one body. Once parsed, a number takes 40 bytes, however short it was."""
 MAX_OBJECTS = 1 << 18
-"""Strings, lists and objects in one body, each of which takes far more than a number."""
+"""The strings, lists and objects in one body, each of which takes far more than a number."""
 SMALL_BODY_BYTES = 32 << 10
 MAX_HELD_BYTES = 256 << 20
-"""Of all the bodies in progress, each beyond its small start. Thus large ones cannot keep small
-ones out. It comes to some 50 million tokens, which is more than the pools behind a router hold."""
+"""The bytes of all bodies in progress, each counted beyond its small start, so that large ones
+cannot keep small ones out. That is some 50 million tokens, more than a router's pools hold."""
 
 MAX_CHOICES = 4096
 MAX_SETTING_ITEMS = 1024
-"""In `stop_token_ids`, `logit_bias` and `cache_salt`, which are copied for every prompt."""
+"""The items in `stop_token_ids`, `logit_bias` and `cache_salt`, which every prompt copies."""
 
 MAX_CONNECTIONS = 8192
 MAX_HEAD_BYTES = 32 << 10
 MAX_HEADERS = 128
 CLIENT_SECONDS = 60.0
-"""For a request to arrive whole, and for a client to read any of its answer."""
+"""The time for a request to arrive whole, and for a client to read any of its answer."""
 
 
 def check_choices(prompts: int, n: int) -> None:
     if n > MAX_SAMPLES:
         raise FieldError("n", f"n is {n}; the most is {MAX_SAMPLES}")
     if (choices := prompts * n) > MAX_CHOICES:
-        raise FieldError(
-            "prompt", f"prompt and n make {choices} choices; the most is {MAX_CHOICES}"
-        )
+        message = f"prompt and n make {choices} choices; the most is {MAX_CHOICES}"
+        raise FieldError("prompt", message)

@@ -2,55 +2,28 @@
 
 import asyncio
 import json
-from collections.abc import AsyncGenerator, AsyncIterator, Sequence
-from contextlib import aclosing, asynccontextmanager
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 from fastapi.responses import Response
-from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
 
-from kvtransfer.client import Handoff
-from kvtransfer_services.router.http.errors import failure_of, response_to
-from kvtransfer_services.router.status.record import RECORD
+from kvtransfer_services.router.http.errors import ApiError, api_error
 
 Json = dict[str, Any]
-Answer = AsyncGenerator[Response | bytes, None]
-"""One whole response, or a stream's events. The status waits for the first of them, so that a
-refusal is never sent as a 200."""
+Emit = Callable[[Response | bytes], Awaitable[None]]
+"""Takes one whole response, or the next events of a stream."""
+OpenAnswers = set[asyncio.Timeout]
+"""One timeout for each answer in progress. A router that stops makes them expire."""
 
 _STREAM = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
 
 
-class Answers:
-    """Those in progress."""
-
-    def __init__(self) -> None:
-        self._open: set[asyncio.Timeout] = set()
-
-    def abort(self) -> None:
-        for each in self._open:
-            each.reschedule(0)
-
-    @asynccontextmanager
-    async def abortable(self) -> AsyncIterator[None]:
-        try:
-            async with asyncio.timeout(None) as limit:
-                self._open.add(limit)
-                try:
-                    yield
-                finally:
-                    self._open.remove(limit)
-        except TimeoutError:
-            if limit.expired():
-                raise HTTPException(503, "the router is stopping; try again") from None
-            raise
-
-
 class AnswerResponse(Response):
-    """Starlette's own responses notice a disconnect only once a stream has begun, if at all."""
+    """Runs `answer` and sends what it emits. The status waits for the first output, so an error is
+    never sent as a 200. Starlette's own responses notice no disconnect before a stream begins."""
 
-    def __init__(self, answers: Answers, answer: Answer) -> None:
+    def __init__(self, answers: OpenAnswers, answer: Callable[[Emit], Awaitable[None]]) -> None:
         super().__init__()
         self._answers, self._answer = answers, answer
 
@@ -66,46 +39,38 @@ class AnswerResponse(Response):
             gone.cancel()
 
     async def _send(self, scope: Scope, receive: Receive, send: Send) -> None:
-        streaming, last = False, b"data: [DONE]\n\n"
+        whole, streaming = None, False
+
+        async def emit(part: Response | bytes) -> None:
+            nonlocal whole, streaming
+            if isinstance(part, Response):
+                whole = part
+                return
+            if not streaming:
+                streaming = True
+                await send({"type": "http.response.start", "status": 200, "headers": _STREAM})
+            await send({"type": "http.response.body", "body": part, "more_body": True})
+
+        status, last = 200, b"data: [DONE]\n\n"
+        self._answers.add(timeout := asyncio.timeout(None))
         try:
-            async with self._answers.abortable(), aclosing(self._answer):
-                async for part in self._answer:
-                    if isinstance(part, Response):
-                        whole = part
-                        continue
-                    if not streaming:
-                        streaming = True
-                        start = {"type": "http.response.start", "status": 200, "headers": _STREAM}
-                        await send(start)
-                    await send({"type": "http.response.body", "body": part, "more_body": True})
+            async with timeout:
+                await self._answer(emit)
         except Exception as error:
-            if streaming:
-                failure = failure_of(error)
-                RECORD.get().status, last = failure.status, event(failure.body) + last
-            else:
-                whole = response_to(error)
-        if streaming:
-            await send({"type": "http.response.body", "body": last})
-        else:
+            stopping = ApiError(503, "the router is stopping; try again")
+            failure = stopping if timeout.expired() else api_error(error)
+            whole, status, last = failure.response(), failure.status, event(failure.body) + last
+        finally:
+            self._answers.remove(timeout)
+        if whole and not streaming:
             await whole(scope, receive, send)
+        else:  # The status here is for the request's record. The client has had its 200.
+            await send({"type": "http.response.body", "body": last, "status": status})
 
 
 def event(body: object) -> bytes:
-    # ASCII, since some clients split lines at U+2028 and other Unicode line ends.
+    """Encode a server-sent event, in ASCII: some clients split lines at U+2028 and the like."""
     return f"data: {json.dumps(body, separators=(',', ':'))}\n\n".encode()
-
-
-def total(handoffs: Sequence[Handoff]) -> Handoff:
-    """A response's `kv_transfer`. Where their routes differ, a recompute is never hidden."""
-    routes = {handoff.route for handoff in handoffs}
-    transports = {name for each in handoffs if each.transport for name in each.transport.split("+")}
-    return Handoff(
-        route=next((r for r in ("recomputed", "disaggregated") if r in routes), "local"),
-        transport="+".join(sorted(transports)) or None,
-        tokens=sum(handoff.tokens for handoff in handoffs),
-        bytes=sum(handoff.bytes for handoff in handoffs),
-        seconds=sum(handoff.seconds for handoff in handoffs),
-    )
 
 
 async def _disconnect(receive: Receive) -> None:

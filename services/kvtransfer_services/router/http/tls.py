@@ -1,4 +1,4 @@
-"""TLS for HTTP, as a server and as a client."""
+"""TLS contexts for HTTP, as a server and as a client."""
 
 import ssl
 from os.path import expanduser
@@ -8,7 +8,7 @@ from kvtransfer.rpc.trust import Trust
 
 
 def server_context(cert: str, key: str, authority: str | None) -> ssl.SSLContext:
-    """With an authority, only clients that it has signed for get in."""
+    """Load the router's certificate. With an authority, clients need one that it has signed."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     try:
         problem = (
@@ -26,7 +26,7 @@ def server_context(cert: str, key: str, authority: str | None) -> ssl.SSLContext
 
 
 def client_context(trust: Trust) -> ssl.SSLContext:
-    """By the cluster's authority if it has one, and otherwise by the system's."""
+    """Trust the cluster's authority if it has one, and otherwise the system's."""
     context = ssl.create_default_context(cafile=trust.tls_ca and expanduser(trust.tls_ca))
     if trust.tls_cert and trust.tls_key:
         context.load_cert_chain(expanduser(trust.tls_cert), expanduser(trust.tls_key))
@@ -34,7 +34,7 @@ def client_context(trust: Trust) -> ssl.SSLContext:
 
 
 def pinned_context(cert: str) -> ssl.SSLContext:
-    """For a server of our own, which is known by its very certificate, whatever that names."""
+    """Trust exactly this certificate, whatever host it names. For a router that we started."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.check_hostname = False
     context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN

@@ -1,174 +1,180 @@
-"""Checks a request's prompts, and runs them side by side."""
+"""Checks a request's prompts for embedded workers, and dispatches them side by side."""
 
 import asyncio
 import secrets
 import weakref
-from collections.abc import AsyncGenerator, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
+
+from fastapi.responses import JSONResponse
 
 from kvtransfer.client import Step
 from kvtransfer.errors import PeerUnavailableError
 from kvtransfer.keys import Prompt
-from kvtransfer_services.router.choice import Chooser
-from kvtransfer_services.router.dispatch import Sink, dispatch
-from kvtransfer_services.router.fleet.groups import Affinity
+from kvtransfer.rpc.tracing import REQUEST_ID
+from kvtransfer_services.router.backends.embedded import EmbeddedBackend
+from kvtransfer_services.router.dispatch import Dispatcher
 from kvtransfer_services.router.http import limits
 from kvtransfer_services.router.http.errors import FieldError
+from kvtransfer_services.router.http.responses import Emit, event
+from kvtransfer_services.router.openai.detokenizer import ChoiceWriter, Delta
+from kvtransfer_services.router.openai.replies import ReplyBuilder
 from kvtransfer_services.router.openai.schema import GenerationRequest
-from kvtransfer_services.router.openai.tokenizer import Tokenizer, TooLong
-from kvtransfer_services.router.openai.writer import Delta, Writer
-from kvtransfer_services.router.scheduling.request import Order
+from kvtransfer_services.router.openai.tokenizer import Tokenizer, TooLongError
+from kvtransfer_services.router.scheduling.admission import GroupAffinity
+from kvtransfer_services.router.scheduling.request import WorkerRequest
 
 PROMPTS_AT_ONCE = 64
-"""Bounds the calls that one request with many prompts holds open on the workers."""
+"""The most calls that one request with many prompts holds open on the workers."""
 _QUICK_CHARACTERS = 8192
 """A longer text is tokenized on a thread, so that it stalls no stream."""
 _LONG_CHARACTERS = 1 << 18
 """Longer texts take turns, which bounds their memory and keeps no shorter one waiting."""
 # Not asyncio's own threads, which the lookups of workers' names need.
 _SHORT_TEXTS, _LONG_TEXTS = ThreadPoolExecutor(4), ThreadPoolExecutor(1)
+_TASKS: set[asyncio.Task[None]] = set()
+"""The running dispatches, which may outlive their answer. asyncio holds them only weakly."""
 
 
-@dataclass(frozen=True)
-class Generator:
+@dataclass
+class Generation:
+    """Answers one request to embedded workers, for which the router reads and writes the text."""
+
+    dispatcher: Dispatcher
     tokenizer: Tokenizer
-    chooser: Chooser
-    _running: set[asyncio.Task[None]] = field(default_factory=set)
+    body: GenerationRequest
 
-    async def orders(self, request: GenerationRequest, request_id: str) -> list[Order]:
-        """Checks every prompt before any runs, while a status can still be sent."""
-        limit = self.chooser.fleet.max_model_len
-        self._check_ids("stop_token_ids", request.stop_token_ids)
-        self._check_ids("logit_bias", map(int, request.logit_bias))
-        limits.check_choices(len(request.prompts), request.n)
-        if (characters := request.characters) > _QUICK_CHARACTERS:
+    async def answer(self, emit: Emit) -> None:
+        requests, model = await self._requests(), self.dispatcher.settings.names[0]
+        reply = ReplyBuilder(REQUEST_ID.get(), model, self.tokenizer, self.body, requests)
+        affinity, deltas = GroupAffinity(), list[Delta]()
+
+        async def on_delta(delta: Delta) -> None:
+            if self.body.stream:
+                await emit(b"".join(map(event, reply.chunks(delta))))
+            else:
+                deltas.append(delta)
+
+        try:
+            await self._run(requests, affinity, on_delta, is_new=True)
+        except PeerUnavailableError:
+            ready = self.dispatcher.fleet.ready["decode"]
+            if self.body.stream or not ready or affinity.among(ready):
+                raise
+            deltas.clear()  # Their group is gone. None was sent, so another group can start over.
+            await self._run(requests, GroupAffinity(), on_delta, is_new=False)
+        if not self.body.stream:
+            await emit(JSONResponse(reply.whole(deltas)))
+
+    async def _requests(self) -> list[WorkerRequest]:
+        """Tokenize and check every prompt before any runs, while a status can still be sent."""
+        body, limit = self.body, self.dispatcher.fleet.max_model_len
+        _check_ids(self.tokenizer, "stop_token_ids", body.stop_token_ids)
+        _check_ids(self.tokenizer, "logit_bias", map(int, body.logit_bias))
+        limits.check_choices(len(body.prompts), body.n)
+        if (characters := body.characters) > _QUICK_CHARACTERS:
             threads = _LONG_TEXTS if characters > _LONG_CHARACTERS else _SHORT_TEXTS
             # A cancelled job stays in line, where it must not keep its text.
-            job = threads.submit(self._tokenize, weakref.proxy(request), limit)
+            job = threads.submit(_tokenize, self.tokenizer, weakref.proxy(body), limit)
             prompts = await asyncio.wrap_future(job)
         else:
-            prompts = self._tokenize(request, limit)
-        orders = []
+            prompts = _tokenize(self.tokenizer, body, limit)
+        requests = []
         for index, tokens in enumerate(prompts):
             # A worker would draw a seed too, but one that took over could not know it.
-            seed = secrets.randbits(63) if request.seed is None else request.seed
-            sampling = request.sampling(limit - len(tokens), seed)
-            prompt, n = Prompt(tokens, salt=request.cache_salt), request.n if sampling else 1
-            orders.append(
-                Order(f"{request_id}-{index}", prompt, sampling, n, request.prompt_scores)
-            )
-        return orders
+            seed = secrets.randbits(63) if body.seed is None else body.seed
+            sampling = body.sampling(limit - len(tokens), seed)
+            name, prompt = f"{REQUEST_ID.get()}-{index}", Prompt(tokens, salt=body.cache_salt)
+            n = body.n if sampling else 1
+            requests.append(WorkerRequest(name, prompt, sampling, n, body.num_prompt_logprobs))
+        return requests
 
-    def _tokenize(self, request: GenerationRequest, limit: int) -> list[list[int]]:
-        prompts, room = [], limits.MAX_VALUES
-        copies = request.n if request.echoes or request.prompt_logprobs is not None else 1
-        try:
-            for tokens in request.tokenize(self.tokenizer, limit):
-                self._check(request, tokens, limit)
-                prompts.append(tokens)
-                if (room := room - len(tokens) * copies) < 0:
-                    raise FieldError(
-                        request.PROMPT_FIELD,
-                        f"a request's prompts may have {limits.MAX_VALUES} tokens, counted n "
-                        "times if each sample repeats them; send fewer at a time",
-                    )
-        except TooLong:
-            raise _too_long(request, f"more than {limit} tokens", limit) from None
-        return prompts
-
-    def _check_ids(self, name: str, tokens: Iterable[int]) -> None:
-        if (largest := max(tokens, default=0)) >= (size := self.tokenizer.vocab_size):
-            raise FieldError(name, f"{name} has token id {largest}; ids must be below {size}")
-
-    def _check(self, request: GenerationRequest, tokens: Sequence[int], limit: int) -> None:
-        name = request.PROMPT_FIELD
-        if not tokens:
-            raise FieldError(name, "the prompt is empty; it needs one or more tokens")
-        self._check_ids(name, tokens)
-        wanted = max(request.min_tokens, 1) if request.token_limit is None else request.token_limit
-        if wanted < request.min_tokens:
-            raise FieldError(
-                "min_tokens", f"min_tokens is {request.min_tokens}, but max_tokens is {wanted}"
-            )
-        if len(tokens) + wanted > limit:
-            size = f"{len(tokens)} tokens and the answer needs room for {wanted}"
-            raise _too_long(request, size, limit)
-
-    async def whole(self, request: GenerationRequest, orders: Sequence[Order]) -> list[Delta]:
-        """All deltas at once. None was sent, so if their group is gone another can start over."""
-        affinity = Affinity()
-        try:
-            return [delta async for delta in self.run(request, orders, affinity)]
-        except PeerUnavailableError:
-            ready = self.chooser.fleet.ready["decode"]
-            if not ready or affinity.among(ready):
-                raise
-        return [delta async for delta in self.run(request, orders, Affinity(), is_new=False)]
-
-    async def run(
+    async def _run(
         self,
-        request: GenerationRequest,
-        orders: Sequence[Order],
-        affinity: Affinity,
-        *,
-        is_new: bool = True,
-    ) -> AsyncGenerator[Delta, None]:
-        """The deltas of all choices as they come. An error, or closing it, cancels every choice."""
+        requests: list[WorkerRequest],
+        affinity: GroupAffinity,
+        on_delta: Callable[[Delta], Awaitable[None]],
+        is_new: bool,
+    ) -> None:
+        """Pass on the deltas of all choices as they come. An error cancels every choice."""
         results: asyncio.Queue[Delta | Exception] = asyncio.Queue()
-        waiting = enumerate(orders)
+        waiting = enumerate(requests)
 
         async def work() -> None:
             try:
-                for index, order in waiting:
-                    sink = self._sink(request, index, order, results)
-                    await dispatch(self.chooser, order, sink, affinity, is_new=is_new and not index)
+                for index, request in waiting:
+                    backend = self._backend(index, request, results.put_nowait)
+                    await self.dispatcher.dispatch(backend, affinity, is_new=is_new and not index)
             except Exception as error:
                 results.put_nowait(error)
 
-        tasks = [asyncio.create_task(work()) for _ in orders[:PROMPTS_AT_ONCE]]
+        tasks = [asyncio.create_task(work()) for _ in requests[:PROMPTS_AT_ONCE]]
         for task in tasks:
-            self._running.add(task)
-            task.add_done_callback(self._running.discard)
-        unfinished = len(orders) * request.n
+            _TASKS.add(task)
+            task.add_done_callback(_TASKS.discard)
+        unfinished = len(requests) * self.body.n
         try:
             while unfinished:
-                result = await results.get()
-                if isinstance(result, Exception):
+                if isinstance(result := await results.get(), Exception):
                     raise result
                 unfinished -= result.finish_reason is not None
-                yield result
+                await on_delta(result)
         finally:
-            # A finished call is read to its end: only then has the worker freed its seat.
+            # A finished call is read to its end: only then has the worker room for another.
             for task in tasks if unfinished else ():
                 task.cancel()
 
-    def _sink(
-        self,
-        request: GenerationRequest,
-        index: int,
-        order: Order,
-        results: asyncio.Queue[Delta | Exception],
-    ) -> Sink:
-        writers = [
-            Writer(self.tokenizer, request, index * request.n + sample, order.prompt.tokens)
-            for sample in range(request.n)
-        ]
+    def _backend(
+        self, index: int, request: WorkerRequest, put: Callable[[Delta], None]
+    ) -> EmbeddedBackend:
+        """Make the backend of one prompt, whose steps become deltas."""
+        body, tokens = self.body, request.prompt.tokens
+        choices = range(index * body.n, (index + 1) * body.n)
+        writers = [ChoiceWriter(self.tokenizer, body, choice, tokens) for choice in choices]
 
-        def sink(step: Step) -> bool:
-            results.put_nowait(delta := writers[step.sample].write(step))
-            if order.sampling is None:  # With nothing generated, the samples are all alike.
+        def on_step(step: Step) -> bool:
+            put(delta := writers[step.sample].write(step))
+            if request.sampling is None:  # With nothing generated, the samples are all alike.
                 for writer in writers[1:]:
-                    results.put_nowait(writer.write(replace(step, handoff=None)))
+                    put(writer.write(replace(step, handoff=None)))
             return delta.finish_reason is not None
 
-        return sink
+        return EmbeddedBackend(request, on_step, self.dispatcher.settings)
 
 
-def _too_long(request: GenerationRequest, size: str, limit: int) -> FieldError:
-    return FieldError(
-        request.PROMPT_FIELD,
-        f"the prompt has {size}, but the maximum context length (max_model_len) is {limit}; "
-        "shorten the prompt or lower max_tokens",
-        "context_length_exceeded",
-    )
+def _tokenize(tokenizer: Tokenizer, body: GenerationRequest, limit: int) -> list[list[int]]:
+    """Tokenize the prompts, and check that each fits with its answer in `limit` tokens."""
+    field, prompts, room = body.PROMPT_FIELD, [], limits.MAX_VALUES
+    copies = body.n if body.echoes or body.prompt_logprobs is not None else 1
+    wanted = max(body.min_tokens, 1) if body.token_limit is None else body.token_limit
+    if wanted < body.min_tokens:
+        message = f"min_tokens is {body.min_tokens}, but max_tokens is {wanted}"
+        raise FieldError("min_tokens", message)
+    try:
+        for tokens in body.tokenize(tokenizer, limit):
+            if not tokens:
+                raise FieldError(field, "the prompt is empty; it needs one or more tokens")
+            _check_ids(tokenizer, field, tokens)
+            if len(tokens) + wanted > limit:
+                raise TooLongError(f"{len(tokens)} tokens and the answer needs room for {wanted}")
+            if (room := room - len(tokens) * copies) < 0:
+                raise FieldError(
+                    field,
+                    f"a request's prompts may have {limits.MAX_VALUES} tokens, counted n times if "
+                    "each sample repeats them; send fewer at a time",
+                )
+            prompts.append(tokens)
+    except TooLongError as size:
+        raise FieldError(
+            field,
+            f"the prompt has {str(size) or f'more than {limit} tokens'}, but the maximum context "
+            f"length (max_model_len) is {limit}; shorten the prompt or lower max_tokens",
+            "context_length_exceeded",
+        ) from None
+    return prompts
+
+
+def _check_ids(tokenizer: Tokenizer, field: str, tokens: Iterable[int]) -> None:
+    if (largest := max(tokens, default=0)) >= (size := tokenizer.vocab_size):
+        raise FieldError(field, f"{field} has token id {largest}; ids must be below {size}")

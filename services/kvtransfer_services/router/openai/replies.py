@@ -1,69 +1,61 @@
-"""Deltas to OpenAI's response objects, whole or in chunks."""
+"""Builds OpenAI's response objects from deltas, whole or in chunks."""
 
 import time
-from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from typing import ClassVar
+from dataclasses import dataclass
+from itertools import islice
 
-from kvtransfer.client import Handoff
-from kvtransfer_services.router.http.responses import Json, total
-from kvtransfer_services.router.openai.logprobs import Shapes
-from kvtransfer_services.router.openai.schema import GenerationRequest
+from kvtransfer.client import Handoff, Logprobs
+from kvtransfer_services.router.http.responses import Json
+from kvtransfer_services.router.openai.detokenizer import Delta, ScoredToken
+from kvtransfer_services.router.openai.schema import ChatRequest, GenerationRequest
 from kvtransfer_services.router.openai.tokenizer import Tokenizer
-from kvtransfer_services.router.openai.writer import Delta, Scored
-from kvtransfer_services.router.scheduling.request import Order
+from kvtransfer_services.router.scheduling.request import WorkerRequest
+from kvtransfer_services.router.status.record import total_handoff
+
+_IMPOSSIBLE = -9999.0
+"""OpenAI's stand-in for minus infinity, which JSON cannot spell."""
 
 
-class Reply(ABC):
-    """Give it every delta, through either `whole` or `chunks`."""
-
-    WHOLE: ClassVar[str]
-    CHUNK: ClassVar[str]
+class ReplyBuilder:
+    """Builds the reply to one request. Give it every delta, through either `whole` or `chunks`."""
 
     def __init__(
         self,
         request_id: str,
         model: str,
         tokenizer: Tokenizer,
-        request: GenerationRequest,
-        orders: Sequence[Order],
+        body: GenerationRequest,
+        requests: Sequence[WorkerRequest],
     ) -> None:
+        self._body, self._requests, self._is_chat = body, requests, isinstance(body, ChatRequest)
+        chat_kind = "chat.completion.chunk" if body.stream else "chat.completion"
         self._head = {"id": request_id, "created": int(time.time()), "model": model}
-        self._tokenizer, self._request, self._orders = tokenizer, request, orders
-        self._shapes = Shapes(tokenizer, request.scores or 0)
-        self._prompt_tokens = sum(len(order.prompt) for order in orders)
-        self._choices = self._unfinished = len(orders) * request.n
+        self._head["object"] = chat_kind if self._is_chat else "text_completion"
+        self._logprobs = LogprobsFormat(tokenizer, body.num_logprobs or 0)
+        self._prompt_logprobs = LogprobsFormat(tokenizer, body.prompt_logprobs or 0)
+        self._prompt_tokens = sum(len(request.prompt) for request in requests)
+        self._choices = self._unfinished = len(requests) * body.n
         self._begun: set[int] = set()
         self._handoffs: list[Handoff] = []
         self._cached: dict[int, int] = {}
         self._generated = 0
 
-    @abstractmethod
-    def _text(self, text: str, is_first: bool) -> Json: ...
-
-    @abstractmethod
-    def _logprobs(self, scored: Sequence[Scored]) -> Json: ...
-
-    @abstractmethod
-    def _place(self, prompt_logprobs: object, body: Json, choice: Json) -> None:
-        """Where vLLM has them."""
-
     def whole(self, deltas: Sequence[Delta]) -> Json:
         by_choice: list[list[Delta]] = [[] for _ in range(self._choices)]
         for delta in deltas:
             self._count(delta)
-            by_choice[delta.index].append(delta)
-        body = self._body(self.WHOLE, by_choice)
-        return body | {"usage": self._usage(), "kv_transfer": self._kv_transfer()}
+            by_choice[delta.choice].append(delta)
+        return self._reply(by_choice) | {"usage": self._usage(), "kv_transfer": self._kv_transfer()}
 
     def chunks(self, delta: Delta) -> Iterator[Json]:
         self._count(delta)
-        chunk, options = self._body(self.CHUNK, [[delta]]), self._request.stream_options
+        chunk, options = self._reply([[delta]]), self._body.stream_options
         if options.include_usage:
             chunk["usage"] = self._usage() if options.continuous_usage_stats else None
             if not self._unfinished:
                 yield chunk
-                chunk = {**self._head, "object": self.CHUNK, "choices": [], "usage": self._usage()}
+                chunk = {**self._head, "choices": [], "usage": self._usage()}
         yield chunk if self._unfinished else chunk | {"kv_transfer": self._kv_transfer()}
 
     def _count(self, delta: Delta) -> None:
@@ -71,27 +63,33 @@ class Reply(ABC):
         self._unfinished -= delta.finish_reason is not None
         if delta.step.handoff:
             self._handoffs.append(delta.step.handoff)
-            self._cached.setdefault(delta.index // self._request.n, delta.step.cached_tokens)
+            self._cached.setdefault(delta.choice // self._body.n, delta.step.cached_tokens)
 
-    def _body(self, kind: str, by_choice: Sequence[Sequence[Delta]]) -> Json:
-        request = self._request
-        body: Json = {**self._head, "object": kind, "choices": []}
+    def _reply(self, by_choice: Sequence[Sequence[Delta]]) -> Json:
+        body = self._body
+        reply: Json = {**self._head, "choices": []}
         for deltas in by_choice:
-            index, reason = deltas[0].index, deltas[-1].finish_reason
+            index, text = deltas[0].choice, "".join(delta.text for delta in deltas)
             is_first = index not in self._begun
             self._begun.add(index)
-            choice = {"index": index, **self._text("".join(d.text for d in deltas), is_first)}
-            choice |= {"logprobs": None, "finish_reason": reason}
-            if request.scores is not None:
-                choice["logprobs"] = self._logprobs([each for d in deltas for each in d.scored])
-            if request.return_token_ids:
+            choice: Json = {"index": index}
+            if self._is_chat:
+                role = {"role": "assistant"} if is_first else {}
+                choice["delta" if body.stream else "message"] = role | {"content": text}
+            else:
+                choice["text"] = text
+            choice |= {"logprobs": None, "finish_reason": deltas[-1].finish_reason}
+            if body.num_logprobs is not None:
+                shape = self._logprobs.chat if self._is_chat else self._logprobs.completion
+                choice["logprobs"] = shape([each for delta in deltas for each in delta.scored])
+            if body.return_token_ids:
                 choice["token_ids"] = [token for delta in deltas for token in delta.tokens]
-            if request.prompt_logprobs is not None and is_first:
-                tokens = self._orders[index // request.n].prompt.tokens
-                shapes = Shapes(self._tokenizer, request.prompt_logprobs)
-                self._place(shapes.prompt(tokens, deltas[0].step.prompt_logprobs), body, choice)
-            body["choices"].append(choice)
-        return body
+            if body.prompt_logprobs is not None and is_first:
+                tokens = self._requests[index // body.n].prompt.tokens
+                scores = self._prompt_logprobs.prompt(tokens, deltas[0].step.prompt_logprobs)
+                (reply if self._is_chat else choice)["prompt_logprobs"] = scores  # As in vLLM.
+            reply["choices"].append(choice)
+        return reply
 
     def _usage(self) -> Json:
         return {
@@ -102,33 +100,68 @@ class Reply(ABC):
         }
 
     def _kv_transfer(self) -> Json:
-        moved = len(self._handoffs) > len(self._orders)  # One carried on at another worker.
-        return vars(total([*self._handoffs, *[Handoff("recomputed")] * moved]))
+        moved = len(self._handoffs) > len(self._requests)  # One carried on at another worker.
+        return vars(total_handoff([*self._handoffs, *[Handoff("recomputed")] * moved]))
 
 
-class CompletionReply(Reply):
-    WHOLE = CHUNK = "text_completion"
+@dataclass(frozen=True)
+class LogprobsFormat:
+    """Writes logprobs in the three shapes of the API."""
 
-    def _text(self, text: str, is_first: bool) -> Json:
-        return {"text": text}
+    tokenizer: Tokenizer
+    count: int
+    """How many alternatives each token lists."""
 
-    def _logprobs(self, scored: Sequence[Scored]) -> Json:
-        return self._shapes.completion(scored)
+    def completion(self, scored: Sequence[ScoredToken]) -> Json:
+        def top(token: int, logprobs: Logprobs) -> dict[str, float]:
+            listed = dict(self._top(logprobs)) | {token: _finite(logprobs.logprob)}
+            return {self._name(each): logprob for each, logprob in listed.items()}
 
-    def _place(self, prompt_logprobs: object, body: Json, choice: Json) -> None:
-        choice["prompt_logprobs"] = prompt_logprobs
+        return {
+            "tokens": [self._name(token) for token, _, _ in scored],
+            "token_logprobs": [found and _finite(found.logprob) for _, _, found in scored],
+            "top_logprobs": [found and top(token, found) for token, _, found in scored],
+            "text_offset": [offset for _, offset, _ in scored],
+        }
+
+    def chat(self, scored: Sequence[ScoredToken]) -> Json:
+        def entry(token: int, logprob: float) -> Json:
+            spelling = list(self.tokenizer.spell(token))
+            return {"token": self._name(token), "logprob": logprob, "bytes": spelling}
+
+        content = [
+            entry(token, _finite(found.logprob))
+            | {"top_logprobs": [entry(*each) for each in self._top(found)]}
+            for token, _, found in scored
+            if found
+        ]
+        return {"content": content, "refusal": None}
+
+    def prompt(self, tokens: Sequence[int], scores: Sequence[Logprobs]) -> list[Json | None]:
+        """Write vLLM's `prompt_logprobs`: by token id, the prompt's own token first."""
+
+        def entries(token: int, found: Logprobs) -> Json:
+            ranked = {token: (_finite(found.logprob), found.rank)}
+            for rank, (each, logprob) in enumerate(self._top(found), 1):
+                ranked.setdefault(each, (logprob, rank))
+            return {
+                str(each): {"logprob": logprob, "rank": rank, "decoded_token": self._name(each)}
+                for each, (logprob, rank) in ranked.items()
+            }
+
+        return [None, *map(entries, tokens[1:], scores)]
+
+    def _top(self, logprobs: Logprobs) -> Iterator[tuple[int, float]]:
+        return ((token, _finite(each)) for token, each in islice(logprobs.top.items(), self.count))
+
+    def _name(self, token: int) -> str:
+        """Name a token. Parts of characters are escaped as by OpenAI, or all would be one key."""
+        spelling = self.tokenizer.spell(token)
+        try:
+            return spelling.decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelling)
 
 
-class ChatReply(Reply):
-    WHOLE = "chat.completion"
-    CHUNK = "chat.completion.chunk"
-
-    def _text(self, text: str, is_first: bool) -> Json:
-        message = {"role": "assistant", "content": text} if is_first else {"content": text}
-        return {"delta" if self._request.stream else "message": message}
-
-    def _logprobs(self, scored: Sequence[Scored]) -> Json:
-        return self._shapes.chat(scored)
-
-    def _place(self, prompt_logprobs: object, body: Json, choice: Json) -> None:
-        body["prompt_logprobs"] = prompt_logprobs
+def _finite(logprob: float) -> float:
+    return logprob if logprob > _IMPOSSIBLE else _IMPOSSIBLE

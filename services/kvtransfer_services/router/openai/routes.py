@@ -1,63 +1,96 @@
-"""The OpenAI routes in front of embedded workers, for which the router reads and writes text."""
+"""The OpenAI routes, in front of embedded workers or of vLLM workers."""
 
 import time
-from collections.abc import Sequence
-from contextlib import aclosing
+from collections.abc import Awaitable, Callable, Collection
 
-from fastapi import APIRouter
-from fastapi.responses import JSONResponse, Response
+from fastapi import APIRouter, Request, Response
 
 from kvtransfer.rpc.tracing import REQUEST_ID
-from kvtransfer_services.router.fleet.groups import Affinity
-from kvtransfer_services.router.http.body import BodyRoute
-from kvtransfer_services.router.http.errors import UnknownModelError
-from kvtransfer_services.router.http.responses import Answer, AnswerResponse, Answers, Json, event
-from kvtransfer_services.router.openai.generation import Generator
-from kvtransfer_services.router.openai.replies import ChatReply, CompletionReply, Reply
-from kvtransfer_services.router.openai.schema import (
-    ChatRequest,
-    CompletionRequest,
-    GenerationRequest,
-)
+from kvtransfer_services.router.backends.vllm.backend import VllmBackend
+from kvtransfer_services.router.backends.vllm.request import RequestEstimator, VllmRequest
+from kvtransfer_services.router.dispatch import Dispatcher
+from kvtransfer_services.router.http.errors import MAX_QUOTED, ApiError
+from kvtransfer_services.router.http.limits import check_choices
+from kvtransfer_services.router.http.requests import BodyRoute, json_object, safe_headers
+from kvtransfer_services.router.http.responses import AnswerResponse, Emit, Json, OpenAnswers
+from kvtransfer_services.router.openai.generation import Generation
+from kvtransfer_services.router.openai.schema import ChatRequest, CompletionRequest
+from kvtransfer_services.router.openai.tokenizer import Tokenizer
+from kvtransfer_services.router.scheduling.admission import GroupAffinity
+
+_TRACE_HEADERS = ("X-Request-Id", "traceparent", "tracestate")
+_VLLM_HEADERS = ("Authorization", "X-Session-ID", "X-Vllm-Priority", *_TRACE_HEADERS)
 
 
-def routes(names: Sequence[str], generator: Generator, answers: Answers) -> APIRouter:
-    routes = APIRouter()
+def embedded_routes(
+    dispatcher: Dispatcher, answers: OpenAnswers, tokenizer: Tokenizer
+) -> APIRouter:
+    """Build routes that check each body against our schema."""
+    routes, names = APIRouter(route_class=BodyRoute), dispatcher.settings.names
     card = {"object": "model", "created": int(time.time()), "owned_by": "kvtransfer"}
-    cards = {name: {"id": name} | card for name in names}
 
-    def check_model(asked: str | None) -> None:
-        if asked is not None and asked not in cards:
-            raise UnknownModelError(asked, names)
+    def respond(body: CompletionRequest | ChatRequest) -> Response:
+        if body.model is not None:
+            _check_model(body.model, names)
+        return AnswerResponse(answers, Generation(dispatcher, tokenizer, body).answer)
 
-    async def answer(request: GenerationRequest, kind: type[Reply]) -> Answer:
-        check_model(request.model)
-        request_id = REQUEST_ID.get()
-        orders = await generator.orders(request, request_id)
-        reply = kind(request_id, names[0], generator.tokenizer, request, orders)
-        if not request.stream:
-            yield JSONResponse(reply.whole(await generator.whole(request, orders)))
-            return
-        async with aclosing(generator.run(request, orders, Affinity())) as deltas:
-            async for delta in deltas:
-                yield b"".join(map(event, reply.chunks(delta)))
+    @routes.post("/completions")
+    async def completions(body: CompletionRequest) -> Response:
+        return respond(body)
 
-    async def completions(request: CompletionRequest) -> Response:
-        return AnswerResponse(answers, answer(request, CompletionReply))
+    @routes.post("/chat/completions")
+    async def chat_completions(body: ChatRequest) -> Response:
+        return respond(body)
 
-    async def chat_completions(request: ChatRequest) -> Response:
-        return AnswerResponse(answers, answer(request, ChatReply))
+    async def models(request: Request) -> Json:
+        return {"object": "list", "data": [{"id": name} | card for name in dict.fromkeys(names)]}
 
-    for path, endpoint in (("/completions", completions), ("/chat/completions", chat_completions)):
-        routes.add_api_route(path, endpoint, methods=["POST"], route_class_override=BodyRoute)
+    routes.include_router(_model_routes(models))
+    return routes
 
-    @routes.get("/models")
-    async def models() -> Json:
-        return {"object": "list", "data": list(cards.values())}
+
+def vllm_routes(dispatcher: Dispatcher, answers: OpenAnswers) -> APIRouter:
+    """Build routes that pass each body on, for vLLM to check."""
+    routes, estimator = APIRouter(), RequestEstimator(dispatcher.fleet, dispatcher.settings)
+
+    @routes.post("/completions")
+    @routes.post("/chat/completions")
+    async def generate(request: Request) -> Response:
+        """The body is vLLM's."""
+        fields, headers = await json_object(request), safe_headers(request.headers, _VLLM_HEADERS)
+        if "request_id" not in fields:  # vLLM puts its prefix back, so its log has our id.
+            headers.setdefault("X-Request-Id", REQUEST_ID.get().partition("-")[2])
+        body = VllmRequest(request.scope["path"], fields, headers)
+        check_choices(len(body.prompts), body.number("n") or 1)
+
+        async def answer(emit: Emit) -> None:
+            backend = VllmBackend(await estimator.estimate(body), body, emit)
+            await dispatcher.dispatch(backend, GroupAffinity())
+
+        return AnswerResponse(answers, answer)
+
+    async def models(request: Request) -> Json:
+        return await estimator.models(safe_headers(request.headers, _VLLM_HEADERS))
+
+    routes.include_router(_model_routes(models))
+    return routes
+
+
+def _model_routes(models: Callable[[Request], Awaitable[Json]]) -> APIRouter:
+    routes = APIRouter()
+    routes.add_api_route("/models", models)
 
     @routes.get("/models/{name:path}")
-    async def one_model(name: str) -> Json:
-        check_model(name)
+    async def one_model(name: str, request: Request) -> Json:
+        cards: dict[str, Json] = {card["id"]: card for card in (await models(request))["data"]}
+        _check_model(name, cards)
         return cards[name]
 
     return routes
+
+
+def _check_model(name: str, served: Collection[str]) -> None:
+    if name not in served:
+        names = " or ".join(map(repr, served))
+        message = f"the model {name[:MAX_QUOTED]!r} is not served here; ask for {names}"
+        raise ApiError(404, message, "model_not_found", "model")

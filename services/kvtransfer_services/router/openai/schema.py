@@ -36,7 +36,9 @@ Biases = dict[
 Stops = Annotated[Many[Annotated[str, Field(min_length=1)]], Field(max_length=64)]
 
 
-class Body(BaseModel):
+class StrictModel(BaseModel):
+    """A JSON object that refuses unknown fields, unless their value asks for nothing."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
 
     NEUTRAL: ClassVar[Mapping[str, Sequence[object]]] = {}
@@ -52,14 +54,16 @@ class Body(BaseModel):
         return {k: v for k, v in body.items() if v is not None and v not in cls.NEUTRAL.get(k, ())}
 
 
-class StreamOptions(Body):
+class StreamOptions(StrictModel):
+    """When a stream reports its usage."""
+
     NEUTRAL: ClassVar[Mapping[str, Sequence[object]]] = {"include_obfuscation": [False]}
 
     include_usage: bool = False
     continuous_usage_stats: bool = False
 
 
-class GenerationRequest(Body):
+class GenerationRequest(StrictModel):
     """What completions and chats have in common."""
 
     NEUTRAL: ClassVar[Mapping[str, Sequence[object]]] = {
@@ -102,7 +106,7 @@ class GenerationRequest(Body):
     @property
     @abstractmethod
     def prompts(self) -> Sequence[object]:
-        """As they were given."""
+        """The prompts as they were given."""
 
     @property
     @abstractmethod
@@ -111,11 +115,11 @@ class GenerationRequest(Body):
 
     @abstractmethod
     def tokenize(self, tokenizer: Tokenizer, most: int) -> Iterator[list[int]]:
-        """The tokens of each prompt. One with far more than `most` raises TooLong."""
+        """Yield each prompt's tokens. One with far more than `most` raises TooLongError."""
 
     @property
     @abstractmethod
-    def scores(self) -> int | None:
+    def num_logprobs(self) -> int | None:
         """How many alternatives the answer's logprobs list, if it has any."""
 
     @property
@@ -123,9 +127,9 @@ class GenerationRequest(Body):
         return False
 
     @property
-    def prompt_scores(self) -> int | None:
-        """The same for the prompt, which two fields can ask to have scored."""
-        asked = (self.prompt_logprobs, self.scores if self.echoes else None)
+    def num_prompt_logprobs(self) -> int | None:
+        """How many alternatives the prompt's logprobs list. Two fields can ask for them."""
+        asked = (self.prompt_logprobs, self.num_logprobs if self.echoes else None)
         return max((count for count in asked if count is not None), default=None)
 
     @property
@@ -133,7 +137,7 @@ class GenerationRequest(Body):
         return self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
 
     def sampling(self, room: int, seed: int) -> Sampling | None:
-        """`room` is how many tokens fit after the prompt. None asks for no token."""
+        """Return the sampling for a prompt with `room` tokens after it, or None to only score."""
         if self.token_limit == 0:
             return None
         default = max(self.DEFAULT_MAX_TOKENS or room, self.min_tokens)
@@ -150,11 +154,13 @@ class GenerationRequest(Body):
             frequency_penalty=self.frequency_penalty,
             repetition_penalty=self.repetition_penalty,
             logit_bias={int(token): bias for token, bias in self.logit_bias.items()},
-            logprobs=self.scores,
+            logprobs=self.num_logprobs,
         )
 
 
 class CompletionRequest(GenerationRequest):
+    """The body of /v1/completions."""
+
     NEUTRAL = {**GenerationRequest.NEUTRAL, "add_special_tokens": [True], "suffix": [""]}
     PROMPT_FIELD = "prompt"
     DEFAULT_MAX_TOKENS = 16
@@ -187,7 +193,7 @@ class CompletionRequest(GenerationRequest):
             yield tokenizer.encode(each, most) if isinstance(each, str) else each
 
     @property
-    def scores(self) -> int | None:
+    def num_logprobs(self) -> int | None:
         return self.logprobs
 
     @property
@@ -195,7 +201,9 @@ class CompletionRequest(GenerationRequest):
         return self.echo
 
 
-class TextPart(Body):
+class TextPart(StrictModel):
+    """A piece of a message's content."""
+
     type: Literal["text"]
     text: Text
 
@@ -204,7 +212,9 @@ def _as_parts(content: object) -> object:
     return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
-class Message(Body):
+class ChatMessage(StrictModel):
+    """One turn of a chat."""
+
     NEUTRAL: ClassVar[Mapping[str, Sequence[object]]] = {"annotations": [[]], "tool_calls": [[]]}
 
     role: Literal["system", "developer", "user", "assistant"]
@@ -218,6 +228,8 @@ class Message(Body):
 
 
 class ChatRequest(GenerationRequest):
+    """The body of /v1/chat/completions."""
+
     NEUTRAL = {
         **GenerationRequest.NEUTRAL,
         "add_generation_prompt": [True],
@@ -236,7 +248,7 @@ class ChatRequest(GenerationRequest):
     PROMPT_FIELD = "messages"
     DEFAULT_MAX_TOKENS = None
 
-    messages: Annotated[Many[Message], Field(min_length=1)]
+    messages: Annotated[Many[ChatMessage], Field(min_length=1)]
     logprobs: bool = False
     top_logprobs: Alternatives = 0
     prompt_cache_key: Text | None = None
@@ -260,7 +272,7 @@ class ChatRequest(GenerationRequest):
         return sum(32 + sum(len(part.text) for part in each.content) for each in self.messages)
 
     @property
-    def scores(self) -> int | None:
+    def num_logprobs(self) -> int | None:
         return self.top_logprobs if self.logprobs else None
 
     def tokenize(self, tokenizer: Tokenizer, most: int) -> Iterator[list[int]]:

@@ -1,4 +1,4 @@
-"""Text and chats to token ids, and back."""
+"""Turns text and chats into token ids, and back."""
 
 import math
 import re
@@ -10,6 +10,7 @@ import jinja2
 
 # AutoTokenizer would import torch. This class reads the checkpoint's tokenizer.json as it is.
 from transformers import PreTrainedTokenizerFast
+from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from kvtransfer.errors import ConfigError
 from kvtransfer.model.checkpoint import Checkpoint
@@ -22,19 +23,16 @@ _TOKENS_PER_CUT = 64
 """Far more than cutting a text in two adds to its tokens."""
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
-# Byte-level BPE writes a visible Latin-1 byte as itself, and the others as U+0100 and upwards.
-_VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-_BYTE_OF = {chr(byte): byte for byte in _VISIBLE} | {
-    chr(0x100 + place): byte for place, byte in enumerate(sorted({*range(256)} - {*_VISIBLE}))
-}
+_BYTE_OF = {character: byte for byte, character in bytes_to_unicode().items()}
+"""The byte for which each character of a byte-level BPE vocabulary stands."""
 
 
-class TooLong(Exception):
-    pass
+class TooLongError(Exception):
+    """A prompt has more tokens than were allowed. The message says how many, if that is known."""
 
 
 class Tokenizer:
-    """Safe to share among threads."""
+    """A checkpoint's tokenizer and chat template. Safe to share among threads."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         folder = checkpoint.download(TOKENIZER_FILES)
@@ -56,12 +54,12 @@ class Tokenizer:
     def encode(
         self, text: str, most: float = math.inf, *, add_special_tokens: bool = True
     ) -> list[int]:
-        """Encoding takes 300 bytes a token, so a long text is first counted, piece by piece."""
+        """Encode a text. That takes 300 bytes a token, so a long one is first counted in pieces."""
         if len(text) > _PIECE and len(text.encode()) > max(most, _LONG_BYTES):
             for start in range(0, len(text), _PIECE):
                 most -= len(self.encode(text[start : start + _PIECE])) - _TOKENS_PER_CUT
                 if most < 0:
-                    raise TooLong
+                    raise TooLongError
         # Unlike `encode`, the batch form releases the GIL, so a long prompt stalls no stream.
         [encoding] = self._codec.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         return list(encoding.ids)
@@ -81,7 +79,7 @@ class Tokenizer:
         return self.encode(str(text), most, add_special_tokens=False)
 
     def offsets(self, text: str) -> list[int]:
-        """The character at which each of the text's tokens begins."""
+        """Find the character at which each of the text's tokens begins."""
         starts = (start for start, _ in self._codec.encode(text).offsets)
         return list(accumulate(starts, max))  # A token that was added at the end claims 0.
 
@@ -89,7 +87,7 @@ class Tokenizer:
         return str(self._codec.decode(tokens, skip_special_tokens=not special))
 
     def _spell(self, token: int) -> bytes:
-        """A token's bytes, which need not be whole characters."""
+        """Return a token's bytes, which need not be whole characters."""
         alone = self.decode([token], special=True)
         if "\N{REPLACEMENT CHARACTER}" not in alone:
             # Behind another, since some tokenizers drop the space before a text's first word.

@@ -1,82 +1,103 @@
-"""Where requests wait while every decode worker is full: in order, in bounded number and time."""
+"""The queue in which requests wait for a decode worker: in order, in bounded number and time."""
 
 import asyncio
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 
 from kvtransfer.errors import OverloadedError, PeerUnavailableError
 from kvtransfer_services.router.fleet.fleet import Fleet
-from kvtransfer_services.router.fleet.groups import Affinity
-from kvtransfer_services.router.fleet.worker import Worker
-from kvtransfer_services.router.settings import RouterSettings
+from kvtransfer_services.router.fleet.worker import RemoteWorker
 
 
+@dataclass(eq=False)
+class GroupAffinity:
+    """Keeps all choices of one request in one model group. Until its first token, it may move."""
+
+    model: str | None = None
+    begun: bool = False
+    no_decode_since: float | None = None
+    """When the request began to wait for its group to have a decode worker."""
+    _calls: int = 0
+
+    def among(self, workers: list[RemoteWorker]) -> list[RemoteWorker]:
+        return [each for each in workers if each.model == self.model] if self.model else workers
+
+    @contextmanager
+    def calling(self, worker: RemoteWorker) -> Iterator[None]:
+        """Bind the request to the worker's group for the call, and for good once it has begun."""
+        self.model, self.no_decode_since, self._calls = worker.model, None, self._calls + 1
+        try:
+            yield
+        finally:
+            self._calls -= 1
+            if not (self._calls or self.begun):
+                self.model = None
+
+
+@dataclass
 class Admission:
-    def __init__(self, fleet: Fleet, settings: RouterSettings) -> None:
-        self._fleet, self._settings = fleet, settings
-        self._line = asyncio.Lock()  # It wakes its waiters in order.
-        self._in_line = 0
-        self.waiting = 0
-        """Those in line, and those that wait beside it: retries, and requests bound to a group."""
+    """Holds a request back while every decode worker that could serve it is full."""
+
+    fleet: Fleet
+    max_queued: int
+    queue_timeout: float
+    peer_timeout: float
+    waiting: int = 0
+    """Those in line, and those that wait beside it: retries, and requests bound to a group."""
+    _in_line: int = 0
+    _line: asyncio.Lock = field(default_factory=asyncio.Lock)  # It wakes its waiters in order.
 
     async def enter(
-        self, tokens: int, affinity: Affinity, *, is_new: bool, is_retry: bool
-    ) -> list[Worker]:
-        """The decode workers with a seat for so many tokens. Claim one before the next await.
+        self, tokens: int, affinity: GroupAffinity, *, is_new: bool, is_retry: bool
+    ) -> list[RemoteWorker]:
+        """Wait for decode workers with room for so many tokens. Reserve one before the next await.
 
         Only a new request is turned away from a full queue, and a retry does not queue again.
         """
         if (is_retry or not self._in_line) and (vacant := self._vacant(tokens, affinity)):
             return vacant
-        if is_new and self.waiting >= self._settings.max_queued:
+        if is_new and self.waiting >= self.max_queued:
             raise OverloadedError(f"every decode worker is full, and {self.waiting} requests wait")
         self.waiting += 1
         try:
-            async with asyncio.timeout(self._settings.queue_timeout):
+            async with asyncio.timeout(self.queue_timeout):
                 if not is_retry:
                     await self._stand_in_line(tokens, affinity)
                 while not (vacant := self._vacant(tokens, affinity)):
-                    await self._change(tokens, affinity)
+                    await self._wait_for_change(tokens, affinity)
                 return vacant
         except TimeoutError:
             raise OverloadedError("no decode worker had room within --queue-timeout") from None
         finally:
             self.waiting -= 1
 
-    async def _stand_in_line(self, tokens: int, affinity: Affinity) -> None:
-        """Until any group has a seat. A request that is bound to another then steps aside."""
+    async def _stand_in_line(self, tokens: int, affinity: GroupAffinity) -> None:
+        """Wait until any group has room. A request that is bound to another then steps aside."""
         self._in_line += 1
         try:
             async with self._line:
-                while not self._vacant(tokens, Affinity()):
-                    await self._change(tokens, affinity)
+                while not self._vacant(tokens, GroupAffinity()):
+                    await self._wait_for_change(tokens, affinity)
         finally:
             self._in_line -= 1
 
-    def _ready(self, affinity: Affinity) -> list[Worker]:
-        return affinity.among(self._fleet.ready["decode"])
+    def _vacant(self, tokens: int, affinity: GroupAffinity) -> list[RemoteWorker]:
+        return [w for w in affinity.among(self.fleet.ready["decode"]) if w.has_room(tokens)]
 
-    def _vacant(self, tokens: int, affinity: Affinity) -> list[Worker]:
-        return [worker for worker in self._ready(affinity) if worker.takes(tokens)]
-
-    def _check_fits(self, tokens: int, affinity: Affinity) -> None:
-        """The workers that it fitted may have gone, and it must not keep the line from the rest."""
-        limits = [w.info.max_model_len for w in self._ready(affinity) if w.info]
-        if tokens > max(limits, default=tokens):
+    async def _wait_for_change(self, tokens: int, affinity: GroupAffinity) -> None:
+        """Wait for news of the fleet. Give up after `peer_timeout` without any decode worker."""
+        ready, now, timeout = affinity.among(self.fleet.ready["decode"]), time.monotonic(), None
+        # The workers that it fitted may have gone, and it must not block the line.
+        if tokens > max((w.info.max_model_len for w in ready if w.info), default=tokens):
             raise PeerUnavailableError(f"no decode worker that takes {tokens} tokens is left")
-
-    async def _change(self, tokens: int, affinity: Affinity) -> None:
-        """A fleet or a group without decode workers is given up as a silent peer is."""
-        self._check_fits(tokens, affinity)
-        fleet, now, patience = self._fleet, time.monotonic(), None
-        since = affinity.deserted_at or fleet.deserted_at or now
-        affinity.deserted_at = None if self._ready(affinity) else since
-        if affinity.deserted_at is not None:
-            patience = since + self._settings.peer_timeout - now
-            if patience <= 0:
-                which = f" of model {affinity.model}" if affinity.model else ""
-                raise PeerUnavailableError(f"no decode worker{which} is ready")
-        fleet.changed.clear()
+        since = affinity.no_decode_since or self.fleet.no_decode_since or now
+        affinity.no_decode_since = None if ready else since
+        if not ready and (timeout := since + self.peer_timeout - now) <= 0:
+            which = f" of model {affinity.model}" if affinity.model else ""
+            raise PeerUnavailableError(f"no decode worker{which} is ready")
+        self.fleet.changed.clear()
         with suppress(TimeoutError):
-            async with asyncio.timeout(patience):
-                await fleet.changed.wait()
+            async with asyncio.timeout(timeout):
+                await self.fleet.changed.wait()

@@ -1,20 +1,23 @@
-"""Which worker takes a request. Pure, so that `bench trace` runs the very code that serves.
+"""Chooses the worker that takes a request. Pure, so that `bench trace` runs the code that serves.
 
 A policy gives each candidate a cost, and the cheapest wins. Of equals, the one that has rested
 longest wins, so ties rotate.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Generic, NamedTuple, TypeVar
 
 from kvtransfer.errors import ConfigError
+from kvtransfer_services.router.fleet.index import Chain, KeySpace
+from kvtransfer_services.router.fleet.worker import WorkerState
 
 MISS_WEIGHT = 4
-"""A token that must be computed again also delays everyone behind it, so it counts for several."""
+"""The cost of a token that must be computed again, which also delays everyone behind it."""
 LOAD_WEIGHT = 1 / 4
-"""A token that must be loaded from the store is far cheaper than that, but not free."""
+"""The cost of a token that must be loaded from the store: far less, but not nothing."""
 REQUEST_TOKENS = 256
-"""What a request weighs however short it is."""
+"""The cost of a request in progress, however short it is."""
 REST_CREDIT = 1 / 8
 """The share of a prompt that a worker is let off for each round in which it was passed over.
 
@@ -22,15 +25,20 @@ Without it, the first worker to cache a common system prompt would get all of a 
 the other caches stayed empty.
 """
 EXCESS_WEIGHT = 8
-"""What it costs, in prompts, to have computed more than the others. A worker that is idle just now
+"""The cost, in prompts, of having computed more than the others. A worker that is idle just now
 is no bargain if it does the most in the long run, since its cache also turns over fastest."""
 MOST_EXCESS = 1 / 4
-"""Beyond this it is taken to be the faster machine."""
+"""The most excess that counts. A worker with more is taken to be the faster machine."""
+_HALF_LIFE = 1 << 22
+"""The tokens of each worker's work after which the past counts half."""
+_NOISE = 1 << 12
+"""A lead of this many tokens is chance, and must not keep ties from rotating."""
 
 
 class Candidate(NamedTuple):
+    """What a policy knows of one worker, for one prompt."""
+
     requests: int
-    """In progress there."""
     backlog: int
     """Tokens that a prefill worker has yet to compute, or that a decode worker attends to."""
     cached: int
@@ -48,7 +56,7 @@ Policy = Callable[[Candidate, int], float]
 
 
 def cache_aware(candidate: Candidate, tokens: int) -> float:
-    """Time is counted in tokens. A slow worker needs no speed of its own: its backlog lasts."""
+    """Weigh the queue against the cache, in tokens. A slow worker's backlog simply lasts longer."""
     requests, backlog, cached, rested, excess, stored = candidate
     queue = backlog + REQUEST_TOKENS * requests
     fairness = EXCESS_WEIGHT * min(excess, MOST_EXCESS) - REST_CREDIT * rested
@@ -73,13 +81,65 @@ POLICIES: Mapping[str, Policy] = {
 
 
 def policy_named(name: str) -> Policy:
-    """Underscores do for hyphens, as other routers spell these names that way."""
+    """Look up a policy. Underscores do for hyphens, as other routers spell the names that way."""
     if (policy := POLICIES.get(name.replace("_", "-"))) is None:
         raise ConfigError(f"--policy is {name}; choose {', '.join(POLICIES)}")
     return policy
 
 
 def choose(policy: Policy, candidates: Sequence[Candidate], tokens: int) -> int:
-    """The position of the winner."""
+    """Return the position of the cheapest candidate."""
     costs = [(policy(candidate, tokens), -candidate.rested) for candidate in candidates]
     return costs.index(min(costs))
+
+
+_State = TypeVar("_State", bound=WorkerState)
+
+
+class Pick(NamedTuple, Generic[_State]):
+    """The chosen worker, and what is cached of the prompt."""
+
+    worker: _State
+    cached: int
+    """How many of the prompt's tokens it is thought to hold, or to be able to load."""
+    holder: _State
+    """The worker that holds the most, which load may have ruled out."""
+    held: int
+
+
+@dataclass
+class Balancer:
+    """Chooses among the workers of one role."""
+
+    policy: Policy
+    choices: int = 0
+
+    def pick(
+        self,
+        workers: Sequence[_State],
+        chains: Mapping[KeySpace, Chain],
+        tokens: int,
+        stored: Mapping[KeySpace, int] = {},
+    ) -> Pick[_State]:
+        self.choices += 1
+        mean = sum(worker.computed for worker in workers) / len(workers)
+        matches = [worker.index.match(chains[worker.space]) for worker in workers]
+        candidates = [
+            Candidate(
+                worker.requests,
+                worker.backlog,
+                cached,
+                (self.choices - worker.chosen_at) / len(workers),
+                max(worker.computed - mean - _NOISE, 0) / (mean + _NOISE),
+                stored.get(worker.space, 0) if worker.uses_store else 0,
+            )
+            for worker, cached in zip(workers, matches, strict=True)
+        ]
+        winner = choose(self.policy, candidates, tokens)
+        workers[winner].chosen_at = self.choices
+        if mean > _HALF_LIFE:
+            for worker in workers:
+                worker.computed /= 2
+        holder = matches.index(max(matches))
+        cached = max(matches[winner], candidates[winner].stored)
+        return Pick(workers[winner], cached, workers[holder], matches[holder])

@@ -1,27 +1,33 @@
-"""What is asked of the workers for one prompt, and how much of it they have delivered. Pure."""
+"""What the workers are asked to do for one prompt."""
 
-from collections.abc import Iterator
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Self
 
-from kvtransfer.client import Sampling, Step
+from kvtransfer.client import Sampling
 from kvtransfer.keys import Prompt
 from kvtransfer_services.router.fleet.index import Chains
 
 
 @dataclass(frozen=True)
-class Order:
+class WorkerRequest:
+    """One prompt and its `n` samples. Its length is that of its context."""
+
     id: str
     prompt: Prompt
     sampling: Sampling | None
-    """With its seed and max_tokens, so that any worker gives the same tokens. None only scores."""
+    """Has a seed and max_tokens, so that any worker gives the same tokens. None only scores."""
     n: int = 1
     prompt_logprobs: int | None = None
     generated: tuple[int, ...] = ()
 
+    def __len__(self) -> int:
+        return len(self.prompt) + len(self.generated)
+
     @cached_property
     def context(self) -> Prompt:
-        """The tokens whose KV is needed."""
+        """The tokens whose KV is needed: the prompt, and what another worker has generated."""
         if not self.generated:
             return self.prompt
         return replace(self.prompt, tokens=(*self.prompt.tokens, *self.generated))
@@ -31,37 +37,24 @@ class Order:
         return Chains(self.context)
 
     @property
-    def longest(self) -> int:
-        """How many tokens it may come to."""
+    def max_length(self) -> int:
         return len(self.prompt) + ((self.sampling and self.sampling.max_tokens) or 0)
 
+    @property
+    def is_scored(self) -> bool:
+        return self.prompt_logprobs is not None
 
-class Progress:
-    """Tokens are all the state that a sample has, so this is enough to move it anywhere."""
+    def uncached(self, cached: int) -> int:
+        """Count the tokens left to compute. Scores need logits, which no cache holds."""
+        return len(self) - (0 if self.is_scored else cached)
 
-    def __init__(self, order: Order) -> None:
-        first = order.sampling.sample if order.sampling else 0
-        self._order = order
-        self.unfinished = {first + each: list(order.generated) for each in range(order.n)}
-        self.advanced = False
-
-    def add(self, step: Step) -> None:
-        self.unfinished[step.sample] += step.tokens
-        self.advanced = True
-
-    def finish(self, sample: int) -> list[int]:
-        """The tokens after the order's context whose KV was computed: all but the last."""
-        return self.unfinished.pop(sample)[len(self._order.generated) : -1]
-
-    def remainder(self) -> Iterator[Order]:
-        """An order for each unfinished sample, since they no longer share all their tokens."""
-        order = self._order
-        for sample, tokens in self.unfinished.items():
-            yield replace(
-                order,
-                id=f"{order.id}-{sample}" if order.n > 1 else order.id,
-                sampling=order.sampling and replace(order.sampling, sample=sample),
-                n=1,
-                prompt_logprobs=None if tokens else order.prompt_logprobs,
-                generated=tuple(tokens),
-            )
+    def resumed(self, sample: int, tokens: Sequence[int]) -> Self:
+        """Return the request that carries one sample on from the tokens that it has."""
+        return replace(
+            self,
+            id=f"{self.id}-{sample}" if self.n > 1 else self.id,
+            sampling=self.sampling and replace(self.sampling, sample=sample),
+            n=1,
+            prompt_logprobs=None if tokens else self.prompt_logprobs,
+            generated=tuple(tokens),
+        )

@@ -1,4 +1,4 @@
-"""What the store holds of a prompt, for the cost of routing it."""
+"""Asks the store how much of a prompt it holds, for the cost of routing it."""
 
 import asyncio
 import logging
@@ -10,75 +10,74 @@ from kvtransfer.errors import KVTransferError
 from kvtransfer.keys import Prompt
 from kvtransfer.layout.canonical import ENTRY_TOKENS, EntryFormat
 from kvtransfer.rpc.channel import dial_async
-from kvtransfer.rpc.trust import Address
+from kvtransfer.rpc.trust import Address, Trust
 from kvtransfer_services.router.fleet.index import KeySpace
-from kvtransfer_services.router.fleet.worker import Worker
-from kvtransfer_services.router.settings import RouterSettings
+from kvtransfer_services.router.fleet.worker import RemoteWorker
 
 log = logging.getLogger(__name__)
 
-PATIENCE = 0.25
-"""It is only a hint, so a request waits no longer for it."""
-REST_SECONDS = 2.0
+LOOKUP_TIMEOUT = 0.25
+"""The seconds that a request waits for the store, whose answer is only a hint."""
+RETRY_SECONDS = 2.0
 
 
 class StoredPrefixes:
-    """Requests are served without the store, so a router waits for it only in the background."""
+    """Looks prompts up in the store. While that is down, requests are routed without it."""
 
-    def __init__(self, settings: RouterSettings) -> None:
-        self._settings, self._resting_until = settings, 0.0
+    def __init__(self, address: str, trust: Trust) -> None:
+        self._address, self._trust, self._retry_at = address, trust, 0.0
         self._clients: dict[KeySpace, AsyncStoreClient] = {}
         self._closing: set[asyncio.Task[None]] = set()
-        self._trouble: str | None = None
+        self._last_error: str | None = None
 
     async def __aenter__(self) -> Self:
-        self._greeting = asyncio.create_task(self._greet())
+        self._logging = asyncio.create_task(self._log_when_up())
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        self._greeting.cancel()
+        self._logging.cancel()
         await asyncio.gather(*self._closing, *(each.close() for each in self._clients.values()))
 
-    async def _greet(self) -> None:
-        address = Address.parse(self._settings.store or "")
-        log.info("waiting for the store at %s", address)
-        async with dial_async(address, self._settings.trust) as channel:
+    async def _log_when_up(self) -> None:
+        log.info("waiting for the store at %s", address := Address.parse(self._address))
+        async with dial_async(address, self._trust) as channel:
             await channel.channel_ready()
         log.info("the store at %s is up", address)
 
-    async def lookup(self, prompt: Prompt, workers: list[Worker]) -> dict[KeySpace, int]:
-        """The tokens that workers of each kind could load. A failure leaves them out."""
-        if len(prompt) < ENTRY_TOKENS or time.monotonic() < self._resting_until:
+    async def lookup(self, prompt: Prompt, workers: list[RemoteWorker]) -> dict[KeySpace, int]:
+        """Count the tokens that workers of each key space could load. A failure gives none."""
+        if len(prompt) < ENTRY_TOKENS or time.monotonic() < self._retry_at:
             return {}
         self._drop_unused(workers)
         clients = {worker.space: self._client(worker) for worker in workers if worker.uses_store}
         try:
-            lookups = (client.lookup(prompt, timeout=PATIENCE) for client in clients.values())
+            lookups = (client.lookup(prompt, timeout=LOOKUP_TIMEOUT) for client in clients.values())
             found = dict(zip(clients, await asyncio.gather(*lookups), strict=True))
         except KVTransferError as error:
-            if error.reason != self._trouble:
+            if error.reason != self._last_error:
                 log.warning("routing without the store until it answers: %s", error)
-            self._trouble = error.reason
-            self._resting_until = time.monotonic() + REST_SECONDS
+            self._last_error = error.reason
+            self._retry_at = time.monotonic() + RETRY_SECONDS
             return {}
-        self._trouble = None
+        self._last_error = None
         return found
 
-    def _drop_unused(self, workers: list[Worker]) -> None:
-        """A fleet that is being trained has a new model every few minutes."""
+    def _drop_unused(self, workers: list[RemoteWorker]) -> None:
+        """Close the clients of past models. A fleet in training has a new one every few minutes."""
         for space in self._clients.keys() - {worker.space for worker in workers}:
             self._closing.add(task := asyncio.create_task(_close_later(self._clients.pop(space))))
             task.add_done_callback(self._closing.discard)
 
-    def _client(self, worker: Worker) -> AsyncStoreClient:
-        assert self._settings.store and worker.info
+    def _client(self, worker: RemoteWorker) -> AsyncStoreClient:
+        assert worker.info
         if worker.space not in self._clients:
-            address, trust = self._settings.store, self._settings.trust
             layout = EntryFormat.of(*worker.info.layouts).layout
-            self._clients[worker.space] = AsyncStoreClient(address, layout, trust=trust)
+            self._clients[worker.space] = AsyncStoreClient(self._address, layout, trust=self._trust)
         return self._clients[worker.space]
 
 
 async def _close_later(client: AsyncStoreClient) -> None:
-    await asyncio.sleep(4 * PATIENCE)  # Closing would cancel the requests that still wait for it.
+    await asyncio.sleep(
+        4 * LOOKUP_TIMEOUT
+    )  # Closing would cancel the requests that still wait for it.
     await client.close()

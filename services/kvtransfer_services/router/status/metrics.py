@@ -1,26 +1,31 @@
-"""A router's Prometheus metrics."""
+"""A router's Prometheus metrics, and the middleware that gives each request its record."""
 
-from collections import Counter as Tally
+import logging
+import secrets
+from collections import Counter, deque
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from time import monotonic
 
-from prometheus_client import (
-    CollectorRegistry,
-    Counter,
-    Histogram,
-    ProcessCollector,
-    disable_created_metrics,
-    generate_latest,
-)
+import prometheus_client as prometheus
 from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from kvtransfer.client import Handoff
 from kvtransfer.errors import PeerUnavailableError
+from kvtransfer.rpc.tracing import REQUEST_ID
 from kvtransfer_services.daemon.metrics import gauge
 from kvtransfer_services.router.fleet.fleet import ROLES, Fleet
 from kvtransfer_services.router.scheduling.admission import Admission
-from kvtransfer_services.router.status.record import PHASES, Record
+from kvtransfer_services.router.status.record import PHASES, RECORD, RequestRecord
 
+log = logging.getLogger(__name__)
+
+RECENT_REQUESTS = 100
+CLIENT_LEFT = 499
+"""nginx's status for a client that left before its answer."""
+_ID_PREFIXES = {"/v1/completions": "cmpl", "/v1/chat/completions": "chatcmpl"}
 _SECONDS = [round(step * 10**power, 4) for power in range(-3, 3) for step in (1, 2, 3, 5, 7.5)]
 _LOADS = (
     ("requests", "In progress on the ready workers, from any router.", "requests"),
@@ -28,17 +33,20 @@ _LOADS = (
 )
 
 
-class Metrics(Collector):
+class RouterMetrics(Collector):
+    """Counts and times requests, and keeps the records of the latest."""
+
     def __init__(self, fleet: Fleet, admission: Admission) -> None:
         self._fleet, self._admission = fleet, admission
-        disable_created_metrics()  # type: ignore[no-untyped-call]
-        self._registry = registry = CollectorRegistry()
+        self.recent = deque[RequestRecord](maxlen=RECENT_REQUESTS)
+        prometheus.disable_created_metrics()  # type: ignore[no-untyped-call]
+        self.registry = registry = prometheus.CollectorRegistry()
 
-        def counter(name: str, meaning: str, *labels: str) -> Counter:
-            return Counter(name, meaning, labels, "kvtransfer", registry=registry)
+        def counter(name: str, meaning: str, *labels: str) -> prometheus.Counter:
+            return prometheus.Counter(name, meaning, labels, "kvtransfer", registry=registry)
 
-        def seconds(name: str, meaning: str, labels: Sequence[str] = ()) -> Histogram:
-            return Histogram(
+        def seconds(name: str, meaning: str, labels: Sequence[str] = ()) -> prometheus.Histogram:
+            return prometheus.Histogram(
                 name, meaning, labels, "kvtransfer", "", "seconds", registry, buckets=_SECONDS
             )
 
@@ -58,28 +66,32 @@ class Metrics(Collector):
         for status in (200, 429, 500, 503):
             self.responses.labels(status)
         self._by_phase = {phase: self._phases.labels(phase) for phase in PHASES}
-        ProcessCollector(registry=registry)
+        prometheus.ProcessCollector(registry=registry)
         registry.register(self)
 
-    def arrived(
-        self, record: Record, handoff: Handoff, kv_seconds: float, first_token_seconds: float = 0
+    def on_handoff(
+        self,
+        record: RequestRecord,
+        handoff: Handoff,
+        kv_seconds: float,
+        first_token_seconds: float = 0,
     ) -> None:
         self._handoffs.labels(handoff.route).inc()
         if handoff.transport:
             self._bytes.labels(handoff.transport).inc(handoff.bytes)
             self._moving.labels(handoff.transport).inc(handoff.seconds)
         if record.id and record.handoff is None:
-            record.arrive(handoff, kv_seconds, first_token_seconds)
+            record.on_handoff(handoff, kv_seconds, first_token_seconds)
             self._first_token.observe(sum((phases := record.phases).values()))
             for phase, spent in phases.items():
                 self._by_phase[phase].observe(spent)
 
-    def token(self, record: Record, sample: int) -> None:
-        if (gap := record.token(sample)) is not None:
+    def on_token(self, record: RequestRecord, sample: int) -> None:
+        if (gap := record.on_token(sample)) is not None:
             self._inter_token.observe(gap)
 
     def collect(self) -> Iterator[Metric]:
-        states = Tally[tuple[str, ...]]({(role, "ready"): 0 for role in self._fleet.roles})
+        states = Counter[tuple[str, ...]]({(role, "ready"): 0 for role in self._fleet.roles})
         states.update((worker.role, worker.state) for worker in self._fleet.workers)
         yield gauge("workers", "Workers.", states, "role", "state")
         sizes: dict[tuple[str, ...], float] = {
@@ -87,14 +99,41 @@ class Metrics(Collector):
             for group in self._fleet.groups
             for role in ROLES
         }
-        yield gauge(
-            "group_workers", "Workers that are fit, by model.", sizes, "fingerprint", "role"
-        )
+        meaning = "Workers that are fit, by model."
+        yield gauge("group_workers", meaning, sizes, "fingerprint", "role")
         yield gauge("queued_prompts", "Prompts that wait for decode.", self._admission.waiting)
         for name, meaning, field in _LOADS:
             ready = self._fleet.ready.items()
             load = {role: sum(getattr(each, field) for each in workers) for role, workers in ready}
             yield gauge(f"load_{name}", meaning, load, "role")
 
-    def text(self) -> bytes:
-        return generate_latest(self._registry)
+
+@dataclass(frozen=True)
+class RecordMiddleware:
+    """Gives each request to generate its id and its record, and counts how it ends."""
+
+    app: ASGIApp
+    metrics: RouterMetrics
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope.get("method") != "POST" or (prefix := _ID_PREFIXES.get(scope["path"])) is None:
+            return await self.app(scope, receive, send)
+        record, status = RequestRecord(f"{prefix}-{secrets.token_hex(16)}"), 0
+
+        async def send_and_note(message: Message) -> None:
+            nonlocal status
+            status = message.get("status", status)
+            if "body" in message and not message.get("more_body"):
+                record.status = status
+            await send(message)
+
+        named, recorded = REQUEST_ID.set(record.id), RECORD.set(record)
+        try:
+            await self.app(scope, receive, send_and_note)
+        finally:
+            record.ended, record.status = monotonic(), record.status or CLIENT_LEFT
+            self.metrics.responses.labels(record.status).inc()
+            if log.isEnabledFor(logging.DEBUG):
+                log.debug("ended: %s", record.to_json())
+            REQUEST_ID.reset(named)
+            RECORD.reset(recorded)

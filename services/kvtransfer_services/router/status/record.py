@@ -1,5 +1,6 @@
-"""When what happened to a request, for the metrics and the status page. It holds no text."""
+"""The timeline of a request, for the metrics and the status page. It holds no text."""
 
+from collections.abc import Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from itertools import pairwise
@@ -12,8 +13,8 @@ PHASES = ("queue", "prefill", "handoff", "decode")
 
 
 @dataclass(eq=False)
-class Record:
-    """It follows the first prompt, and until that has a token, its latest attempt."""
+class RequestRecord:
+    """The times and workers of a request's first prompt: of its latest attempt, until a token."""
 
     id: str = ""
     status: int | None = None
@@ -23,7 +24,7 @@ class Record:
     handoff: Handoff | None = None
     failovers: int = 0
     began: float = field(default_factory=monotonic)
-    seated: float | None = None
+    admitted: float | None = None
     prefilled: float | None = None
     decode_called: float | None = None
     kv_arrived: float | None = None
@@ -31,26 +32,28 @@ class Record:
     ended: float | None = None
     _last_tokens: dict[int, float] = field(default_factory=dict)
 
-    def seat(self, decode: str) -> None:
+    def on_decode_chosen(self, decode: str) -> None:
         self.decode = decode
         if self.first_token is None:
-            self.seated = monotonic()
+            self.admitted = monotonic()
             self.prefill = self.prefilled = self.decode_called = None
 
-    def call_prefill(self, prefill: str) -> None:
+    def on_prefill_called(self, prefill: str) -> None:
         if self.first_token is None:
             self.prefill = prefill
 
-    def end_prefill(self) -> None:
+    def on_prefill_done(self) -> None:
         if self.first_token is None:
             self.prefilled = monotonic()
 
-    def call_decode(self, *, alone: bool) -> None:
+    def on_decode_called(self, *, alone: bool) -> None:
         if self.first_token is None:
             self.decode_called, self.prefill = monotonic(), None if alone else self.prefill
 
-    def arrive(self, handoff: Handoff, kv_seconds: float, first_token_seconds: float = 0) -> None:
-        """The seconds are the decode worker's, from the start of its call."""
+    def on_handoff(
+        self, handoff: Handoff, kv_seconds: float, first_token_seconds: float = 0
+    ) -> None:
+        """Note that the KV has arrived. The decode worker counts the seconds from its call."""
         called, now = self.decode_called or self.began, monotonic()
         told = min(called + first_token_seconds, now) if first_token_seconds else now
         self.handoff, self.first_token = handoff, self.first_token or told
@@ -59,29 +62,29 @@ class Record:
             self.prefilled = self.kv_arrived = self.first_token
         else:
             # The end of a short prefill is not listened for.
-            unheard = max(self.kv_arrived - handoff.seconds, called)
-            self.prefilled = min(self.prefilled or unheard, self.kv_arrived)
+            estimate = max(self.kv_arrived - handoff.seconds, called)
+            self.prefilled = min(self.prefilled or estimate, self.kv_arrived)
 
-    def token(self, sample: int) -> float | None:
-        """The seconds since that sample's last."""
+    def on_token(self, sample: int) -> float | None:
+        """Note a token, and return the seconds since that sample's last."""
         now, last = monotonic(), self._last_tokens.get(sample)
         self._last_tokens[sample], self.first_token = now, self.first_token or now
         return last and now - last
 
     @property
     def phases(self) -> dict[str, float]:
-        """Once its KV has arrived. They add up to the time to the first token."""
-        times = (self.began, self.seated, self.prefilled, self.kv_arrived, self.first_token)
+        """The seconds that add up to the time to first token. They need the handoff."""
+        times = (self.began, self.admitted, self.prefilled, self.kv_arrived, self.first_token)
         known = [time for time in times if time is not None]
         return {name: b - a for name, (a, b) in zip(PHASES, pairwise(known), strict=True)}
 
-    def shown(self) -> dict[str, Any]:
-        """Each span is in seconds from the request's start. Prefill and transfer overlap."""
+    def to_json(self) -> dict[str, Any]:
+        """Describe it for /requests. Spans count seconds from its start, and may overlap."""
         now = monotonic()
         end, had_kv = self.ended or now, self.kv_arrived or self.first_token
         spans = {
-            "queue": (self.began, self.seated),
-            "prefill": (self.seated, self.prefilled or had_kv),
+            "queue": (self.began, self.admitted),
+            "prefill": (self.admitted, self.prefilled or had_kv),
             "transfer": (self.prefill and self.decode_called, had_kv),
             "decode": (had_kv, end),
         }
@@ -103,5 +106,18 @@ class Record:
         }
 
 
-RECORD = ContextVar[Record]("record")
-"""That of the request in hand."""
+RECORD = ContextVar[RequestRecord]("record")
+"""The record of the request in hand."""
+
+
+def total_handoff(handoffs: Sequence[Handoff]) -> Handoff:
+    """Add handoffs up to a response's `kv_transfer`. A recompute among them is never hidden."""
+    routes = {handoff.route for handoff in handoffs}
+    transports = {name for each in handoffs if each.transport for name in each.transport.split("+")}
+    return Handoff(
+        route=next((r for r in ("recomputed", "disaggregated") if r in routes), "local"),
+        transport="+".join(sorted(transports)) or None,
+        tokens=sum(handoff.tokens for handoff in handoffs),
+        bytes=sum(handoff.bytes for handoff in handoffs),
+        seconds=sum(handoff.seconds for handoff in handoffs),
+    )

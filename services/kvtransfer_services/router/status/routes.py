@@ -1,4 +1,4 @@
-"""The routes for operators and their probes."""
+"""The routes for operators: probes, metrics, the state of the fleet, and the status page."""
 
 import asyncio
 import base64
@@ -7,12 +7,12 @@ from importlib.resources import files
 
 from fastapi import APIRouter
 from fastapi.responses import HTMLResponse, JSONResponse, Response
-from prometheus_client import CONTENT_TYPE_LATEST
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
-from kvtransfer_services.router.choice import Chooser
-from kvtransfer_services.router.fleet.groups import Group
-from kvtransfer_services.router.fleet.worker import Worker
+from kvtransfer_services.router.fleet.fleet import Fleet, ModelGroup
+from kvtransfer_services.router.fleet.worker import RemoteWorker
 from kvtransfer_services.router.http.responses import Json
+from kvtransfer_services.router.status.metrics import RouterMetrics
 
 _POLICY = (
     "default-src 'none'; connect-src 'self'; img-src data:; base-uri 'none'; form-action 'none'; "
@@ -30,10 +30,12 @@ _COUNTERS = (
     "fallbacks",
     "store",
 )
+_UNKNOWN = ("requests", "fingerprint", "indexed_blocks", *_COUNTERS)
+"""The fields that are null for a name that does not resolve."""
 
 
-def routes(chooser: Chooser) -> APIRouter:
-    routes, fleet, (page, policy) = APIRouter(), chooser.fleet, _status_page()
+def status_routes(model: str, fleet: Fleet, metrics: RouterMetrics) -> APIRouter:
+    routes, (page, policy) = APIRouter(), _status_page()
 
     @routes.get("/health")
     async def health() -> Json:
@@ -47,7 +49,7 @@ def routes(chooser: Chooser) -> APIRouter:
 
     @routes.get("/metrics", response_class=Response)
     async def prometheus() -> Response:
-        return Response(chooser.metrics.text(), media_type=CONTENT_TYPE_LATEST)
+        return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     @routes.get("/cluster")
     async def cluster() -> Json:
@@ -55,15 +57,13 @@ def routes(chooser: Chooser) -> APIRouter:
         rows = list(map(_row, fleet.workers))  # With the groups, all as of one moment.
         for (role, name), reason in fleet.unresolved.items():
             named = {"address": str(name), "role": role, "state": "unreachable", "reason": reason}
-            rows.append(
-                named | dict.fromkeys(("requests", "fingerprint", "indexed_blocks", *_COUNTERS))
-            )
+            rows.append(named | dict.fromkeys(_UNKNOWN))
         groups = list(map(_group, fleet.groups))
-        return {"model": chooser.settings.names[0], "workers": rows, "groups": groups}
+        return {"model": model, "workers": rows, "groups": groups}
 
     @routes.get("/requests")
     async def requests() -> Json:
-        return {"requests": [record.shown() for record in chooser.recent]}
+        return {"requests": [record.to_json() for record in metrics.recent]}
 
     @routes.get("/", response_class=HTMLResponse)
     async def status() -> Response:
@@ -72,8 +72,8 @@ def routes(chooser: Chooser) -> APIRouter:
     return routes
 
 
-def _row(worker: Worker) -> Json:
-    info = None if worker.silence else worker.info
+def _row(worker: RemoteWorker) -> Json:
+    info = None if worker.watch_error else worker.info
     return {
         "address": worker.address,
         "role": worker.role,
@@ -86,7 +86,7 @@ def _row(worker: Worker) -> Json:
     }
 
 
-def _group(group: Group) -> Json:
+def _group(group: ModelGroup) -> Json:
     return {
         "fingerprint": group.fingerprint,
         "state": group.state,
@@ -97,7 +97,7 @@ def _group(group: Group) -> Json:
 
 
 def _status_page() -> tuple[str, str]:
-    """The page with its style and script inside it, and a policy that allows no others."""
+    """Build the page with its style and script inside, and a policy that allows no others."""
     folder = files(__package__) / "page"
     page, policy = (folder / "status.html").read_text("utf-8"), _POLICY
     for tag, name in (("style", "status.css"), ("script", "status.js")):

@@ -1,114 +1,116 @@
-"""One request's way through vLLM workers."""
+"""Sends a request's two legs to vLLM workers, one after the other, and relays the reply."""
 
 import asyncio
-from contextlib import ExitStack, aclosing
+import json
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from contextlib import AsyncExitStack, suppress
+from dataclasses import dataclass
 
-from kvtransfer.errors import KVTransferError
-from kvtransfer_services.router.backends.vllm.hints import client_of
-from kvtransfer_services.router.backends.vllm.reply import shown, whole
-from kvtransfer_services.router.backends.vllm.request import Asked
-from kvtransfer_services.router.choice import BACKOFF, Chooser, Trip
-from kvtransfer_services.router.fleet.worker import Claim, Worker
-from kvtransfer_services.router.http.errors import Refusal
-from kvtransfer_services.router.http.responses import Answer, Json, total
-from kvtransfer_services.router.scheduling.balancer import Pick
+from fastapi.responses import Response
+
+from kvtransfer.errors import PeerUnavailableError
+from kvtransfer_services.router.backends.base import Attempt, EngineBackend
+from kvtransfer_services.router.backends.vllm.client import VllmReply, client_of, parse_reply
+from kvtransfer_services.router.backends.vllm.request import VllmRequest, without_peers
+from kvtransfer_services.router.fleet.worker import Reservation
+from kvtransfer_services.router.http.errors import WorkerRefusedError
+from kvtransfer_services.router.http.responses import Emit, Json, event
+from kvtransfer_services.router.scheduling.request import WorkerRequest
+from kvtransfer_services.router.status.record import total_handoff
 
 
-class Relay:
-    def __init__(self, chooser: Chooser, trip: Trip, asked: Asked) -> None:
-        self._chooser, self._trip, self._asked = chooser, trip, asked
-        self._refusal: tuple[Worker, KVTransferError] | None = None
-        """By prefill. It is the request's fault, unless decode takes the same request."""
+@dataclass
+class VllmBackend(EngineBackend[Json]):
+    """Sends the client's own `body`. `request` is our estimate of it, which no worker sees."""
 
-    async def answer(self) -> Answer:
-        """Only until its first byte can it move, since no parser's state can be resumed."""
-        pauses, begun = iter(BACKOFF), False
-        while True:
-            decode = await self._chooser.decode(self._trip, is_new=True)
-            try:
-                with (
-                    Claim(decode.worker, len(self._trip.order.context)),
-                    self._trip.affinity.calling(decode.worker),
-                ):
-                    async with aclosing(self._attempt(decode)) as parts:
-                        async for part in parts:
-                            begun = True
-                            yield part
-                if self._refusal:
-                    self._chooser.blame(self._trip, *self._refusal)
+    request: WorkerRequest
+    body: VllmRequest
+    emit: Emit
+
+    def can_split(self, attempt: Attempt) -> bool:
+        return self.body.can_split
+
+    async def prefill(self, attempt: Attempt, load: Reservation, cached: int) -> Json | None:
+        body, client = self.body, client_of(load.worker)
+        attempt.prefill_leg.enter_context(Reservation(load.worker, requests=0))
+        # The offer is freed by name, since its ticket may be on its way just as the client leaves.
+        attempt.prefill_leg.callback(client.abandon, call := client.name_call())
+        with load:
+            reply = await client.fetch(body.path, body.for_prefill(call), body.headers)
+        attempt.record.on_prefill_done()
+        return ticket if isinstance(ticket := reply.get("kv_transfer_params"), dict) else None
+
+    async def decode(self, attempt: Attempt, offer: Json | None) -> None:
+        if offer:
+            # A refusal may quote the body, ticket and all. So we ask again, without one.
+            with suppress(WorkerRefusedError):
+                await self._relay(attempt, offer)
                 return
-            except KVTransferError as error:
-                if begun or (pause := next(pauses, None)) is None:
-                    raise type(error)(f"decode worker {decode.worker.address}: {error}") from None
-                self._chooser.blame(self._trip, decode.worker, error)
-                await asyncio.sleep(pause)
+        await self._relay(attempt, None)
 
-    async def _attempt(self, decode: Pick[Worker]) -> Answer:
-        with ExitStack() as offer:
-            if ticket := await self._prefill(offer, decode):
-                try:
-                    async with aclosing(self._decode(decode.worker, ticket)) as parts:
-                        async for part in parts:
-                            offer.close()  # Whatever decode has not pulled by now, it never will.
-                            yield part
-                    return
-                except Refusal:
-                    pass  # It may quote the body, ticket and all. So we ask again, without one.
-        async with aclosing(self._decode(decode.worker, None)) as parts:
-            async for part in parts:
-                yield part
+    def remainder(self) -> None:
+        """Return None, since the state of vLLM's parsers cannot move to another worker."""
 
-    async def _prefill(self, offer: ExitStack, decode: Pick[Worker]) -> Json | None:
-        """A ticket that holds until the stack closes. Without one, decode computes the prompt."""
-        asked, order = self._asked, self._trip.order
-        if not asked.can_split:
-            return None
-        for worker, cached, *_ in self._chooser.prefills(self._trip, decode):
-            client = client_of(worker)
-            offer.enter_context(Claim(worker, 0, seats=0))
-            # By name, since a ticket may be on its way just as the client leaves.
-            offer.callback(client.abandon, call := client.name_call())
-            try:
-                with worker.prefilling(order, cached):
-                    body = asked.for_prefill(call)
-                    async with client.send(asked.path, body, asked.headers) as leg:
-                        ticket = (await whole(leg)).get("kv_transfer_params")
-                self._trip.record.end_prefill()
-                return ticket if isinstance(ticket, dict) else None
-            except Refusal as refusal:
-                self._refusal = worker, KVTransferError(str(refusal))
-                return None
-            except KVTransferError as error:
-                self._chooser.blame(self._trip, worker, error)
-        return None
+    async def _relay(self, attempt: Attempt, ticket: Json | None) -> None:
+        """Call decode, and emit its reply without any ticket and with `kv_transfer` at its end."""
+        body, record, client = self.body, attempt.record, client_of(attempt.decode.worker)
+        call, asking, has_one_choice = client.name_call(), asyncio.Lock(), body.choices == 1
 
-    async def _decode(self, worker: Worker, ticket: Json | None) -> Answer:
-        asked, client = self._asked, client_of(worker)
-        metrics, record = self._chooser.metrics, self._trip.record
-        call, asking, is_one = client.name_call(), asyncio.Lock(), asked.choices == 1
-
-        async def recount() -> Json | None:
-            """None if the worker cannot say what came of the ticket."""
+        async def kv_transfer() -> Json:
+            """Ask how the KV arrived. It stays None if the worker cannot say."""
             async with asking:
                 if record.handoff is None:
-                    handoffs, *seconds = await client.recount(call)
+                    handoffs, *seconds = await client.handoffs(call)
                     if handoffs or not ticket:
-                        metrics.arrived(record, total(handoffs), *seconds)
-            return vars(record.handoff) if record.handoff else None
+                        attempt.metrics.on_handoff(record, total_handoff(handoffs), *seconds)
+            return {"kv_transfer": record.handoff and vars(record.handoff)}
 
-        record.call_decode(alone=not ticket)
-        early = None
-        async with (
-            client.send(asked.path, asked.for_decode(call, ticket), asked.headers) as reply,
-            aclosing(shown(reply, recount)) as parts,
-        ):
-            try:
-                async for part in parts:
-                    if isinstance(part, bytes):  # A stream may be long, or never reach its end.
-                        early = early or asyncio.create_task(recount())
-                        if is_one:
-                            metrics.token(record, 0)
-                    yield part
-            finally:
-                if early:
-                    early.cancel()
+        record.on_decode_called(alone=not ticket)
+        sending = client.send(body.path, body.for_decode(call, ticket), body.headers)
+        async with sending as reply, AsyncExitStack() as stack:
+            if not reply.is_stream:
+                whole = without_peers(await reply.json()) | await kv_transfer()
+                text = json.dumps(whole, separators=(",", ":"))
+                await self.emit(Response(text, media_type="application/json"))
+                return
+            stack.push_async_callback((events := _events(reply, kv_transfer)).aclose)
+            async for part in events:
+                if not attempt.has_output:
+                    attempt.has_output = True
+                    await attempt.prefill_leg.aclose()
+                    # Ask early, as a stream may be long or never reach its end.
+                    stack.callback(asyncio.create_task(kv_transfer()).cancel)
+                if has_one_choice:
+                    attempt.metrics.on_token(record, 0)
+                await self.emit(part)
+
+
+async def _events(
+    reply: VllmReply, last_fields: Callable[[], Awaitable[Json]]
+) -> AsyncGenerator[bytes, None]:
+    """Yield a stream's events as they came, with more fields in the last one."""
+    begun, held = False, None
+    async for line in reply.lines():
+        data = line.removeprefix(b"data:").strip()
+        if not line.startswith(b"data:"):
+            if begun and line.startswith(b":"):  # vLLM's way of keeping proxies from giving up.
+                yield line + b"\n\n"
+            continue
+        if data == b"[DONE]" and held:
+            await reply.read()  # Or the connection could not be used again.
+            yield event(held | await last_fields())
+            return
+        if held:
+            yield event(held)
+        try:
+            chunk, is_finished = parse_reply(data)
+        except WorkerRefusedError:
+            if not begun:
+                raise
+            yield line + b"\n\n"
+            return
+        # This event may be the last, which only the next one shows.
+        begun, held = True, without_peers(chunk) if is_finished else None
+        if held is None:
+            yield line + b"\n\n"
+    raise PeerUnavailableError("its stream ended before the answer did")

@@ -1,13 +1,15 @@
 """The client of a vLLM worker: HTTP for its requests, and gRPC for what our connector reports."""
 
 import asyncio
+import json
 import secrets
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import aclosing, asynccontextmanager, suppress
 from ssl import SSLContext
 from typing import NamedTuple, TypeVar
 
 import aiohttp
+from fastapi.responses import Response
 
 from kvtransfer.client import AsyncWorkerClient, Handoff, Report
 from kvtransfer.client.worker import REQUEST_TIMEOUT
@@ -17,38 +19,88 @@ from kvtransfer.rpc.trust import Address, Trust
 from kvtransfer.rpc.v1.vllm_pb2 import VllmCall
 from kvtransfer.rpc.v1.vllm_pb2_grpc import VllmCallsStub
 from kvtransfer_services.router.fleet.discovery import Target
+from kvtransfer_services.router.fleet.worker import RemoteWorker
+from kvtransfer_services.router.http.errors import WorkerRefusedError
+from kvtransfer_services.router.http.requests import safe_headers
+from kvtransfer_services.router.http.responses import Json
 
 _KEEP_ALIVE_SECONDS = 2
 """vLLM closes an idle connection after 5, and we must not send just as it does."""
+_REFUSAL_HEADERS = ("Content-Type", "Retry-After", "WWW-Authenticate")
 _Value = TypeVar("_Value")
 
 
-class Reply(NamedTuple):
+class VllmReply(NamedTuple):
+    """An HTTP response whose body is yet to be read."""
+
     status: int
     headers: Mapping[str, str]
-    pieces: AsyncIterator[bytes]
+    read_some: Callable[[], Awaitable[bytes]]
+
+    @property
+    def is_stream(self) -> bool:
+        return self.status == 200 and "event-stream" in self.headers.get("Content-Type", "")
 
     async def read(self) -> bytes:
-        return b"".join([piece async for piece in self.pieces])
+        pieces = []
+        while piece := await self.read_some():
+            pieces.append(piece)
+        return b"".join(pieces)
+
+    async def json(self) -> Json:
+        """Read the whole body, and raise the error that it or the status stands for."""
+        body = await self.read()
+        if self.status != 200:
+            raise _error(self.status, body, safe_headers(self.headers, _REFUSAL_HEADERS))
+        return parse_reply(body)[0]
+
+    async def lines(self) -> AsyncIterator[bytes]:
+        """Yield the body's lines. aiohttp limits their length, and one may hold a whole prompt."""
+        begun: list[bytes] = []
+        while piece := await self.read_some():
+            *ended, rest = piece.split(b"\n")
+            for end in ended:
+                yield b"".join([*begun, end])
+                begun = []
+            begun.append(rest)
 
 
-class Account(NamedTuple):
-    """How a call's KV arrived. The seconds are from the call's start."""
+def parse_reply(data: bytes) -> tuple[Json, bool]:
+    """Parse a body or an event, and say whether it may be an answer's last.
 
-    handoffs: tuple[Handoff, ...] = ()
-    kv_seconds: float = 0.0
-    first_token_seconds: float = 0.0
+    vLLM also fails with status 200: in an event, or by cutting the answer short.
+    """
+    try:
+        body: Json = json.loads(data)
+        error, choices = body.get("error"), body.get("choices") or ()
+        reasons = {choice.get("finish_reason") for choice in choices} - {None}
+        status = error and int(error.get("code") or 500)
+    except (ValueError, TypeError, AttributeError):
+        raise PeerUnavailableError("its reply is not one of vLLM's") from None
+    if status:
+        raise _error(status, data, {"Content-Type": "application/json"})
+    if {"abort", "error"} & reasons:
+        raise PeerUnavailableError("it aborted the request")
+    return body, bool(reasons or not choices)
+
+
+def _error(status: int, body: bytes, headers: Mapping[str, str]) -> Exception:
+    if 400 <= status < 500:
+        return WorkerRefusedError(Response(body, status, headers))
+    kind = KVTransferError if status == 500 else PeerUnavailableError
+    return kind(f"it failed with status {status}; vLLM's log says why")
 
 
 class VllmClient(AsyncWorkerClient):
-    """A long prefill is as quiet as a frozen one, so a call is given up by what `watch` finds."""
+    """Calls one vLLM worker. A long prefill is as quiet as a frozen one, so a call times out only
+    once `watch` has found the worker silent."""
 
     def __init__(
         self, target: Target, trust: Trust, peer_timeout: float, tls: SSLContext | None
     ) -> None:
         super().__init__(str(target.watched), trust=trust, peer_timeout=peer_timeout)
         self._vllm = VllmCallsStub(self._channel)
-        self._target, self._patience, self._caller = target, peer_timeout, secrets.token_hex(8)
+        self._target, self._caller = target, secrets.token_hex(8)
         tls = tls if target.scheme == "https" else None
         self._tls_name = (trust.tls_name or target.name) if tls else None
         self._http = aiohttp.ClientSession(
@@ -62,44 +114,39 @@ class VllmClient(AsyncWorkerClient):
             skip_auto_headers=["Accept-Encoding"],
         )
         self._waits: dict[asyncio.Timeout, float] = {}
-        """Each with the time at which it began."""
+        """The timeout of each read in progress, and when that read began."""
         self._is_silent = False
 
     async def watch(self) -> AsyncGenerator[Report, None]:
-        """The API and the engine are separate processes, and either can stop without the other."""
+        """Yield the engine's reports while the API, a separate process, passes its health check."""
         reports = self._reports()
         async with aclosing(reports):
             report: Report | None = await anext(reports)
             await self._probe()
             self._is_silent = False
             probing = asyncio.create_task(self._keep_probing())
-            hearing: asyncio.Future[Report | None] = asyncio.Future()
+            reading: asyncio.Future[Report | None] = asyncio.Future()
             try:
                 while report:
                     yield report
-                    hearing = asyncio.ensure_future(anext(reports, None))
-                    await asyncio.wait([hearing, probing], return_when=asyncio.FIRST_COMPLETED)
-                    report = (hearing if hearing.done() else probing).result()
+                    reading = asyncio.ensure_future(anext(reports, None))
+                    await asyncio.wait([reading, probing], return_when=asyncio.FIRST_COMPLETED)
+                    report = (reading if reading.done() else probing).result()
             finally:
-                hearing.cancel()
+                reading.cancel()
                 probing.cancel()
-                await asyncio.gather(hearing, probing, return_exceptions=True)
+                await asyncio.gather(reading, probing, return_exceptions=True)
 
     def name_call(self) -> str:
-        """A name by which this worker's reports leave the call out of the others' load."""
+        """Make a name for a call, by which the worker's reports tell our load from others'."""
         return f"{self._caller}/{secrets.token_hex(16)}"
 
     @asynccontextmanager
     async def send(
         self, path: str, body: bytes | None, headers: Mapping[str, str]
-    ) -> AsyncIterator[Reply]:
-        """Leaving the block before the reply's end closes the connection, and so vLLM aborts."""
-
-        async def pieces() -> AsyncIterator[bytes]:
-            while piece := await self._heard(response.content.readany()):
-                yield piece
-
-        response = await self._heard(
+    ) -> AsyncIterator[VllmReply]:
+        """Send a request. Leaving the block early closes the connection, and so vLLM aborts."""
+        response = await self._guarded(
             self._http.request(
                 "GET" if body is None else "POST",
                 path,
@@ -110,15 +157,20 @@ class VllmClient(AsyncWorkerClient):
             )
         )
         async with response:
-            yield Reply(response.status, response.headers, pieces())
+            read_some = response.content.readany
+            yield VllmReply(response.status, response.headers, lambda: self._guarded(read_some()))
 
-    async def recount(self, name: str) -> Account:
-        """Empty if the worker cannot be asked."""
+    async def fetch(self, path: str, body: bytes | None, headers: Mapping[str, str]) -> Json:
+        async with self.send(path, body, headers) as reply:
+            return await reply.json()
+
+    async def handoffs(self, name: str) -> tuple[list[Handoff], float, float]:
+        """Ask how a call's KV arrived, and after how many seconds it and the first token did."""
         with suppress(KVTransferError), typed_errors(self._address):
             told = await self._start(self._vllm.GetHandoffs, VllmCall(name=name), self._timeout)
-            handoffs = tuple(map(Handoff.from_proto, told.handoffs))
-            return Account(handoffs, told.kv_seconds, told.first_token_seconds)
-        return Account()
+            handoffs = list(map(Handoff.from_proto, told.handoffs))
+            return handoffs, told.kv_seconds, told.first_token_seconds
+        return [], 0.0, 0.0
 
     def abandon(self, name: str) -> None:
         """Have a call's offer freed, in the background. Failing that, its lease expires."""
@@ -140,41 +192,42 @@ class VllmClient(AsyncWorkerClient):
                     yield report
             raise PeerUnavailableError("it ended its reports")
         except PeerUnavailableError as error:
-            self._fall_silent()
+            self._mark_silent()
             hint = f"once vLLM has started with our connector, kv_port {self._address.port} answers"
             raise PeerUnavailableError(f"{error}; {hint}") from None
 
     async def _keep_probing(self) -> None:
         while True:
-            await asyncio.sleep(self._patience / 4)
+            await asyncio.sleep(self._timeout / 4)
             await self._probe()
 
     async def _probe(self) -> None:
         try:
             async with (
-                asyncio.timeout(self._patience * 3 / 4),
+                asyncio.timeout(self._timeout * 3 / 4),
                 self.send("/health", None, {}) as reply,
             ):
                 await reply.read()
         except (TimeoutError, PeerUnavailableError) as error:
-            self._fall_silent()
+            self._mark_silent()
             raise PeerUnavailableError(str(error) or "its API did not answer in time") from None
         if reply.status != 200:
             raise PeerUnavailableError(f"its /health gives status {reply.status}")
 
-    def _fall_silent(self) -> None:
-        """Calls that still bring bytes go on."""
+    def _mark_silent(self) -> None:
+        """Start the timeout of every read. Calls that still bring bytes go on."""
         self._is_silent = True
         for wait, began in self._waits.items():
             if not wait.expired():
-                wait.reschedule(began + self._patience)
+                wait.reschedule(began + self._timeout)
 
-    async def _heard(self, coming: Awaitable[_Value]) -> _Value:
+    async def _guarded(self, read: Awaitable[_Value]) -> _Value:
+        """Await a read, and turn its failures into `PeerUnavailableError`."""
         try:
-            async with asyncio.timeout(self._patience if self._is_silent else None) as wait:
+            async with asyncio.timeout(self._timeout if self._is_silent else None) as wait:
                 self._waits[wait] = asyncio.get_running_loop().time()
                 try:
-                    return await coming
+                    return await read
                 finally:
                     del self._waits[wait]
         except TimeoutError:
@@ -183,3 +236,8 @@ class VllmClient(AsyncWorkerClient):
             raise PeerUnavailableError(f"{self._target} does not speak HTTP") from None
         except (aiohttp.ClientError, OSError) as error:
             raise PeerUnavailableError(f"{self._target} is unavailable: {error}") from None
+
+
+def client_of(worker: RemoteWorker) -> VllmClient:
+    assert isinstance(worker.client, VllmClient)
+    return worker.client

@@ -1,21 +1,34 @@
-"""What each leg of a request is sent, and the little that routing must know of it. Pure.
+"""A client's request to vLLM: the body of each leg, and the little that routing must know of it.
 
 vLLM judges the request, so nothing here refuses a field, however wrong its type.
 """
 
+import asyncio
 import json
+import secrets
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from kvtransfer.client import Sampling
 from kvtransfer.client.values import CALL_FIELD
+from kvtransfer.errors import KVTransferError, PeerUnavailableError
+from kvtransfer.keys import Prompt
+from kvtransfer.rpc.tracing import REQUEST_ID
+from kvtransfer_services.router.backends.vllm.client import client_of
+from kvtransfer_services.router.fleet.fleet import ROLES, Fleet
+from kvtransfer_services.router.fleet.worker import RemoteWorker, Reservation
+from kvtransfer_services.router.http.errors import WorkerRefusedError
 from kvtransfer_services.router.http.responses import Json
+from kvtransfer_services.router.scheduling.request import WorkerRequest
+from kvtransfer_services.router.settings import RouterSettings
 
 _PEER_FIELDS = ("kv_transfer_params", "ec_transfer_params")
-"""They name addresses for a worker to dial, so no client may set one or see one."""
-_OF_THE_ANSWER = ("stream_options", "max_completion_tokens", "min_tokens", "return_token_ids")
-_OF_THE_TEMPLATE = (
+"""These name addresses for a worker to dial, so no client may set one or see one."""
+_ANSWER_FIELDS = ("stream_options", "max_completion_tokens", "min_tokens", "return_token_ids")
+_TEMPLATE_FIELDS = (
     "model",
     "tools",
     "add_generation_prompt",
@@ -27,20 +40,27 @@ _OF_THE_TEMPLATE = (
 _NEED_LOGITS = ("prompt_logprobs", "prompt_logprob_token_ids")
 _NO_PLAIN_PROMPT = ("echo", "use_beam_search", "prompt_embeds")
 
+_MEDIA_TOKENS = 512
+_BYTES_PER_TOKEN = 4
+_BYTES_PER_SECOND = 1e6
+"""The speed that /tokenize is allowed. Tokenizers are several times faster."""
+
 
 def without_peers(body: Mapping[str, Any]) -> Json:
     return {name: value for name, value in body.items() if name not in _PEER_FIELDS}
 
 
 @dataclass(frozen=True)
-class Asked:
+class VllmRequest:
+    """A request as the client sent it."""
+
     path: str
     body: Json
     headers: Mapping[str, str]
 
     def for_prefill(self, call: str) -> bytes:
-        """All that may shape the prompt stays, and the answer shrinks to one token."""
-        body = {name: value for name, value in self.body.items() if name not in _OF_THE_ANSWER}
+        """Build prefill's body. It keeps all that may shape the prompt, and asks for one token."""
+        body = {name: value for name, value in self.body.items() if name not in _ANSWER_FIELDS}
         body |= {"stream": False, "max_tokens": 1, "n": 1}
         return _leg(body, {"do_remote_decode": True}, call)
 
@@ -48,15 +68,15 @@ class Asked:
         return _leg(self.body, ticket or {}, call)
 
     def for_tokenize(self) -> bytes:
-        """Without its media, which would be fetched and processed a third time."""
-        body = {name: self.body[name] for name in _OF_THE_TEMPLATE if name in self.body}
+        """Build the body for /tokenize, without media: they would be fetched a third time."""
+        body = {name: self.body[name] for name in _TEMPLATE_FIELDS if name in self.body}
         if not self._is_chat:
             return _dump(body | {"prompt": self.prompts[0]})
         return _dump(body | {"messages": [_text_of(each) for each in self._messages]})
 
     @cached_property
     def prompts(self) -> list[Any]:
-        """As they were given. A chat is one."""
+        """The prompts as they were given. A chat is one."""
         given = self._messages if self._is_chat else self.body.get("prompt")
         is_many = isinstance(given, list) and given and isinstance(given[0], str | list)
         return list(given or ()) if is_many else [given]
@@ -67,7 +87,7 @@ class Asked:
 
     @property
     def token_ids(self) -> list[int] | None:
-        """If the prompt came as such."""
+        """The first prompt's tokens, if it came as token ids."""
         prompt = self.prompts[0]
         if self._is_chat or not isinstance(prompt, list):
             return None
@@ -75,17 +95,17 @@ class Asked:
 
     @property
     def media(self) -> int:
-        """How many images and clips it has."""
+        """The number of its images and clips."""
         return sum(len(_parts(each)) - len(_parts(_text_of(each))) for each in self._messages)
 
     @property
     def can_split(self) -> bool:
-        """A ticket is for one prompt, and KV holds no logits with which to score it."""
+        """Whether a ticket can serve it. A ticket is for one prompt, and brings no logits."""
         scored = any(self.body.get(name) is not None for name in _NEED_LOGITS)
         return len(self.prompts) == 1 and not (scored or any(map(self.body.get, _NO_PLAIN_PROMPT)))
 
     def number(self, name: str) -> int:
-        """vLLM also takes 2.0 and "2". 0 if it is absent or no number."""
+        """Read a count as vLLM does, which also takes 2.0 and "2". Anything else gives 0."""
         try:
             return max(int(float(self.body[name])), 0)
         except (KeyError, TypeError, ValueError, OverflowError):
@@ -102,6 +122,69 @@ class Asked:
     def _messages(self) -> list[Any]:
         messages = self.body.get("messages")
         return messages if self._is_chat and isinstance(messages, list) else []
+
+
+class RequestEstimator:
+    """Finds out enough of a request to choose its workers.
+
+    A decode worker tokenizes, since only vLLM knows the template and the tokenizer in use.
+    """
+
+    def __init__(self, fleet: Fleet, settings: RouterSettings) -> None:
+        self._fleet, self._settings = fleet, settings
+        self._is_adapter: dict[str, bool] = {}
+
+    async def estimate(self, body: VllmRequest) -> WorkerRequest:
+        """Estimate a request. What is not learnt in time counts as tokens that no cache holds."""
+        limit = max(worker.info.max_model_len for worker in self._workers() if worker.info)
+        tokens, model = body.token_ids, body.text("model")
+        text = body.for_tokenize() if tokens is None else b""
+        timeout = self._settings.peer_timeout / 4 + len(text) / _BYTES_PER_SECOND
+        prefill, decode = (len(self._fleet.ready[role]) for role in ROLES)
+        # The tokens matter only if there is a choice to make.
+        if max(prefill, decode) > 1 or (prefill and self._settings.min_remote_tokens):
+            with suppress(TimeoutError, KVTransferError, WorkerRefusedError, KeyError):
+                async with asyncio.timeout(timeout):
+                    if model and model not in self._is_adapter:
+                        await self.models(body.headers)
+                    if tokens is None:
+                        worker = self._workers()[0]
+                        tokens = (await _ask(worker, "/tokenize", text, body.headers))["tokens"]
+        unknown = body.media * _MEDIA_TOKENS + (0 if tokens else len(text) // _BYTES_PER_TOKEN)
+        # What is too long for every worker must still reach one, for vLLM to refuse it.
+        tokens = [*(tokens or ()), *[secrets.randbits(32)] * min(unknown, limit)][:limit]
+        wanted = body.number("max_completion_tokens") or body.number("max_tokens")
+        wanted = min(wanted, limit - len(tokens))
+        adapter = model if self._is_adapter.get(model) else ""
+        prompt = Prompt(tokens, salt=body.text("cache_salt"), adapter=adapter)
+        sampling = Sampling(max_tokens=wanted) if wanted else None
+        return WorkerRequest(REQUEST_ID.get(), prompt, sampling)
+
+    async def models(self, headers: Mapping[str, str]) -> Json:
+        """Fetch vLLM's own list of models, with its `--served-model-name` and its adapters."""
+        for worker in self._workers():
+            try:
+                listed = await _ask(worker, "/v1/models", None, headers)
+            except KVTransferError as error:
+                failure = error
+            else:
+                self._is_adapter = {card["id"]: bool(card.get("parent")) for card in listed["data"]}
+                return listed
+        raise failure
+
+    def _workers(self) -> list[RemoteWorker]:
+        """Return the ready decode workers, starting at a random one."""
+        if not (ready := self._fleet.ready["decode"]):
+            raise PeerUnavailableError("no decode worker is ready")
+        first = secrets.randbelow(len(ready))
+        return ready[first:] + ready[:first]
+
+
+async def _ask(
+    worker: RemoteWorker, path: str, body: bytes | None, headers: Mapping[str, str]
+) -> Json:
+    with Reservation(worker, requests=0):
+        return await client_of(worker).fetch(path, body, headers)
 
 
 def _parts(message: object) -> list[Any]:

@@ -1,0 +1,70 @@
+"""The contract between the dispatch loop and the code for one kind of engine."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import AsyncExitStack
+from dataclasses import dataclass, field
+from typing import Protocol, Self, TypeVar
+
+from kvtransfer.errors import KVTransferError
+from kvtransfer_services.router.fleet.index import KeySpace
+from kvtransfer_services.router.fleet.worker import RemoteWorker, Reservation
+from kvtransfer_services.router.scheduling.admission import GroupAffinity
+from kvtransfer_services.router.scheduling.policy import Pick
+from kvtransfer_services.router.scheduling.request import WorkerRequest
+from kvtransfer_services.router.status.metrics import RouterMetrics
+from kvtransfer_services.router.status.record import RequestRecord
+
+_Offer = TypeVar("_Offer")
+
+
+@dataclass(eq=False)
+class Attempt:
+    """One try at serving a prompt, with one decode worker."""
+
+    decode: Pick[RemoteWorker]
+    record: RequestRecord
+    metrics: RouterMetrics
+    affinity: GroupAffinity
+    failed: set[RemoteWorker]
+    """The workers that have failed this prompt. Their reports may not yet say so."""
+    stored: Mapping[KeySpace, int]
+    """How many of the prompt's tokens the store holds."""
+    prefill_leg: AsyncExitStack = field(default_factory=AsyncExitStack)
+    """Closing this frees all that the prefill worker holds. It closes with the attempt."""
+    has_output: bool = False
+    """Set by the backend with its first output. From then on the prompt cannot start over."""
+
+
+@dataclass(eq=False)
+class PrefillFailedError(Exception):
+    """The prefill leg failed while the decode leg needed it. The decode worker is not at fault."""
+
+    worker: RemoteWorker
+    error: KVTransferError
+
+
+class EngineBackend(Protocol[_Offer]):
+    """Sends the two legs of one prompt to one kind of engine. It never chooses a worker or retries
+    on another: it raises `KVTransferError`, and the dispatch loop does the rest."""
+
+    request: WorkerRequest
+
+    def can_split(self, attempt: Attempt) -> bool:
+        """Say whether a prefill worker could be of any use to this prompt."""
+
+    async def prefill(self, attempt: Attempt, load: Reservation, cached: int) -> _Offer | None:
+        """Send the prefill leg to `load.worker`, and return what decode needs to find the KV.
+
+        Return as early as the engine lets decode be called: with a ticket, or at once if both legs
+        run together. Put whatever must be freed on `attempt.prefill_leg`. Wait for the prompt
+        inside `with load:`. The worker is thought to hold `cached` of its tokens.
+        """
+
+    async def decode(self, attempt: Attempt, offer: _Offer | None) -> None:
+        """Send the decode leg, and deliver the answer. Without an offer, it computes the prompt.
+
+        Close `attempt.prefill_leg` at the first output, since decode will pull nothing after that.
+        """
+
+    def remainder(self) -> Sequence[Self] | None:
+        """Return what is left of an answer that broke off, or None if it cannot be resumed."""
