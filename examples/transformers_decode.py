@@ -10,7 +10,7 @@ import sys
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 
-from kvtransfer import Connector, KVLayout, PagedCache, WorkerClient
+from kvtransfer import Connector, PagedCache, WorkerClient
 
 
 @torch.inference_mode()
@@ -19,22 +19,25 @@ def main(name: str, prefill_address: str, text: str, new_tokens: int = 20) -> No
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     tokens = tokenizer.encode(text)
 
-    # transformers keeps [1, heads, tokens, channels] for each K and V. That is one block, in HND.
-    layout = KVLayout.from_model(name, dtype=model.dtype, block_size=len(tokens), order="hnd")
-    tensors = [torch.empty(1, len(p.heads), len(tokens), p.channels) for p in layout.planes]
+    # transformers keeps [1, heads, tokens, channels] for each K and V. That is a pool of one block.
+    config = model.config
+    channels = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    shape = 1, config.num_key_value_heads, len(tokens), channels
+    layers = [{part: torch.empty(shape) for part in "kv"} for _ in range(config.num_hidden_layers)]
+    pool = PagedCache.from_views(name, layers, axes="block head slot channel")
 
     # We compute the last token ourselves, since sampling needs its logits.
     known = len(tokens) - 1
     with (
-        Connector(PagedCache(layout, tensors)) as connector,
+        Connector(pool) as connector,
         WorkerClient(prefill_address) as worker,
         worker.prefill(tokens) as prefill,
     ):
         print(connector.pull(prefill.ticket, tokens, [0], stop=known).result(), file=sys.stderr)
 
-    cache = DynamicCache(config=model.config)
-    for layer, (k, v) in enumerate(zip(tensors[::2], tensors[1::2], strict=True)):
-        cache.update(k[:, :, :known], v[:, :, :known], layer)
+    cache = DynamicCache(config=config)
+    for number, layer in enumerate(layers):
+        cache.update(layer["k"][:, :, :known], layer["v"][:, :, :known], number)
     for _ in range(new_tokens):
         logits = model(torch.tensor([tokens[-1:]]), past_key_values=cache).logits
         tokens.append(int(logits[0, -1].argmax()))

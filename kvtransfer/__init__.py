@@ -7,75 +7,38 @@ needs no tensors never loads torch.
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from kvtransfer import errors
+from kvtransfer import errors as errors
 
 if TYPE_CHECKING:
-    from kvtransfer.cache import PagedCache
-    from kvtransfer.client import (
-        AsyncPrefill,
-        AsyncStoreClient,
-        AsyncWorkerClient,
-        Handoff,
-        Logprobs,
-        Prefill,
-        Report,
-        Sampling,
-        Step,
-        StoreClient,
-        StoreStats,
-        TierStats,
-        WorkerClient,
-        WorkerInfo,
-    )
-    from kvtransfer.connector import Connector, Offer, Pull, Readers, Receipt
-    from kvtransfer.keys import Prompt
-    from kvtransfer.layout import Group, KVLayout, Part, Plane, Sharding, Strides
-    from kvtransfer.rpc.ticket import Ticket
-    from kvtransfer.rpc.trust import Trust
+    from kvtransfer.cache import *  # noqa: F403
+    from kvtransfer.client import *  # noqa: F403
+    from kvtransfer.connector import *  # noqa: F403
+    from kvtransfer.errors import *  # noqa: F403
+    from kvtransfer.keys import Prompt as Prompt
+    from kvtransfer.layout import *  # noqa: F403
+    from kvtransfer.rpc.ticket import Ticket as Ticket
+    from kvtransfer.rpc.trust import Trust as Trust
 
-__all__ = [
-    "AsyncPrefill",
-    "AsyncStoreClient",
-    "AsyncWorkerClient",
-    "Connector",
-    "Group",
-    "Handoff",
-    "KVLayout",
-    "Logprobs",
-    "Offer",
-    "PagedCache",
-    "Part",
-    "Plane",
-    "Prefill",
-    "Prompt",
-    "Pull",
-    "Readers",
-    "Receipt",
-    "Report",
-    "Sampling",
-    "Sharding",
-    "Step",
-    "StoreClient",
-    "StoreStats",
-    "Strides",
-    "Ticket",
-    "TierStats",
-    "Trust",
-    "WorkerClient",
-    "WorkerInfo",
-    "errors",
-]
-
-_LIGHTEST_FIRST = ("keys", "rpc.trust", "layout", "rpc.ticket", "client", "cache", "connector")
+_PUBLIC = {
+    "cache": ["PagedCache"],
+    "client.store": ["AsyncStoreClient", "StoreClient", "StoreStats", "TierStats"],
+    "client.values": ["Handoff", "Logprobs", "Report", "Sampling", "Step", "WorkerInfo"],
+    "client.worker": ["AsyncPrefill", "AsyncWorkerClient", "Prefill", "WorkerClient"],
+    "connector": ["Connector", "Offer", "Pull", "Readers", "Receipt"],
+    "errors": [name for name in dir(errors) if name.endswith("Error")],
+    "keys": ["Prompt"],
+    "layout": ["Group", "KVLayout", "Part", "Plane", "Sharding", "Strides"],
+    "rpc.ticket": ["Ticket"],
+    "rpc.trust": ["Trust"],
+}
+_MODULES = {name: module for module, names in _PUBLIC.items() for name in names}
+__all__ = sorted(["errors", *_MODULES])
 
 
 def __getattr__(name: str) -> object:
-    if name in __all__:
-        for home in _LIGHTEST_FIRST:
-            module = import_module(f"kvtransfer.{home}")
-            if hasattr(module, name):
-                return getattr(module, name)
-    raise AttributeError(f"module 'kvtransfer' has no attribute {name!r}")
+    if name not in _MODULES:
+        raise AttributeError(f"module 'kvtransfer' has no attribute {name!r}")
+    return getattr(import_module(f"kvtransfer.{_MODULES[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -12,6 +12,7 @@ import typer
 from google.protobuf.descriptor_pb2 import FieldDescriptorProto
 
 import kvtransfer
+from kvtransfer.cache.views import Options
 from kvtransfer.layout.arrange import Arrangement
 from kvtransfer.rpc.status import kinds
 from kvtransfer.rpc.v1 import connector_pb2, layout_pb2, store_pb2, worker_pb2
@@ -50,7 +51,8 @@ def signature(function):
 
 
 def python():
-    for name in sorted(set(kvtransfer.__all__) - {"errors"}):
+    errors = sorted(set(kvtransfer.__all__) & set(vars(kvtransfer.errors)))
+    for name in sorted(set(kvtransfer.__all__) - {"errors", *errors}):
         kind, internal = getattr(kvtransfer, name), INTERNAL.get(name, "").split()
         values = ATTRIBUTES.get(name, "").split()
         values += [field.name for field in fields(kind)] if is_dataclass(kind) else []
@@ -64,6 +66,8 @@ def python():
         if values := sorted(set(values) - set(internal)):
             yield f"{name}: {' '.join(values)}"
     yield f"**arrangement: {' '.join(sorted(Arrangement.__annotations__))}"
+    yield f"**options of from_views: {' '.join(sorted(Options.__annotations__))}"
+    yield f"errors in kvtransfer: {' '.join(getattr(kvtransfer, name).__name__ for name in errors)}"
     for kind in kinds(kvtransfer.errors.KVTransferError):
         if kind.__module__ == "kvtransfer.errors":
             yield f"errors.{kind.__name__}({kind.__base__.__name__}): {kind.reason}"

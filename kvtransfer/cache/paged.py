@@ -1,13 +1,15 @@
 """A pool of blocks: a layout together with the tensors that it describes."""
 
+import os
 from collections.abc import Sequence
+from typing import Unpack
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from kvtransfer import host
-from kvtransfer.cache import memfd
+from kvtransfer.cache import memfd, views
 from kvtransfer.cache.registration import check_tensors, sharing_groups
 from kvtransfer.errors import ConfigError, LayoutError
 from kvtransfer.layout import Ints, KVLayout, Plane
@@ -51,6 +53,26 @@ class PagedCache:
         cache = cls(layout, [piece[: blocks * page].view(blocks, page) for piece, page in pieces])
         cache.file = file
         return cache
+
+    @classmethod
+    def from_views(
+        cls,
+        model: str | os.PathLike[str] | KVLayout,
+        layers: views.Layers,
+        *,
+        axes: views.Axes,
+        **options: Unpack[views.Options],
+    ) -> "PagedCache":
+        """Wrap your own tensors without a copy. The layout comes from their real strides.
+
+        Args:
+            model: A hub name or a folder, or a layout that says what this rank caches.
+            layers: This rank's layers in order, each as `{"k": k, "v": v}` or `{"latent": kv}`.
+            axes: The views' axes, such as "block slot head channel", or a dict of that by part.
+                An axis of size 1 may be left out. "token" is block and slot in one axis.
+            options: As for `KVLayout.from_model`. `dtype` and `block_size` default to the views'.
+        """
+        return cls(*views.locate(model, layers, axes, options))
 
     def view(self, layer: int, part: str) -> Tensor:
         """One plane as `[blocks, block_size, heads, channels]`, however it lies in memory."""

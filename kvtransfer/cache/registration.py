@@ -1,12 +1,15 @@
 """Check a declared layout against real tensors, before any kernel trusts it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import accumulate, permutations
+from operator import mul
 
 import torch
 from torch import Tensor
 
 from kvtransfer.errors import LayoutError
 from kvtransfer.layout import Ints, KVLayout, Plane
+from kvtransfer.plan.selection import likeness
 
 
 def check_tensors(layout: KVLayout, tensors: Sequence[Tensor]) -> None:
@@ -32,6 +35,7 @@ def check_tensors(layout: KVLayout, tensors: Sequence[Tensor]) -> None:
         _check_size(layout, number, tensor)
         for plane in layout.tensors[number]:
             _check_plane(plane, layout.groups[plane.group].block_size, tensor)
+        _check_order(layout, number, tensor[0])
 
 
 def sharing_groups(layout: KVLayout, addresses: Ints) -> set[tuple[int, int]]:
@@ -91,3 +95,39 @@ def _check_plane(plane: Plane, block_size: int, tensor: Tensor) -> None:
             f"tensor {list(tensor.shape)} they are {strides[0]:,} bytes apart; declare the other "
             "order, or pass tensor.flatten(1) if its shape does not describe its memory"
         )
+
+
+def _check_order(layout: KVLayout, number: int, block: Tensor) -> None:
+    """Refuse a block whose shape has the declared axes, but in another order in memory.
+
+    Any other shape proves nothing. Nor does that of a transposed page, which is often nominal.
+    """
+    first, *_ = planes = layout.tensors[number]
+    nominal = first.opaque or first.strides.channel > first.strides.slot
+    if nominal or block.itemsize != first.itemsize or len({*map(likeness, planes)}) > 1:
+        return
+    layers = [plane.offset for plane in planes if plane.part == first.part]
+    parts = [plane.offset for plane in planes if plane.layer == first.layer]
+    counts = len(layers), len(parts), layout.groups[first.group].block_size, len(first.heads)
+    sizes = dict(zip("lpnhd", (*counts, first.channels), strict=True))
+    steps = [(max(at) - min(at)) // max(len(at) - 1, 1) for at in (layers, parts)]
+    strides = dict(zip("lpnhd", (*steps, *first.strides[1:]), strict=True))
+    declared = sorted((axis for axis in sizes if sizes[axis] > 1), key=lambda axis: -strides[axis])
+    real = [block.size(axis) for axis in sorted(range(block.ndim), key=block.stride, reverse=True)]
+
+    def edges(order: Iterable[str]) -> list[int]:
+        return list(accumulate((sizes[axis] for axis in order), mul, initial=1))
+
+    shown = set(accumulate(real, mul, initial=1))
+    if shown <= set(edges(declared)) or block.numel() != edges(declared)[-1]:
+        return
+    for order in permutations(declared):
+        # A shape may merge axes, as [slots, heads * channels] does, if it shows the slots alone.
+        needed = edges(order)[order.index("n") :][:2] if "n" in order else edges(order)
+        if set(needed) <= shown <= set(edges(order)):
+            raise LayoutError(
+                f"a block of tensor {number} is declared in the order {''.join(declared)}, as "
+                f"{[sizes[axis] for axis in declared]}, but lies in memory as {real}, which is "
+                f"{''.join(order)}; declare that order, use PagedCache.from_views, or pass "
+                "tensor.flatten(1) if its shape does not describe its memory"
+            )

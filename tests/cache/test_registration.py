@@ -1,3 +1,5 @@
+from itertools import permutations
+
 import pytest
 import torch
 
@@ -35,6 +37,49 @@ def test_an_mla_tensor_declared_as_16_heads_of_56(names, declared):
 def test_tensors_that_contradict_their_layout(tensor, message):
     with pytest.raises(LayoutError, match=message):
         PagedCache(KVLayout.from_parts("m", gqa(1)), [torch.zeros(3, 16, 2, 8), tensor])
+
+
+SIZES = {"l": 3, "p": 2, "n": 4, "h": 6, "d": 7}
+
+
+def wrap(order, shape, dtype=torch.float32, declared_dtype="float32", **how):
+    layout = KVLayout.from_parts(
+        "m", gqa(3, 6, 7, declared_dtype), block_size=4, order=order, **how
+    )
+    return PagedCache(layout, [torch.zeros(5, *shape, dtype=dtype) for _ in layout.tensors])
+
+
+@pytest.mark.parametrize("order", ["lpbnhd", "lpbhnd", "lbpnhd", "lbphnd", "lbnhpd", "blpnhd"])
+def test_of_all_orders_of_its_axes_only_the_declared_one_is_taken(order):
+    inner = order.partition("b")[2]
+    for real in map("".join, permutations(inner)):
+        shape = [SIZES[axis] for axis in real]
+        if real == inner:
+            assert wrap(order, shape).blocks == 5
+        else:
+            with pytest.raises(LayoutError, match=f"tokens .* apart|order {inner}.* is {real};"):
+                wrap(order, shape)
+
+
+def test_a_wrong_order_behind_merged_axes_or_fp8_in_bytes():
+    with pytest.raises(LayoutError, match=r"order hnd, as \[6, 4, 7\].* as \[4, 42\], which is n"):
+        wrap("hnd", [4, 42])
+    with pytest.raises(LayoutError, match=r"order nhd.* which is hnd"):
+        wrap("nhd", [6, 4, 7], torch.uint8, "fp8")
+
+
+@pytest.mark.parametrize(
+    ("order", "shape", "how"),
+    [
+        *[("nhd", shape, {}) for shape in ([168], [4, 42], [24, 7], [4, 2, 3, 7], [1, 4, 6, 7])],
+        *[("hnd", shape, {}) for shape in ([6, 28], [24, 7], [12, 14], [7, 24])],
+        ("nhd", [6, 4, 28], {"dtype": torch.uint8}),
+        ("nhd", [192], {"align": 256}),
+        ("hnd", [6, 4, 7], {"dtype": torch.uint8, "declared_dtype": "fp8", "transpose_k": True}),
+    ],
+)
+def test_a_shape_that_proves_nothing_is_taken(order, shape, how):
+    assert wrap(order, shape, **how).blocks == 5
 
 
 @pytest.mark.parametrize(("blocks", "message"), [(0, "1 or more"), (1 << 40, "fewer blocks")])
