@@ -69,6 +69,16 @@ def test_with_vllm_workers_that_quote_the_request(stage, logged, status):
     assert MARK not in logged.text
 
 
+@pytest.mark.parametrize("challenge", ["Bearer", "Bearer realm=你好", "Bearer\trealm"])
+def test_a_workers_header_is_passed_on_only_if_it_is_printable_ascii(stage, challenge):
+    worker = stage.vllm("decode")
+    headers = {"WWW-Authenticate": challenge}
+    worker.instead = lambda body: web.Response(status=401, text="no", headers=headers)
+    response = stage.router(worker).http.post("/v1/completions", json={"prompt": "a"})
+    assert (response.status_code, response.text) == (401, "no")
+    assert response.headers.get("WWW-Authenticate") == ("Bearer" if challenge == "Bearer" else None)
+
+
 def test_a_router_says_what_it_waits_for(stage, records, logged):
     worker, store = (stage.enter_context(reserved_port()) for _ in range(2))
     stage.router(

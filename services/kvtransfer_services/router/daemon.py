@@ -138,14 +138,10 @@ def serve(settings: RouterSettings) -> None:
             log.warning("--tls-* covers the workers alone; for clients, set --ssl-certfile too")
         scheme = "https" if settings.ssl_certfile else "http"
         log.info("serving on %s://%s", scheme, Address(listen.host, listener.getsockname()[1]))
-        _prepare_process()
+        gc.freeze()  # Or every full collection would stall the streams to walk our imports.
+        # Each call encodes one text, and handing that to a pool of threads only delays it.
+        os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
         # Once it has shut down, uvicorn raises the signal again. Either one is a clean exit.
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         with suppress(KeyboardInterrupt):
             server.run([listener])
-
-
-def _prepare_process() -> None:
-    gc.freeze()  # Or every full collection would stall the streams to walk our imports.
-    # Each call encodes one text, and handing that to a pool of threads only delays it.
-    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")

@@ -2,17 +2,17 @@
 
 import asyncio
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 from kvtransfer.errors import InvalidRequestError, KVTransferError
 from kvtransfer_services.router.backends.base import Attempt, EngineBackend, PrefillFailedError
 from kvtransfer_services.router.fleet.fleet import ROLES, Fleet
-from kvtransfer_services.router.fleet.index import KeySpace
 from kvtransfer_services.router.fleet.worker import RemoteWorker, Reservation
 from kvtransfer_services.router.http.errors import WorkerRefusedError
 from kvtransfer_services.router.scheduling.admission import Admission, GroupAffinity
 from kvtransfer_services.router.scheduling.policy import Balancer, Pick, policy_named
+from kvtransfer_services.router.scheduling.request import WorkerRequest
 from kvtransfer_services.router.scheduling.stored import StoredPrefixes
 from kvtransfer_services.router.settings import RouterSettings
 from kvtransfer_services.router.status.metrics import RouterMetrics
@@ -44,35 +44,27 @@ class Dispatcher:
 
         `is_new` marks a request's first prompt. Only that is recorded, or refused by a full queue.
         """
-        request, stored = backend.request, {}
         record = RECORD.get() if is_new else RequestRecord()
+        request, attempt = backend.request, Attempt(record, self.metrics, affinity)
         if is_new:
             record.prompt_tokens = len(request.prompt)
             self.metrics.recent.append(record)
         if self.store and not request.is_scored:
             workers = [*self.fleet.ready["prefill"], *self.fleet.ready["decode"]]
-            stored = await self.store.lookup(request.context, workers)
-        await self._serve(backend, record, affinity, set(), stored, is_new=is_new)
+            attempt.stored = await self.store.lookup(request.context, workers)
+        await self._serve(backend, attempt, is_new)
 
-    async def _serve(
-        self,
-        backend: EngineBackend[Any],
-        record: RequestRecord,
-        affinity: GroupAffinity,
-        failed: set[RemoteWorker],
-        stored: Mapping[KeySpace, int],
-        is_new: bool = False,
-    ) -> None:
-        """Make attempts until one gives output. If that one then fails, serve what is left."""
+    async def _serve(self, backend: EngineBackend[Any], attempt: Attempt, is_new: bool) -> None:
+        """Try workers until one gives output. If that one then fails, serve what is left."""
         request, pauses = backend.request, iter(BACKOFF)
-        while True:
+        affinity, failed = attempt.affinity, attempt.failed
+        while not attempt.has_output:
             vacant = await self._admission.enter(
                 request.max_length, affinity, is_new=is_new and not failed, is_retry=bool(failed)
             )
             workers = [worker for worker in vacant if worker not in failed] or vacant
-            pick = self._balancers["decode"].pick(workers, request.chains, len(request), stored)
-            attempt = Attempt(pick, record, self.metrics, affinity, failed, stored)
-            record.on_decode_chosen((worker := pick.worker).address)
+            attempt.decode = self._pick("decode", workers, request, attempt)
+            attempt.record.on_decode_chosen((worker := attempt.decode.worker).address)
             try:
                 with Reservation(worker, len(request)), affinity.calling(worker):
                     return await self._call(backend, attempt)
@@ -87,13 +79,12 @@ class Dispatcher:
                 if rest is None or pause is None:
                     raise type(error)(f"decode worker {worker.address}: {error}") from None
                 self._record_failure(attempt, worker, error)
-                if attempt.has_output:
-                    break
                 await asyncio.sleep(pause)
         try:
             async with asyncio.TaskGroup() as samples:
-                for each in rest:
-                    samples.create_task(self._serve(each, record, affinity, {worker}, {}))
+                for each in rest or ():
+                    onward = Attempt(attempt.record, self.metrics, affinity, failed={worker})
+                    samples.create_task(self._serve(each, onward, is_new=False))
         except* KVTransferError as errors:
             raise errors.exceptions[0] from None
 
@@ -122,14 +113,19 @@ class Dispatcher:
         self, backend: EngineBackend[Any], attempt: Attempt
     ) -> Iterator[Pick[RemoteWorker]]:
         """Choose the prefill workers to try, each only once the one before has failed."""
-        request, balancer = backend.request, self._balancers["prefill"]
+        request = backend.request
         is_short = request.uncached(attempt.decode.cached) < self.settings.min_remote_tokens
         if is_short or not backend.can_split(attempt):
             return
         for _ in range(PREFILL_TRIES):
             group = attempt.affinity.among(self.fleet.ready["prefill"])
             if vacant := [w for w in group if w.has_room(len(request)) and w not in attempt.failed]:
-                yield balancer.pick(vacant, request.chains, len(request), attempt.stored)
+                yield self._pick("prefill", vacant, request, attempt)
+
+    def _pick(
+        self, role: str, workers: list[RemoteWorker], request: WorkerRequest, attempt: Attempt
+    ) -> Pick[RemoteWorker]:
+        return self._balancers[role].pick(workers, request.chains, len(request), attempt.stored)
 
     def _record_failure(
         self, attempt: Attempt, worker: RemoteWorker, error: KVTransferError

@@ -26,13 +26,18 @@ def test_any_tokens_give_the_text_of_transformers(tokenizer, reference):
         assert written(tokenizer, prompt, tokens) == expected
 
 
-def test_spaces_survive_a_tokenizer_that_strips_the_first(tmp_path):
+def byte_fallback(tmp_path):
+    """A tokenizer like Llama 2's, as the library's and as ours."""
     pieces = ["</s>", "▁a", "▁b", "▁", "<0xE2>", "<0x82>", "<0xAC>"]
     codec = tokenizers.Tokenizer(tokenizers.models.BPE({p: i for i, p in enumerate(pieces)}, []))
     steps = [decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
     codec.decoder = decoders.Sequence([decoders.Replace("▁", " "), *steps])
     PreTrainedTokenizerFast(tokenizer_object=codec, eos_token="</s>").save_pretrained(tmp_path)
-    tokenizer = Tokenizer(Checkpoint("pieces", tmp_path, {}, None))
+    return codec, Tokenizer(Checkpoint("pieces", tmp_path, {}, None))
+
+
+def test_spaces_survive_a_tokenizer_that_strips_the_first(tmp_path):
+    _, tokenizer = byte_fallback(tmp_path)
     assert written(tokenizer, [1], [2, 0, 1, 3, 2, 4, 5, 6, 4, 5, 6, 1]) == " b a  b€€ a"
     assert b"".join(map(tokenizer.spell, [1, 4, 5, 6, 0])) == " a€</s>".encode()
 
@@ -76,3 +81,23 @@ def test_an_endless_run_of_broken_characters_is_streamed_at_a_flat_cost(
     watched = SimpleNamespace(decode=decode, special=tokenizer.special)
     assert written(watched, [50], tokens) == reference.decode(tokens)
     assert max(windows) < 32
+
+
+def test_the_library_repeats_the_end_of_a_prompt_that_stops_inside_a_character(
+    tokenizer, reference
+):
+    """This test and the next are why `Detokenizer` is not tokenizers' `DecodeStream`."""
+    prompt = reference.encode("secret words") + reference.encode("🦙")[:1]
+    [token] = reference.encode(" answer")
+    assert written(tokenizer, prompt, [token]) == " answer"
+    assert "words" in decoders.DecodeStream(prompt).step(reference.backend_tokenizer, token)
+
+
+def test_the_library_raises_when_a_broken_character_follows_a_whole_one(tmp_path):
+    codec, tokenizer = byte_fallback(tmp_path)
+    tokens, stream = [4, 5, 6, 4, 1, 2], decoders.DecodeStream([1])
+    text = written(tokenizer, [1], tokens)
+    assert (text[0], text[-4:]) == ("€", " a b")
+    with pytest.raises(Exception, match="Invalid prefix"):
+        for token in tokens:
+            stream.step(codec, token)

@@ -1,7 +1,6 @@
 """Starts the mock workers, and the routers in front of them, as processes on loopback."""
 
 import os
-import resource
 import ssl
 import subprocess
 import sys
@@ -11,10 +10,10 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from http.client import HTTPConnection, HTTPSConnection
-from pathlib import Path
 from tempfile import TemporaryFile
 
 from kvtransfer.errors import ConfigError, KVTransferError
+from kvtransfer_services.bench.harness import memory_bytes, running
 from kvtransfer_services.cli.local.cluster import free_port
 from kvtransfer_services.daemon.process import allow_many_files
 from kvtransfer_services.router.http.tls import pinned_context
@@ -35,8 +34,7 @@ class RouterProcess:
 
     @property
     def resident_mib(self) -> float:
-        pages = int(Path(f"/proc/{self.pid}/statm").read_text().split()[1])
-        return pages * resource.getpagesize() / 2**20
+        return memory_bytes(self.pid)["VmRSS"] / 2**20
 
 
 @contextmanager
@@ -48,8 +46,7 @@ def subjects(
     allow_many_files()
     with ExitStack() as stack:
         command = [sys.executable, "-m", f"{__package__}.mock", model]
-        mock = stack.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE))
-        stack.callback(mock.kill)
+        mock = stack.enter_context(running(*command, stdout=subprocess.PIPE))
         if not (ports := list(map(int, mock.stdout.readline().split() if mock.stdout else ()))):
             raise KVTransferError("the mock workers did not start")
 
@@ -59,7 +56,7 @@ def subjects(
             port, over_grpc = stack.enter_context(free_port(HOST)), listed == embedded
             command = [*command, "--prefill", listed[0], "--decode", listed[1]]
             command += ["--host", HOST, "--port", str(port)]
-            pid = stack.enter_context(_running(command, partial(_answers, port, probe, tls)))
+            pid = _start(stack, command, partial(_answers, port, probe, tls))
             return RouterProcess(port, pid, ports[:2] if over_grpc else ports[2:], over_grpc, tls)
 
         embedded = [f"{HOST}:{port}" for port in ports[:2]]
@@ -83,25 +80,21 @@ def subjects(
         yield found
 
 
-@contextmanager
-def _running(command: list[str], answers: Callable[[], bool]) -> Iterator[int]:
-    environment = {k: v for k, v in os.environ.items() if not k.startswith("KVTRANSFER_")}
-    with TemporaryFile("w+") as log:
-        try:
-            process = subprocess.Popen(command, env=environment, stdout=log, stderr=log)
-        except OSError as error:
-            raise ConfigError(f"cannot run {command[0]}: {error.strerror}") from None
-        try:
-            deadline = time.monotonic() + _START_SECONDS
-            while not answers():
-                if process.poll() is not None or time.monotonic() > deadline:
-                    log.seek(0)
-                    raise KVTransferError(f"{' '.join(command)} did not start:\n{log.read()}")
-                time.sleep(0.1)
-            yield process.pid
-        finally:
-            process.kill()
-            process.wait()
+def _start(stack: ExitStack, command: list[str], answers: Callable[[], bool]) -> int:
+    """Run a server until the stack closes. Return its process id once it answers."""
+    env = {name: text for name, text in os.environ.items() if not name.startswith("KVTRANSFER_")}
+    log = stack.enter_context(TemporaryFile("w+"))  # noqa: SIM115
+    try:
+        process = stack.enter_context(running(*command, env=env, stdout=log, stderr=log))
+    except OSError as error:
+        raise ConfigError(f"cannot run {command[0]}: {error.strerror}") from None
+    deadline = time.monotonic() + _START_SECONDS
+    while not answers():
+        if process.poll() is not None or time.monotonic() > deadline:
+            log.seek(0)
+            raise KVTransferError(f"{' '.join(command)} did not start:\n{log.read()}")
+        time.sleep(0.1)
+    return process.pid
 
 
 def _answers(port: int, path: str, tls: ssl.SSLContext | None) -> bool:

@@ -25,8 +25,7 @@ def trace(
     as_json: Json = False,
 ) -> None:
     """Replay a trace in simulated time through the router's policy and index."""
-    from kvtransfer_services.bench.trace.reader import read_trace
-    from kvtransfer_services.bench.trace.simulation import Scenario, simulate
+    from kvtransfer_services.bench.trace import Scenario, read_trace, simulate
 
     policies = POLICIES if policy is None else {policy: policy_named(policy)}
     arrivals = read_trace(file, hash_tokens)

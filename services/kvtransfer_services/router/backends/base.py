@@ -19,18 +19,22 @@ _Offer = TypeVar("_Offer")
 
 @dataclass(eq=False)
 class Attempt:
-    """One try at serving a prompt, with one decode worker."""
+    """The way of one prompt to its first output, over as many workers as that takes.
 
-    decode: Pick[RemoteWorker]
+    If its answer then breaks off, each part that is left gets a new attempt.
+    """
+
     record: RequestRecord
     metrics: RouterMetrics
     affinity: GroupAffinity
-    failed: set[RemoteWorker]
+    failed: set[RemoteWorker] = field(default_factory=set)
     """The workers that have failed this prompt. Their reports may not yet say so."""
-    stored: Mapping[KeySpace, int]
+    stored: Mapping[KeySpace, int] = field(default_factory=dict)
     """How many of the prompt's tokens the store holds."""
+    decode: Pick[RemoteWorker] = field(init=False)
+    """The decode worker that is being tried."""
     prefill_leg: AsyncExitStack = field(default_factory=AsyncExitStack)
-    """Closing this frees all that the prefill worker holds. It closes with the attempt."""
+    """Closing this frees all that the prefill worker holds. It closes after each try."""
     has_output: bool = False
     """Set by the backend with its first output. From then on the prompt cannot start over."""
 

@@ -60,6 +60,8 @@ class Fleet:
         self._lookups: list[asyncio.Task[None]] = []
         self._was_complete = False
         self._max_model_len = 0
+        self.roles = sorted({role for role, _ in listings})
+        """The roles under which anything is listed."""
         self.unresolved: dict[Listing, str] = {}
         """The names that stand for no worker, and why."""
         self.ready: dict[str, list[RemoteWorker]] = {role: [] for role in ROLES}
@@ -87,15 +89,6 @@ class Fleet:
     @property
     def workers(self) -> list[RemoteWorker]:
         return list(self._workers.values())
-
-    @property
-    def roles(self) -> list[str]:
-        """The roles under which anything is listed."""
-        return sorted({role for role, _ in self._found})
-
-    @property
-    def missing_roles(self) -> list[str]:
-        return [role for role in self.roles if not self.ready[role]]
 
     @property
     def is_ready(self) -> bool:
@@ -147,10 +140,7 @@ class Fleet:
         self._listed = set(listed)
         for role, target in listed:
             if (role, target) not in self._workers:
-                client = self._dial(target)
-                worker = RemoteWorker(
-                    target=target, role=role, client=client, on_room=self.changed.set
-                )
+                worker = RemoteWorker(target, role, self._dial(target), on_room=self.changed.set)
                 self._workers[role, target] = worker
                 self._watches[worker] = asyncio.create_task(self._watch(worker))
         unlisted = self._workers.keys() - self._listed
@@ -208,7 +198,7 @@ class Fleet:
         self._update_ready(list(fit.values()))
 
     def _update_ready(self, fit: list[RemoteWorker]) -> None:
-        """ModelGroup the workers that are fit to serve, and publish those that are ready."""
+        """Group the workers that are fit to serve, and publish those that are ready."""
         self.groups, roles = _groups(fit), {worker.role for worker in fit}
         for group in self.groups:
             # With no decode worker at all, it is not prefill that is out of step.

@@ -37,7 +37,7 @@ class WorkerState:
         self.backlog += tokens
 
 
-@dataclass(eq=False, kw_only=True)
+@dataclass(eq=False)
 class RemoteWorker(WorkerState):
     """A worker of the fleet: its client, and what its reports have said."""
 

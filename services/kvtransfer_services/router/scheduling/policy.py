@@ -6,11 +6,13 @@ longest wins, so ties rotate.
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Generic, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Generic, NamedTuple, TypeVar
 
 from kvtransfer.errors import ConfigError
-from kvtransfer_services.router.fleet.index import Chain, KeySpace
-from kvtransfer_services.router.fleet.worker import WorkerState
+
+if TYPE_CHECKING:  # The command line lists the policies, and must start without numpy.
+    from kvtransfer_services.router.fleet.index import Chain, KeySpace
+    from kvtransfer_services.router.fleet.worker import WorkerState
 
 MISS_WEIGHT = 4
 """The cost of a token that must be computed again, which also delays everyone behind it."""
@@ -93,7 +95,7 @@ def choose(policy: Policy, candidates: Sequence[Candidate], tokens: int) -> int:
     return costs.index(min(costs))
 
 
-_State = TypeVar("_State", bound=WorkerState)
+_State = TypeVar("_State", bound="WorkerState")
 
 
 class Pick(NamedTuple, Generic[_State]):
@@ -117,9 +119,9 @@ class Balancer:
     def pick(
         self,
         workers: Sequence[_State],
-        chains: Mapping[KeySpace, Chain],
+        chains: Mapping["KeySpace", "Chain"],
         tokens: int,
-        stored: Mapping[KeySpace, int] = {},
+        stored: Mapping["KeySpace", int] = {},
     ) -> Pick[_State]:
         self.choices += 1
         mean = sum(worker.computed for worker in workers) / len(workers)

@@ -3,8 +3,9 @@
 import logging
 import secrets
 from collections import Counter, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from time import monotonic
 
 import prometheus_client as prometheus
@@ -41,20 +42,14 @@ class RouterMetrics(Collector):
         self.recent = deque[RequestRecord](maxlen=RECENT_REQUESTS)
         prometheus.disable_created_metrics()  # type: ignore[no-untyped-call]
         self.registry = registry = prometheus.CollectorRegistry()
-
-        def counter(name: str, meaning: str, *labels: str) -> prometheus.Counter:
-            return prometheus.Counter(name, meaning, labels, "kvtransfer", registry=registry)
-
-        def seconds(name: str, meaning: str, labels: Sequence[str] = ()) -> prometheus.Histogram:
-            return prometheus.Histogram(
-                name, meaning, labels, "kvtransfer", "", "seconds", registry, buckets=_SECONDS
-            )
-
-        self.responses = counter("responses", "Requests to generate that ended.", "status")
-        self.failovers = counter("failovers", "Calls that were made again.", "role", "reason")
-        self._handoffs = counter("handoffs", "Prompts that reached decode.", "route")
-        self._bytes = counter("handoff_bytes", "KV that decode pulled.", "transport")
-        self._moving = counter("handoff_seconds", "Time spent moving that KV.", "transport")
+        counter = partial(prometheus.Counter, namespace="kvtransfer", registry=registry)
+        timer = partial(prometheus.Histogram, namespace="kvtransfer", registry=registry)
+        seconds = partial(timer, unit="seconds", buckets=_SECONDS)
+        self.responses = counter("responses", "Requests to generate that ended.", ["status"])
+        self.failovers = counter("failovers", "Calls that were made again.", ["role", "reason"])
+        self._handoffs = counter("handoffs", "Prompts that reached decode.", ["route"])
+        self._bytes = counter("handoff_bytes", "KV that decode pulled.", ["transport"])
+        self._moving = counter("handoff_seconds", "Time spent moving that KV.", ["transport"])
         self._first_token = seconds("first_token", "From a request's start to its first token.")
         self._phases = seconds("first_token_phase", "The parts of that time.", ["phase"])
         self._inter_token = seconds("inter_token", "From one token of a sample to the next.")
@@ -69,19 +64,14 @@ class RouterMetrics(Collector):
         prometheus.ProcessCollector(registry=registry)
         registry.register(self)
 
-    def on_handoff(
-        self,
-        record: RequestRecord,
-        handoff: Handoff,
-        kv_seconds: float,
-        first_token_seconds: float = 0,
-    ) -> None:
+    def on_handoff(self, record: RequestRecord, handoff: Handoff, *seconds: float) -> None:
+        """Count a prompt's KV. The seconds are those of `RequestRecord.on_handoff`."""
         self._handoffs.labels(handoff.route).inc()
         if handoff.transport:
             self._bytes.labels(handoff.transport).inc(handoff.bytes)
             self._moving.labels(handoff.transport).inc(handoff.seconds)
         if record.id and record.handoff is None:
-            record.on_handoff(handoff, kv_seconds, first_token_seconds)
+            record.on_handoff(handoff, *seconds)
             self._first_token.observe(sum((phases := record.phases).values()))
             for phase, spent in phases.items():
                 self._by_phase[phase].observe(spent)

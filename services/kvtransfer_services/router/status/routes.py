@@ -45,7 +45,8 @@ def status_routes(model: str, fleet: Fleet, metrics: RouterMetrics) -> APIRouter
     async def ready() -> Response:
         if fleet.is_ready:
             return JSONResponse({"status": "ready"})
-        return JSONResponse({"status": "waiting", "waiting_for": fleet.missing_roles}, 503)
+        missing = [role for role in fleet.roles if not fleet.ready[role]]
+        return JSONResponse({"status": "waiting", "waiting_for": missing}, 503)
 
     @routes.get("/metrics", response_class=Response)
     async def prometheus() -> Response:
@@ -58,8 +59,7 @@ def status_routes(model: str, fleet: Fleet, metrics: RouterMetrics) -> APIRouter
         for (role, name), reason in fleet.unresolved.items():
             named = {"address": str(name), "role": role, "state": "unreachable", "reason": reason}
             rows.append(named | dict.fromkeys(_UNKNOWN))
-        groups = list(map(_group, fleet.groups))
-        return {"model": model, "workers": rows, "groups": groups}
+        return {"model": model, "workers": rows, "groups": list(map(_group, fleet.groups))}
 
     @routes.get("/requests")
     async def requests() -> Json:

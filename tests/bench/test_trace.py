@@ -9,8 +9,7 @@ import pytest
 from typer.testing import CliRunner
 
 from kvtransfer.errors import ConfigError
-from kvtransfer_services.bench.trace.reader import Arrival, read_trace
-from kvtransfer_services.bench.trace.simulation import Scenario, simulate
+from kvtransfer_services.bench.trace import Arrival, Scenario, read_trace, simulate
 from kvtransfer_services.cli import app
 from kvtransfer_services.router.scheduling.policy import cache_aware, round_robin
 
