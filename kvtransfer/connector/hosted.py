@@ -1,15 +1,19 @@
 """What a connector does only for a daemon or an engine of ours. None of it is public."""
 
+import logging
 from collections.abc import Sequence
 from typing import Any
 
 from kvtransfer.cache import PagedCache
 from kvtransfer.connector.connector import Connector
 from kvtransfer.connector.source.service import Offer
+from kvtransfer.errors import KVTransferError
 from kvtransfer.keys import Prompt
 from kvtransfer.plan import Blocks
 from kvtransfer.rpc.server import Service
 from kvtransfer.rpc.ticket import Source, Ticket
+
+log = logging.getLogger(__name__)
 
 
 class HostedConnector(Connector):
@@ -33,13 +37,13 @@ class HostedConnector(Connector):
 
     @property
     def source(self) -> Source | None:
-        """Its part of every ticket, but for the lease and the signature, if it listens."""
+        """This connector's part of every ticket, but for the lease and the signature, if it listens."""
         return self._lease_service.source(self._address) if self._address else None
 
     def offer_under(self, lease: bytes, prompt: Prompt, blocks: Blocks) -> Offer:
-        """For a scheduler that must write the ticket before its ranks answer.
+        """Offer under a lease id of the scheduler's, which writes the ticket before its ranks run.
 
-        It names the `lease` itself, with 16 random bytes that it never uses again.
+        The id is 16 random bytes, and is never used again.
         """
         return self._offer(lease, prompt, blocks)
 
@@ -48,9 +52,12 @@ class HostedConnector(Connector):
         self._pull_manager.model = model
         self._lease_service.rename(model)
 
-    def check_model(self, ticket: Ticket) -> None:
-        """Raise the error that a pull would, if the ticket is for another model."""
-        self._pull_manager.check_model(ticket)
+    def log_mismatch(self, warning: str, ticket: Ticket) -> None:
+        """Log how a ticket's model differs from ours. It may have to ask the ticket's source."""
+        try:
+            self._pull_manager.check_model(ticket)
+        except KVTransferError as error:
+            log.warning("%s (%s): %s", warning, error.reason, error)
 
     def drain(self) -> None:
         """Fail gRPC health checks from now on. Offers and pulls go on as before."""

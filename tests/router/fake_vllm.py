@@ -1,4 +1,4 @@
-"""A vLLM without a model: its HTTP API, around our real Describer."""
+"""A vLLM without a model: its HTTP API, around our real StatusService."""
 
 import asyncio
 import json
@@ -11,7 +11,9 @@ from aiohttp import web
 
 from kvtransfer import Trust
 from kvtransfer.client import Handoff, WorkerInfo
-from kvtransfer.integrations.vllm.describe import Describer
+from kvtransfer.adapter.service import StatusService
+from kvtransfer.client.values import CALL_FIELD
+from kvtransfer.integrations.vllm.events import CacheEvents
 from kvtransfer.layout import KVLayout, Sharding
 from kvtransfer.rpc.trust import Address
 from tests.router.vllm_events import BlockStored, Pool
@@ -52,13 +54,14 @@ class FakeVllm:
 
     def __enter__(self):
         self._pool, listen = Pool(), Address(self._host, self._kv_port)
-        self.describer = Describer(listen, self._trust, self._info, self._pool)
+        self.status = StatusService(listen, self._trust, self._info)
+        self._events = CacheEvents(self._pool, self._info(), self.status.reporter)
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever)
         self._thread.start()
         port = self._run(self._listen())
         scheme = "https" if self._tls else "http"
-        self.address = f"{scheme}://{self._host}:{port}?kv_port={self.describer.port}"
+        self.address = f"{scheme}://{self._host}:{port}?kv_port={self.status.port}"
         return self
 
     def __exit__(self, *_):
@@ -74,14 +77,15 @@ class FakeVllm:
             await self._runner.cleanup()
 
         self._run(kill())
-        self.describer.close()
+        self.status.close()
+        self._events.close()
 
     def cache(self, text, **fields):
         tokens = list(text.encode())[: len(text) // 16 * 16]
         names = [uuid.uuid4().int for _ in range(len(tokens) // 16)]
         self._pool.kv_event_queue.append(BlockStored(names, None, tokens, **fields))
         self._pool.take_events()
-        self.describer.stepped()
+        self._events.on_step()
 
     def _run(self, work):
         return asyncio.run_coroutine_threadsafe(work, self._loop).result()
@@ -137,7 +141,7 @@ class FakeVllm:
         )
         request.arrival_time, request.num_output_tokens = time.time(), 0
         self.running.add(name)
-        self.describer.began(request)
+        self.status.on_request(request, params.get(CALL_FIELD, ""), bool(params.get("do_remote_decode")))
         try:
             reply = self.instead and self.instead(body)
             if isinstance(reply, web.Response):
@@ -145,19 +149,19 @@ class FakeVllm:
             ticket = None
             if params.get("do_remote_decode"):
                 self.leases.add(name)
-                self.describer.offered(request, lambda: self.leases.discard(name))
+                self.status.on_offer(request, lambda: self.leases.discard(name))
                 ticket = {"do_remote_prefill": True, "ticket": f"secret of {self.address}"}
             elif params.get("do_remote_prefill"):
-                self.describer.arrived(request, MOVED)
+                self.status.on_handoff(request, MOVED)
             request.num_output_tokens = 1
-            self.describer.stepped()
+            self.status.on_step()
             if body.get("stream"):
                 return await self._stream(http, reply or events(body))
             await self._hang(0)
             choice = {"index": 0, "text": "".join(WORDS), "finish_reason": "length"}
             return web.json_response({"choices": [choice], "kv_transfer_params": ticket})
         finally:
-            self.describer.ended(request)
+            self.status.on_finish(request)
             self.running.discard(name)
 
     async def _stream(self, http, events):

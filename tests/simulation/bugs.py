@@ -26,9 +26,15 @@ def empty_confirmation(confirm):
     return lambda table, *share: table.release(*share)
 
 
-@_patch(module("worker.work").Work, "close")
+@_patch(module("adapter.policy").Load, "close")
 def no_quarantine(close):
-    return lambda work, job: job.close()
+    """The job is closed without waiting for its pull."""
+
+    def forget_pull(load):
+        close(load)
+        load.pull = None
+
+    return forget_pull
 
 
 @_patch(module("ucx.staging").StagingSender, "_holds")

@@ -13,6 +13,7 @@ from kvtransfer.rpc.v1 import transport_pb2 as pb
 from tests.simulation import network, stdlib
 
 _SIMULATED = (
+    "kvtransfer.adapter",
     "kvtransfer.connector",
     "kvtransfer.transport",
     "kvtransfer_services.engine.engine",

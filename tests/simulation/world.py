@@ -182,7 +182,7 @@ class Node:
 
     def check_idle(self):
         self.worker.connector.check_idle()
-        blocks, calls = self.worker.engine.pool.in_use, len(self.worker.roster.calls)
+        blocks, calls = self.worker.engine.pool.in_use, len(self.worker.active.calls)
         if blocks or calls:
             raise Violation(f"a leak: {self.name} has {blocks} blocks in use, and {calls} calls")
 

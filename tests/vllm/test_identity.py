@@ -10,11 +10,11 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
+from kvtransfer.integrations.vllm.identity import LoraNames
 from vllm.lora.request import LoRARequest
 
 from kvtransfer.errors import ConfigError
 from kvtransfer.integrations.vllm import connector, rank, updates
-from kvtransfer.integrations.vllm.adapters import Adapters
 from kvtransfer.integrations.vllm.identity import identify
 from kvtransfer.model import weights
 from kvtransfer.model.checkpoint import Checkpoint
@@ -295,8 +295,8 @@ def test_a_reload_that_fails_does_not_lend_its_name_to_the_older_weights(engine,
 
 def test_an_adapter_that_cannot_be_read_has_its_id_only_until_it_is_reloaded():
     lora = LoRARequest("sql", 1, "/only/where/the/ranks/are")
-    assert Adapters({}).name(lora) is None
-    adapters = Adapters({"sql": "v3"})
+    assert LoraNames({}).name(lora) is None
+    adapters = LoraNames({"sql": "v3"})
     assert (adapters.on_load(lora), adapters.name(lora)) == (False, "sql@v3")
     assert (adapters.on_load(lora), adapters.name(lora)) == (True, None)
 

@@ -52,8 +52,8 @@ def test_four_ranks_one_of_them_slow_complete_once_after_the_last(engine):
     prefill, decode, go = engine(), engine(tp=4), threading.Event()
     with one_rank(2, go.wait) as reached:
         name = decode.add(PROMPT, prefill.prefill(PROMPT))
-        load = decode.scheduler.connector._scheduler.loads[name]
-        decode.until(lambda: reached.is_set() and len(load.results) == 3)
+        load = decode.scheduler.connector._scheduler.adapter.load_of(name)
+        decode.until(lambda: reached.is_set() and len(load.pull.results) == 3)
         decode.decode([1, 2, 3])  # The engine goes on meanwhile.
         assert decode.computed[name] == 0
         go.set()
@@ -225,14 +225,14 @@ def test_prompts_of_embeddings_are_never_offered(engine):
 
 def test_a_router_gives_back_only_what_no_pull_has_claimed(engine):
     prefill, decode, go = engine(tp=2), engine(), threading.Event()
-    describer = prefill.scheduler.connector._scheduler.describer
+    service = prefill.scheduler.connector._scheduler.adapter.status
     call = mock.Mock()
     call.name = "router/1"
     first_leg = {"do_remote_decode": True, "kvtransfer_call": call.name}
     with one_rank(0, go.wait) as reached:
         name = decode.add(PROMPT, prefill.finish(prefill.add(PROMPT, first_leg, max_tokens=1)))
         decode.until(reached.is_set)
-        describer.Abandon(call, None)
+        service.Abandon(call, None)
         prefill.finish(prefill.add(LONG, first_leg, max_tokens=1))
         prefill.until(lambda: counts(prefill, "offers") == {"released": 1})
         go.set()
@@ -295,7 +295,7 @@ def test_a_sharded_instance_writes_the_store(engine, store, latent):
 
 
 def test_a_window_reads_the_store_and_says_that_it_cannot_write(engine, store):
-    with mock.patch("kvtransfer.integrations.vllm.stored.log") as log:
+    with mock.patch("kvtransfer.integrations.vllm.startup.log") as log:
         windowed = engine(window=40, store=store, store_timeout=60)
     assert "--disable-hybrid-kv-cache-manager" in log.warning.call_args[0][0]
     saved(engine(store=store, store_timeout=60), LONG)

@@ -123,7 +123,7 @@ def test_a_ticket_that_crosses_its_cancellation_is_given_back(start):
             await asyncio.to_thread(node.await_requests, 1)
             filler.close()
             # The loop is blocked, so the worker finishes the call before its ticket is read.
-            eventually(lambda: node.info.leases and not node.worker.roster.calls)
+            eventually(lambda: node.info.leases and not node.worker.active.calls)
             waiting.cancel()
             await asyncio.wait([waiting])
 

@@ -8,33 +8,41 @@ from typing import Any
 from torch import Tensor
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorBase_V1,
+    KVConnectorHandshakeMetadata,
+    KVConnectorMetadata,
     KVConnectorRole,
     KVConnectorTransferResults,
+    KVConnectorWorkerMetadata,
     SupportsHMA,
 )
 from vllm.distributed.parallel_state import get_pp_group, get_tp_group
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
 
+from kvtransfer.adapter.ranks import RankInfo, RankRunner, StepPlan, StepReport
+from kvtransfer.connector.hosted import HostedConnector
 from kvtransfer.integrations.vllm import startup
 from kvtransfer.integrations.vllm.identity import identify
 from kvtransfer.integrations.vllm.layouts import translate
 from kvtransfer.integrations.vllm.memory import SharedAllocation
-from kvtransfer.integrations.vllm.messages import Introduction, Orders, Report
 from kvtransfer.integrations.vllm.metrics import Metrics, Stats
-from kvtransfer.integrations.vllm.rank import Rank
-from kvtransfer.integrations.vllm.scheduler import Scheduler
+from kvtransfer.integrations.vllm.scheduler import SchedulerHooks
 from kvtransfer.integrations.vllm.settings import Settings
-from kvtransfer.integrations.vllm.stored import check_storable
 
-log = logging.getLogger(__name__)
+_NOT_CONNECTORS = {"host", "advertise_host", "store", "store_timeout", "weights_id", "adapter_ids"}
 
 # vLLM imports this module as it checks its arguments, which is before it starts anything on Ray.
 startup.pass_variables_to_ray()
 
+KVConnectorHandshakeMetadata.register(RankInfo)
+KVConnectorMetadata.register(StepPlan)
+KVConnectorWorkerMetadata.register(StepReport)
+
 
 class KVTransferConnector(KVConnectorBase_V1, SupportsHMA):
-    _rank: Rank
-    _scheduler: Scheduler
+    """Passes each of vLLM's hooks on to the rank's half or the scheduler's."""
+
+    _rank: RankRunner
+    _scheduler: SchedulerHooks
 
     def __init__(self, vllm_config: Any, role: KVConnectorRole, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
@@ -48,14 +56,14 @@ class KVTransferConnector(KVConnectorBase_V1, SupportsHMA):
 
     @classmethod
     def get_required_kvcache_layout(cls, vllm_config: Any) -> str | None:
-        """vLLM takes its default if a backend lacks this one. It settles DCP's interleave next."""
+        """Name the layout that we prefer. vLLM settles DCP's interleave right after this call."""
         _log_as_vllm_does()
         startup.prefer_whole_blocks(vllm_config)
         return startup.preferred_layout(vllm_config)
 
     @property
     def has_unordered_loads(self) -> bool:
-        """True has vLLM reuse a block only once the steps that touch it have ended."""
+        """Whether vLLM must wait for the steps that touch a block before it reuses that block."""
         return bool(self._kv_transfer_config.is_kv_consumer or self._settings.store)
 
     def shutdown(self) -> None:
@@ -73,115 +81,125 @@ class KVTransferConnector(KVConnectorBase_V1, SupportsHMA):
         return self._allocation if offers and config.device_config.device_type == "cpu" else None
 
     def register_kv_caches(self, kv_caches: dict[str, Tensor]) -> None:
-        config, tp = self._vllm_config, get_tp_group()
+        config, settings, tp = self._vllm_config, self._settings, get_tp_group()
         rank = get_pp_group().rank_in_group * tp.world_size + tp.rank_in_group
-        model = identify(config, self._settings.weights_id)
+        model, address = identify(config, settings.weights_id), settings.address(config, rank)
         describe = partial(translate, config, self._kv_cache_config, kv_caches, model, rank)
-        cache = describe()
-        layout = cache.cache.layout
-        self._allocation.share(cache.cache)
-        if self._settings.store:
-            check_storable(layout)
-        for order in {plane.opaque for plane in layout.planes if plane.opaque}:
-            log.warning("pages of %s are opaque: they move only between equal geometries", order)
+        described = describe()
+        self._allocation.share(described.cache)
+        startup.check_pages(described.cache.layout, settings)
         # A pull waits for the GPU only if vLLM zeroes its blocks, or ignores `has_unordered_loads`.
         ordered = hasattr(KVConnectorBase_V1, "has_unordered_loads")
-        fence = self._kv_cache_config.needs_kv_cache_zeroing or not ordered
-        self._rank = Rank(config, self._settings, cache, describe, rank, fence_pulls=fence)
+        connect = partial(
+            HostedConnector,
+            described.cache,
+            listen=str(address) if settings.offers(config.kv_transfer_config) else None,
+            advertise_host=settings.advertised(config),
+            data_port=address.port + 1,
+            fence_pulls=self._kv_cache_config.needs_kv_cache_zeroing or not ordered,
+            **settings.model_dump(exclude=_NOT_CONNECTORS),
+        )
+        self._rank = RankRunner(rank, described, describe, connect)
 
     def unregister_kv_caches(self) -> None:
-        """vLLM lends an extensible pool's memory to a weight update, and then maps other pages."""
+        """Let go of an extensible pool, whose memory vLLM is about to lend to a weight update."""
         self._rank.disconnect()
 
     def restore_kv_caches(self) -> None:
         self._rank.reconnect()
 
-    def get_handshake_metadata(self) -> Introduction:
-        return self._rank.introduce()
+    def get_handshake_metadata(self) -> RankInfo:
+        return self._rank.info()
 
-    def bind_connector_metadata(self, connector_metadata: Orders) -> None:
+    def bind_connector_metadata(self, connector_metadata: StepPlan) -> None:
         """Start the step's pulls: vLLM has queued any zeroing, and not yet the forward pass."""
         super().bind_connector_metadata(connector_metadata)
-        self._rank.begin(connector_metadata)
+        self._rank.start_step(connector_metadata)
 
     def start_load_kv(self, forward_context: object, **kwargs: object) -> None:
-        """The pulls have started. A fence taken here would wait for the whole forward pass."""
+        """Do nothing. The pulls have started, and a fence here would wait for the forward pass."""
 
     def wait_for_layer_load(self, layer_name: str) -> None:
-        """A request runs only once all of its KV has been confirmed."""
+        """Do nothing. A request runs only once all of its KV has been confirmed."""
 
     def save_kv_layer(self, *args: object, **kwargs: object) -> None:
-        """A full CUDA graph would skip this, so offers are made by the step."""
+        """Do nothing. A full CUDA graph would skip this, so offers are made by the step."""
 
     def wait_for_save(self) -> None:
-        self._rank.offer()
+        self._rank.open_offers()
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> KVConnectorTransferResults:
         if not get_pp_group().is_last_rank:  # With a drafter, only its stage gets wait_for_save.
-            self._rank.offer()
-        return self._rank.results(finished_req_ids)
+            self._rank.open_offers()
+        results = KVConnectorTransferResults()
+        for request_id, succeeded in self._rank.poll_pulls(finished_req_ids).items():
+            results.finished_recving.add(request_id)
+            if not succeeded:  # Naming its blocks instead would stop an engine with several groups.
+                results.failed_recving.add(request_id)
+        return results
 
-    def build_connector_worker_meta(self) -> Report | None:
-        return self._rank.report()
+    def build_connector_worker_meta(self) -> StepReport | None:
+        return self._rank.take_report()
 
     # In the scheduler.
 
     def set_xfer_handshake_metadata_pp_aware(
-        self, metadata: dict[tuple[int, int], Introduction]
+        self, metadata: dict[tuple[int, int], RankInfo]
     ) -> None:
         if hasattr(self, "_scheduler"):  # Later releases say it again when they wake.
             return
         ranks = [metadata[place] for place in sorted(metadata)]
         manager = self._kv_cache_manager
-        self._scheduler = Scheduler(self._vllm_config, self._settings, manager, ranks)
+        self._scheduler = SchedulerHooks(self._vllm_config, self._settings, manager, ranks)
 
     def on_new_request(self, request: Any) -> None:
-        self._scheduler.add(request)
+        self._scheduler.on_new_request(request)
 
     def get_num_new_matched_tokens(
         self, request: Any, num_computed_tokens: int
     ) -> tuple[int | None, bool]:
-        tokens = self._scheduler.loads.match(request.request_id, num_computed_tokens)
+        tokens = self._scheduler.adapter.match(request.request_id, num_computed_tokens)
         return tokens, bool(tokens)
 
     def get_loaded_kv_cache_group_ids(self, request: Any) -> tuple[int, ...]:
-        """None, or vLLM would not zero the blocks, of which a pull fills only the tokens' rows.
+        """Name no group, so that vLLM still zeroes the blocks. A pull fills only the tokens' rows.
 
         Where a model needs that, it is queued before the pull starts, and the pull waits for it.
         """
         return ()
 
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
-        self._scheduler.loads.start(request.request_id, blocks, num_external_tokens)
+        self._scheduler.adapter.start(request.request_id, num_external_tokens)
 
     def get_external_cache_hit_sources(
         self, request: Any, num_external_tokens: int
     ) -> dict[CacheHitSource, int]:
-        stored = self._scheduler.loads[request.request_id].stored
+        stored = self._scheduler.adapter.load_of(request.request_id).stored
         source = CacheHitSource.EXTERNAL_UNSPECIFIED if stored else CacheHitSource.P2P
         return {source: num_external_tokens} if num_external_tokens else {}
 
-    def build_connector_meta(self, scheduler_output: Any) -> Orders:
-        return self._scheduler.order(scheduler_output)
+    def build_connector_meta(self, scheduler_output: Any) -> StepPlan:
+        return self._scheduler.plan_step(scheduler_output)
 
     def update_connector_output(self, connector_output: Any) -> None:
         if report := connector_output.kv_connector_worker_meta:
-            self._scheduler.hear(report)
+            self._scheduler.adapter.on_report(report)
 
     def request_finished_all_groups(
         self, request: Any, block_ids: object
     ) -> tuple[bool, dict[str, Any]]:
-        """vLLM may always free the request, since a lease holds its own references."""
-        return False, self._scheduler.finish(request)
+        """Let vLLM free the request at once, since a lease holds its own references."""
+        return False, self._scheduler.on_finish(request)
 
     request_finished = request_finished_all_groups
 
     def has_pending_push_work(self) -> bool:
-        """Only a step can tell the scheduler that a lease has ended."""
-        return len(self._scheduler.offers) > 0
+        """Keep vLLM stepping while a lease is open. Only a step can report its end."""
+        return self._scheduler.adapter.ranks.leases > 0
 
     def take_events(self) -> Iterable[Any]:
-        self._scheduler.describer.stepped()
+        self._scheduler.events.on_step()
+        self._scheduler.adapter.status.on_step()
         return ()
 
     def reset_cache(self) -> bool:
@@ -191,7 +209,7 @@ class KVTransferConnector(KVConnectorBase_V1, SupportsHMA):
     def get_kv_connector_stats(self) -> Stats | None:
         if self.role is not KVConnectorRole.SCHEDULER:
             return None
-        return self._scheduler.tally.take(len(self._scheduler.offers))
+        return self._scheduler.stats.take(self._scheduler.adapter.ranks.leases)
 
     # In the API server.
 

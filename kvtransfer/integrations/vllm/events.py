@@ -1,4 +1,4 @@
-"""From vLLM's cache events to the keys that our reports give, so that a router can route by them.
+"""Translates vLLM's cache events into our keys, so that a router can route by them.
 
 vLLM names a block by a hash of its own, but an event also has the block's tokens and its parent.
 That is enough to chain our key onto the parent's.
@@ -13,11 +13,12 @@ from dataclasses import dataclass
 from queue import SimpleQueue
 from typing import Any
 
+from kvtransfer.adapter.status import Reporter
 from kvtransfer.client import WorkerInfo
 from kvtransfer.keys import Prompt, block_keys, root_key
 
 _HASHES_PER_BLOCK = 4
-"""Bounds the books, should vLLM announce a block more often than it removes it."""
+"""The most hashes kept for each block, should vLLM announce more often than it removes."""
 _DELAY = 0.02
 """Seconds for which events wait, so that the replies of their step go out first."""
 
@@ -26,17 +27,19 @@ log = logging.getLogger(__name__)
 
 @dataclass(slots=True)
 class _Block:
+    """One of vLLM's cached blocks."""
+
     keys: list[bytes]
     """Several, where a block of vLLM's spans ranks or is larger than another group's."""
     copies: int = 1
     """Requests that compute or load one prefix side by side each cache a copy."""
 
 
-class Translator:
-    """Calls `hear(key, stored)` as a key enters or leaves the cache. Pure."""
+class EventTranslator:
+    """Turns events into calls of `listener(key, stored)`, as keys enter and leave. Pure."""
 
-    def __init__(self, info: WorkerInfo, hear: Callable[[bytes, bool], object]) -> None:
-        self._info, self._hear, self._size = info, hear, info.block_size
+    def __init__(self, info: WorkerInfo, listener: Callable[[bytes, bool], object]) -> None:
+        self._info, self._listener, self._size = info, listener, info.block_size
         self._blocks = OrderedDict[tuple[int | None, Hashable], _Block]()
         self._holders: dict[bytes, int] = {}
 
@@ -59,7 +62,7 @@ class Translator:
             self._forget(name)
 
     def _store(self, event: Any) -> None:
-        """A router cannot know the keys of an image or of what follows it, so they are left out."""
+        """Add the event's keys, up to any image. A router cannot know the keys from there on."""
         size, names = event.block_size, event.block_hashes
         # A sliding window skips blocks, and then nothing says which tokens are whose.
         if not names or size % self._size or len(event.token_ids) != size * len(names):
@@ -90,7 +93,7 @@ class Translator:
         self._blocks[name] = _Block(keys)
         for key in keys:
             self._holders[key] = self._holders.get(key, 0) + 1
-            self._hear(key, True)
+            self._listener(key, True)
         if len(self._blocks) > _HASHES_PER_BLOCK * self._info.blocks_total:
             self._forget(next(iter(self._blocks)))
 
@@ -105,17 +108,17 @@ class Translator:
             if others := self._holders.pop(key) - 1:
                 self._holders[key] = others
             else:
-                self._hear(key, False)
+                self._listener(key, False)
 
 
-class TranslatorThread:
+class EventThread:
     """Runs a translator off the scheduler's thread.
 
     A long prompt stores and evicts hundreds of blocks. Translating those takes milliseconds, which
     the scheduler would add to the step that ends the prompt.
     """
 
-    def __init__(self, translator: Translator) -> None:
+    def __init__(self, translator: EventTranslator) -> None:
         self._translator, self._batches = translator, SimpleQueue[list[Any] | None]()
         threading.Thread(target=self._run, name="kvtransfer-events", daemon=True).start()
 
@@ -138,7 +141,7 @@ class TranslatorThread:
             idle = self._batches.empty()
 
 
-class Tap:
+class EventTap:
     """Reads a block pool's events, and leaves them for vLLM to publish or not, as it was told.
 
     Once a step, vLLM takes the pool's list of events and gives it a new one. So the list that the
@@ -152,3 +155,19 @@ class Tap:
     def take(self) -> list[Any]:
         batch, self._batch = self._batch, self._pool.kv_event_queue
         return [] if batch is self._batch else list(batch)
+
+
+class CacheEvents:
+    """Reports what enters and leaves vLLM's prefix cache to the routers."""
+
+    def __init__(self, pool: Any, info: WorkerInfo, reporter: Reporter) -> None:
+        self._tap = EventTap(pool)
+        self._thread = EventThread(EventTranslator(info, reporter.on_cache_event))
+        self.close = self._thread.close
+
+    def on_step(self) -> None:
+        """Pass on the step's events. Call it just after vLLM has taken them from the pool."""
+        self._thread.put(self._tap.take())
+
+    def on_new_model(self, info: WorkerInfo) -> None:
+        self._thread.put([info])

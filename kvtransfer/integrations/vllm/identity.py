@@ -3,14 +3,17 @@
 import hashlib
 import json
 import logging
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from huggingface_hub import try_to_load_from_cache
 from vllm.config.quantization import resolve_quantization_config
 from vllm.transformers_utils.config import get_config
 
-from kvtransfer.errors import InvalidRequestError
-from kvtransfer.integrations.vllm.adapters import Adapters
+from kvtransfer.errors import ConfigError, InvalidRequestError
 from kvtransfer.keys import Prompt
 from kvtransfer.model.checkpoint import Checkpoint, find_folder
 from kvtransfer.model.fingerprint import DRAFTER, UNSET, Fields, digest, fields_of
@@ -27,6 +30,7 @@ _SPEED_OPTIONS = {
 """Options of a loader that do not change what it loads."""
 _NO_KV = ("ngram", "ngram_gpu", "suffix", "medusa", "mlp_speculator", "custom_class")
 """Ways to draft that keep no KV."""
+_LORA_CONFIG = "adapter_config.json"
 
 log = logging.getLogger(__name__)
 
@@ -145,26 +149,101 @@ def _check_loaded(folder: Path, config: Any, *, weights: bool) -> None:
             raise changed_error(path)
 
 
-class Prompts:
+@dataclass
+class _Lora:
+    """One LoRA adapter, as it was last seen."""
+
+    files: object
+    """The stamps of its weights, and its config."""
+    revision: str | None
+    """None if the ranks may hold other weights than the files do, or those cannot be read."""
+
+
+class LoraNames:
+    """Names each LoRA adapter by its contents, since a store outlives a retraining in place.
+
+    `vouched` gives revisions by adapter name, each for the first files seen under that name.
+    """
+
+    def __init__(self, vouched: Mapping[str, str]) -> None:
+        self._vouched = dict(vouched)
+        # vLLM's prefix cache tells adapters apart by name and path, and its ranks by number.
+        self._known: dict[tuple[str, str], _Lora] = {}
+        self._numbers: dict[int, tuple[str, str]] = {}
+
+    def name(self, lora: Any) -> str | None:
+        """Return the adapter's part of a prompt's key. None keeps the request's KV here."""
+        if lora is None:
+            return ""
+        key, files = (lora.lora_name, lora.lora_path), _lora_files(lora)
+        if key not in self._known:
+            self._known[key] = _Lora(files, self._revision(lora))
+        adapter = self._known[key]
+        if adapter.revision and (
+            self._numbers.setdefault(lora.lora_int_id, key) != key
+            or (files != adapter.files and self._revision(lora) != adapter.revision)
+        ):
+            log.warning("adapter %r has changed, so its KV stays here until it is reloaded", key[0])
+            adapter.revision = None
+        adapter.files = files
+        return adapter.revision and f"{lora.lora_name}@{adapter.revision}"
+
+    def on_load(self, lora: Any) -> bool:
+        """Note that the ranks have read it. Returns whether cached KV may be of older weights."""
+        key = self._numbers[lora.lora_int_id] = lora.lora_name, lora.lora_path
+        if stale := key in self._known and not (self.name(lora) and self._known[key].files):
+            del self._known[key]
+        self.name(lora)
+        return stale
+
+    def _revision(self, lora: Any) -> str | None:
+        if vouched := self._vouched.pop(lora.lora_name, None):
+            return vouched
+        with suppress(OSError, ValueError, ConfigError):
+            if weights := hash_weights(folder := _lora_folder(lora)):
+                return f"{digest((folder / _LORA_CONFIG).read_text('latin-1'))}-{weights}"
+        log.warning(
+            "the scheduler cannot read adapter %r, so its KV stays here; mount its folder, or name "
+            'its weights in the option "adapter_ids"',
+            lora.lora_name,
+        )
+        return None
+
+
+def _lora_folder(lora: Any) -> Path:
+    """Return the path itself, or where the hub's client keeps that name."""
+    if (path := Path(lora.lora_path).expanduser()).exists() or path.is_absolute():
+        return path
+    cached = try_to_load_from_cache(lora.lora_path, _LORA_CONFIG)
+    return Path(cached).parent if isinstance(cached, str) else path
+
+
+def _lora_files(lora: Any) -> object:
+    with suppress(OSError, ValueError, ConfigError):
+        return stamp_weights(folder := _lora_folder(lora)), (folder / _LORA_CONFIG).read_bytes()
+    return None
+
+
+class PromptBuilder:
     """Builds the cache identity of requests. One that has none is never transferred or stored."""
 
-    def __init__(self, config: Any, adapters: Adapters) -> None:
+    def __init__(self, config: Any, loras: LoraNames) -> None:
         media = config.model_config.multimodal_config
         # With no cache of its own that needs hashes, vLLM only numbers the images.
         cached = config.cache_config.enable_prefix_caching
         self._hashes_media = not media or cached or media.mm_processor_cache_gb > 0
-        self._adapters = adapters
+        self._loras = loras
         if not self._hashes_media:
             log.warning(
                 "requests with images or audio will be computed here, since vLLM does not hash "
                 "them; turn on prefix caching, or raise --mm-processor-cache-gb above 0"
             )
 
-    def of(self, request: Any) -> Prompt | None:
-        """None unless we can name all that its KV depends on, and it generates something."""
+    def build(self, request: Any) -> Prompt | None:
+        """Return None unless the request generates, and we can name all that its KV depends on."""
         if request.prompt_embeds is not None or request.resumable or not request.sampling_params:
             return None
-        adapter = self._adapters.name(request.lora_request)
+        adapter = self._loras.name(request.lora_request)
         if adapter is None or (request.mm_features and not self._hashes_media):
             return None
         media = [

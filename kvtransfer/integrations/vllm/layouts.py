@@ -1,46 +1,28 @@
-"""One rank's cache in vLLM, as a layout over the same memory."""
+"""Describes one rank's cache in vLLM as a layout over the same memory."""
 
 import json
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
 import vllm
 from torch import Tensor
 
+from kvtransfer.adapter.ranks import RankCache
 from kvtransfer.cache import PagedCache
 from kvtransfer.errors import LayoutError, UnsupportedModelError
-from kvtransfer.integrations.vllm.groups import group_of, specs_of
 from kvtransfer.integrations.vllm.pages import Layer, Piece, pieces_of
 from kvtransfer.layout import Group, KVLayout, Plane, Sharding, Strides
 from kvtransfer.model.fingerprint import Fields
-from kvtransfer.plan.selection import ABSENT
 
-Tables = Sequence[Sequence[int]]
-"""A block table for each of vLLM's groups."""
-
+# By exact class, since each subclass frees or rewrites blocks in a way of its own.
+_WHOLE = {"FullAttentionSpec", "MLAAttentionSpec", "FullAttentionManager"}
+_SLIDING = {"SlidingWindowSpec", "SlidingWindowMLASpec", "SlidingWindowManager"}
 _USUAL_NAME = re.compile(r"model\.layers\.\d+\.self_attn\.(attn|indexer\.k_cache)")
 _HEAD_COUNTS = re.compile(r'(?:key_value_heads|kv_heads?)\w*": (\d+|\[)')
 _FIX_ORDER = "set VLLM_KV_CACHE_LAYOUT to LBNHC or LBHNC"
-
-
-@dataclass(frozen=True)
-class Translation:
-    cache: PagedCache
-    groups: Mapping[int, Group]
-    """Those with layers on this rank, by vLLM's numbers and in its scheduler's blocks."""
-    split: int
-    """How many blocks the kernels, and so the layout, make of each of the scheduler's."""
-
-    def tables(self, tables: Tables) -> Tables:
-        ours = [np.array(tables[number], np.int64)[:, None] for number in self.groups]
-        parts = np.arange(self.split)
-        return [
-            np.where(t == ABSENT, ABSENT, t * self.split + parts).ravel().tolist() for t in ours
-        ]
 
 
 def translate(
@@ -49,8 +31,8 @@ def translate(
     views: Mapping[str, Tensor],
     model: tuple[str, Fields],
     rank: int,
-) -> Translation:
-    """`model` is the fingerprint and its fields. Ranks count as in `Sharding`."""
+) -> RankCache:
+    """Describe a rank's cache. `model` is the fingerprint and its fields."""
     parallel, modules = config.parallel_config, config.compilation_config.static_forward_context
     sharding = Sharding(
         tp=parallel.tensor_parallel_size,
@@ -82,7 +64,44 @@ def translate(
     replica, replicas = sharding.replica(rank, whole)
     name, fields = model
     layout = KVLayout(name, ours, tuple(planes), replica=replica, replicas=replicas, config=fields)
-    return Translation(PagedCache(layout, tensors), groups, split)
+    return RankCache(PagedCache(layout, tensors), groups, split)
+
+
+def specs_of(group: Any) -> dict[str, Any]:
+    """Return each layer's spec by name. Later releases keep them in the group itself."""
+    holder = group if hasattr(group, "manager_config") else group.kv_cache_spec
+    specs = getattr(holder, "kv_cache_specs", dict.fromkeys(group.layer_names, holder))
+    return {name: specs[name] for name in group.layer_names if name in specs}
+
+
+def group_of(group: Any, sharding: Sharding, rank: int) -> Group:
+    """Describe a group in the scheduler's blocks. Each token must have one row that never changes."""
+    specs = specs_of(group)
+    for name, spec in specs.items():
+        if manager := getattr(group, "manager_config", None):
+            kind, policy, cacheable = manager.manager_cls, manager.params, group.prefix_cacheable
+        else:
+            kind, policy, cacheable = type(spec), spec, spec.prefix_cacheable
+        if kind.__name__.startswith("ChunkedLocal"):
+            raise UnsupportedModelError(
+                f"{name} frees its blocks chunk by chunk; pass --disable-hybrid-kv-cache-manager"
+            )
+        ordinary = cacheable and group.enable_kv_transfer and not group.host_resident
+        if kind.__name__ not in _WHOLE | _SLIDING or not ordinary or spec.tokens_per_state != 1:
+            raise UnsupportedModelError(
+                f"kvtransfer cannot move the cache of {name} ({kind.__name__}); it moves full and "
+                "sliding-window attention, and no recurrent, compressed or host-resident state"
+            )
+    window = policy.sliding_window if kind.__name__ in _SLIDING else None
+    if sharding.dcp == 1 or not spec.dcp_sharded:
+        return Group(spec.block_size, window=window)
+    return Group(
+        spec.block_size,
+        interleave=sharding.interleave,
+        ranks=sharding.dcp,
+        rank=rank % sharding.dcp,
+        window=window,
+    )
 
 
 def _total_heads(model: Any) -> int | None:
@@ -94,7 +113,7 @@ def _total_heads(model: Any) -> int | None:
 
 
 def _heads(spec: Any, sharding: Sharding, rank: int, total: int | None) -> range | None:
-    """None if a rank has one head, and nothing says which other ranks have the same."""
+    """Return the rank's heads, or None if it has one and nothing says which others share it."""
     if spec.max_tp_shards == 1:
         return range(spec.num_kv_heads)
     if spec.num_kv_heads > 1 or sharding.tp == 1:

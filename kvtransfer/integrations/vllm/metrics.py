@@ -1,4 +1,4 @@
-"""Our counters, from the scheduler to vLLM's log and its /metrics."""
+"""Carries the adapter's counters from the scheduler to vLLM's log and its /metrics."""
 
 import threading
 from collections import Counter, defaultdict
@@ -9,8 +9,6 @@ from vllm.distributed.kv_transfer.kv_connector.v1.metrics import (
     KVConnectorPromMetrics,
     KVConnectorStats,
 )
-
-from kvtransfer.client import Handoff
 
 _COUNTERS = {
     "pulls": ("transport", "Pulls that every rank confirmed."),
@@ -26,7 +24,7 @@ _BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 
 
 
 class Stats(KVConnectorStats):
-    """`data` has lists only: counts as (name, label, amount), pulls' seconds, and open leases."""
+    """Recent counts as (name, label, amount), pulls' seconds, and open leases. Each is a list."""
 
     data: dict[str, list[Any]]
 
@@ -49,34 +47,22 @@ class Stats(KVConnectorStats):
         return {**totals, **mean, "leases": self.data.get("leases", [0])[-1]}
 
 
-class Tally:
-    """Safe to share among threads."""
+class StatsBuffer:
+    """Collects the adapter's counts until vLLM takes them. Safe to share among threads."""
 
     def __init__(self) -> None:
-        self._totals = defaultdict[str, Counter[str]](Counter)
         self._news = defaultdict[str, list[Any]](list)
         self._leases, self._lock = 0, threading.Lock()
 
-    def count(self, name: str, label: str, amount: int = 1) -> None:
-        if amount:
-            with self._lock:
-                self._totals[name][label] += amount
+    def add(self, name: str, label: str, amount: float) -> None:
+        with self._lock:
+            if name == "pull_seconds":
+                self._news["seconds"].append(amount)
+            elif name in _COUNTERS:
                 self._news["counts"].append((name, label, int(amount)))
 
-    def pulled(self, handoff: Handoff) -> None:
-        transport = handoff.transport or ""
-        self.count("pulls", transport)
-        self.count("pull_tokens", transport, handoff.tokens)
-        self.count("pull_bytes", transport, handoff.bytes)
-        with self._lock:
-            self._news["seconds"].append(handoff.seconds)
-
-    def totals(self, name: str) -> dict[str, int]:
-        with self._lock:
-            return dict(self._totals[name])
-
     def take(self, leases: int) -> Stats | None:
-        """What has changed since the last call."""
+        """Return what has changed since the last call."""
         if not self._news and leases == self._leases:
             return None
         with self._lock:
@@ -85,6 +71,8 @@ class Tally:
 
 
 class Metrics(KVConnectorPromMetrics):
+    """Publishes the stats on the API server's /metrics."""
+
     def __init__(
         self, config: Any, kinds: dict[type, Any], labels: list[str], engines: dict[int, list[Any]]
     ) -> None:

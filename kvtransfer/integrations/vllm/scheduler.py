@@ -1,34 +1,27 @@
-"""The half in vLLM's scheduler: it decides what each request offers, loads and stores."""
+"""Translates the hooks in vLLM's scheduler for the adapter, and lends it vLLM's blocks."""
 
+import base64
 import logging
 import secrets
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 from vllm.v1.request import RequestStatus
 
-from kvtransfer.client import WorkerInfo
-from kvtransfer.client.forgiving import COUNTS
-from kvtransfer.errors import ConfigError
+from kvtransfer.adapter.base import AdapterConfig, Tables
+from kvtransfer.adapter.ranks import RankInfo, StepPlan
+from kvtransfer.adapter.steps import StepAdapter
+from kvtransfer.client.values import CALL_FIELD
+from kvtransfer.errors import InvalidTicketError
 from kvtransfer.integrations.vllm import updates
-from kvtransfer.integrations.vllm.adapters import Adapters
-from kvtransfer.integrations.vllm.describe import Describer
-from kvtransfer.integrations.vllm.identity import Prompts
-from kvtransfer.integrations.vllm.loads import Load, Loads
-from kvtransfer.integrations.vllm.messages import Introduction, Orders, Report
-from kvtransfer.integrations.vllm.metrics import Tally
-from kvtransfer.integrations.vllm.offers import Offers
-from kvtransfer.integrations.vllm.params import params_of, reply
-from kvtransfer.integrations.vllm.prefix_cache import drop_cached
+from kvtransfer.integrations.vllm.events import CacheEvents
+from kvtransfer.integrations.vllm.identity import LoraNames, PromptBuilder
+from kvtransfer.integrations.vllm.metrics import StatsBuffer
 from kvtransfer.integrations.vllm.settings import Settings
 from kvtransfer.integrations.vllm.startup import warn_of_costs
-from kvtransfer.integrations.vllm.stored import Stored
-from kvtransfer.keys import Prompt
-from kvtransfer.layout import KVLayout
-from kvtransfer.layout.canonical import ENTRY_TOKENS
-from kvtransfer.model.fingerprint import Side, difference
+from kvtransfer.plan.selection import ABSENT
 from kvtransfer.rpc.ticket import Ticket
 from kvtransfer.rpc.trust import Trust
 
@@ -39,182 +32,146 @@ _FEWEST_REQUESTS = 256
 log = logging.getLogger(__name__)
 
 
-class Scheduler:
+class VllmBlocks:
+    """vLLM's KV cache manager, as the adapter's `SchedulerBlocks`."""
+
+    def __init__(self, manager: Any) -> None:
+        self._manager, self._pool = manager, manager.block_pool
+
+    @property
+    def total(self) -> int:
+        return int(self._pool.num_gpu_blocks - 1)  # One is the null block.
+
+    @property
+    def in_use(self) -> int:
+        return self.total - int(self._pool.get_num_free_blocks())
+
+    def pin(self, tables: Tables) -> Callable[[], object]:
+        blocks = [self._pool.blocks[each] for table in tables for each in table if each != ABSENT]
+        self._pool.touch(blocks)
+        # The tail is freed first, so that it is evicted before the prefix that it continues.
+        return partial(self._pool.free_blocks, reversed(blocks))
+
+    def table(self, request: Any, group: int, part: slice = slice(None)) -> list[int]:
+        blocks = self._manager.get_blocks(request.request_id).blocks[group][part]
+        return [ABSENT if block.is_null else block.block_id for block in blocks]
+
+    def uncache(self, request: Any, loaded: int, blocks: Collection[int]) -> None:
+        self._manager.cache_blocks(request, loaded)  # Now, or vLLM would cache them afterwards.
+        self._manager.evict_blocks(set(blocks))
+
+    def drop_cached(self, running: Sequence[Any]) -> None:
+        # vLLM's own reset fails while a request runs or a lease is open.
+        self._manager.evict_blocks(set(range(self._pool.num_gpu_blocks)))
+        for request in running:
+            request.cache_salt = secrets.token_hex(16)
+            request.block_hashes.clear()
+            request.update_block_hashes()
+
+
+class SchedulerHooks:
+    """The connector's half in vLLM's scheduler."""
+
     def __init__(
-        self, config: Any, settings: Settings, manager: Any, ranks: Sequence[Introduction]
+        self, config: Any, settings: Settings, manager: Any, ranks: Sequence[RankInfo]
     ) -> None:
-        self._config, self._settings, self._pool = config, settings, manager.block_pool
-        self._layouts, self._incarnation = [rank.layout for rank in ranks], secrets.token_hex(16)
-        self._role, trust = _ROLES[config.kv_transfer_config.kv_role], Trust.from_environment()
-        _check_one_model(self._layouts)
-        self._manager, self._weights = manager, updates.Weights(self._layouts[0].model)
-        self._adapters, self._gets_names = Adapters(settings.adapter_ids), False
-        self._prompts, self._requests, self._computed = Prompts(config, self._adapters), 0, 0
-        self._has_stepped = False
-        """Since its KV was last dropped. An update may come in hundreds of calls."""
-        self._tickets: dict[str, Ticket | None] = {}
-        """Of the requests that another instance will decode."""
-        self.tally, self.stored = Tally(), None
-        if store := settings.store:
-            self.stored = Stored(store, settings.store_timeout, self._layouts, trust, self.tally)
-        self.offers = Offers(manager, ranks, self._weights, trust, self.tally)
-        self.describer = Describer(settings.address(config), trust, self._describe, self._pool)
-        self.loads = Loads(
-            manager, ranks, self._weights, self.stored, trust, self.tally, self.describer.arrived
+        ours = AdapterConfig(
+            role=_ROLES[config.kv_transfer_config.kv_role],
+            max_model_len=config.model_config.max_model_len,
+            max_requests=max(2 * config.scheduler_config.max_num_seqs, _FEWEST_REQUESTS),
+            allow_lossy=settings.allow_lossy,
+            trust=Trust.from_environment(),
+            store=settings.store,
+            store_timeout=settings.store_timeout,
         )
+        adapter = StepAdapter(ours, ranks, VllmBlocks(manager), settings.address(config))
+        self.adapter, self.stats = adapter, StatsBuffer()
+        self.events = CacheEvents(manager.block_pool, adapter.info(), adapter.status.reporter)
+        adapter.counters.listener = self.stats.add
+        adapter.on_new_model = self.events.on_new_model
+        self._loras, self._gets_names = LoraNames(settings.adapter_ids), False
+        self._prompts = PromptBuilder(config, self._loras)
         self._stop_listening = updates.listen(manager, self)
-        warn_of_costs(config, settings)
-        pulls = self._role != "prefill" or store
-        if pulls and config.kv_transfer_config.kv_load_failure_policy != "recompute":
-            log.warning(
-                "a request whose pull fails will get an error; to compute its prompt instead, "
-                'add "kv_load_failure_policy": "recompute" to --kv-transfer-config'
-            )
+        warn_of_costs(config, settings, adapter.layouts)
 
-    def add(self, request: Any) -> None:
-        self._requests += 1
-        self.describer.began(request)
-        params = params_of(request)
-        prompt = self._prompts.of(request) if params or self.stored else None
-        self.loads.add(request, prompt, pulls=self._role != "prefill")
-        if prompt and self._role != "decode" and params.get("do_remote_decode"):
-            self._tickets[request.request_id] = None
+    def on_new_request(self, request: Any) -> None:
+        """Take a request. A client can write anything into its `kv_transfer_params`."""
+        params = request.kv_transfer_params if isinstance(request.kv_transfer_params, dict) else {}
+        adapter, call = self.adapter, params.get(CALL_FIELD)
+        prompt = self._prompts.build(request) if params or adapter.store else None
+        if request.abort_immediately:  # vLLM's way to say that it refused the real request.
+            with suppress(InvalidTicketError):
+                if adapter.config.role != "prefill" and (ticket := _ticket(params)):
+                    adapter.ranks.release(ticket)
+        adapter.add(
+            request,
+            prompt,
+            partial(_ticket, {} if request.abort_immediately else params),
+            offers=bool(params.get("do_remote_decode")),
+            call=call if isinstance(call, str) else "",
+            is_current=lambda: bool(
+                prompt and self._loras.name(request.lora_request) == prompt.adapter
+            ),
+        )
 
-    def order(self, step: Any) -> Orders:
-        """The step that ends a prompt also offers it, so the lease is open before the reply."""
-        self._has_stepped = True
+    def plan_step(self, step: Any) -> StepPlan:
         running = step.scheduled_cached_reqs
         computed = dict(zip(running.req_ids, running.num_computed_tokens, strict=True))
         computed |= {new.req_id: new.num_computed_tokens for new in step.scheduled_new_reqs}
-        # In vLLM's order, since a request may hit blocks that an earlier one of this step writes.
-        for request_id, scheduled in step.num_scheduled_tokens.items():
-            load, before = self.loads[request_id], computed[request_id]
-            self.loads.writing(load, before)
-            left = max(load.request.num_prompt_tokens - before, 0)
-            self._computed += min(left, scheduled)
-            if 0 < left <= scheduled and request_id in self._tickets:
-                if earlier := self._tickets[request_id]:  # It was preempted since.
-                    self.offers.revoke(earlier)
-                prompt = self._shareable(load)
-                self._tickets[request_id] = self.offers.open(request_id, prompt) if prompt else None
-        orders = Orders(self._weights.model)
-        self.offers.order(orders)
-        self.loads.order(orders)
-        return orders
+        for request_id, count in step.num_scheduled_tokens.items():
+            self.adapter.on_scheduled(request_id, computed[request_id], count)
+        return self.adapter.take_plan()
 
-    def hear(self, report: Report) -> None:
-        self.offers.hear(report)
-        self.loads.hear(report)
-        for transport, peers in report.fallbacks.items():
-            self.tally.count("fallbacks", transport, peers)
-
-    def finish(self, request: Any) -> dict[str, Any]:
-        """Returns the reply's `kv_transfer_params`."""
-        load = self.loads.remove(request.request_id)
-        ticket = self._tickets.pop(request.request_id, None)
-        if request.status in _COMPLETED:
-            self._save(load)
-        elif ticket:
-            self.offers.revoke(ticket)
-            ticket = None
+    def on_finish(self, request: Any) -> dict[str, Any]:
+        """End a request, and return its reply's `kv_transfer_params`."""
+        # A token that is still in flight, or was only drafted, has no final KV.
+        settled = request.num_computed_tokens - request.num_in_flight_tokens
+        tokens = request.all_token_ids[: min(settled, request.num_tokens - 1)]
+        completed = request.status in _COMPLETED
+        handoff, ticket = self.adapter.finish(request.request_id, tokens if completed else None)
+        params: dict[str, Any] = {"kv_transfer": dict(vars(handoff))}
         if ticket:
-            self.describer.offered(request, partial(self.loads.release, ticket))
-        self.describer.ended(request)
-        return reply(load.handoff, ticket)
+            text = base64.b64encode(bytes(ticket)).decode()
+            params |= {"do_remote_prefill": True, "do_remote_decode": False, "ticket": text}
+        return params
 
     def on_weights_update(self) -> None:
-        self._weights.update()
-        self._follow_weights()
-        if self._has_stepped:  # Weights without a name change again under one fingerprint.
-            self._drop_kv()
+        self.adapter.on_weights_update()
 
     def on_weights_name(self, version: str) -> None:
         self._gets_names = True
-        self._weights.name(version)
-        self._follow_weights()
+        self.adapter.on_weights_name(version)
 
-    def on_adapter_load(self, lora: Any) -> None:
-        if self._adapters.on_load(lora):
-            self._drop_kv(lora.lora_name)
+    def on_lora_load(self, lora: Any) -> None:
+        def uses_it(request: Any) -> bool:
+            return bool(request.lora_request and request.lora_request.lora_name == lora.lora_name)
+
+        if self._loras.on_load(lora):
+            self.adapter.drop_kv(also=uses_it)
 
     def on_reset(self) -> None:
-        """A reset of external caches may stand for an update that we could not see."""
-        if self.stored and not self._gets_names:
+        """Leave the store after a reset of external caches, which may hide an unseen update."""
+        if self.adapter.store and not self._gets_names:
             log.warning(
                 "vLLM has reset its caches, so the store is not used until the weights are named "
                 "through /update_weight_version"
             )
-            self.stored.use(None)
-
-    def _follow_weights(self) -> None:
-        """Whatever KV the instance holds is of other weights than the new fingerprint's."""
-        model = self._weights.model
-        if self.stored:
-            self.stored.use(model if self._weights.is_named else None)
-        if model != self._layouts[0].model:
-            self._drop_kv()
-            self._layouts = [replace(layout, model=model) for layout in self._layouts]
-            self.describer.on_new_model()
-
-    def _drop_kv(self, adapter: str | None = None) -> None:
-        drop_cached(self._manager, self.loads.forget_running(adapter))
-        self._has_stepped = False
-
-    def _shareable(self, load: Load) -> Prompt | None:
-        """The request's prompt, if its KV is what any instance with this fingerprint computes."""
-        prompt, lora = load.prompt, load.request.lora_request
-        exact = prompt and self._weights.is_named and not load.converted
-        return prompt if prompt and exact and self._adapters.name(lora) == prompt.adapter else None
+            self.adapter.store.use(None)
 
     def close(self) -> None:
         self._stop_listening()
-        self.describer.close()
-        if self.stored:
-            self.stored.close()
-
-    def _save(self, load: Load) -> None:
-        """The prompt and the answer, but no token that is still in flight or was only drafted."""
-        request = load.request
-        settled = request.num_computed_tokens - request.num_in_flight_tokens
-        tokens = min(settled, request.num_tokens - 1) // ENTRY_TOKENS * ENTRY_TOKENS
-        if not (self.stored and tokens > load.stored):
-            return
-        if (prompt := self._shareable(load)) and self.stored.takes():
-            prompt = replace(prompt, tokens=request.all_token_ids[:tokens])
-            put = partial(self.stored.start_put, prompt, load.stored, self.offers.revoke)
-            self.offers.open(request.request_id, prompt, on_open=put)
-
-    def _describe(self) -> WorkerInfo:
-        blocks, totals = self._pool.num_gpu_blocks - 1, self.tally.totals  # One is vLLM's null.
-        pulled = totals("pull_tokens")
-        stored = {name: totals(metric).get(label, 0) for name, (metric, label) in COUNTS.items()}
-        return WorkerInfo(
-            role=self._role,
-            layout=self._layouts[0],
-            other_ranks=tuple(self._layouts[1:]),
-            max_model_len=self._config.model_config.max_model_len,
-            blocks_total=blocks,
-            blocks_in_use=blocks - self._pool.get_num_free_blocks(),
-            leases=len(self.offers),
-            requests_total=self._requests,
-            prompt_tokens_computed=self._computed,
-            tokens_pulled=sum(pulled.values()) - pulled.get("store", 0),
-            pull_failures=totals("pull_failures"),
-            fallbacks=totals("fallbacks"),
-            incarnation=self._incarnation,
-            max_requests=max(2 * self._config.scheduler_config.max_num_seqs, _FEWEST_REQUESTS),
-            allow_lossy=self._settings.allow_lossy,
-            store=stored if self.stored else {},
-        )
+        self.adapter.close()
+        self.events.close()
 
 
-def _check_one_model(layouts: Sequence[KVLayout]) -> None:
-    """Each rank reads the files on its own node."""
-    first, *others = (
-        Side(f"on rank {n}", each.model, each.config) for n, each in enumerate(layouts)
-    )
-    if other := next((each for each in others if each.model != first.model), None):
-        raise ConfigError(
-            f"the model {other.where} is not the one {first.where}: {difference(other, first)}; "
-            "give every node the same files, or pin a hub name with --revision"
-        )
+def _ticket(params: dict[str, Any]) -> Ticket | None:
+    """Read the ticket that prefill's reply put into `kv_transfer_params`, if one is meant."""
+    if "ticket" not in params and not params.get("do_remote_prefill"):
+        return None
+    try:
+        return Ticket.from_bytes(base64.b64decode(params["ticket"], validate=True))
+    except (KeyError, TypeError, ValueError):
+        raise InvalidTicketError(
+            "kv_transfer_params has no ticket in base64; pass on what a prefill instance with "
+            "this connector returned"
+        ) from None

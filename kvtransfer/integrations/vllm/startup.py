@@ -3,6 +3,7 @@
 import logging
 import os
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from vllm.platforms import current_platform
 
 from kvtransfer.errors import ConfigError
 from kvtransfer.integrations.vllm.settings import Settings
+from kvtransfer.layout import KVLayout
 from kvtransfer.transport.ucx import rdma
 
 VERSION = vllm.__version_tuple__[:2]
@@ -48,7 +50,7 @@ def pass_variables_to_ray() -> None:
 
 
 def cache_access(kv_transfer_config: Any) -> Any:
-    """What the pool must allow. The fewer the demands, the likelier vLLM's extensible cache."""
+    """Return what the pool must allow. Fewer demands favour vLLM's extensible cache."""
     from vllm.config.kv_transfer import KVCacheAccess  # It is as new as the hook that asks.
 
     settings = Settings.of_connector(kv_transfer_config)
@@ -65,7 +67,7 @@ def _is_mapped(settings: Settings, kv_transfer_config: Any) -> bool:
 
 
 def preferred_layout(config: Any) -> str | None:
-    """Block-outer where `ucx` is expected, so that one descriptor moves a block of every layer.
+    """Prefer block-outer where `ucx` is expected, so one descriptor moves a block of every layer.
 
     In a pool that has served for a while, few blocks are neighbours, so nothing else joins them.
     Pages keep their usual order, so they still match those of a peer with vLLM's default layout.
@@ -101,13 +103,37 @@ def _may_interleave(config: Any) -> bool:
     return not (config.model_config.use_mla and current_platform.has_device_capability(100))
 
 
-def warn_of_costs(config: Any, settings: Settings) -> None:
+def check_pages(layout: KVLayout, settings: Settings) -> None:
+    """Warn of opaque pages, and refuse them if there is a store."""
+    opaque = {plane.opaque: plane for plane in reversed(layout.planes) if plane.opaque}
+    for order, plane in opaque.items():
+        if settings.store:
+            raise ConfigError(
+                f"the store cannot keep this cache: {plane} is opaque ({order}); drop the option "
+                "`store`, or choose an attention backend and a dtype that kvtransfer knows"
+            )
+        log.warning("pages of %s are opaque: they move only between equal geometries", order)
+
+
+def warn_of_costs(config: Any, settings: Settings, layouts: Sequence[KVLayout]) -> None:
     """Say what this configuration loses, and how to get it back."""
     cache, parallel = config.cache_config, config.parallel_config
+    transfer = config.kv_transfer_config
+    pulls = transfer.kv_role != "kv_producer" or settings.store
+    if pulls and transfer.kv_load_failure_policy != "recompute":
+        log.warning(
+            "a request whose pull fails will get an error; to compute its prompt instead, "
+            'add "kv_load_failure_policy": "recompute" to --kv-transfer-config'
+        )
+    if settings.store and any(group.window for layout in layouts for group in layout.groups):
+        log.warning(
+            "this instance will read the store but not write to it, since its sliding-window "
+            "layers drop their older tokens; pass --disable-hybrid-kv-cache-manager to write"
+        )
     measured = cache.kv_cache_memory_bytes is None and cache.num_gpu_blocks_override is None
     extensible = hasattr(cache, "enable_extensible_kv_cache") and measured
     on_gpu = config.device_config.device_type == "cuda"
-    if extensible and on_gpu and _is_mapped(settings, config.kv_transfer_config):
+    if extensible and on_gpu and _is_mapped(settings, transfer):
         log.warning(
             "vLLM's extensible KV cache is off, since readers on this host could not map it, so "
             "the pool is sized from an estimate and may be smaller; if every reader is on another "

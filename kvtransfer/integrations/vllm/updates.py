@@ -4,23 +4,16 @@ vLLM tells a connector nothing of an update. Every one passes through its engine
 scheduler's thread and between steps, so we wrap three methods of that class.
 """
 
-import logging
 import re
-import secrets
 from collections.abc import Callable
 from functools import cache, partial, wraps
 from typing import Any, Protocol
-from urllib.parse import quote
-
-from kvtransfer.model.fingerprint import Fingerprint
 
 _UPDATES = re.compile("weight|param|model(?!_len)")
 """Matches the calls to ranks that may write weights: vLLM's own, and trainers' extensions'."""
 _READS = ("has_", "supports_", "get_", "check_", "compute_", "save_", "init_", "shutdown_")
 _NO_VERSION = ("", "default")
 """vLLM's words for weights that have none."""
-
-log = logging.getLogger(__name__)
 
 
 def is_update(method: object) -> bool:
@@ -30,56 +23,19 @@ def is_update(method: object) -> bool:
     return bool(_UPDATES.search(method)) and not method.startswith(_READS)
 
 
-class Weights:
-    """The fingerprint of the weights that an instance holds now. Pure, but for its log."""
+class UpdateListener(Protocol):
+    """Is told of each change to an engine's weights."""
 
-    def __init__(self, model: str) -> None:
-        self._fingerprint = Fingerprint.parse(model)
-        self.is_named = True
-        self._last_name, self._updated = self._fingerprint.revision, False
-
-    @property
-    def model(self) -> str:
-        return str(self._fingerprint)
-
-    def update(self) -> None:
-        """Weights that have changed and have no name yet are equal to no others."""
-        self._updated = True
-        if self.is_named:
-            log.warning(
-                "the weights are changing, so no KV will be transferred or stored until they have "
-                "a name; give a weight_version to /finish_weight_update or /update_weight_version"
-            )
-            self._become(f"unnamed-{secrets.token_hex(8)}", is_named=False)
-
-    def name(self, version: str) -> None:
-        name, updated, self._updated = quote(version, safe="/:= "), self._updated, False
-        if updated and name == self._last_name:
-            log.warning(
-                "weight_version %r named the weights before this update, so it is not taken; give "
-                "a new one, or give it once more if they are the same weights",
-                name,
-            )
-        else:
-            log.info("the weights are now named %r", name)
-            self._last_name = name
-            self._become(name, is_named=True)
-
-    def _become(self, revision: str, is_named: bool) -> None:
-        self._fingerprint, self.is_named = self._fingerprint._replace(revision=revision), is_named
-
-
-class Listener(Protocol):
     def on_weights_update(self) -> None: ...
     def on_weights_name(self, version: str) -> None: ...
-    def on_adapter_load(self, lora: Any) -> None: ...
+    def on_lora_load(self, lora: Any) -> None: ...
 
 
-_listeners: dict[object, Listener] = {}
+_listeners: dict[object, UpdateListener] = {}
 """By the KV cache manager of their engine, since one process may run several."""
 
 
-def listen(manager: Any, listener: Listener) -> Callable[[], object]:
+def listen(manager: Any, listener: UpdateListener) -> Callable[[], object]:
     """Tell the listener of each change to that engine's weights. Returns what ends that."""
     _wrap_engine_core()
     _listeners[manager] = listener
@@ -92,22 +48,24 @@ _Call = Callable[[], Any]
 @cache
 def _wrap_engine_core() -> None:
     def collective_rpc(
-        listener: Listener, call: _Call, _: Any, method: object, *a: Any, **k: Any
+        listener: UpdateListener, call: _Call, _: Any, method: object, *a: Any, **k: Any
     ) -> Any:
         if is_update(method):  # Before the call, since one that fails may have written some.
             listener.on_weights_update()
         return call()
 
-    def set_weight_version(listener: Listener, call: _Call, _: Any, weight_version: str) -> Any:
+    def set_weight_version(
+        listener: UpdateListener, call: _Call, _: Any, weight_version: str
+    ) -> Any:
         if weight_version not in _NO_VERSION:
             listener.on_weights_name(str(weight_version))
         return call()
 
-    def add_lora(listener: Listener, call: _Call, core: Any, lora_request: Any) -> Any:
+    def add_lora(listener: UpdateListener, call: _Call, core: Any, lora_request: Any) -> Any:
         reads = lora_request.load_inplace or lora_request.lora_int_id not in core.list_loras()
         added = call()  # If it fails, the ranks keep the older weights.
         if reads:
-            listener.on_adapter_load(lora_request)
+            listener.on_lora_load(lora_request)
         return added
 
     for hook in (collective_rpc, set_weight_version, add_lora):
@@ -115,7 +73,7 @@ def _wrap_engine_core() -> None:
 
 
 def _wrap(hook: Callable[..., Any]) -> None:
-    """The hook takes the place of the method of its name, and is given the call to make."""
+    """Put the hook in place of the method of its name. It is given the call to make."""
     from vllm.v1.engine.core import EngineCore  # Only the scheduler's process needs it.
 
     method = getattr(EngineCore, hook.__name__)

@@ -10,6 +10,8 @@ from itertools import takewhile
 
 
 class BlockPool:
+    """Reference counts, a free list in LRU order, and the prefix cache."""
+
     def __init__(self, total: int, block_size: int) -> None:
         self.total, self.block_size = total, block_size
         self._users = [0] * total
@@ -21,14 +23,14 @@ class BlockPool:
         self.converted: set[int] = set()
         """Published blocks whose KV came in another dtype, or was computed from such KV."""
         self.listener: Callable[[bytes, bool], None] = lambda key, stored: None
-        """Hears each key that enters the prefix cache, or leaves it."""
+        """Is told each key that enters the prefix cache, or leaves it."""
 
     @property
     def in_use(self) -> int:
         return self.total - len(self._idle)
 
     def lookup(self, keys: Iterable[bytes]) -> list[int]:
-        """The blocks of the longest cached prefix."""
+        """Return the blocks of the longest cached prefix."""
         return [self._block_of[key] for key in takewhile(self._block_of.__contains__, keys)]
 
     def extend(
@@ -47,7 +49,7 @@ class BlockPool:
         return True
 
     def publish(self, key: bytes, block: int, converted: bool = False) -> None:
-        """Of two requests that computed one prefix side by side, the first one's block is kept."""
+        """Enter a block in the prefix cache, unless another block has that key already."""
         if key not in self._block_of:
             self._block_of[key], self._key_of[block] = block, key
             if converted:
@@ -70,7 +72,7 @@ class BlockPool:
         return block
 
     def _evict(self) -> int:
-        """An empty block, or else the one that was used least recently."""
+        """Return an empty block, or else the one that was used least recently."""
         block = next(iter(self._idle))
         if (key := self._key_of.pop(block, None)) is not None:
             del self._block_of[key]

@@ -1,6 +1,6 @@
-"""The engine's loop: obey orders, admit, schedule, run a step, report.
+"""The engine's loop: run commands, admit, schedule, run a step, report.
 
-One thread owns the scheduler and the model, and other threads' orders take effect only between
+One thread owns the scheduler and the model, and other threads' commands take effect only between
 steps. So a block is never freed, or handed to a pull, while a step may still write to it.
 """
 
@@ -42,6 +42,8 @@ _CLOSE_TIMEOUT = 60.0
 
 
 class Engine:
+    """The embedded engine: one model on one device, with continuous batching."""
+
     def __init__(self, settings: EngineSettings) -> None:
         resolved = resolve(settings)
         use_threads(settings.threads)
@@ -59,7 +61,7 @@ class Engine:
         self.failure: KVTransferError | None = None
         """Why it has stopped for good. Only a new process can serve again."""
         self._jobs: dict[Request, Job] = {}
-        self._orders: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self._commands: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="kvtransfer-engine", daemon=True)
         self._thread.start()
         try:
@@ -109,8 +111,14 @@ class Engine:
         request = Request(list(prompt.tokens), root_key=self._root_key(prompt))
         return self._open(self._hold, [request])
 
+    def pin(self, blocks: Sequence[int]) -> Callable[[], None]:
+        """Take a reference to each of an open job's blocks. Returns the function that drops them."""
+        table, tokens = list[int](), len(blocks) * self.pool.block_size
+        self._commands.put(partial(self.pool.extend, table, tokens, shared=blocks))
+        return partial(self._commands.put, partial(self.pool.release, table))
+
     def close(self) -> None:
-        self._orders.put(None)
+        self._commands.put(None)
         self._thread.join(_CLOSE_TIMEOUT)
 
     def _root_key(self, prompt: Prompt) -> bytes:
@@ -119,14 +127,14 @@ class Engine:
     def _open(self, begin: Callable[[Request, Job], None], requests: list[Request]) -> Job:
         def drop(sample: int) -> None:
             named = [each for each in requests if each.sampling and each.sampling.sample == sample]
-            self._orders.put(partial(self._remove, named))
+            self._commands.put(partial(self._remove, named))
 
         job = Job(
-            resume=lambda *how: self._orders.put(partial(self._resume, requests[0], *how)),
-            close=lambda: self._orders.put(partial(self._remove, requests)),
+            resume=lambda *how: self._commands.put(partial(self._resume, requests[0], *how)),
+            close=lambda: self._commands.put(partial(self._remove, requests)),
             drop=drop,
         )
-        self._orders.put(partial(begin, requests[0], job))
+        self._commands.put(partial(begin, requests[0], job))
         return job
 
     def _warm_up(self) -> None:
@@ -155,12 +163,12 @@ class Engine:
         spans: list[Span] = []
         while True:
             _check_device(self.cache.device)
-            # With nothing to run, only an order can change that, so sleep until one comes.
+            # With nothing to run, only a command can change that, so sleep until one comes.
             idle = not spans
-            while idle or not self._orders.empty():
-                if (order := self._orders.get()) is None:
+            while idle or not self._commands.empty():
+                if (command := self._commands.get()) is None:
                     return
-                order()
+                command()
                 idle = False
             for request in self.scheduler.admit():
                 if request.generated == request.resumed:  # Or it is back from a preemption.

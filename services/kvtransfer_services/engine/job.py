@@ -1,4 +1,4 @@
-"""A request as other threads see it: events come out, and orders go in."""
+"""A request as other threads see it: events come out, and commands go in."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -12,7 +12,7 @@ from kvtransfer_services.engine.request import OnLayer
 
 @dataclass(frozen=True)
 class Reserved:
-    """The job holds its blocks. It comes first, and again after a preemption."""
+    """The event that a job holds its blocks. It comes first, and again after a preemption."""
 
     blocks: tuple[int, ...]
     cached: int
@@ -21,23 +21,27 @@ class Reserved:
 
 @dataclass(frozen=True)
 class Computed:
-    """From a job that generates nothing: this many tokens have their KV in its blocks."""
+    """The progress of a job that generates nothing: so many tokens have their KV."""
 
     tokens: int
     prompt_logprobs: tuple[Logprobs, ...] = ()
-    """With the last token, if asked for."""
+    """The prompt's scores. They come with the last token, if they were asked for."""
 
 
 Event = Reserved | Computed | Step
 
 
 class Resume(Protocol):
+    """The type of `Job.resume`."""
+
     def __call__(self, added: int, on_layer: OnLayer | None, converted: bool = False, /) -> None:
         """Start a paused job. `added` tokens follow the cached ones, perhaps from another dtype."""
 
 
 @dataclass(frozen=True)
 class Job:
+    """The handle of a submitted request."""
+
     resume: Resume
     close: Callable[[], None]
     """End the job and free its blocks. Call it only when no transfer can touch them."""
@@ -46,11 +50,11 @@ class Job:
     _events: SimpleQueue[Event | KVTransferError] = field(default_factory=SimpleQueue)
 
     def post(self, event: Event | KVTransferError) -> None:
-        """Any thread may post an error, to wake the one that waits."""
+        """Queue an event. Any thread may post an error, to wake the one that waits."""
         self._events.put(event)
 
     def wait(self, timeout: float) -> Event | None:
-        """The next event, or None if none came in time. A posted error is raised."""
+        """Return the next event, or None if none came in time. A posted error is raised."""
         try:
             event = self._events.get(timeout=max(timeout, 0))
         except Empty:

@@ -7,17 +7,19 @@ from kvtransfer.client import Logprobs, Sampling
 from kvtransfer.keys import block_keys
 
 OnLayer = Callable[[int, int], None]
-"""Hears (tokens, layers): that much KV is written, or queued on the current CUDA stream."""
+"""A callback that takes (tokens, layers): that much KV is written, or queued on the current CUDA stream."""
 
 
 @dataclass(eq=False)
 class Request:
+    """One sequence: a prompt, and one sample of its answer."""
+
     tokens: list[int]
     """The prompt, then what was generated. They are enough to rebuild everything else."""
     sampling: Sampling | None = None
-    """None computes the prompt's KV and generates nothing."""
+    """How to generate. None computes the prompt's KV and generates nothing."""
     paused: bool = False
-    """A transfer of its blocks is being set up or run, so it is neither run nor preempted."""
+    """Whether it waits for a transfer. A paused request is neither run nor preempted."""
     prompt_logprobs: int | None = None
     """Score the prompt's tokens, each with this many alternatives."""
     root_key: bytes = b""
@@ -35,10 +37,10 @@ class Request:
     converted: bool = False
     """Whether any KV in its blocks came in another dtype."""
     scores: list[Logprobs] = field(default_factory=list)
-    """For the prompt's tokens from the second on."""
+    """The logprobs of the prompt's tokens, from the second on."""
     on_layer: OnLayer | None = None
     layers_announced: int = 0
-    """Of the span in progress. A peer may be reading these, so they are never written again."""
+    """The finished layers of the current span. A peer may read them, so none is written again."""
     prompt_len: int = field(init=False)
     _keys: list[bytes] = field(default_factory=list)
 

@@ -12,9 +12,11 @@ from kvtransfer_services.engine.request import Request, Span
 
 
 class Scheduler:
+    """Continuous batching with chunked prefill, and preemption by recompute."""
+
     def __init__(self, pool: BlockPool, max_num_seqs: int, max_num_batched_tokens: int) -> None:
         self._pool = pool
-        self._seats, self._budget = max_num_seqs, max_num_batched_tokens
+        self._max_seqs, self._budget = max_num_seqs, max_num_batched_tokens
         self._waiting: deque[Request] = deque()
         self._active: list[Request] = []  # Oldest first.
         self.preemptions = 0
@@ -38,7 +40,7 @@ class Scheduler:
         while self._waiting:
             request = self._waiting[0]
             hits = self._pool.lookup(request.keys(size)[: request.reusable // size])
-            if not self._seat(request, hits):
+            if not self._allocate(request, hits):
                 break
             request.cached = min(request.cached, request.computed)
             admitted.append(self._waiting.popleft())
@@ -50,7 +52,7 @@ class Scheduler:
         With no room it waits as if preempted, and will find those blocks in the prefix cache.
         """
         full, partial = divmod(parent.computed, self._pool.block_size)
-        if not self._seat(sibling, parent.blocks[:full]):
+        if not self._allocate(sibling, parent.blocks[:full]):
             self._waiting.appendleft(sibling)
             return None
         sibling.computed, sibling.converted = parent.computed, parent.converted
@@ -67,7 +69,7 @@ class Scheduler:
         self._pool.extend(request.blocks, request.computed, shared=hits)
 
     def schedule(self) -> list[Span]:
-        """The next step. Decode tokens come first, so that a long prompt stalls no stream."""
+        """Return the next step. Decode tokens come first, so a long prompt stalls no stream."""
         # Preemption only removes requests that this loop has yet to reach.
         ready = [request for request in self._active if not request.paused and self._grow(request)]
         spans, budget = [], self._budget
@@ -78,7 +80,7 @@ class Scheduler:
         return spans
 
     def advance(self, span: Span) -> None:
-        """A span was computed. Its success also vouches for any KV that was pulled before it."""
+        """Record a computed span, and publish its full blocks and any pulled ones before them."""
         request, size = span.request, self._pool.block_size
         request.computed, request.layers_announced = span.stop, 0
         if (full := span.stop // size) > request.published:
@@ -87,10 +89,10 @@ class Scheduler:
                 self._pool.publish(keys[index], request.blocks[index], request.converted)
             request.published = full
 
-    def _seat(self, request: Request, shared: list[int]) -> bool:
+    def _allocate(self, request: Request, shared: list[int]) -> bool:
         # Without room for the others to grow, a newcomer would be preempted straight away.
         spare = sum(other.sampling is not None for other in self._active)
-        vacant = len(self._active) < self._seats
+        vacant = len(self._active) < self._max_seqs
         if not (vacant and self._pool.extend(request.blocks, len(request.tokens), spare, shared)):
             return False
         request.computed, request.published = len(shared) * self._pool.block_size, len(shared)

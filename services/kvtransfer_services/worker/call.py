@@ -1,22 +1,26 @@
-"""One call's waits on the engine. Each has a deadline, and ends when the caller leaves."""
+"""The gRPC calls that a worker holds, and their waits on the engine."""
 
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import grpc
 
-from kvtransfer.errors import KVTransferError, OverloadedError
-from kvtransfer_services.engine.job import Event, Job, Reserved
+from kvtransfer.errors import KVTransferError, OverloadedError, PeerUnavailableError
+from kvtransfer_services.engine.job import Computed, Event, Job, Reserved
 
 
 @dataclass(eq=False)
 class Call:
+    """One Prefill or Decode call. Each wait has a deadline, and ends if the caller leaves."""
+
     request_id: str
     context: grpc.ServicerContext
     timeout: float
     backlog: int
-    """What it adds to the worker's load, in tokens."""
+    """The tokens that the call adds to the worker's load."""
     drop: Callable[[int], None] = lambda sample: None
     """Ends one of its samples."""
     peer: str = field(init=False)
@@ -26,7 +30,7 @@ class Call:
         self.peer = self.context.peer()
 
     def on_end(self, callback: Callable[[], None]) -> None:
-        """Run it once the call has ended, for whatever reason. It must not block."""
+        """Run the callback once the call has ended, for whatever reason. It must not block."""
         if not self.context.add_callback(callback):
             callback()
 
@@ -38,6 +42,15 @@ class Call:
         if (event := job.wait(self.timeout)) is None:
             raise OverloadedError(f"the request made no progress for {self.timeout:g} s; retry")
         return event
+
+    def progress(self, job: Job, tokens: int) -> Iterator[Computed]:
+        """Yield the progress of a job that generates nothing, until it has computed `tokens`."""
+        computed = 0
+        while computed < tokens:
+            event = self.next_event(job)
+            assert isinstance(event, Computed)
+            computed = event.tokens
+            yield event
 
     def reserve(
         self, job: Job, meanwhile: Callable[[], None] = lambda: None, every: float = float("inf")
@@ -52,3 +65,36 @@ class Call:
             f"the worker had no room for the request within {self.timeout:g} s; "
             "retry, or raise its --num-blocks or --max-num-seqs"
         )
+
+
+class ActiveCalls:
+    """The calls in progress, up to a limit. A draining worker admits no more."""
+
+    def __init__(self, limit: int) -> None:
+        self.draining, self._limit = False, limit
+        self._calls: set[Call] = set()
+        self._lock = threading.Lock()
+
+    @property
+    def calls(self) -> list[Call]:
+        with self._lock:
+            return list(self._calls)
+
+    def check_open(self) -> None:
+        if self.draining:
+            raise PeerUnavailableError("the worker is draining; send the request to another")
+
+    @contextmanager
+    def admit(self, call: Call) -> Iterator[None]:
+        with self._lock:
+            self.check_open()
+            if len(self._calls) >= self._limit:
+                raise OverloadedError(
+                    f"the worker already has {self._limit} requests; retry, or add workers"
+                )
+            self._calls.add(call)
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._calls.remove(call)

@@ -4,21 +4,18 @@ import time
 from collections import defaultdict
 from collections.abc import Generator, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
-from kvtransfer import Handoff, Prompt, Receipt, Sampling, Step, Ticket
-from kvtransfer.errors import TransferError
-from kvtransfer.layout.canonical import ENTRY_TOKENS
+from kvtransfer import Handoff, Prompt, Sampling, Step, Ticket
 from kvtransfer.rpc.v1 import connector_pb2
-from kvtransfer_services.engine.job import Computed, Job, Reserved
+from kvtransfer_services.engine.job import Job
+from kvtransfer_services.worker.adapter import WorkerAdapter
 from kvtransfer_services.worker.call import Call
-from kvtransfer_services.worker.work import Work
-
-# A ticket states its own ttl, and must not be able to make us renew without pause.
-_SHORTEST_RENEWAL = 0.05
 
 
 def decode(
-    work: Work,
+    adapter: WorkerAdapter,
+    call: Call,
     prompt: Prompt,
     sampling: Sampling,
     ticket: connector_pb2.Ticket | None,
@@ -26,77 +23,44 @@ def decode(
     n: int,
     generated: Sequence[int],
     prompt_logprobs: int | None,
+    use_store: bool,
 ) -> Generator[Step, None, None]:
-    began = time.monotonic()
-    loads = work.stored is not None and ticket is None and prompt_logprobs is None
-    job = work.engine.submit(
-        prompt,
-        sampling,
-        n=n,
-        generated=generated,
-        prompt_logprobs=prompt_logprobs,
-        paused=ticket is not None or loads,
+    """Stream `n` samples that continue the prompt and what was `generated` elsewhere."""
+    began, answers = time.monotonic(), defaultdict[int, list[int]](list)
+    loads = ticket is not None or use_store
+    job = adapter.engine.submit(
+        prompt, sampling, n=n, generated=generated, prompt_logprobs=prompt_logprobs, paused=loads
     )
     context = replace(prompt, tokens=(*prompt.tokens, *generated))
-    answers = defaultdict[int, list[int]](list)
-    try:
-        work.call.watch(job)
-        handoff = Handoff("local")
+    with adapter.loading(call, job, context, use_store) as load:
         if ticket is not None:
-            handoff = _hand_off(work, job, context, ticket)
-        elif loads and (receipt := work.load(context, work.call.reserve(job))):
-            handoff = _handoff("local", receipt)
-        if ticket is not None or loads:
-            job.resume(handoff.tokens, None, work.converted)
+            load.accept(partial(Ticket.from_proto, ticket))
+            load.release_rejected()
+        if loads:
+            reserved = call.reserve(job, load.renew, load.renewal_interval)
+            job.resume(adapter.fill(call, load, reserved), None, load.converted)
         kv_seconds = time.monotonic() - began
-        for step in _stream(work.call, job, n, handoff):
-            answers[step.sample] += step.tokens
-            yield replace(step, kv_seconds=kv_seconds) if step.handoff else step
-    finally:
-        work.close(job)
-        if work.stored and work.converted and len(context) >= ENTRY_TOKENS:
-            work.stored.count("dropped", 1)
-        elif work.stored:  # The last token of an answer has no KV.
-            for answer in answers.values():
-                work.stored.save_later(replace(context, tokens=(*context.tokens, *answer[:-1])))
+        try:
+            for step in _stream(call, job, n, load.handoff):
+                answers[step.sample] += step.tokens
+                yield replace(step, kv_seconds=kv_seconds) if step.handoff else step
+        finally:
+            for answer in answers.values():  # The last token of an answer has no KV.
+                adapter.save(load, replace(context, tokens=(*context.tokens, *answer[:-1])))
 
 
-def score(work: Work, prompt: Prompt, prompt_logprobs: int | None) -> Generator[Step, None, None]:
+def score(
+    adapter: WorkerAdapter, call: Call, prompt: Prompt, prompt_logprobs: int | None
+) -> Generator[Step, None, None]:
     """Compute a prompt, and generate nothing."""
-    job = work.engine.submit(prompt, None, prompt_logprobs=prompt_logprobs)
+    job = adapter.engine.submit(prompt, None, prompt_logprobs=prompt_logprobs)
     try:
-        work.call.watch(job)
-        cached = work.call.reserve(job).cached
-        event = Computed(0)
-        while event.tokens < len(prompt):
-            heard = work.call.next_event(job)
-            assert isinstance(heard, Computed)
-            event = heard
+        call.watch(job)
+        cached = call.reserve(job).cached
+        *_, last = call.progress(job, len(prompt))
     finally:
         job.close()
-    yield Step((), "length", Handoff("local"), (), event.prompt_logprobs, cached)
-
-
-def _hand_off(work: Work, job: Job, context: Prompt, message: connector_pb2.Ticket) -> Handoff:
-    with work.or_recompute():
-        ticket = Ticket.from_proto(message)
-        # The last token is computed here, because sampling needs its logits and not just its KV.
-        receipt = work.pull(ticket, context, _reserve(work, job, ticket), len(context) - 1)
-        return _handoff("disaggregated", receipt)
-    return Handoff("recomputed")
-
-
-def _handoff(route: str, receipt: Receipt) -> Handoff:
-    return Handoff(route, receipt.transport, receipt.tokens, receipt.bytes, receipt.seconds)
-
-
-def _reserve(work: Work, job: Job, ticket: Ticket) -> Reserved:
-    every = max(ticket.ttl / 3, _SHORTEST_RENEWAL)
-    try:
-        return work.call.reserve(job, lambda: work.connector.renew(ticket), every)
-    except TransferError:
-        work.connector.release(ticket)
-        raise
+    yield Step((), "length", Handoff("local"), (), last.prompt_logprobs, cached)
 
 
 def _stream(call: Call, job: Job, n: int, handoff: Handoff | None) -> Iterator[Step]:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from prometheus_client.core import Metric
 
 from kvtransfer import WorkerInfo
-from kvtransfer.client.forgiving import COUNTS
+from kvtransfer.adapter.status import STORE_COUNTS
 from kvtransfer.transport import TRANSPORTS
 from kvtransfer_services.daemon.metrics import counter, gauge
 from kvtransfer_services.engine.engine import Engine
@@ -23,7 +23,7 @@ def describe(info: WorkerInfo, engine: Engine, calls: Sequence[Call]) -> Iterato
     fallbacks = dict.fromkeys(TRANSPORTS, 0) | dict(info.fallbacks)
     store = defaultdict[str, dict[str, int]](dict)
     for name, count in info.store.items():
-        metric, label = COUNTS[name]
+        metric, label = STORE_COUNTS[name]
         store[metric][label] = count
     backlog = sum(call.backlog for call in calls)
     yield gauge("worker_info", "Always 1.", {info.role: 1}, "role")

@@ -2,9 +2,10 @@
 
 import logging
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager, suppress
-from typing import TYPE_CHECKING
+from functools import partial
+from typing import TYPE_CHECKING, TypeVar
 
 import grpc
 
@@ -14,31 +15,33 @@ from kvtransfer.rpc import tracing
 from kvtransfer.rpc.codec import prompt_from_proto
 from kvtransfer.rpc.v1 import connector_pb2
 from kvtransfer.rpc.v1 import worker_pb2 as pb
-from kvtransfer_services.worker.cached import offer_cached
+from kvtransfer_services.worker.adapter import StoreQuarantinedError
 from kvtransfer_services.worker.call import Call
 from kvtransfer_services.worker.decode import decode, score
 from kvtransfer_services.worker.prefill import prefill
-from kvtransfer_services.worker.work import Work
 
 if TYPE_CHECKING:
     from kvtransfer_services.worker.worker import Worker
 
 _CACHED_OFFERS = 128
-"""Each holds a thread of the server."""
+"""The most open offers of the prefix cache. Each holds a thread of the server."""
 
 _Request = pb.PrefillRequest | pb.DecodeRequest
+_Event = TypeVar("_Event")
 
 log = logging.getLogger(__name__)
 
 
 class WorkerService:
+    """Answers the calls of worker.proto."""
+
     def __init__(self, worker: "Worker") -> None:
         self._starting, self.opened = worker, threading.Event()
         self._offers = threading.Semaphore(_CACHED_OFFERS)
 
     @property
     def _worker(self) -> "Worker":
-        """Its connector starts to serve an instant before the worker is whole."""
+        """The worker, once it is whole. Its connector starts to serve an instant earlier."""
         if not self.opened.wait(self._starting.settings.peer_timeout):
             raise OverloadedError("the worker is still starting; retry")
         return self._starting
@@ -56,37 +59,40 @@ class WorkerService:
         scored = _prompt_logprobs(request)
         with (
             self._ticket(request, usable=scored is None) as message,
-            self._admit("prefill", request, context) as work,
+            self._admit("prefill", request, context) as call,
         ):
             prefix = None if message is None else Ticket.from_proto(message)
-            yield from work.run(prefill, _prompt(request.prompt), prefix, scored, request.to_store)
+            role = partial(prefill, self._worker.adapter, call, _prompt(request.prompt), prefix)
+            yield from self._run(partial(role, to_store=request.to_store), scored)
 
     def Decode(self, request: pb.DecodeRequest, context: grpc.ServicerContext) -> Iterator[pb.Step]:
         scored, generates = _prompt_logprobs(request), request.HasField("sampling")
         with (
             self._ticket(request, usable=generates and scored is None) as ticket,
-            self._admit("decode", request, context) as work,
+            self._admit("decode", request, context) as call,
         ):
-            prompt = _prompt(request.prompt)
+            adapter, prompt = self._worker.adapter, _prompt(request.prompt)
             if generates:
-                steps = work.run(
+                role = partial(
                     decode,
+                    adapter,
+                    call,
                     prompt,
                     Sampling.from_proto(request.sampling),
                     ticket,
                     n=request.n if request.HasField("n") else 1,
                     generated=list(request.generated),
-                    prompt_logprobs=scored,
                 )
+                steps = self._run(role, scored)
             else:
-                steps = score(work, prompt, scored)
+                steps = score(adapter, call, prompt, scored)
             with closing(steps):
                 yield from (step.to_proto() for step in steps)
 
     def Drop(self, request: pb.DropRequest, context: grpc.ServicerContext) -> connector_pb2.Ack:
         if not request.request_id:
             raise InvalidRequestError("to drop a sample, give its decode call a request_id")
-        for call in self._worker.roster.calls:
+        for call in self._worker.active.calls:
             if (call.request_id, call.peer) == (request.request_id, context.peer()):
                 call.drop(request.sample)
         return connector_pb2.Ack()
@@ -95,40 +101,50 @@ class WorkerService:
         self, request: pb.OfferCachedRequest, context: grpc.ServicerContext
     ) -> Iterator[connector_pb2.Ticket]:
         worker = self._worker
-        worker.roster.check_open()
-        # It takes no seat, since it comes before the Decode call that the seat is counted for.
+        worker.active.check_open()
+        # It does not count as a request, since the Decode call that follows it does.
         if not self._offers.acquire(blocking=False):
             raise OverloadedError("the worker has too many offers of its cache open; retry")
         try:
-            prompt, timeout = _prompt(request.prompt), worker.settings.stall_timeout
-            with offer_cached(worker.engine, worker.connector, prompt, 1, timeout) as offer:
+            with worker.adapter.offer_cached(_prompt(request.prompt), 1) as offer:
                 if offer and context.add_callback(offer.revoke):
                     yield offer.ticket.to_proto()
                     offer.wait()
         finally:
             self._offers.release()
 
+    def _run(
+        self, role: Callable[..., Iterator[_Event]], prompt_logprobs: int | None
+    ) -> Generator[_Event, None, None]:
+        """Run a role. If the store leaves its blocks in quarantine, run it again in others."""
+        # Scores need logits, which no store holds.
+        use_store = bool(self._worker.adapter.store) and prompt_logprobs is None
+        try:
+            yield from role(prompt_logprobs=prompt_logprobs, use_store=use_store)
+        except StoreQuarantinedError:  # It has yielded nothing yet.
+            yield from role(prompt_logprobs=prompt_logprobs, use_store=False)
+
     @contextmanager
     def _ticket(self, request: _Request, usable: bool) -> Iterator[connector_pb2.Ticket | None]:
-        """The ticket to pull. KV holds no logits, so it is of no use to one who must score."""
+        """Yield the ticket to pull. KV holds no logits, so a call that scores cannot use one."""
         ticket = request.ticket if request.HasField("ticket") else None
         if ticket is not None and not usable:
-            self._give_back(ticket)
+            self._release(ticket)
             ticket = None
         try:
             yield ticket
         except BaseException:
             # Refused or cancelled, perhaps before its pull: the source need not wait for expiry.
             if ticket is not None:
-                self._give_back(ticket)
+                self._release(ticket)
             raise
 
-    def _give_back(self, ticket: connector_pb2.Ticket) -> None:
+    def _release(self, ticket: connector_pb2.Ticket) -> None:
         with suppress(InvalidTicketError):
             self._worker.connector.release(Ticket.from_proto(ticket))
 
     @contextmanager
-    def _admit(self, role: str, request: _Request, context: grpc.ServicerContext) -> Iterator[Work]:
+    def _admit(self, role: str, request: _Request, context: grpc.ServicerContext) -> Iterator[Call]:
         worker = self._worker
         if role != worker.settings.role:
             raise InvalidRequestError(
@@ -137,10 +153,10 @@ class WorkerService:
         tracing.adopt(tracing.REQUEST_ID.get() or request.request_id)
         log.debug("%s of %d tokens", role, len(request.prompt.tokens))
         timeout, backlog = worker.settings.stall_timeout, len(request.prompt.tokens)
-        with worker.roster.seat(call := Call(request.request_id, context, timeout, backlog)):
-            worker.counters.count_request()
+        with worker.active.admit(call := Call(request.request_id, context, timeout, backlog)):
+            worker.adapter.counters.add("requests")
             worker.reporter.wake()
-            yield Work(worker.engine, worker.connector, worker.counters, call, worker.stored)
+            yield call
 
 
 def _prompt_logprobs(request: _Request) -> int | None:

@@ -1,7 +1,7 @@
 """A worker: one engine, one connector over its cache, and the Worker service on their port."""
 
-import secrets
 import time
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import Self
@@ -9,36 +9,34 @@ from typing import Self
 from prometheus_client.core import Metric
 
 from kvtransfer import WorkerInfo
-from kvtransfer.client.reports import Reporter
+from kvtransfer.adapter.status import Reporter
 from kvtransfer.connector.hosted import HostedConnector
 from kvtransfer.rpc.server import Service, check_port, server_credentials
 from kvtransfer.rpc.trust import Address
 from kvtransfer.rpc.v1 import worker_pb2 as pb
 from kvtransfer.transport.manager import check_transport, resolve_nixl_backend, resolve_ucx_devices
 from kvtransfer_services.engine.engine import Engine
-from kvtransfer_services.worker.counters import Counters
+from kvtransfer_services.worker.adapter import WorkerAdapter
+from kvtransfer_services.worker.call import ActiveCalls
 from kvtransfer_services.worker.metrics import describe
-from kvtransfer_services.worker.roster import Roster
 from kvtransfer_services.worker.service import WorkerService
 from kvtransfer_services.worker.settings import WorkerSettings
-from kvtransfer_services.worker.stored import Stored
 
 _DRAIN_INTERVAL = 0.05
 
 
 class Worker:
-    """It listens only once it is loaded and warm, so a worker that answers is ready."""
+    """A prefill or decode worker. It listens only once it is warm, so one that answers is ready."""
 
     def __init__(self, settings: WorkerSettings) -> None:
         listen = _check(settings)
-        self.settings, self.counters = settings, Counters()
-        self._incarnation, self.roster = secrets.token_hex(8), Roster(settings.max_requests)
-        self.reporter = Reporter(self.roster)
+        self.settings, self.active = settings, ActiveCalls(settings.max_requests)
+        self.reporter = Reporter(self.active)
         self.service = WorkerService(self)
         with ExitStack() as resources:
             self.engine = Engine(settings)
             resources.callback(self.engine.close)
-            self.engine.pool.listener = self.reporter.hear
+            self.engine.pool.listener = self.reporter.on_cache_event
             self.connector = HostedConnector(
                 self.engine.cache,
                 listen=str(listen),
@@ -56,9 +54,8 @@ class Worker:
                 services=[Service(pb.DESCRIPTOR.services_by_name["Worker"], self.service)],
             )
             resources.callback(self.connector.close)
-            self.stored = Stored(settings, self.engine, self.connector) if settings.store else None
-            if self.stored:
-                resources.callback(self.stored.close)
+            self.adapter = WorkerAdapter(settings, self.engine, self.connector)
+            resources.callback(self.adapter.close)
             self._resources = resources.pop_all()
         self.service.opened.set()
 
@@ -67,17 +64,18 @@ class Worker:
         return str(self.connector.address)
 
     def collect(self) -> Iterator[Metric]:
-        """For Prometheus."""
-        yield from describe(self.info(), self.engine, self.roster.calls)
-        yield from self.counters.pulls.collect()
+        """Yield the worker's metrics, for Prometheus."""
+        yield from describe(info := self.info(), self.engine, self.active.calls)
+        self.adapter.pulls.failures = Counter(info.pull_failures)
+        yield from self.adapter.pulls.collect()
 
     def drain(self, seconds: float) -> int:
         """Take no new work, and wait for the calls and leases to end. Returns how many did not."""
-        self.roster.draining = True
+        self.active.draining = True
         self.connector.drain()
         self.reporter.wake()
         deadline = time.monotonic() + seconds
-        while left := len(self.roster.calls) + self.connector.leases:
+        while left := len(self.active.calls) + self.connector.leases:
             if time.monotonic() >= deadline:
                 break
             time.sleep(_DRAIN_INTERVAL)
@@ -94,23 +92,7 @@ class Worker:
         self.close()
 
     def info(self) -> WorkerInfo:
-        return WorkerInfo(
-            role=self.settings.role,
-            layout=self.engine.cache.layout,
-            max_model_len=self.engine.limits.max_model_len,
-            blocks_total=self.engine.pool.total,
-            blocks_in_use=self.engine.pool.in_use,
-            leases=self.connector.leases,
-            requests_total=self.counters.requests,
-            prompt_tokens_computed=self.engine.prompt_tokens_computed,
-            tokens_pulled=self.counters.tokens_pulled,
-            pull_failures=dict(self.counters.pulls.failures),
-            fallbacks=self.connector.fallbacks,
-            incarnation=self._incarnation,
-            max_requests=self.settings.max_requests,
-            allow_lossy=self.settings.allow_lossy,
-            store=self.stored.counts if self.stored else {},
-        )
+        return self.adapter.describe(self.engine.prompt_tokens_computed)
 
 
 def _check(settings: WorkerSettings) -> Address:

@@ -3,7 +3,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from kvtransfer.integrations.vllm.events import Tap, Translator, TranslatorThread
+from kvtransfer.integrations.vllm.events import EventTap, EventTranslator, EventThread
 from kvtransfer.keys import Prompt, block_keys, root_key
 from kvtransfer.layout import KVLayout
 from tests.router.vllm_events import AllBlocksCleared, BlockRemoved, BlockStored, Pool
@@ -16,7 +16,7 @@ class Cache(set):
     def __init__(self, model):
         self.layout = KVLayout.from_model(model, block_size=16)
         info = SimpleNamespace(layout=self.layout, block_size=16, blocks_total=8)
-        self._translator = Translator(info, lambda k, new: (self.add if new else self.remove)(k))
+        self._translator = EventTranslator(info, lambda k, new: (self.add if new else self.remove)(k))
 
     def after(self, *events):
         self._translator.translate(events)
@@ -73,7 +73,7 @@ def test_events_are_translated_in_order_off_the_callers_thread_and_past_a_bad_on
     def translate(events):
         seen.append((1 / events[0], threading.current_thread().name))
 
-    thread = TranslatorThread(SimpleNamespace(translate=translate))
+    thread = EventThread(SimpleNamespace(translate=translate))
     for batch in ([1], [], [0], [2]):
         thread.put(batch)
     thread.close()
@@ -83,7 +83,7 @@ def test_events_are_translated_in_order_off_the_callers_thread_and_past_a_bad_on
 
 
 def test_the_tap_sees_each_event_once_and_leaves_it_to_vllm():
-    tap = Tap(pool := Pool())
+    tap = EventTap(pool := Pool())
     for batch in (["a", "b"], [], ["c"]):
         pool.kv_event_queue += batch
         assert tap.take() == []

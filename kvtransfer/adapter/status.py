@@ -1,21 +1,57 @@
-"""The worker's end of `watch`: tells routers what it caches and how busy it is."""
+"""An engine's counters, and the reports that tell routers what it caches and how busy it is."""
 
 import threading
 import time
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 import grpc
 
-from kvtransfer.client.values import Report, WorkerInfo, short_key
+from kvtransfer.client.values import Handoff, Report, WorkerInfo, short_key
 
 _BUSY_INTERVAL = 0.02
-"""Changes are gathered for this long, so that a router hears at most 50 reports a second."""
+"""Changes are gathered for this long, so that a router gets at most 50 reports a second."""
+STORE_COUNTS = {
+    "loaded_tokens": ("store_tokens", "loaded"),
+    "saved_tokens": ("store_tokens", "saved"),
+    "misses": ("store_events", "miss"),
+    "failures": ("store_events", "failure"),
+    "dropped": ("store_events", "dropped_write"),
+}
+"""The keys of `WorkerInfo.store`, with the counter and the label of each."""
 
 
-class Load(Protocol):
-    """A call in progress."""
+class Counters:
+    """What an engine has done since it started, by name and label. Safe to share among threads."""
+
+    def __init__(self) -> None:
+        self._totals, self._lock = defaultdict[str, Counter[str]](Counter), threading.Lock()
+        self.listener: Callable[[str, str, float], object] = lambda name, label, amount: None
+        """Is told each increase, and each pull's time under the name `pull_seconds`."""
+
+    def __getitem__(self, name: str) -> Counter[str]:
+        with self._lock:
+            return self._totals[name].copy()
+
+    def add(self, name: str, label: str = "", amount: int = 1) -> None:
+        if amount:
+            with self._lock:
+                self._totals[name][label] += amount
+            self.listener(name, label, amount)
+
+    def add_pull(self, handoff: Handoff) -> None:
+        transport = handoff.transport or ""
+        self.add("pulls", transport)
+        self.add("pull_tokens", transport, handoff.tokens)
+        self.add("pull_bytes", transport, handoff.bytes)
+        self.add("store_tokens", "loaded", handoff.tokens if transport == "store" else 0)
+        self.listener("pull_seconds", transport, handoff.seconds)
+
+
+class ActiveCall(Protocol):
+    """A call in progress: who sent it, and how many tokens it adds to the load."""
 
     @property
     def peer(self) -> str: ...
@@ -24,9 +60,11 @@ class Load(Protocol):
     def backlog(self) -> int: ...
 
 
-class Roster(Protocol):
+class Workload(Protocol):
+    """An engine's calls in progress, and whether it refuses new ones."""
+
     @property
-    def calls(self) -> Sequence[Load]: ...
+    def calls(self) -> Sequence[ActiveCall]: ...
 
     @property
     def draining(self) -> bool: ...
@@ -34,6 +72,8 @@ class Roster(Protocol):
 
 @dataclass(eq=False)
 class _Watcher:
+    """One router's open `Watch` call."""
+
     news: dict[int, bool]
     """Keys stored or evicted since its last report. Opposite changes cancel, so however slow the
     watcher, these never outnumber twice the pool's blocks and none need be dropped."""
@@ -42,14 +82,16 @@ class _Watcher:
 
 
 class Reporter:
-    def __init__(self, roster: Roster) -> None:
-        self._roster = roster
+    """Streams the changes of an engine's prefix cache and load to each router that watches."""
+
+    def __init__(self, workload: Workload) -> None:
+        self._workload = workload
         self._held: set[int] = set()
         self._watchers: set[_Watcher] = set()
         self._lock = threading.Lock()
 
-    def hear(self, key: bytes, stored: bool) -> None:
-        """A block entered or left the prefix cache."""
+    def on_cache_event(self, key: bytes, stored: bool) -> None:
+        """Note that a block entered or left the prefix cache."""
         short = short_key(key)
         with self._lock:
             if stored == (short in self._held):
@@ -62,13 +104,13 @@ class Reporter:
                     watcher.woken.set()
 
     def wake(self) -> None:
-        """A call has come, or the worker has begun to drain."""
+        """Report now, since a call has come or the worker has begun to drain."""
         with self._lock:
             for watcher in self._watchers:
                 watcher.woken.set()
 
     def start_over(self) -> None:
-        """The worker's model has changed, so each watcher gets the whole state again."""
+        """Send each watcher the whole state again, since the worker's model has changed."""
         with self._lock:
             for watcher in self._watchers:
                 watcher.news, watcher.needs_info = dict.fromkeys(self._held, True), True
@@ -77,7 +119,8 @@ class Reporter:
     def watch(
         self, describe: Callable[[], WorkerInfo], context: grpc.ServicerContext, caller: str = ""
     ) -> Iterator[Report]:
-        """The watcher's own calls are those of its connection, or those that name `caller`."""
+        """Yield reports until the call ends. They leave out the watcher's own calls: those of its
+        connection, or those that name `caller`."""
         with self._lock:
             watcher = _Watcher(dict.fromkeys(self._held, True))
             self._watchers.add(watcher)
@@ -101,12 +144,12 @@ class Reporter:
             watcher.woken.clear()
             news, watcher.news = watcher.news, {}
             needs_info, watcher.needs_info = watcher.needs_info, False
-        others = [call for call in self._roster.calls if call.peer != peer]
+        others = [call for call in self._workload.calls if call.peer != peer]
         return Report(
             info=describe() if needs_info else None,
             stored=[key for key, stored in news.items() if stored],
             evicted=[key for key, stored in news.items() if not stored],
             requests=len(others),
             backlog=sum(call.backlog for call in others),
-            draining=self._roster.draining,
+            draining=self._workload.draining,
         )

@@ -1,0 +1,276 @@
+"""The one policy: what a request loads and from where, and what is offered and stored.
+
+A request tries the ticket that it came with, then the store, and computes what is left. Each source
+gets one try, so a request that is rescheduled after a failure cannot go round again.
+"""
+
+import logging
+import secrets
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+
+from kvtransfer.adapter.base import (
+    AdapterConfig,
+    BlockManager,
+    OfferHandle,
+    PullHandle,
+    Tables,
+    Transfers,
+)
+from kvtransfer.adapter.status import STORE_COUNTS, Counters
+from kvtransfer.adapter.store import StoreCache, StoreHit, whole_entries
+from kvtransfer.adapter.weights import WeightsVersion
+from kvtransfer.client import Handoff, WorkerInfo
+from kvtransfer.connector import Receipt
+from kvtransfer.errors import (
+    InvalidTicketError,
+    KVTransferError,
+    ModelMismatchError,
+    PullCancelledError,
+    QuarantinedError,
+    TransferError,
+)
+from kvtransfer.keys import Prompt
+from kvtransfer.layout import KVLayout
+from kvtransfer.rpc.ticket import Ticket
+
+_SHORTEST_RENEWAL = 0.05
+"""Seconds between renewals at least, since a client can write any ttl into an unsigned ticket."""
+
+log = logging.getLogger(__name__)
+
+
+class Adapter:
+    """One engine instance: its blocks, its ranks' connectors, its store and its counters."""
+
+    def __init__(
+        self,
+        config: AdapterConfig,
+        layouts: Sequence[KVLayout],
+        blocks: BlockManager,
+        transfers: Transfers,
+        counters: Counters,
+        store_writers: int,
+    ) -> None:
+        self.config, self.layouts, self.counters = config, layouts, counters
+        self._pool, self.transfers = blocks, transfers
+        self.weights, self._incarnation = WeightsVersion(layouts[0].model), secrets.token_hex(16)
+        self.store = StoreCache(config, layouts, counters, store_writers) if config.store else None
+
+    def may_share(self, load: "Load") -> bool:
+        """Whether the request's KV is what any instance with this fingerprint would compute."""
+        exact = load.prompt is not None and self.weights.is_named and not load.converted
+        return exact and load.is_current()
+
+    def pin(self, offer: OfferHandle, tables: Tables) -> None:
+        """Keep an offer's blocks until its lease ends, whatever becomes of its request."""
+        unpin = self._pool.pin(tables)
+
+        def end(_: object) -> None:
+            unpin()
+            self.counters.add("offers", offer.wait())
+
+        offer.add_done_callback(end)
+
+    def should_store(self, load: "Load", tokens: int) -> bool:
+        """Whether to write the request's first `tokens` tokens to the store."""
+        if not (self.store and self.store.writable and whole_entries(tokens) > load.stored):
+            return False
+        if load.converted:
+            self.counters.add("store_events", "dropped_write")
+        return self.may_share(load)
+
+    def describe(self, prompt_tokens_computed: int) -> WorkerInfo:
+        """Return what the instance tells a router of itself."""
+        config, counters, layouts = self.config, self.counters, self.layouts
+        pulled = counters["pull_tokens"]
+        stored = {name: counters[metric][label] for name, (metric, label) in STORE_COUNTS.items()}
+        return WorkerInfo(
+            role=config.role,
+            layout=layouts[0],
+            other_ranks=tuple(layouts[1:]),
+            max_model_len=config.max_model_len,
+            blocks_total=self._pool.total,
+            blocks_in_use=self._pool.in_use,
+            leases=self.transfers.leases,
+            requests_total=counters["requests"].total(),
+            prompt_tokens_computed=prompt_tokens_computed,
+            tokens_pulled=pulled.total() - pulled["store"],
+            pull_failures=dict(counters["pull_failures"]),
+            fallbacks=self.transfers.fallbacks,
+            incarnation=self._incarnation,
+            max_requests=config.max_requests,
+            allow_lossy=config.allow_lossy,
+            store=stored if self.store else {},
+        )
+
+    def close(self) -> None:
+        if self.store:
+            self.store.close()
+
+
+@dataclass(eq=False)
+class Load:
+    """One request's way to its prompt's KV.
+
+    The engine calls `accept` once. It then calls `match`, `start` and `finish` for as long as
+    `match` leaves a ticket to pull, and at last `close`. Only `finish` ever waits.
+    """
+
+    adapter: Adapter
+    prompt: Prompt | None
+    """None if the request's KV has no name. It is then never loaded, offered or stored."""
+    warning: str
+    """The start of the log line that says why a ticket gave no KV."""
+    may_ask_store: bool = True
+    is_current: Callable[[], bool] = lambda: True
+    """Whether the prompt still names the weights of the request's LoRA adapter."""
+    on_handoff: Callable[[Handoff], object] = lambda handoff: None
+
+    ticket: Ticket | None = None
+    """The ticket of the next pull."""
+    lookup: Future[StoreHit | None] | None = None
+    pull: PullHandle | None = None
+    tokens: range = range(0)
+    """The tokens that the next pull, or the current one, copies."""
+    stored: int = 0
+    """How many tokens the store offered. From then on, pulls are from the store."""
+    handoff: Handoff = field(default_factory=lambda: Handoff("local"))
+    converted: bool = False
+    """Whether any of the request's KV came in another dtype."""
+    ended: bool = False
+    _offered: Prompt | None = None
+    _rejected: Ticket | None = None
+    _timeout: float = 0.0
+    _lookup_seconds: float = 0.0
+
+    def accept(self, read_ticket: Callable[[], Ticket | None], *, prefix: bool = False) -> None:
+        """Check the ticket that the request came with. With `prefix`, it may be for a part."""
+        adapter, ticket, offered = self.adapter, None, self.prompt
+        try:
+            if ticket := read_ticket():
+                ticket.check_trusted(adapter.config.trust)
+                offered = offered.prefix(ticket.tokens) if offered and prefix else offered
+                ticket.check_matches(adapter.weights.model, offered.digest if offered else b"")
+                self.ticket, self._offered = ticket, offered
+                self._timeout = adapter.config.pull_timeout
+        except InvalidTicketError as error:
+            self._rejected = ticket
+            self._fail(error)
+
+    @property
+    def renewal_interval(self) -> float:
+        return max(self.ticket.ttl / 3, _SHORTEST_RENEWAL) if self.ticket else float("inf")
+
+    def renew(self) -> None:
+        """Keep the ticket alive while the request waits for blocks."""
+        try:
+            if self.ticket:
+                self.adapter.transfers.renew(self.ticket)
+        except TransferError as error:
+            self.release()
+            self._fail(error)
+
+    def match(self, cached: int) -> range | None:
+        """Return the tokens after `cached` that can be pulled, or None until `lookup` is done."""
+        store, prompt = self.adapter.store, self.prompt
+        if store and prompt and self.may_ask_store and not self.ticket:
+            self.may_ask_store, self.lookup = False, store.start_get(prompt, cached)
+        if store and prompt and self.lookup:
+            if not self.lookup.done():
+                return None
+            hit, self.lookup = self.lookup.result(), None
+            if hit:
+                self.ticket, self._lookup_seconds = hit
+                self.stored, self._offered = hit.ticket.tokens, prompt.prefix(hit.ticket.tokens)
+                self._timeout = max(store.timeout - hit.seconds, 0)
+        if not (self.ticket and self._offered and prompt):
+            return range(0)
+        # The engine computes the last token, since sampling needs its logits and not just its KV.
+        stop = min(len(self._offered), len(prompt) - 1)
+        self.tokens = range(min(cached, stop), stop)
+        return self.tokens
+
+    def start(self, pull: Callable[..., PullHandle]) -> None:
+        """Start to pull `tokens`. `pull` is `Connector.pull`, with the blocks filled in."""
+        ticket, self.ticket = self.ticket, None
+        start, stop = self.tokens.start, self.tokens.stop
+        self.pull = pull(ticket, self._offered, start=start, stop=stop, timeout=self._timeout)
+
+    def skip(self) -> None:
+        """Go on without a pull, because the prefix cache has the tokens or the engine says so."""
+        if self.ticket and not self.tokens and not self.stored:
+            self._record(Handoff("disaggregated"))
+        self.release()
+
+    def finish(self) -> Receipt | KVTransferError:
+        """Wait for the pull, and count its result. After an error, its tokens must be computed."""
+        assert self.pull
+        try:
+            receipt = self.pull.result(self._timeout)
+        except KVTransferError as error:
+            if not (self.ended and isinstance(error, PullCancelledError)):
+                self._fail(error)
+            return error
+        if not self.ended:
+            route = self.handoff.route if self.stored else "disaggregated"
+            transport = "store" if self.stored else receipt.transport
+            seconds = self._lookup_seconds + receipt.seconds
+            self.converted |= receipt.converted and receipt.tokens > 0
+            handoff = Handoff(route, transport, receipt.tokens, receipt.bytes, seconds)
+            log.debug(
+                "pulled %d tokens over %s in %.1f ms", receipt.tokens, transport, seconds * 1e3
+            )
+            self.adapter.counters.add_pull(handoff)
+            self._record(handoff)
+        return receipt
+
+    def cancel(self) -> None:
+        """Stop the pull, since the request has ended. Any thread may call it."""
+        self.ended = True
+        if self.pull:
+            self.pull.cancel()
+
+    def release(self) -> None:
+        """Give back the ticket that will not be pulled, and any that the store has yet to send."""
+        release = self.adapter.transfers.release
+
+        def release_hit(lookup: Future[StoreHit | None]) -> None:
+            if hit := lookup.result():
+                release(hit.ticket)
+
+        if self.ticket:
+            release(self.ticket)
+        if self.lookup:
+            self.lookup.add_done_callback(release_hit)
+        self.ticket = self.lookup = None
+
+    def release_rejected(self) -> None:
+        """Give back a ticket that `accept` refused, once no other request can pull it."""
+        if self._rejected:
+            self.adapter.transfers.release(self._rejected)
+        self._rejected = None
+
+    def close(self) -> None:
+        """Give back every ticket. A pull in progress keeps its blocks until it is done."""
+        self.ended = True
+        self.release()
+        self.release_rejected()
+
+    def _fail(self, error: KVTransferError) -> None:
+        """Count a source that gave no KV. A failure of the store is only a cache miss."""
+        if self.stored and self.adapter.store:
+            self.adapter.store.fail(error)
+            return
+        if isinstance(error, ModelMismatchError) and self._rejected:
+            self.adapter.transfers.log_mismatch(self.warning, self._rejected)
+        elif not isinstance(error, QuarantinedError):  # That one fails the request.
+            log.warning("%s (%s): %s", self.warning, error.reason, error)
+        self.adapter.counters.add("pull_failures", error.reason)
+        self._record(Handoff("recomputed"))
+
+    def _record(self, handoff: Handoff) -> None:
+        if not self.ended:
+            self.handoff = handoff
+            self.on_handoff(handoff)

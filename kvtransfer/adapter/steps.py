@@ -1,0 +1,309 @@
+"""Runs the policy inside a scheduler loop, which must never wait.
+
+For each request the engine calls `add`, then `match` and `start` when it admits it, `on_scheduled`
+in each of its steps, and `finish`. For each step it sends `take_plan` to its ranks, and brings
+their answers to `on_report`.
+"""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+from kvtransfer.adapter.base import AdapterConfig, Request, SchedulerBlocks, Tables
+from kvtransfer.adapter.policy import Adapter, Load
+from kvtransfer.adapter.ranks import GroupOffer, RankGroup, RankInfo, StepPlan, StepReport
+from kvtransfer.adapter.service import StatusService
+from kvtransfer.adapter.status import Counters
+from kvtransfer.adapter.store import MAX_CALLS, whole_entries
+from kvtransfer.client import Handoff, WorkerInfo
+from kvtransfer.connector import Receipt
+from kvtransfer.errors import ConfigError
+from kvtransfer.keys import Prompt
+from kvtransfer.layout import KVLayout
+from kvtransfer.model.fingerprint import Side, difference
+from kvtransfer.plan.selection import ABSENT
+from kvtransfer.rpc.ticket import Ticket
+from kvtransfer.rpc.trust import Address
+
+_PUT_SECONDS = 60.0
+
+
+@dataclass(eq=False)
+class _RequestState:
+    """What the adapter keeps of one request."""
+
+    request: Request
+    load: Load
+    offers: bool
+    """Whether another instance will decode it."""
+    offer: GroupOffer | None = None
+    ticket: Ticket | None = None
+    """The ticket that it came with, if it was the first to bring that."""
+    leader: "_RequestState | None" = None
+    """Otherwise that first request. The samples of one call share a ticket, which has one pull."""
+    hits_checked: bool = False
+    """Whether its prefix cache hits have been checked for converted KV."""
+
+
+class StepAdapter(Adapter):
+    """The adapter of an engine with a scheduler loop. Only the scheduler's thread calls it."""
+
+    def __init__(
+        self,
+        config: AdapterConfig,
+        ranks: Sequence[RankInfo],
+        blocks: SchedulerBlocks,
+        listen: Address,
+    ) -> None:
+        layouts, counters = [rank.layout for rank in ranks], Counters()
+        _check_one_model(layouts)
+        self.ranks, self._blocks = RankGroup(ranks, config.trust, counters), blocks
+        super().__init__(config, layouts, blocks, self.ranks, counters, MAX_CALLS)
+        self._groups = {number: group for rank in ranks for number, group in rank.groups.items()}
+        self._spans = {n: group.block_size * group.ranks for n, group in self._groups.items()}
+        """The tokens in a block of each group, over all the ranks that share its sequence."""
+        self._requests: dict[str, _RequestState] = {}
+        self._leaders: dict[Ticket, _RequestState] = {}
+        self._renew_at: dict[Load, float] = {}
+        self._pulling: set[_RequestState] = set()
+        """Until every rank has reported, which may be after the request has ended."""
+        self._converted: set[int] = set()
+        """The blocks whose KV came in another dtype, or was computed from such KV."""
+        self._computed = 0
+        self._has_stepped = False
+        """Since the KV was last dropped. An update of the weights may come in hundreds of calls."""
+        self.on_new_model: Callable[[WorkerInfo], object] = lambda info: None
+        self.status = StatusService(listen, config.trust, self.info)
+
+    def info(self) -> WorkerInfo:
+        return self.describe(self._computed)
+
+    def load_of(self, request_id: str) -> Load:
+        return self._requests[request_id].load
+
+    def close(self) -> None:
+        self.status.close()
+        super().close()
+
+    # A request.
+
+    def add(
+        self,
+        request: Request,
+        prompt: Prompt | None,
+        read_ticket: Callable[[], Ticket | None] = lambda: None,
+        *,
+        offers: bool = False,
+        call: str = "",
+        is_current: Callable[[], bool] = lambda: True,
+    ) -> None:
+        """Take a new request. `offers` asks for a ticket, and `call` is a router's name for it."""
+        self.counters.add("requests")
+        self.status.on_request(request, call, prefills=offers)
+        load = Load(self, prompt, f"request {request.request_id} got no KV", is_current=is_current)
+        load.on_handoff = partial(self.status.on_handoff, request)
+        offers = offers and self.config.role != "decode"
+        state = self._requests[request.request_id] = _RequestState(request, load, offers)
+        if self.config.role != "prefill":
+            load.accept(read_ticket)
+        if not load.ticket:
+            return
+        if (leader := self._leaders.setdefault(load.ticket, state)) is state:
+            state.ticket, self._renew_at[load] = load.ticket, 0.0
+        else:
+            load.ticket, state.leader = None, leader
+
+    def match(self, request_id: str, cached: int) -> int | None:
+        """Return how many tokens after `cached` can be pulled, or None if that is not known yet."""
+        state = self._requests[request_id]
+        if state.leader and (state.leader.load.ticket or state.leader in self._pulling):
+            return None  # It will find the leader's blocks in the prefix cache.
+        tokens = state.load.match(cached)
+        if state.load.ticket:
+            self._renew_at.setdefault(state.load, 0.0)
+        return None if tokens is None else len(tokens)
+
+    def start(self, request_id: str, tokens: int) -> None:
+        """Pull so many of the matched tokens into the request's new blocks. It may be none."""
+        state = self._requests[request_id]
+        load = state.load
+        if not state.request.num_computed_tokens:  # Or it is back from a pull, with those blocks.
+            state.hits_checked = load.converted = False
+        if not (tokens and load.ticket):
+            load.skip()
+            return
+        load.tokens = load.tokens[:tokens]
+        load.start(partial(self.ranks.pull, request_id, self._tables(state.request)))
+        self._pulling.add(state)
+
+    def on_scheduled(self, request_id: str, start: int, count: int) -> None:
+        """Note that the next step computes `count` tokens from `start` on.
+
+        The step that ends a prompt also offers it, so the lease is open before the reply. Call it
+        in the engine's order, since a request may hit blocks that an earlier one writes.
+        """
+        state = self._requests[request_id]
+        self._mark_written(state, start)
+        left = max(state.request.num_prompt_tokens - start, 0)
+        self._computed += min(left, count)
+        if 0 < left <= count and state.offers:
+            if state.offer:  # The request was preempted since.
+                state.offer.revoke()
+            prompt = state.load.prompt if self.may_share(state.load) else None
+            state.offer = self._offer(state.request, prompt) if prompt else None
+
+    def finish(
+        self, request_id: str, tokens: Sequence[int] | None
+    ) -> tuple[Handoff, Ticket | None]:
+        """End a request, and return how its KV came and its ticket. The engine may free it.
+
+        `tokens` are those of the prompt and answer that have final KV, or None after an abort.
+        """
+        state = self._requests.pop(request_id)
+        load, offer = state.load, state.offer
+        load.close()
+        if state.ticket:
+            del self._leaders[state.ticket]
+        if tokens is not None:
+            self._save(state, tokens)
+        elif offer:
+            offer.revoke()
+            offer = None
+        if offer:
+            self.status.on_offer(state.request, partial(self.ranks.release, offer.ticket))
+        self.status.on_finish(state.request)
+        return load.handoff, offer.ticket if offer else None
+
+    def _tables(self, request: Request) -> Tables:
+        return [self._blocks.table(request, group) for group in range(max(self._groups) + 1)]
+
+    def _offer(self, request: Request, prompt: Prompt) -> GroupOffer:
+        tables = self._tables(request)
+        offer = self.ranks.offer(self.weights.model, prompt, tables)
+        self.pin(offer, tables)
+        return offer
+
+    def _save(self, state: _RequestState, tokens: Sequence[int]) -> None:
+        """Offer the request's whole entries, and have the store pull them once the ranks serve."""
+        load, store = state.load, self.store
+        if not (store and load.prompt and self.should_store(load, len(tokens))):
+            return
+        if not store.admits_write():
+            return
+        prompt = replace(load.prompt, tokens=tokens[: whole_entries(len(tokens))])
+        offer = self._offer(state.request, prompt)
+
+        def put(opened: bool) -> None:
+            try:
+                if opened:
+                    store.put(prompt, offer.ticket, load.stored, _PUT_SECONDS)
+            finally:
+                offer.revoke()
+
+        store.write_behind(lambda: put(offer.opened.result()))
+
+    # A step.
+
+    def take_plan(self) -> StepPlan:
+        """Return what the ranks must do in the next step."""
+        self._has_stepped, now = True, time.monotonic()
+        for load, due in list(self._renew_at.items()):
+            if not load.ticket:
+                del self._renew_at[load]
+            elif now >= due:
+                self._renew_at[load] = now + load.renewal_interval
+                load.renew()
+        return self.ranks.take_plan(self.weights.model)
+
+    def on_report(self, report: StepReport) -> None:
+        self.ranks.on_report(report)
+        for state in [each for each in self._pulling if each.load.pull and each.load.pull.done()]:
+            self._pulling.remove(state)
+            load = state.load
+            if isinstance(load.finish(), Receipt) and not load.ended:
+                load.may_ask_store = False
+                self._mark_written(state, load.tokens.start)
+                self._uncache_partial_blocks(state)
+
+    # The prefix cache must hold nothing that passes for what it is not.
+
+    def _mark_written(self, state: _RequestState, start: int) -> None:
+        """Track converted KV, as a step or a pull writes the request's from token `start` on.
+
+        Requests here may use such KV, but it is never offered or stored.
+        """
+        load, table = state.load, partial(self._blocks.table, state.request)
+        if self._converted and not state.hits_checked:
+            # A hit that ends inside a block is a copy, of a block that the table does not show.
+            load.converted |= any(
+                start % span or not self._converted.isdisjoint(table(group, slice(start // span)))
+                for group, span in self._spans.items()
+            )
+        state.hits_checked = True
+        if load.converted or self._converted:
+            mark = self._converted.update if load.converted else self._converted.difference_update
+            for group, span in self._spans.items():
+                mark(set(table(group, slice(start // span, None))) - {ABSENT})
+
+    def _uncache_partial_blocks(self, state: _RequestState) -> None:
+        """Keep the blocks before a pulled window out of the prefix cache.
+
+        Only a window's live tokens move. The engine would cache the blocks before them as whole,
+        and a shorter prompt's window would read the gap.
+        """
+        tokens, unfilled = state.load.tokens, set[int]()
+        for number, span in self._spans.items():
+            first = self._groups[number].live(tokens.start, tokens.stop).start
+            part = slice(tokens.start // span, -(-first // span))
+            unfilled.update(self._blocks.table(state.request, number, part))
+        if unfilled := unfilled - {ABSENT}:
+            self._blocks.uncache(state.request, tokens.stop, unfilled)
+
+    def drop_kv(self, also: Callable[[Request], bool] = lambda request: False) -> None:
+        """Drop the cached KV, and keep the running requests' from being offered or stored.
+
+        `also` picks queued requests whose prompts name older weights.
+        """
+        states = self._requests.values()
+        stale = [each for each in states if each.request.num_computed_tokens or also(each.request)]
+        for state in stale:
+            state.load.prompt = None
+            state.load.release()
+        self._blocks.drop_cached([state.request for state in stale])
+        self._has_stepped = False
+
+    # The weights.
+
+    def on_weights_update(self) -> None:
+        self.weights.update()
+        self._follow_weights()
+        if self._has_stepped:  # Weights without a name change again under one fingerprint.
+            self.drop_kv()
+
+    def on_weights_name(self, version: str) -> None:
+        self.weights.name(version)
+        self._follow_weights()
+
+    def _follow_weights(self) -> None:
+        """Take the weights' fingerprint. If it is new, all KV here is of other weights."""
+        model = self.weights.model
+        if self.store:
+            self.store.use(model if self.weights.is_named else None)
+        if model != self.layouts[0].model:
+            self.drop_kv()
+            self.layouts = [replace(layout, model=model) for layout in self.layouts]
+            self.on_new_model(self.info())
+            self.status.reporter.start_over()
+
+
+def _check_one_model(layouts: Sequence[KVLayout]) -> None:
+    """Refuse ranks with different models. Each reads the files on its own node."""
+    first, *others = (
+        Side(f"on rank {n}", each.model, each.config) for n, each in enumerate(layouts)
+    )
+    if other := next((each for each in others if each.model != first.model), None):
+        raise ConfigError(
+            f"the model {other.where} is not the one {first.where}: {difference(other, first)}; "
+            "give every node the same files, or pin a hub name with --revision"
+        )

@@ -1,0 +1,190 @@
+"""The store as an engine's external prefix cache. A failure costs only a recompute."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from contextvars import copy_context
+from functools import partial
+from queue import Queue
+from typing import NamedTuple
+
+from kvtransfer.adapter.base import AdapterConfig
+from kvtransfer.adapter.status import Counters
+from kvtransfer.client.store import HostedStoreClient
+from kvtransfer.errors import (
+    DeadlineExceededError,
+    KVTransferError,
+    PeerUnavailableError,
+    QuarantinedError,
+)
+from kvtransfer.keys import Prompt
+from kvtransfer.layout import KVLayout
+from kvtransfer.layout.canonical import ENTRY_TOKENS, EntryFormat
+from kvtransfer.rpc.ticket import Ticket
+
+MAX_CALLS = 64
+"""The most gets at once, and unfinished writes. More gets wait, and more writes are dropped."""
+_PROBE_SECONDS = 0.2
+_SILENCES = DeadlineExceededError, PeerUnavailableError, QuarantinedError
+
+log = logging.getLogger(__name__)
+
+
+class StoreHit(NamedTuple):
+    """The store's ticket for a prefix of a prompt, and how long the store took to send it."""
+
+    ticket: Ticket
+    seconds: float
+
+
+def whole_entries(tokens: int) -> int:
+    """Return how many of so many tokens fill whole entries."""
+    return tokens // ENTRY_TOKENS * ENTRY_TOKENS
+
+
+class StoreCache:
+    """Gets and puts entries for one engine, on `writers` threads. Safe to share among threads.
+
+    Once the store has been silent, no request asks it until it has answered a probe.
+    """
+
+    def __init__(
+        self, config: AdapterConfig, layouts: Sequence[KVLayout], counters: Counters, writers: int
+    ) -> None:
+        assert config.store
+        entries = EntryFormat.of(*layouts).layout
+        connect = partial(HostedStoreClient, config.store, entries, trust=config.trust)
+        self._client, self.timeout, self._counters = connect(), config.store_timeout, counters
+        self.model: str | None = entries.model
+        """The fingerprint whose entries are used, or None if none are."""
+        self._has_windows = any(group.window for layout in layouts for group in layout.groups)
+        self._gets = ThreadPoolExecutor(MAX_CALLS, "kvtransfer-get")
+        self._writes, self._writers = (
+            Queue[Callable[[], object] | None](),
+            threading.Semaphore(writers),
+        )
+        self._probing, self._closed = threading.Lock(), threading.Event()
+        _start(partial(self._check_health, connect(), config.store))
+
+    @property
+    def down(self) -> bool:
+        return self._probing.locked()
+
+    @property
+    def writable(self) -> bool:
+        """Whether the engine has entries to write. A sliding window drops some of their tokens."""
+        return self.model is not None and not self._has_windows
+
+    def use(self, model: str | None) -> None:
+        """Load and save this fingerprint's entries from now on, or with None, none at all."""
+        self.model = model
+        if model:
+            self._client.rename(model)
+
+    def start_get(self, prompt: Prompt, cached: int) -> Future[StoreHit | None] | None:
+        """Ask for more of the prompt than is cached, unless there is no point in asking."""
+        if min(whole_entries(len(prompt)), len(prompt) - 1) <= cached:
+            return None
+        if self.model and not self.down:
+            with suppress(RuntimeError):  # The cache is closed, or no thread can start.
+                return self._gets.submit(copy_context().run, self._get, prompt, cached)
+        self._counters.add("store_events", "miss")
+        return None
+
+    def _get(self, prompt: Prompt, cached: int) -> StoreHit | None:
+        began = time.monotonic()
+        with self.counting_failures():
+            if not self.down and (
+                ticket := self._client.get(prompt, start=cached, timeout=self.timeout)
+            ):
+                return StoreHit(ticket, time.monotonic() - began)
+        self._counters.add("store_events", "miss")
+        return None
+
+    def lookup(self, prompt: Prompt) -> int | None:
+        """Return how many of the prompt's tokens are stored, or None if the store fails."""
+        with self.counting_failures():
+            return self._client.lookup(prompt, timeout=self.timeout)
+        return None
+
+    def admits_write(self, queued: bool = True) -> bool:
+        """Whether a write may start, or be queued. One that may not is counted as dropped."""
+        if dropped := self.down or (queued and self._writes.unfinished_tasks >= MAX_CALLS):
+            self._counters.add("store_events", "dropped_write")
+        return not dropped
+
+    def write_behind(self, write: Callable[[], object]) -> None:
+        """Queue a function that calls `put`. Writes start in order."""
+        self._writes.put(partial(copy_context().run, write))
+        if self._writers.acquire(blocking=False) and not _start(self._write):
+            self._writers.release()
+
+    def _write(self) -> None:
+        while (write := self._writes.get()) and not self._closed.is_set():
+            try:
+                write()
+            except Exception:
+                log.exception("could not write to the store")
+            self._writes.task_done()
+        self._writes.put(None)  # Wakes the next writer, to end it too.
+
+    def put(self, prompt: Prompt, ticket: Ticket, known: int, timeout: float) -> None:
+        """Have the store pull an offer. It had `known` of the tokens already."""
+        if ticket.model == self.model:  # Or the weights have changed since the offer.
+            with self.counting_failures():
+                stored = self._client.put(prompt, ticket, timeout=timeout)
+                self._counters.add("store_tokens", "saved", max(stored - known, 0))
+
+    @contextmanager
+    def counting_failures(self) -> Iterator[None]:
+        """Turn an error in the block into a counted failure of the store."""
+        try:
+            yield
+        except KVTransferError as error:
+            self.fail(error)
+        except ValueError:  # How gRPC refuses a call that comes just after its channel has closed.
+            if not self._closed.is_set():
+                raise
+
+    def fail(self, error: KVTransferError) -> None:
+        """Count a failure. If the store was silent, skip it until it answers a probe."""
+        if not self.down:
+            log.warning("going on without the store (%s): %s", error.reason, error)
+        silent = isinstance(error, _SILENCES) and self._probing.acquire(blocking=False)
+        if silent and not _start(self._probe):
+            self._probing.release()  # The next request is the probe.
+        self._counters.add("store_events", "failure")
+
+    def _probe(self) -> None:
+        while not self._closed.wait(_PROBE_SECONDS):
+            with suppress(Exception):
+                self._client.stats(timeout=self.timeout)
+                self._probing.release()
+                log.info("the store answers again")
+                return
+
+    def _check_health(self, client: HostedStoreClient, address: str) -> None:
+        """Say at start-up if the store is missing. A channel that has failed then fails its calls
+        for a while, so this call has its own."""
+        try:
+            with client:
+                client.stats(timeout=self.timeout)
+        except KVTransferError as error:
+            log.info("waiting for the store %s, and serving without it: %s", address, error)
+
+    def close(self) -> None:
+        self._closed.set()
+        self._writes.put(None)
+        self._gets.shutdown(wait=False)
+        self._client.close()
+
+
+def _start(work: Callable[[], None]) -> bool:
+    """Start a thread that does not keep the process alive. Returns False if none can start."""
+    with suppress(RuntimeError):
+        threading.Thread(target=work, name="kvtransfer-store", daemon=True).start()
+        return True
+    return False

@@ -1,0 +1,141 @@
+"""Runs the adapter's policy for the embedded engine, on the thread of each call."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+from kvtransfer import Offer, Prompt, Receipt
+from kvtransfer.adapter.base import AdapterConfig, Tables
+from kvtransfer.adapter.policy import Adapter, Load
+from kvtransfer.adapter.status import Counters
+from kvtransfer.connector.hosted import HostedConnector
+from kvtransfer.errors import PullCancelledError, QuarantinedError
+from kvtransfer.layout.canonical import ENTRY_TOKENS
+from kvtransfer_services.daemon.pulls import Pulls
+from kvtransfer_services.engine.engine import Engine
+from kvtransfer_services.engine.job import Job, Reserved
+from kvtransfer_services.worker.call import Call
+from kvtransfer_services.worker.settings import WorkerSettings
+
+
+class StoreQuarantinedError(Exception):
+    """A load from the store may still write to the job's blocks, so the call needs others."""
+
+
+class EngineBlocks:
+    """The embedded engine's pool, as the adapter's `BlockManager`."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine, self.total = engine, engine.pool.total
+
+    @property
+    def in_use(self) -> int:
+        return self._engine.pool.in_use
+
+    def pin(self, tables: Tables) -> Callable[[], object]:
+        return self._engine.pin(tables[0])
+
+
+class WorkerAdapter(Adapter):
+    """The embedded engine's adapter. Its methods wait, and any call's thread may use them."""
+
+    def __init__(
+        self, settings: WorkerSettings, engine: Engine, connector: HostedConnector
+    ) -> None:
+        config = AdapterConfig(
+            role=settings.role,
+            max_model_len=engine.limits.max_model_len,
+            max_requests=settings.max_requests,
+            allow_lossy=settings.allow_lossy,
+            trust=settings.trust,
+            store=settings.store,
+            store_timeout=settings.store_timeout,
+            pull_timeout=settings.stall_timeout,
+        )
+        blocks, layouts = EngineBlocks(engine), [engine.cache.layout]
+        super().__init__(config, layouts, blocks, connector, Counters(), store_writers=1)
+        self.engine, self.connector, self._timeout = engine, connector, settings.stall_timeout
+        self.pulls = Pulls()
+
+    @contextmanager
+    def loading(self, call: Call, job: Job, prompt: Prompt, use_store: bool) -> Iterator[Load]:
+        """Give a job its load. Leaving the block closes the job, once no pull can write to it."""
+        load = Load(self, prompt, "recomputing the prompt", use_store and self.store is not None)
+        try:
+            call.watch(job)
+            yield load
+        finally:
+            load.close()
+            if load.pull:
+                load.pull.add_done_callback(lambda _: job.close())
+            else:
+                job.close()
+
+    def fill(self, call: Call, load: Load, reserved: Reserved, keep_converted: bool = True) -> int:
+        """Pull all that the load finds into the reserved blocks. Returns how many tokens came."""
+        filled = reserved.cached
+        while True:
+            if load.match(filled) is None and load.lookup:
+                load.lookup.result()
+                continue
+            if not load.ticket:
+                return filled - reserved.cached
+            load.start(partial(self.connector.pull, blocks=reserved.blocks))
+            call.on_end(load.cancel)
+            match result := load.finish():
+                case Receipt():
+                    self.pulls.count(result)
+                    if keep_converted or not load.converted:
+                        filled += result.tokens
+                    load.converted &= keep_converted
+                case QuarantinedError() if load.stored:
+                    raise StoreQuarantinedError from result
+                case QuarantinedError() | PullCancelledError():
+                    raise result
+
+    def offer(self, prompt: Prompt, reserved: Reserved, **options: Any) -> Offer:
+        """Offer a job's blocks, which then outlive the job. The options are `Connector.offer`'s."""
+        offer = self.connector.offer(prompt, reserved.blocks, **options)
+        self.pin(offer, [reserved.blocks])
+        return offer
+
+    @contextmanager
+    def offer_cached(self, prompt: Prompt, least: int) -> Iterator[Offer | None]:
+        """Offer what the prefix cache has of a prompt, if that is at least so many tokens.
+
+        Leaving the block revokes the offer.
+        """
+        job, offer = self.engine.hold(prompt), None
+        try:
+            if isinstance(held := job.wait(self._timeout), Reserved) and held.cached >= least:
+                offer = self.offer(prompt.prefix(held.cached), held, timeout=self._timeout)
+        finally:
+            job.close()
+        try:
+            yield offer
+        finally:
+            if offer:
+                offer.revoke()
+
+    def save(self, load: Load, prompt: Prompt, now: bool = False) -> None:
+        """Write what the prefix cache has of a prompt to the store, in the background or `now`.
+
+        A write that waits for its turn holds no blocks.
+        """
+        if not (self.store and self.should_store(load, len(prompt))):
+            return
+        if now:
+            self._write(prompt, self.store.timeout)
+        elif self.store.admits_write():
+            self.store.write_behind(partial(self._write, prompt, self._timeout))
+
+    def _write(self, prompt: Prompt, timeout: float) -> None:
+        store = self.store
+        if not (store and store.admits_write(queued=False)):
+            return
+        if (known := store.lookup(prompt)) is None or len(prompt) < known + ENTRY_TOKENS:
+            return
+        with store.counting_failures(), self.offer_cached(prompt, known + ENTRY_TOKENS) as offer:
+            if offer:
+                store.put(prompt.prefix(offer.ticket.tokens), offer.ticket, known, timeout)
