@@ -296,9 +296,7 @@ class RankRunner:
         for _, pull in self._pulls.values():
             pull.cancel()
         if self._describe().cache.layout.planes != self._cache.cache.layout.planes:
-            log.error(
-                "an update changed the engine's KV scales, so no KV can move; restart it"
-            )
+            log.error("an update changed the engine's KV scales, so no KV can move; restart it")
             model = f"{model}+rescaled-{secrets.token_hex(8)}"
         self._connector.rename(model)
 

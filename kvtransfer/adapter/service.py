@@ -119,7 +119,8 @@ class StatusService:
 
     def _time_first_token(self, running: _RunningRequest) -> None:
         request, call = running.request, running.call
-        if request.num_output_tokens and self._before_first_token.pop(request.request_id, None):
+        if request.num_output_tokens and request.request_id in self._before_first_token:
+            del self._before_first_token[request.request_id]
             call.first_token_seconds = (
                 call.first_token_seconds or time.time() - request.arrival_time
             )

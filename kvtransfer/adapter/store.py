@@ -62,10 +62,8 @@ class StoreCache:
         """The fingerprint whose entries are used, or None if none are."""
         self._has_windows = any(group.window for layout in layouts for group in layout.groups)
         self._gets = ThreadPoolExecutor(MAX_CALLS, "kvtransfer-get")
-        self._writes, self._writers = (
-            Queue[Callable[[], object] | None](),
-            threading.Semaphore(writers),
-        )
+        self._writes = Queue[Callable[[], object] | None]()
+        self._writers = threading.Semaphore(writers)
         self._probing, self._closed = threading.Lock(), threading.Event()
         _start(partial(self._check_health, connect(), config.store))
 

@@ -37,7 +37,7 @@ class HostedConnector(Connector):
 
     @property
     def source(self) -> Source | None:
-        """This connector's part of every ticket, but for the lease and the signature, if it listens."""
+        """This connector's part of every ticket, less lease and signature, if it listens."""
         return self._lease_service.source(self._address) if self._address else None
 
     def offer_under(self, lease: bytes, prompt: Prompt, blocks: Blocks) -> Offer:

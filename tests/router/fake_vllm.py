@@ -10,8 +10,8 @@ from types import SimpleNamespace
 from aiohttp import web
 
 from kvtransfer import Trust
-from kvtransfer.client import Handoff, WorkerInfo
 from kvtransfer.adapter.service import StatusService
+from kvtransfer.client import Handoff, WorkerInfo
 from kvtransfer.client.values import CALL_FIELD
 from kvtransfer.integrations.vllm.events import CacheEvents
 from kvtransfer.layout import KVLayout, Sharding
@@ -141,7 +141,9 @@ class FakeVllm:
         )
         request.arrival_time, request.num_output_tokens = time.time(), 0
         self.running.add(name)
-        self.status.on_request(request, params.get(CALL_FIELD, ""), bool(params.get("do_remote_decode")))
+        self.status.on_request(
+            request, params.get(CALL_FIELD, ""), bool(params.get("do_remote_decode"))
+        )
         try:
             reply = self.instead and self.instead(body)
             if isinstance(reply, web.Response):

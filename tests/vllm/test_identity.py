@@ -10,12 +10,12 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
-from kvtransfer.integrations.vllm.identity import LoraNames
 from vllm.lora.request import LoRARequest
 
+from kvtransfer.connector import hosted
 from kvtransfer.errors import ConfigError
-from kvtransfer.integrations.vllm import connector, rank, updates
-from kvtransfer.integrations.vllm.identity import identify
+from kvtransfer.integrations.vllm import connector, updates
+from kvtransfer.integrations.vllm.identity import LoraNames, identify
 from kvtransfer.model import weights
 from kvtransfer.model.checkpoint import Checkpoint
 from kvtransfer.model.sampled import sampled_revision
@@ -41,7 +41,7 @@ def stored(engine, store):
 
 def refusal(prefill, decode):
     """What decode logs of prefill's ticket."""
-    with mock.patch.object(rank, "log") as log:
+    with mock.patch.object(hosted, "log") as log:
         assert decode.decode(PROMPT, prefill.prefill(PROMPT))["route"] == "recomputed"
         decode.until(lambda: log.warning.called)
     return str(log.warning.call_args[0][-1])

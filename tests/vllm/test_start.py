@@ -8,8 +8,6 @@ from unittest import mock
 
 import pytest
 import torch
-from kvtransfer.integrations.vllm.identity import LoraNames
-from kvtransfer.integrations.vllm.layouts import group_of
 from vllm import SamplingParams, envs
 from vllm.config import KVTransferConfig
 from vllm.distributed.kv_transfer.kv_connector.utils import get_kv_connector_cache_layout
@@ -21,7 +19,8 @@ from vllm.v1.request import Request
 
 from kvtransfer.errors import ConfigError
 from kvtransfer.integrations.vllm import pages, startup
-from kvtransfer.integrations.vllm.identity import PromptBuilder
+from kvtransfer.integrations.vllm.identity import LoraNames, PromptBuilder
+from kvtransfer.integrations.vllm.layouts import group_of
 from kvtransfer.integrations.vllm.settings import Settings
 from kvtransfer.integrations.vllm.startup import check_supported
 from kvtransfer.layout import Sharding
@@ -268,7 +267,7 @@ def test_images_that_vllm_only_numbers_name_no_prompt(gqa, cached):
     config.cache_config.enable_prefix_caching = cached
     image = MultiModalFeatureSpec(None, "image", "renderer0-mm-1-image-0", PlaceholderRange(0, 1))
     request = Request("a", [1, 2], SamplingParams(), None, mm_features=[image])
-    assert (PromptBuilder(config, LoraNames({})).of(request) is not None) == cached
+    assert (PromptBuilder(config, LoraNames({})).build(request) is not None) == cached
 
 
 def test_a_busy_port_is_named(gqa):

@@ -75,7 +75,7 @@ def specs_of(group: Any) -> dict[str, Any]:
 
 
 def group_of(group: Any, sharding: Sharding, rank: int) -> Group:
-    """Describe a group in the scheduler's blocks. Each token must have one row that never changes."""
+    """Describe a group in the scheduler's blocks. Each token must have one fixed row."""
     specs = specs_of(group)
     for name, spec in specs.items():
         if manager := getattr(group, "manager_config", None):

@@ -112,7 +112,7 @@ class Engine:
         return self._open(self._hold, [request])
 
     def pin(self, blocks: Sequence[int]) -> Callable[[], None]:
-        """Take a reference to each of an open job's blocks. Returns the function that drops them."""
+        """Take a reference to each of an open job's blocks. Returns what drops them."""
         table, tokens = list[int](), len(blocks) * self.pool.block_size
         self._commands.put(partial(self.pool.extend, table, tokens, shared=blocks))
         return partial(self._commands.put, partial(self.pool.release, table))

@@ -7,7 +7,7 @@ from kvtransfer.client import Logprobs, Sampling
 from kvtransfer.keys import block_keys
 
 OnLayer = Callable[[int, int], None]
-"""A callback that takes (tokens, layers): that much KV is written, or queued on the current CUDA stream."""
+"""A callback for (tokens, layers): that much KV is written, or queued on the CUDA stream."""
 
 
 @dataclass(eq=False)

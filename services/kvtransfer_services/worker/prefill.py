@@ -26,7 +26,7 @@ def prefill(
     to_store: bool,
     use_store: bool,
 ) -> Generator[PrefillEvent, None, None]:
-    """Stream a ticket, then the progress. `prefix` is another worker's offer of the prompt's start."""
+    """Stream a ticket, then the progress. `prefix` is a peer's offer of the prompt's start."""
     job = adapter.engine.submit(prompt, None, prompt_logprobs=prompt_logprobs, paused=True)
     with adapter.loading(call, job, prompt, use_store) as load:
         load.accept(lambda: prefix, prefix=True)
@@ -42,7 +42,7 @@ def prefill(
             # A prompt that is being scored must be finished, whatever becomes of its lease.
             if prompt_logprobs is None:
                 offer.add_done_callback(partial(_interrupt, job))
-            # Each layer may leave while the next is computed, so only the last one's transfer shows.
+            # Each layer may leave while the next is computed, so only the last transfer shows.
             job.resume(pulled, lambda tokens, layers: offer.advance(tokens, layers=layers))
             call.backlog = len(prompt) - cached
             yield PrefillEvent(ticket=offer.ticket.to_proto(), cached_tokens=cached)

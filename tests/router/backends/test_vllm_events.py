@@ -3,7 +3,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from kvtransfer.integrations.vllm.events import EventTap, EventTranslator, EventThread
+from kvtransfer.integrations.vllm.events import EventTap, EventThread, EventTranslator
 from kvtransfer.keys import Prompt, block_keys, root_key
 from kvtransfer.layout import KVLayout
 from tests.router.vllm_events import AllBlocksCleared, BlockRemoved, BlockStored, Pool
@@ -16,7 +16,9 @@ class Cache(set):
     def __init__(self, model):
         self.layout = KVLayout.from_model(model, block_size=16)
         info = SimpleNamespace(layout=self.layout, block_size=16, blocks_total=8)
-        self._translator = EventTranslator(info, lambda k, new: (self.add if new else self.remove)(k))
+        self._translator = EventTranslator(
+            info, lambda k, new: (self.add if new else self.remove)(k)
+        )
 
     def after(self, *events):
         self._translator.translate(events)

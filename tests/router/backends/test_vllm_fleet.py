@@ -8,7 +8,6 @@ import pytest
 from aiohttp import web
 
 from kvtransfer import Trust
-from kvtransfer.client.values import CALL_FIELD
 from kvtransfer.errors import ConfigError
 from kvtransfer_services.router.fleet.discovery import Target
 from kvtransfer_services.router.settings import RouterSettings
@@ -82,7 +81,7 @@ def test_a_worker_is_ready_only_once_its_api_answers_too(stage):
     assert "did not answer" in router.workers()[0]["reason"]
     worker.frozen = False
     wait_until(lambda: router.states() == ["ready"])
-    worker.describer.close()
+    worker.status.close()
     wait_until(lambda: "kv_port" in (router.workers()[0]["reason"] or ""))
 
 
@@ -135,10 +134,8 @@ def test_cache_events_draw_a_prompt_to_its_worker(stage):
 def test_admission_counts_each_request_once_whoever_sent_it(stage):
     worker = stage.vllm("decode", max_requests=3)
     router, worker.hang_after = stage.router(worker, max_queued=1), 0
-    params = {CALL_FIELD: "another/1"}
-    theirs = SimpleNamespace(request_id="x", kv_transfer_params=params, num_prompt_tokens=1)
-    theirs.num_output_tokens = 0
-    worker.describer.began(theirs)
+    theirs = SimpleNamespace(request_id="x", num_prompt_tokens=1, num_output_tokens=0)
+    worker.status.on_request(theirs, "another/1", prefills=False)
     for ours in (1, 2):
         pending = stage.enter_context(begin(router))
         wait_until(lambda: len(worker.running) == ours)  # noqa: B023
@@ -147,7 +144,7 @@ def test_admission_counts_each_request_once_whoever_sent_it(stage):
     stage.enter_context(begin(router))
     wait_until(lambda: router.metric("queued_prompts") == 1)
     assert router.http.post("/v1/completions", json={"prompt": "a"}).status_code == 429
-    worker.describer.ended(theirs)
+    worker.status.on_finish(theirs)
     wait_until(lambda: len(worker.running) == 3)
     worker.hang_after = None
     assert read(pending)["choices"][0]["text"] == TEXT
