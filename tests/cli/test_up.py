@@ -84,3 +84,22 @@ def test_up_passes_on_every_daemons_json_log_with_one_id(model):
             return {line["daemon"] for line in lines if line.get("request_id") == wanted}
 
         wait_until(lambda: daemons() == {"router", "prefill", "decode", "store"})
+        os.kill(next(pid for pid in up.family() if b"\0prefill\0" in command_of(pid)), 9)
+        up.wait_for("prefill ended: Killed")
+        up.press_ctrl_c()
+        assert up.finish() == 0 and not up.family()
+        assert all(json.loads(line)["message"] for line in up.output.splitlines())
+
+
+def command_of(pid):
+    return Path(f"/proc/{pid}/cmdline").read_bytes()
+
+
+@pytest.mark.thorough
+def test_a_childs_refusal_is_one_object_that_names_the_parents_variable(model):
+    env = {"KVTRANSFER_TRANSPORT": "pigeon", "KVTRANSFER_LOG_FORMAT": "json"}
+    with Program("up", "--model", model, "--port", 0, "--prefill=0", "--no-store", env=env) as up:
+        assert up.finish() == 2
+        events = [*map(json.loads, up.output.splitlines())]
+    [message] = (event["message"] for event in events if event["level"] == "error")
+    assert message.startswith("KVTRANSFER_TRANSPORT is pigeon")

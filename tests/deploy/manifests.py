@@ -67,11 +67,11 @@ def overlay(name):
     return render(image.ROOT / "deploy/kubernetes/overlays" / name)
 
 
-def with_components(name, *components):
+def with_components(name, *components, **more):
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "ours").symlink_to(image.ROOT / "deploy/kubernetes")
         added = [f"ours/components/{each}" for each in components]
-        own = {"resources": [f"ours/overlays/{name}"], "components": added}
+        own = {"resources": [f"ours/overlays/{name}"], "components": added} | more
         Path(folder, "kustomization.yaml").write_text(yaml.safe_dump(own))
         return render(folder)
 
@@ -96,10 +96,14 @@ def of_pod(objects, name, address):
     for source in container["envFrom"]:
         if not source.get("secretRef", {}).get("optional"):
             given |= named(objects, "ConfigMap")[source["configMapRef"]["name"]]["data"]
+
+    def expand(text):
+        return re.sub(r"\$\((\w+)\)", lambda m: given[m[1]], text)
+
     for each in container["env"]:
         field = each.get("valueFrom", {}).get("fieldRef", {}).get("fieldPath")
-        given[each["name"]] = {None: each.get("value"), "status.podIP": address}[field]
-    arguments = [re.sub(r"\$\((\w+)\)", lambda m: given[m[1]], word) for word in container["args"]]
+        given[each["name"]] = {None: expand(each.get("value", "")), "status.podIP": address}[field]
+    arguments = [*map(expand, container["args"])]
     secrets = {
         v["name"]: v["secret"]["secretName"] for v in pod["spec"]["volumes"] if "secret" in v
     }

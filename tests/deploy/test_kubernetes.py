@@ -1,6 +1,7 @@
 """The overlays before a real API server, and the CPU overlay's pods run without a kubelet."""
 
 import copy
+import re
 import secrets
 import shutil
 import subprocess
@@ -145,6 +146,17 @@ def test_selectors_find_their_pods_and_strangers_reach_only_the_router(name):
         assert pod["spec"]["enableServiceLinks"] is False
         assert container_of(pod)["resources"]["requests"].keys() == {"cpu", "memory"}
     assert (8000 in open_ports(objects, "decode", "router")) == (name == "vllm")
+
+
+@pytest.mark.parametrize("name", OVERLAYS)
+def test_the_daemons_find_each_other_under_a_name_prefix(name):
+    objects = with_components(name, namePrefix="a-", nameSuffix="-b")
+    specs = {pod: of_pod(objects, pod, "192.0.2.9") for pod in pods(objects)}
+    command = " ".join(specs["a-router-b"].command)
+    listed = re.findall(r"--(prefill|decode)=(?:http://)?([^:]+)", command)
+    assert listed == [("prefill", "a-prefill-b"), ("decode", "a-decode-b")]
+    assert {spec.variables["KVTRANSFER_STORE"] for spec in specs.values()} == {"a-store-b:7100"}
+    assert {"a-prefill-b", "a-decode-b", "a-store-b"} <= named(objects, "Service").keys()
 
 
 def probe(pod, container, kind):

@@ -26,6 +26,8 @@ spec:
             - name: POD_IP
               valueFrom:
                 fieldRef: {fieldPath: status.podIP}
+            - {name: STORE_SERVICE, value: store}
+            - {name: KVTRANSFER_STORE, value: "$(STORE_SERVICE):7100"}
           envFrom:
             - configMapRef: {name: kvtransfer}
             # For HF_TOKEN, KVTRANSFER_API_KEY and KVTRANSFER_BACKEND.

@@ -20,8 +20,10 @@ configMapGenerator:
     literals:
       - KVTRANSFER_MODEL=HuggingFaceTB/SmolLM2-135M-Instruct
       - KVTRANSFER_REVISION=main # Pin a commit, so that a pod that starts later still pairs.
-      - KVTRANSFER_STORE=store:7100
       - KVTRANSFER_TOKEN_FILE=/run/kvtransfer/token
+
+configurations:
+  - service-names.yaml
 
 patches:
   - path: daemon.yaml

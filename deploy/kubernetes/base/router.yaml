@@ -18,8 +18,11 @@ spec:
             - router
             - --host=0.0.0.0
             - --port=8000
-            - --prefill=prefill:7100
-            - --decode=decode:7100
+            - --prefill=$(PREFILL_SERVICE):7100
+            - --decode=$(DECODE_SERVICE):7100
+          env:
+            - {name: PREFILL_SERVICE, value: prefill}
+            - {name: DECODE_SERVICE, value: decode}
           lifecycle:
             # SIGTERM closes its port, so it waits until the Service has stopped sending to it.
             preStop:

@@ -81,8 +81,7 @@ def up(
     memory: Annotated[str, "The store's memory tier, all taken at start-up."] = "1GiB",
 ) -> None:
     """Start a router, its workers and a store on this machine, and serve until Ctrl-C."""
-    from kvtransfer_services.cli.local.cluster import ClusterSpec
-    from kvtransfer_services.cli.local.up import keep_serving
+    from kvtransfer_services.cli.local.cluster import ClusterSpec, keep_serving
 
     log = _become_daemon("up", given)
     worker = _local_worker(given)

@@ -21,12 +21,13 @@ from kvtransfer.rpc.tracing import REQUEST_ID
 
 ERROR_PREFIX = "error: "
 RELAYED = "_KVTRANSFER_RELAYED"
-"""A variable that says that the parent already wraps this process's stray lines."""
+"""A variable that says that a relay or the parent already wraps this process's stray lines."""
 
 # All that could end a line, that a terminal would obey, or that has no UTF-8.
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _TEXT_LINE = re.compile(r"[\d:]+ (?P<level>[A-Z]+) (?P<message>.*)")
-_GRPC_LEVELS = {"I": logging.INFO, "E": logging.ERROR, "F": logging.CRITICAL}
+_LEVELS = (r"I\d{4} ", logging.INFO), (rf"[EF]\d{{4}} |{ERROR_PREFIX}", logging.ERROR)
+"""How a stray line may start. gRPC's start with their level's initial and the date."""
 _COLOURS = {logging.DEBUG: 2, logging.INFO: 32, logging.WARNING: 33}
 
 
@@ -74,11 +75,11 @@ class JsonFormatter(logging.Formatter):
         return json.dumps({name: value for name, value in line.items() if value})
 
 
-def wrap(daemon: str, line: str, level: int = logging.WARNING) -> str:
+def wrap(daemon: str, line: str) -> str:
     """Return an object for a line that did not come through `logging`."""
-    if re.match(r"[IEF]\d{4} ", line):
-        level = _GRPC_LEVELS[line[0]]
-    return JsonFormatter(daemon).format(logging.LogRecord("stderr", level, "", 0, line, (), None))
+    level = next((level for start, level in _LEVELS if re.match(start, line)), logging.WARNING)
+    record = logging.LogRecord("stderr", level, "", 0, line.removeprefix(ERROR_PREFIX), (), None)
+    return JsonFormatter(daemon).format(record)
 
 
 def read(line: str) -> tuple[int, str] | None:
@@ -89,16 +90,15 @@ def read(line: str) -> tuple[int, str] | None:
     return None
 
 
-def print_error(message: str) -> None:
+def print_error(message: str, newline: str = r"\n") -> None:
     """Print the error that ends the program. Its options may not have been parsed."""
     daemon, *words = " ".join(sys.argv[1:]).replace("=", " ").lower().split() or [""]
     asked = [os.environ.get("KVTRANSFER_LOG_FORMAT", "").strip().lower()]
     asked += [value for name, value in pairwise(words) if name == "--log-format"]
     has_log = daemon in ("router", "prefill", "decode", "store", "up")
-    if asked[-1] == "json" and has_log and RELAYED not in os.environ:
-        print(wrap(daemon, message, logging.ERROR), file=sys.stderr)
-    else:
-        print(ERROR_PREFIX + escape(message), file=sys.stderr)
+    as_json = asked[-1] == "json" and has_log and RELAYED not in os.environ
+    line = ERROR_PREFIX + escape(message, newline)
+    print(wrap(daemon, line) if as_json else line, file=sys.stderr)
 
 
 def start(
@@ -141,7 +141,7 @@ def _relay(daemon: str, streams: Sequence[int]) -> TextIO:
     """
     command = [sys.executable, "-m", __name__, daemon]
     relay = subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)
-    real = os.dup(2)
+    real, os.environ[RELAYED] = os.dup(2), "1"
     with cast(IO[bytes], relay.stdin) as pipe:
         for stream in streams:
             os.dup2(pipe.fileno(), stream)

@@ -3,7 +3,8 @@
 No label's value comes from a request, so the number of series is bounded.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from functools import partial
 
 from prometheus_client import (
     CONTENT_TYPE_LATEST,
@@ -16,25 +17,12 @@ from prometheus_client.registry import Collector
 
 from kvtransfer_services.daemon.monitor import Monitor, Page
 
+_Kind = type[GaugeMetricFamily | CounterMetricFamily]
 _Values = float | Mapping[str, float] | Mapping[tuple[str, ...], float]
-"""One, or one for each value of the labels."""
+"""A metric has one value, or one for each value of its labels."""
 
 
-def gauge(name: str, meaning: str, values: _Values, *labels: str) -> Metric:
-    return _family(GaugeMetricFamily, name, meaning, values, labels)
-
-
-def counter(name: str, meaning: str, values: _Values, *labels: str) -> Metric:
-    return _family(CounterMetricFamily, name, meaning, values, labels)
-
-
-def _family(
-    kind: type[GaugeMetricFamily | CounterMetricFamily],
-    name: str,
-    meaning: str,
-    values: _Values,
-    labels: Sequence[str],
-) -> Metric:
+def _family(kind: _Kind, name: str, meaning: str, values: _Values, *labels: str) -> Metric:
     if not isinstance(values, Mapping):
         return kind(f"kvtransfer_{name}", meaning, values)
     family = kind(f"kvtransfer_{name}", meaning, labels=labels)
@@ -43,7 +31,12 @@ def _family(
     return family
 
 
+gauge = partial(_family, GaugeMetricFamily)
+counter = partial(_family, CounterMetricFamily)
+
+
 def publish(monitor: Monitor, collector: Collector) -> None:
+    """Serve the collector's metrics, and the process's, at /metrics."""
     registry = CollectorRegistry()
     registry.register(collector)
     ProcessCollector(registry=registry)

@@ -17,19 +17,21 @@ from kvtransfer.rpc.trust import Address, Trust
 
 _CONNECTIONS = 64
 _HEAD_BYTES = 8 << 10
-_PATIENCE = 2.0
-"""Seconds for a client to say what it wants."""
+_READ_TIMEOUT = 2.0
+"""Seconds for a client to send its request."""
 
 
 @dataclass(frozen=True)
 class Page:
+    """An HTTP response."""
+
     status: int
     body: bytes
     content_type: str = "application/json"
 
 
 class Monitor:
-    """What a daemon says of itself. It asks for no token, so no page may hold a secret."""
+    """A daemon's state and the pages that show it. They need no token, so hold no secret."""
 
     def __init__(self) -> None:
         self.pages: dict[str, Callable[[], Page]] = {"/health": self._health, "/ready": self._ready}
@@ -39,7 +41,7 @@ class Monitor:
         self._state = {"status": "waiting", "waiting_for": [what]}
 
     def become(self, status: str) -> None:
-        """One of "ready", "draining" and "failed"."""
+        """Set the status to "ready", "draining" or "failed"."""
         self._state = {"status": status}
 
     def _health(self) -> Page:
@@ -57,7 +59,7 @@ def _verdict(good: bool, body: Mapping[str, object]) -> Page:
 
 @contextmanager
 def monitored(host: str, port: int | None, trust: Trust) -> Iterator[Monitor]:
-    """Without a port, nobody hears the monitor."""
+    """Make a monitor, and serve its pages during the block if there is a port."""
     monitor = Monitor()
     if port is None:
         yield monitor
@@ -72,20 +74,22 @@ def monitored(host: str, port: int | None, trust: Trust) -> Iterator[Monitor]:
 
 
 class _Server(ThreadingTCPServer):
+    """An HTTP server with a thread for each of a bounded number of connections."""
+
     allow_reuse_address = daemon_threads = True
     request_queue_size = _CONNECTIONS
 
     def __init__(self, listen: Address, monitor: Monitor) -> None:
         self.address_family = listen.family
-        self.monitor, self._seated = monitor, deque[socket.socket](maxlen=_CONNECTIONS)
+        self.monitor, self._open = monitor, deque[socket.socket](maxlen=_CONNECTIONS)
         super().__init__((listen.host, listen.port), _Handler)
 
     def verify_request(self, request: Any, address: Any) -> bool:
-        """The oldest makes room, so clients that dawdle cannot keep a probe out."""
-        if len(self._seated) == _CONNECTIONS:
+        """Close the oldest connection if needed, so that slow clients cannot keep a probe out."""
+        if len(self._open) == _CONNECTIONS:
             with suppress(OSError):  # It has usually long been closed.
-                self._seated[0].shutdown(socket.SHUT_RDWR)
-        self._seated.append(request)
+                self._open[0].shutdown(socket.SHUT_RDWR)
+        self._open.append(request)
         return True
 
     def finish_request(self, *connection: Any) -> None:
@@ -94,8 +98,10 @@ class _Server(ThreadingTCPServer):
 
 
 class _Handler(BaseHTTPRequestHandler):
+    """Answers one GET, and reads no more than `_HEAD_BYTES` of it."""
+
     server: _Server
-    timeout = _PATIENCE
+    timeout = _READ_TIMEOUT
 
     def setup(self) -> None:
         super().setup()
@@ -116,4 +122,4 @@ class _Handler(BaseHTTPRequestHandler):
         self.wfile.write(page.body)
 
     def log_message(self, *_: Any) -> None:
-        """Probes come every few seconds."""
+        """Log nothing, since probes come every few seconds."""

@@ -7,7 +7,8 @@ import resource
 import signal
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
 
 from kvtransfer.errors import ConfigError, KVTransferError
 from kvtransfer_services.daemon import logs
@@ -15,6 +16,7 @@ from kvtransfer_services.daemon import logs
 POLL_SECONDS = 0.2
 """An idle main thread polls, since a signal that lands on another thread ends no wait."""
 
+_LEAST_FILES, _LEAST_THREADS = 64, 32
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _MEMORY = "raise `ulimit -v` or the container's memory limit, or lower the sizes"
 _TASKS = "raise `ulimit -u` and `ulimit -v`, or the container's limit on processes"
@@ -42,12 +44,14 @@ def report(error: BaseException) -> int:
 
     A wrong setting or a limit of the host gives 2. Only a bug shows a traceback.
     """
-    message = None if isinstance(error, ConfigError) else _host_limit(error)
-    if message or isinstance(error, KVTransferError):
-        logs.print_error(message or str(error))
+    if message := str(error) if isinstance(error, ConfigError) else _host_limit(error):
+        logs.print_error(message)
+        return 2
+    if isinstance(error, KVTransferError):
+        logs.print_error(str(error), "\n    ")  # It may end with a child's last lines.
     else:
         log.critical("an unexpected error ends the program", exc_info=error)
-    return 2 if message or isinstance(error, ConfigError) else 1
+    return 1
 
 
 def _host_limit(error: BaseException | None) -> str | None:
@@ -73,13 +77,26 @@ def prepare() -> None:
     threading.excepthook = die
     # A container's first process would ignore the signal until it had a handler of its own.
     signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
+    # gRPC, libzmq and OpenMP abort or hang if they lack files or threads, so find that out first.
     allow_many_files()
+    require_threads(_LEAST_THREADS)
+
+
+def require_threads(count: int) -> None:
+    """Start that many threads at once. If the host refuses one, raise a RuntimeError."""
+    done = threading.Event()
+    with ThreadPoolExecutor(count) as pool, ExitStack() as stack:
+        stack.callback(done.set)
+        for _ in range(count):
+            pool.submit(done.wait)
 
 
 def allow_many_files() -> None:
     """Raise the soft limit on open files, since the usual 1,024 is below our own connections."""
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= most < _LEAST_FILES:
+        raise ConfigError(f"`ulimit -n` is {most}; a daemon needs {_LEAST_FILES} files or more")
     with suppress(ValueError):
-        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 

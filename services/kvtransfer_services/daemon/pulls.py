@@ -16,7 +16,7 @@ _REASONS = [kind.reason for kind in kinds(TransferError) + kinds(QuarantinedErro
 
 
 class Pulls:
-    """The pulls of one daemon, however they ended."""
+    """Counts the bytes, the seconds and the failures of one daemon's pulls."""
 
     def __init__(self) -> None:
         self.bytes, self.seconds = (dict.fromkeys(TRANSPORTS, 0.0) for _ in range(2))

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Finding:
+    """One row of the report. For what does not work, `detail` says why and what to change."""
+
     subject: str
     ok: bool
     detail: str

@@ -1,4 +1,4 @@
-"""What this host gives the transports to work with."""
+"""Checks the devices and the limits that the transports need of this host."""
 
 import os
 import resource

@@ -1,4 +1,4 @@
-"""Try each transport for real, by the code that a pull connects with."""
+"""Tries each transport for real, with the code that a pull connects with."""
 
 import json
 import subprocess
@@ -27,7 +27,7 @@ _LAYOUT = KVLayout.from_parts("doctor", [Part(0, "k", 1, 64, "uint8")])
 def towards(
     address: Address, device: str, trust: Trust, ucx_devices: str, nixl_backend: str
 ) -> list[Finding]:
-    """Each transport, from here to a worker or any other listening connector."""
+    """Try each transport from here to a worker or any other listening connector."""
     source, cache = Source(address, b"", b"", 0), PagedCache.allocate(_LAYOUT, 1, device)
     with closing(SourceConnection(source, trust, PEER_TIMEOUT)) as peer:
         described = peer.call("Describe", pb.DescribeRequest(), pb.Description)
@@ -63,7 +63,7 @@ def _try(name: str, context: TransportContext, peer: SourceConnection) -> Findin
 
 
 def within_host(device: str) -> list[Finding]:
-    """A child reads us, since Linux may let a parent read what other processes cannot."""
+    """Try each transport here. A child reads, since Linux lets a parent read more than others."""
     shared = PagedCache.allocate(_LAYOUT, 1, device)
     caches = [shared]
     if shared.device.type == "cpu":

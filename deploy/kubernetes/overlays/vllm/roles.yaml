@@ -35,5 +35,5 @@ spec:
             - router
             - --host=0.0.0.0
             - --port=8000
-            - --prefill=http://prefill:8000?kv_port=7100
-            - --decode=http://decode:8000?kv_port=7100
+            - --prefill=http://$(PREFILL_SERVICE):8000?kv_port=7100
+            - --decode=http://$(DECODE_SERVICE):8000?kv_port=7100

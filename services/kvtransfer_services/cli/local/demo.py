@@ -10,8 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from kvtransfer.errors import KVTransferError
-from kvtransfer_services.cli.local.cluster import ClusterSpec
-from kvtransfer_services.cli.local.up import running
+from kvtransfer_services.cli.local.cluster import ClusterSpec, running
 from kvtransfer_services.cli.router_client import RouterClient
 from kvtransfer_services.daemon.logs import escape
 
