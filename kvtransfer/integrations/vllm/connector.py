@@ -99,7 +99,8 @@ class KVTransferConnector(KVConnectorBase_V1, SupportsHMA):
             fence_pulls=self._kv_cache_config.needs_kv_cache_zeroing or not ordered,
             **settings.model_dump(exclude=_NOT_CONNECTORS),
         )
-        self._rank = RankRunner(rank, described, describe, connect)
+        with Settings.sources(self._kv_transfer_config).explaining():
+            self._rank = RankRunner(rank, described, describe, connect)
 
     def unregister_kv_caches(self) -> None:
         """Let go of an extensible pool, whose memory vLLM is about to lend to a weight update."""
@@ -150,7 +151,8 @@ class KVTransferConnector(KVConnectorBase_V1, SupportsHMA):
             return
         ranks = [metadata[place] for place in sorted(metadata)]
         manager = self._kv_cache_manager
-        self._scheduler = SchedulerHooks(self._vllm_config, self._settings, manager, ranks)
+        with Settings.sources(self._kv_transfer_config).explaining():
+            self._scheduler = SchedulerHooks(self._vllm_config, self._settings, manager, ranks)
 
     def on_new_request(self, request: Any) -> None:
         self._scheduler.on_new_request(request)

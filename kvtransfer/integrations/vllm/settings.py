@@ -42,8 +42,9 @@ class Settings(TransferSettings):
         """Return the host that this rank's tickets name. Every node gets the same options."""
         parallel, wildcard = config.parallel_config, self.address(config).is_wildcard
         if parallel.nnodes_within_dp > 1 and not wildcard:
+            origin = self.sources(config.kv_transfer_config).rename("--host")
             raise ConfigError(
-                f"--host is {self.host}, but the ranks span nodes; set it to 0.0.0.0, and give "
+                f"{origin} is {self.host}, but the ranks span nodes; set it to 0.0.0.0, and give "
                 "each node its own VLLM_HOST_IP"
             )
         spread = parallel.nnodes_within_dp > 1 or parallel.distributed_executor_backend == "ray"

@@ -1,6 +1,8 @@
 """The `kvtransfer` program. A command imports what it needs when it runs, to keep --help fast."""
 
+import errno
 import logging
+import os
 import sys
 from typing import Annotated
 
@@ -44,6 +46,7 @@ def main() -> None:
         logging.lastResort.setFormatter(TextFormatter(colour=False))
     try:
         status = typer.main.get_command(app)(prog_name="kvtransfer", standalone_mode=False)
+        sys.stdout.flush()
     except typer.TyperException as error:
         if (message := error.format_message()).startswith("Usage:"):  # No command was given.
             print(message, file=sys.stderr)
@@ -51,4 +54,6 @@ def main() -> None:
         status = report(ConfigError(f"{message.rstrip('.')}; see --help"))
     except Exception as error:
         status = report(error)
+        if getattr(error, "errno", None) == errno.ENOSPC:  # Python's last flush would fail again.
+            os._exit(status)
     sys.exit(status or 0)

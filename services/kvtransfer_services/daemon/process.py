@@ -1,5 +1,6 @@
 """The life of a daemon's process: its limits, its signals, and how it ends."""
 
+import ctypes
 import errno
 import logging
 import os
@@ -17,6 +18,7 @@ POLL_SECONDS = 0.2
 """An idle main thread polls, since a signal that lands on another thread ends no wait."""
 
 _LEAST_FILES, _LEAST_THREADS = 64, 32
+_M_ARENA_MAX = -8
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _MEMORY = "raise `ulimit -v` or the container's memory limit, or lower the sizes"
 _TASKS = "raise `ulimit -u` and `ulimit -v`, or the container's limit on processes"
@@ -77,6 +79,8 @@ def prepare() -> None:
     threading.excepthook = die
     # A container's first process would ignore the signal until it had a handler of its own.
     signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
+    if resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY:
+        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 2)  # Or each thread reserves 64 MiB of `ulimit -v`.
     # gRPC, libzmq and OpenMP abort or hang if they lack files or threads, so find that out first.
     allow_many_files()
     require_threads(_LEAST_THREADS)
