@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING
 from kvtransfer import errors as errors
 
 if TYPE_CHECKING:
-    from kvtransfer.cache import *  # noqa: F403
-    from kvtransfer.client import *  # noqa: F403
-    from kvtransfer.connector import *  # noqa: F403
-    from kvtransfer.errors import *  # noqa: F403
+    from kvtransfer.cache import *
+    from kvtransfer.client import *
+    from kvtransfer.connector import *
+    from kvtransfer.errors import *
     from kvtransfer.keys import Prompt as Prompt
-    from kvtransfer.layout import *  # noqa: F403
+    from kvtransfer.layout import *
     from kvtransfer.rpc.ticket import Ticket as Ticket
     from kvtransfer.rpc.trust import Trust as Trust
 

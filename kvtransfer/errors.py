@@ -9,6 +9,7 @@ class KVTransferError(Exception):
     reason: ClassVar[str] = "internal"
 
     def __init_subclass__(cls, reason: str = "") -> None:
+        super().__init_subclass__()
         cls.reason = reason or cls.reason
 
 

@@ -14,14 +14,14 @@ _PROC = Path("/proc")
 
 
 def cores() -> int:
-    """A fraction is rounded down, since threads that spin would be throttled together."""
+    """Return the usable cores, rounded down, since threads that spin are throttled together."""
     affinity = getattr(os, "sched_getaffinity", None)
     usable = len(affinity(0)) if affinity else os.cpu_count() or 1
     return max(min([usable, *_bounds("cpu", _quota_v1, _quota_v2)]), 1)
 
 
 def free_memory() -> int:
-    """The bytes that it could still take. Cached files count as free, and shared pools do not."""
+    """Return the bytes still free. Cached files count as free, and shared pools do not."""
     bounds = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
     with suppress(OSError, ValueError):
         bounds.append(_total(_PROC / "meminfo", "MemAvailable:") << 10)
@@ -36,7 +36,7 @@ def _bounds(controller: str, *readers: Callable[[Path], int]) -> Iterator[int]:
 
 
 def _groups(controller: str) -> Iterator[Path]:
-    """The folders of our cgroup and of its ancestors, whose limits bind us too."""
+    """Yield the folders of our cgroup and of its ancestors, whose limits bind us too."""
     try:
         memberships, mounts = ((_PROC / "self" / n).read_text() for n in ("cgroup", "mountinfo"))
     except (OSError, ValueError):

@@ -1,4 +1,4 @@
-"""What identifies KV. Keys are cryptographic hashes, equal in every process."""
+"""Prompts, and the keys that identify their KV: cryptographic hashes, equal in every process."""
 
 import hashlib
 import json
@@ -12,7 +12,7 @@ from kvtransfer.errors import InvalidRequestError
 
 @dataclass(frozen=True)
 class Prompt:
-    """Tokens, and all else that their KV depends on. Plain tokens do wherever one is taken."""
+    """Tokens, and all else that their KV depends on. Every call also accepts plain tokens."""
 
     tokens: Sequence[int]
     _: KW_ONLY
@@ -45,7 +45,7 @@ PromptLike = Prompt | Sequence[int]
 
 
 def digest_of(prompt: PromptLike) -> bytes:
-    """Plain tokens are hashed as they are, since copying them would take as long again."""
+    """Hash a prompt. Plain tokens are not copied first, which would take as long again."""
     if isinstance(prompt, Prompt):
         return prompt.digest
     return _digest(prompt.tolist() if hasattr(prompt, "tolist") else prompt, "", "", ())
@@ -57,13 +57,13 @@ def _digest(tokens: Sequence[int], *context: object) -> bytes:
 
 
 def root_key(model: str, dtype: str, prompt: Prompt) -> bytes:
-    """Where a prompt's chain of keys starts: all but the tokens that its KV depends on."""
+    """Return the first key of a prompt's chain. It covers everything but the tokens."""
     context = [model, dtype, prompt.salt, prompt.adapter, prompt.media]
     return hashlib.sha256(json.dumps(context).encode()).digest()
 
 
 def block_keys(parent: bytes, tokens: Sequence[int], block_size: int) -> list[bytes]:
-    """A key for each whole block of the tokens that follow `parent`, a root or a block's key.
+    """Return a key for each whole block of the tokens after `parent`, a root or a block's key.
 
     Each hashes the one before it, so equal keys mean equal prefixes, and not just equal blocks.
     """

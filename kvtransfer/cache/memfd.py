@@ -18,6 +18,8 @@ SUPPORTED = hasattr(os, "memfd_create")
 
 
 class SharedFile:
+    """A memfd of a fixed size, with a name that nobody can guess."""
+
     def __init__(self, size: int) -> None:
         self.name = _PREFIX + secrets.token_hex(16)
         self.fd = os.memfd_create(self.name, os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)

@@ -28,6 +28,8 @@ _Stats = TypeVar("_Stats")
 
 @dataclass(frozen=True)
 class TierStats:
+    """The size and the counters of one tier of a store."""
+
     entries: int
     bytes: int
     limit_bytes: int
@@ -38,8 +40,10 @@ class TierStats:
 
 @dataclass(frozen=True)
 class StoreStats:
+    """The counters of a store."""
+
     tiers: Mapping[str, TierStats]
-    """By "memory", "disk" or "backend"."""
+    """The tiers, by the name "memory", "disk" or "backend"."""
     misses: int
     leases: int
 

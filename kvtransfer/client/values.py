@@ -1,4 +1,4 @@
-"""What a client and a worker say to each other."""
+"""The values that a client and a worker exchange, and their protobuf messages."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -13,9 +13,9 @@ from kvtransfer.rpc.v1 import worker_pb2 as pb
 MAX_LOGPROBS = 20
 """The most alternatives that a token's logprobs may list."""
 MAX_SAMPLES = 128
-"""The most that one prompt may have."""
+"""The most samples that one prompt may have."""
 CALL_FIELD = "kvtransfer_call"
-"""Where, in the `kv_transfer_params` of a request to vLLM, a router names the call."""
+"""The key in vLLM's `kv_transfer_params` under which a router names its call."""
 _UINT32 = 1 << 32
 _NO_BLOCKS = 16
 """The tokens in a key, for a model that has only recurrent state."""
@@ -27,19 +27,21 @@ def check_logprobs(name: str, count: int | None) -> None:
 
 
 def short_key(key: bytes) -> int:
-    """A block's key as a report gives it. That is enough to route by, and never to serve by."""
+    """Shorten a block's key for a report. That is enough to route by, but never to serve by."""
     return int.from_bytes(key[:8], "little")
 
 
 def _read(kind: Any, holder: object, **instead: object) -> dict[str, Any]:
-    """The fields of a value or of its message, which have the same names."""
+    """Return the fields of a value or of its message, which have the same names."""
     return {each.name: getattr(holder, each.name) for each in fields(kind)} | instead
 
 
 @dataclass(frozen=True, kw_only=True)
 class Sampling:
+    """The sampling parameters of a request. The default is greedy."""
+
     max_tokens: int | None = None
-    """None: up to the worker's max_model_len."""
+    """The most tokens to generate. None goes up to the worker's max_model_len."""
     min_tokens: int = 0
     temperature: float = 0.0
     """0 is greedy."""
@@ -159,7 +161,7 @@ class Step:
     sample: int = 0
     """Which of the prompt's samples the tokens belong to."""
     kv_seconds: float = field(default=0.0, compare=False)
-    """With the handoff: from the start of the call until the KV had arrived, or been given up."""
+    """With the handoff: the seconds from the call's start until the KV arrived or was given up."""
 
     def to_proto(self) -> pb.Step:
         return pb.Step(
@@ -189,10 +191,12 @@ class Step:
 
 @dataclass(frozen=True, kw_only=True)
 class WorkerInfo:
+    """A worker's role, layout, limits and counters."""
+
     role: str
     """One of "prefill", "decode" and "both"."""
     layout: KVLayout
-    """Of its first rank."""
+    """The layout of its first rank."""
     max_model_len: int
     blocks_total: int
     blocks_in_use: int
@@ -201,15 +205,15 @@ class WorkerInfo:
     prompt_tokens_computed: int
     tokens_pulled: int
     pull_failures: Mapping[str, int]
-    """By the error's reason."""
+    """Failed pulls, by the error's reason."""
     fallbacks: Mapping[str, int]
     """Peers for which `auto` passed over a transport, by that transport's name."""
     incarnation: str
-    """Drawn anew each time the worker starts, and the same at each of its addresses."""
+    """A random id, new at each start of the worker and the same at each of its addresses."""
     max_requests: int
     allow_lossy: bool
     store: Mapping[str, int] = field(default_factory=dict)
-    """What came of its use of a store. Empty if it has none."""
+    """Counters of its use of a store. Empty if it has none."""
     other_ranks: Sequence[KVLayout] = ()
 
     @property
@@ -240,12 +244,12 @@ class Report:
     """A worker's whole state, or how it has changed since the last report."""
 
     info: WorkerInfo | None = None
-    """In the first report, and again when the model changes. Such a report has the whole state."""
+    """Set in the first report and after a change of model. Such a report has the whole state."""
     stored: Sequence[int] = ()
     """Blocks that entered the prefix cache, each as its key's first 8 bytes, little-endian."""
     evicted: Sequence[int] = ()
     requests: int = 0
-    """From other clients than the one that watches."""
+    """The requests in progress from other clients than the one that watches."""
     backlog: int = 0
     """Their tokens that a prefill worker has yet to compute, or that a decode worker was given."""
     draining: bool = False

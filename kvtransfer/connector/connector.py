@@ -1,4 +1,4 @@
-"""The public face of a cache: offer its blocks to others, and pull into it from them."""
+"""The `Connector`, which checks its caller's arguments and ties a source and a reader together."""
 
 import logging
 import math
@@ -16,7 +16,7 @@ from kvtransfer.connector.reader.pull import Pull, Readers
 from kvtransfer.connector.source.service import LeaseService, Offer
 from kvtransfer.errors import ConfigError, InvalidRequestError
 from kvtransfer.kernels import kernel_for
-from kvtransfer.keys import Prompt, digest_of
+from kvtransfer.keys import PromptLike, digest_of
 from kvtransfer.plan import Blocks, block_tables
 from kvtransfer.rpc import shortcut
 from kvtransfer.rpc.channel import PEER_TIMEOUT
@@ -42,7 +42,7 @@ log = logging.getLogger(__name__)
 
 
 class Connector:
-    """Safe to share among threads. Offers and pulls can also be awaited.
+    """Offers a cache's blocks to others, and pulls KV into it. Safe to share among threads.
 
     Args:
         listen: `host:port` for the control plane. Only a source needs it. Port 0 picks a free one.
@@ -92,39 +92,39 @@ class Connector:
         with ExitStack() as opened:
             kernel = opened.enter_context(closing(kernel_for(cache.device, threads)))
             client = opened.enter_context(closing(ChunkClient(peer_timeout)))
-            encrypts = trust.certificates is not None
-            context = TransportContext(
-                cache, kernel, client, peer_timeout, devices, encrypts, backend
-            )
+            context = TransportContext(cache, kernel, client, trust, peer_timeout, devices, backend)
             self._transports = TransportManager(context, transport)
-            self._lease_service = LeaseService(cache, kernel, self._transports, trust, lease_ttl)
-            self._pull_manager = PullManager(
-                cache, kernel, self._transports, trust, peer_timeout, allow_lossy, verify_checksums
-            )
+            self._lease_service = LeaseService(self._transports, lease_ttl)
+            self._pull_manager = PullManager(self._transports, allow_lossy, verify_checksums)
             opened.callback(self._pull_manager.close)
             if bind is None:
                 self._transports.start(None)
             else:
-                leases = Service(pb.DESCRIPTOR.services_by_name["Connector"], self._lease_service)
-                server = self._server = Server(bind, trust, [leases, *self._services])
-                opened.callback(server.stop)
-                data = Address(bind.host, data_port)
-                chunks = ChunkServer(
-                    cache, kernel, data, self._lease_service.authorize, peer_timeout, encrypts
-                )
-                self._lease_service.description.data.CopyFrom(chunks.port)
-                chunks.senders[CHECKSUMS] = ChecksumSender(kernel)
-                self._transports.start(opened.enter_context(closing(chunks)))
-                if shortcut.SUPPORTED:
-                    nearby = opened.enter_context(closing(shortcut.ShortcutServer(leases)))
-                    self._lease_service.description.shortcut.CopyFrom(nearby.endpoint)
-                self._address = _advertised(bind, advertise_host, server.port)
-                server.start()
+                self._listen(opened, bind, advertise_host, data_port)
             opened.callback(self._lease_service.close)
             sweeper = threading.Thread(target=self._sweep, name="kvtransfer-sweep", daemon=True)
             sweeper.start()
             opened.callback(sweeper.join)
             self._opened = opened.pop_all()
+
+    def _listen(self, opened: ExitStack, bind: Address, host: str | None, data_port: int) -> None:
+        """Become a source: open the gRPC port, the data port and the Unix socket."""
+        context, leases = self._transports.context, self._lease_service
+        service = Service(pb.DESCRIPTOR.services_by_name["Connector"], leases)
+        self._server = Server(bind, context.trust, [service, *self._services])
+        opened.callback(self._server.stop)
+        data, timeout = Address(bind.host, data_port), context.peer_timeout
+        chunks = ChunkServer(
+            self.cache, context.kernel, data, leases.authorize, timeout, context.encrypts
+        )
+        chunks.senders[CHECKSUMS] = ChecksumSender(context.kernel)
+        leases.description.data.CopyFrom(chunks.port)
+        self._transports.start(opened.enter_context(closing(chunks)))
+        if shortcut.SUPPORTED:
+            nearby = opened.enter_context(closing(shortcut.ShortcutServer(service)))
+            leases.description.shortcut.CopyFrom(nearby.endpoint)
+        self._address = _advertised(bind, host, self._server.port)
+        self._server.start()
 
     def _sweep(self) -> None:
         while not self._closed.wait(_SWEEP_SECONDS):
@@ -136,7 +136,7 @@ class Connector:
 
     @property
     def address(self) -> str | None:
-        """What this connector's tickets name, if it listens."""
+        """The address that this connector's tickets name, if it listens."""
         return str(self._address) if self._address else None
 
     @property
@@ -151,7 +151,7 @@ class Connector:
 
     def offer(
         self,
-        prompt: Prompt | Sequence[int],
+        prompt: PromptLike,
         blocks: Blocks,
         *,
         filled: int | None = None,
@@ -167,7 +167,7 @@ class Connector:
     def _offer(
         self,
         lease: bytes,
-        prompt: Prompt | Sequence[int],
+        prompt: PromptLike,
         blocks: Blocks,
         filled: int | None = None,
         timeout: float = _TIMEOUT,
@@ -180,14 +180,14 @@ class Connector:
         _check_timeout(timeout)
         offer = self._lease_service.offer(self._address, lease, prompt, blocks, timeout)
         offer.advance(filled)
-        if self._closed.is_set():  # Since we looked, and perhaps too early to revoke this one.
+        if self._closed.is_set():  # It closed meanwhile, perhaps before this lease was opened.
             offer.revoke()
         return offer
 
     def pull(
         self,
         ticket: Ticket,
-        prompt: Prompt | Sequence[int],
+        prompt: PromptLike,
         blocks: Blocks,
         *,
         start: int = 0,
@@ -221,8 +221,8 @@ class Connector:
             )
         tokens = range(start, stop)
         tables = block_tables(layout, self.cache.blocks, blocks, tokens, stop, self.cache.sharing)
-        order = PullSpec(ticket, digest_of(prompt), len(prompt), tokens, tables, readers, rank)
-        return Pull(self._pull_manager.start(order, timeout, self._fence_pulls))
+        spec = PullSpec(ticket, digest_of(prompt), len(prompt), tokens, tables, readers, rank)
+        return Pull(self._pull_manager.start(spec, timeout, self._fence_pulls))
 
     def renew(self, ticket: Ticket) -> None:
         """Keep a ticket alive until its pull starts. Call it every `ticket.ttl / 3` seconds."""
@@ -233,7 +233,7 @@ class Connector:
         self._pull_manager.release(ticket)
 
     def close(self) -> None:
-        """Revokes the offers, and cancels and drains the pulls."""
+        """Revoke the offers, and cancel and drain the pulls."""
         self._closed.set()
         self._opened.close()
 

@@ -8,7 +8,7 @@ from kvtransfer.plan import Selection
 
 
 def convert(packed: Tensor, src: Selection, dst: Selection) -> Tensor:
-    """Bytes to bytes, both [plane][token][head][channel], by way of float32."""
+    """Convert bytes to bytes, both [plane][token][head][channel], by way of float32."""
     cells = packed.view(len(src), -1, src.like.channels * src.like.itemsize)
     values = _decode(cells, src.like.dtype)
     if (scales := _scales(src, packed.device)) is not None:

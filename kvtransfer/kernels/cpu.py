@@ -9,14 +9,14 @@ threads take small work items from one counter, so that none waits for a slower 
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import torch
 from numba import njit
 
-from kvtransfer.kernels.base import Kernel
+from kvtransfer.kernels import Kernel
 from kvtransfer.kernels.intrinsics import LINE, fence, fetch_add, memcpy, prefetch, stream_line
 from kvtransfer.layout import Ints
 from kvtransfer.plan import Copy, End, Row
@@ -26,7 +26,7 @@ _BATCH = 512
 _PREFETCH_BYTES = 2048
 _ITEM_BYTES = 256 << 10
 _PARALLEL_BYTES = 5 << 20
-"""Below this, waking a thread costs more than it saves. A transport's chunks are below it."""
+"""The bytes that are worth waking one more thread for. A transport's chunks are smaller."""
 _SPINS = 20_000
 
 
@@ -63,7 +63,7 @@ def _flush(batch: Ints, count: int, streaming: bool) -> None:
 
 @njit(nogil=True, cache=True)
 def _transpose(src: int, dst: int, axis: Axis, width: int) -> None:
-    """A constant size compiles to one load and one store."""
+    """Copy single values along an axis. A constant size compiles to one load and one store."""
     for index in range(axis.size):
         to, source = dst + index * axis.dst_stride, src + index * axis.src_stride
         if width == 2:
@@ -123,6 +123,8 @@ def _work(
 
 
 class CpuKernel(Kernel):
+    """Copies in host memory with numba, on up to `threads` threads."""
+
     def __init__(self, threads: int) -> None:
         self.device = torch.device("cpu")
         self.threads = threads
@@ -154,12 +156,6 @@ class CpuKernel(Kernel):
                 self._helpers.submit(_work, *arguments)
         while not _work(*arguments):
             time.sleep(0.0001)
-
-    def fence(self) -> None:
-        return None
-
-    def stream(self) -> AbstractContextManager[object]:
-        return nullcontext()
 
     def close(self) -> None:
         self._helpers.shutdown()

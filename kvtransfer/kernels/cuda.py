@@ -14,7 +14,7 @@ import torch
 import triton
 import triton.language as tl
 
-from kvtransfer.kernels.base import Kernel
+from kvtransfer.kernels import Kernel
 from kvtransfer.kernels.driver import driver_of
 from kvtransfer.layout import Ints
 from kvtransfer.plan import Copy
@@ -50,7 +50,7 @@ def _copy(
     BYTES: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    """`table` is laid out by `_tables`. A plane's vectors count as [run][token][outer][inner][]."""
+    """Copy one tile, by a table from `_tables`. Vectors count as [run][token][outer][inner][]."""
     runs, planes = tl.load(table + 14), tl.load(table + 15)
     index = (tl.program_id(0) * TILE + tl.arange(0, TILE)).to(tl.uint32)
     index, column = _divide(index, table)
@@ -93,6 +93,8 @@ def _tables(copy: Copy) -> list[tuple[list[Ints], int, tuple[int, int]]]:
 
 
 class CudaKernel(Kernel):
+    """Copies on a GPU with Triton, on a stream of its own."""
+
     def __init__(self, device: torch.device) -> None:
         self.device = device
         # A high priority lets a copy in between the blocks of the engine's long kernels.

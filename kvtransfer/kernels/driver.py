@@ -12,15 +12,17 @@ _LAZY_PEER_ACCESS = 1
 
 
 class DriverError(OSError):
-    pass
+    """A CUDA driver call failed."""
 
 
 class _Handle(ctypes.Structure):
+    """CUDA's CUipcMemHandle."""
+
     _fields_ = [("opaque", ctypes.c_ubyte * 64)]
 
 
 class Driver:
-    """One device. Make every call inside `with driver:`, which gives the thread torch's context."""
+    """The driver of one device. Make calls inside `with driver:`, which sets torch's context."""
 
     def __init__(self, index: int) -> None:
         self._library = ctypes.CDLL("libcuda.so.1")

@@ -1,4 +1,4 @@
-"""What a cache looks like, and how to derive that from a model's config. Needs no torch."""
+"""Describes where every byte of a cache lies. Needs no torch."""
 
 from kvtransfer.layout.geometry import Group, Ints, KVLayout, Plane, Strides
 from kvtransfer.layout.sharding import Sharding

@@ -33,7 +33,7 @@ class Arrangement(TypedDict, total=False):
 
 @dataclass
 class _Draft:
-    """A plane on its way into a page."""
+    """A plane whose offset and strides are still being worked out."""
 
     part: Part
     group: int
@@ -55,7 +55,7 @@ def arrange(
     align: int = 1,
     scales: Mapping[tuple[int, str], float] | None = None,
 ) -> KVLayout:
-    """`align` pads each page to a multiple of that many bytes; `scales` are by (layer, part)."""
+    """Place the parts. `align` pads pages to a multiple of bytes; `scales` go by (layer, part)."""
     order = _check_order(order, transpose_k)
     if not parts or align < 1:
         raise LayoutError("a layout needs one or more parts, and an align of 1 or more")

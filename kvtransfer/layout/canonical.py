@@ -2,12 +2,11 @@
 
 import hashlib
 import json
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 from kvtransfer.errors import LayoutError
-from kvtransfer.keys import Prompt, block_keys, root_key
+from kvtransfer.keys import Prompt, PromptLike, block_keys, root_key
 from kvtransfer.layout.geometry import Group, KVLayout, Plane, Strides
 
 ENTRY_TOKENS = 256
@@ -15,13 +14,13 @@ ENTRY_TOKENS = 256
 
 @dataclass(frozen=True)
 class EntryFormat:
-    """An entry is one block of `layout`: dense, as [layer][part][token][head][channel]."""
+    """The format of a stored entry: a block of `layout`, [layer][part][token][head][channel]."""
 
     layout: KVLayout
 
     @classmethod
     def of(cls, *ranks: KVLayout) -> "EntryFormat":
-        """From layouts that cover the model. Windows are dropped, as an entry has every token."""
+        """Derive it from layouts that cover the model. An entry has every token, so no window."""
         whole: dict[tuple[int, str], Plane] = {}
         for layout in ranks:
             for plane in layout.planes:
@@ -63,8 +62,8 @@ class EntryFormat:
         ]
         return hashlib.sha256(json.dumps(planes).encode()).hexdigest()
 
-    def keys(self, prompt: Prompt | Sequence[int]) -> list[bytes]:
-        """One for each whole entry. They cover the form too, so equal keys mean equal bytes."""
+    def keys(self, prompt: PromptLike) -> list[bytes]:
+        """Return a key for each whole entry. It covers the format, so it fixes the bytes."""
         prompt = Prompt.of(prompt)
         root = root_key(self.layout.model, self._digest, prompt)
         return block_keys(root, prompt.tokens, ENTRY_TOKENS)

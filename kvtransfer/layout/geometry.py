@@ -174,7 +174,7 @@ class Plane:
 
 @dataclass(frozen=True)
 class KVLayout:
-    """One rank's cache. Derive it with `from_model` or `from_parts`, or declare each plane."""
+    """The layout of one rank's cache. Use `from_model` or `from_parts`, or declare each plane."""
 
     model: str
     """The fingerprint of the model. KV moves only between equal fingerprints."""
@@ -249,7 +249,7 @@ class KVLayout:
             raise LayoutError(f"{plane} is opaque, so its page must have no gaps")
 
     def _check_apart(self, planes: list[Plane]) -> None:
-        """Catches the usual slip, a forgotten offset. Interleaved planes make a proof costly."""
+        """Refuse a forgotten offset, the usual slip. A full proof of no overlap would be costly."""
         for first, second in pairwise(sorted(planes, key=lambda plane: plane.offset)):
             dense = first.dense(self.groups[first.group].block_size)
             if first.group == second.group and second.offset < first.offset + dense:

@@ -8,7 +8,7 @@ from kvtransfer.errors import LayoutError
 
 @dataclass(frozen=True, kw_only=True)
 class Sharding:
-    """Ranks are numbered stage by stage: `rank = stage * tp + tp_rank`."""
+    """How an engine is split over ranks, which count stage by stage: `stage * tp + tp_rank`."""
 
     tp: int = 1
     pp: int | tuple[int, ...] = 1
@@ -49,7 +49,7 @@ class Sharding:
         return range(bounds[stage], bounds[stage + 1])
 
     def heads(self, rank: int, total: int, dcp: int) -> range:
-        """With more ranks than heads, neighbouring ranks hold the same head."""
+        """Return a rank's heads. With more ranks than heads, neighbours hold the same head."""
         share, shares = rank % self.tp // dcp, self.tp // dcp
         start = share * total // shares
         return range(start, max(start + 1, (share + 1) * total // shares))

@@ -1,1 +1,1 @@
-"""What identifies a model: its fingerprint, and the hash of its weights."""
+"""What kvtransfer knows of a model: its checkpoint, its identity, and what it caches."""

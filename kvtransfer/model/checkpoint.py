@@ -18,6 +18,8 @@ _TEXT_CONFIGS = ("text_config", "llm_config", "language_config")
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A model's folder or hub snapshot, with its config."""
+
     name: str
     folder: Path
     config: Mapping[str, Any]
@@ -36,7 +38,7 @@ class Checkpoint:
         revision: str | None = None,
         weights_id: str | None = None,
     ) -> "Checkpoint":
-        """Fetches nothing but config.json. A path may name the folder or the file.
+        """Find a model, and fetch only its config.json. A path may name the folder or the file.
 
         As in vLLM, a path ignores `revision`.
         """
@@ -63,24 +65,24 @@ class Checkpoint:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Reads all of a folder's weights, unless they have an id or this host has their hash."""
+        """The model's identity. It hashes a folder's weights, unless they have an id."""
         revision = self.weights_id or self.commit or f"local-{self._hash() or 'no-weights'}"
         return str(Fingerprint.of(self.config, revision))
 
     def _hash(self) -> str | None:
-        """Like a commit, it covers the config of the parts beside the language model too."""
+        """Hash the weights and, as a commit would, the config of any other towers."""
         weights, outer = hash_weights(self.folder), fields_of(self.outer_config)
         return f"{weights}-{digest(outer)}" if weights and outer else weights
 
     def download(self, patterns: Sequence[str]) -> Path:
-        """The folder, once it holds the matching files of this revision."""
+        """Return the folder, once it holds the matching files of this revision."""
         return _download(self.name, self.commit, patterns) if self.commit else self.folder
 
 
 def find_folder(
     name: str, revision: str | None, patterns: Sequence[str]
 ) -> tuple[Path, str | None]:
-    """A folder as it is, or a hub name's matching files and their commit. It reads no config."""
+    """Return a folder as it is, or a hub name's matching files and commit. It reads no config."""
     if (folder := Path(name).expanduser()).exists():
         return folder, None
     folder = _download(name, revision, patterns)

@@ -25,6 +25,8 @@ Fields = Mapping[str, str]
 
 
 class Fingerprint(NamedTuple):
+    """The three parts of a fingerprint. `str` joins them."""
+
     config: str
     revision: str
     tags: tuple[str, ...] = ()
@@ -45,7 +47,7 @@ class Fingerprint(NamedTuple):
 
 
 def digest(value: object) -> str:
-    """16 hex digits for a JSON value."""
+    """Hash a JSON value to 16 hex digits."""
     return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:16]
 
 
@@ -62,7 +64,7 @@ def check_weights_id(name: str | None, option: str) -> None:
 
 
 def fields_of(config: Mapping[str, object], prefix: str = "") -> dict[str, str]:
-    """Nested fields get dotted names. A long value is cut, and ends in a hash of the whole."""
+    """Flatten a config to dotted names. A long value is cut, and ends in a hash of the whole."""
     fields: dict[str, str] = {}
     for key, value in config.items():
         if key in _INCIDENTAL:
@@ -85,7 +87,7 @@ class Side(NamedTuple):
 
 
 def difference(first: Side, second: Side) -> str:
-    """Which parts of two fingerprints differ, and which fields if both sides give theirs."""
+    """Say which parts of two fingerprints differ, and which fields if both sides give theirs."""
     one, other = Fingerprint.parse(first.model), Fingerprint.parse(second.model)
     drafters = [tag.startswith(DRAFTER) for tag in {*one.tags} ^ {*other.tags}]
     parts = {

@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 
 class Stamp(NamedTuple):
-    """What tells that a file has changed. A program can set the mtime back, but not the ctime."""
+    """The metadata that shows a change to a file. A program can reset the mtime, but no ctime."""
 
     device: int
     inode: int

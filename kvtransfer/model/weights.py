@@ -33,9 +33,9 @@ _OTHER_COPIES = (".*", "original", "checkpoint-*", "global_step*")
 """Subfolders that no engine loads from."""
 
 _CHUNK = 32 << 20
-"""Part of the hash's definition."""
+"""The bytes in a chunk. Changing this changes every hash."""
 _BUFFER = 256 << 10
-"""Small enough to stay in a core's cache from the read to the hash."""
+"""The bytes in one read, few enough to stay in a core's cache until they are hashed."""
 _THREADS = range(4, 17)
 _PROGRESS_SECONDS = 5.0
 
@@ -43,7 +43,7 @@ log = logging.getLogger(__name__)
 
 
 def hash_weights(folder: Path) -> str | None:
-    """32 hex digits that are the same at any path, or None if the folder has no weights."""
+    """Return 32 hex digits that are the same at any path, or None if the folder has no weights."""
     if not (stamps := stamp_weights(folder)):
         return None
     cache = HashCache(folder)
@@ -59,7 +59,7 @@ def hash_weights(folder: Path) -> str | None:
 
 
 def stamp_weights(folder: Path) -> dict[str, Stamp]:
-    """The files that a hash covers, by their names within the folder."""
+    """Stamp the files that a hash covers, by their names within the folder."""
     try:
         return {name: Stamp.of(folder / name) for name in _weight_files(folder)}
     except OSError as error:

@@ -24,13 +24,15 @@ class Row(NamedTuple):
 
 
 class Axis(NamedTuple):
+    """One loop of a copy: its length, and its step in bytes on each side."""
+
     size: int
     src_stride: int
     dst_stride: int
 
 
 class Loops(NamedTuple):
-    """Each token is `outer.size * inner.size` fragments of `width` contiguous bytes."""
+    """The loops of a copy. A token is `outer.size * inner.size` fragments of `width` bytes."""
 
     outer: Axis
     inner: Axis
@@ -62,7 +64,7 @@ class End:
 
 @dataclass(frozen=True, eq=False)
 class Copy:
-    """For every plane and run `r`: `counts[r]` rows from `src` to `dst`."""
+    """One kernel launch. For every plane and run `r`, it copies `counts[r]` rows."""
 
     src: End
     dst: End
@@ -74,7 +76,7 @@ class Copy:
         return len(self.src.planes) * int(self.counts.sum()) * self.row.nbytes
 
     def parts(self, limit: int) -> Iterator["Copy"]:
-        """The same bytes in copies of at most `limit` bytes, or of one run of one plane."""
+        """Split the copy into copies of at most `limit` bytes, or of one run of one plane."""
         if self.nbytes <= limit:
             yield self
             return
@@ -152,7 +154,7 @@ class Copy:
 
 
 def batches(copies: Iterable[Copy], limit: int) -> Iterator[list[Copy]]:
-    """The same bytes in lists of at most `limit` bytes, or of one run of one plane."""
+    """Regroup copies into lists of at most `limit` bytes, or of one run of one plane."""
     batch, size = list[Copy](), 0
     for part in (part for copy in copies for part in copy.parts(limit)):
         if batch and size + part.nbytes > limit:

@@ -17,7 +17,7 @@ import numpy as np
 
 from kvtransfer.layout import Ints
 from kvtransfer.plan.copy import Axis, Copy, End, Row
-from kvtransfer.plan.move import Move
+from kvtransfer.plan.planner import Move
 from kvtransfer.plan.runs import Runs
 from kvtransfer.plan.selection import Selection
 
@@ -80,6 +80,8 @@ class _Stencil(NamedTuple):
 
 
 class _Compiled(NamedTuple):
+    """The stencils for one set of moves between two pools."""
+
     any_run: list[_Stencil]
     whole_block: list[_Stencil]
     """For a run that fills its block on both sides. Empty unless that saves fragments."""
@@ -146,7 +148,7 @@ def _spans(theirs: Selection, ours: Selection, src: Ints, dst: Ints, slots: int)
 
 
 def _join(spans: list[_Span]) -> list[_Stencil]:
-    """Joining planes can make an axis contiguous, and that can make further planes neighbours."""
+    """Join spans until nothing changes, since one join can make further planes neighbours."""
     while True:
         spans = [span._replace(loop=span.loop.widened()) for span in spans]
         spans.sort(key=lambda span: (span.loop[:-1], span.dst))

@@ -7,21 +7,67 @@ is the proof that every wanted cell is written exactly once.
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import NamedTuple
 
 from kvtransfer.errors import IncompatibleLayoutsError
 from kvtransfer.layout import Group, KVLayout, Plane
+from kvtransfer.model.dtypes import DS_MLA_BYTES, DS_MLA_LATENT, DS_MLA_ROPE
 from kvtransfer.model.fingerprint import DRAFTER, mismatch
-from kvtransfer.plan.encodings import needs_conversion
-from kvtransfer.plan.move import Move
-from kvtransfer.plan.runs import cut, whole_pages
+from kvtransfer.plan.runs import Runs, cut, whole_pages
 from kvtransfer.plan.selection import Selection, likeness
 from kvtransfer.plan.watermark import EVERY_LAYER
 
+_PLANES_PER_CHUNK = 8
+_MAX_RUNS = 1 << 15
+"""The most runs in one chunk, so that a request for it stays small."""
+# The dtypes that each dtype converts to without loss.
+_LOSSLESS = {
+    "bfloat16": {"float32"},
+    "float16": {"float32"},
+    "float8_e4m3fn": {"bfloat16", "float32"},
+    "float8_e5m2": {"bfloat16", "float32"},
+    "fp8_ds_mla": {"bfloat16", "float32"},
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Move:
+    """Some runs of tokens, from a selection on one source rank to one on the destination."""
+
+    source: int
+    src: Selection
+    dst: Selection
+    converts: bool
+    runs: Runs
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes read from the source."""
+        return self.src.nbytes(self.runs)
+
+    def chunks(self, limit: int) -> Iterator["Move"]:
+        """Split the move into parts of at most `limit` bytes on either side, or of one row."""
+        rows = max(limit // max(self.src.row.nbytes, self.dst.row.nbytes), 1)
+        if len(self.src) * self.runs.rows <= rows and len(self.runs) <= _MAX_RUNS:
+            yield self
+            return
+        # Several planes to a chunk fill it evenly, and share one short list of runs.
+        share = max(rows // min(len(self.src), _PLANES_PER_CHUNK), 1)
+        if len(self.runs) > _MAX_RUNS:
+            share = min(share, _MAX_RUNS)
+        parts = self.runs.split(share, self.dst.group)
+        step = rows // parts[0].rows
+        for first in range(0, len(self.src), step):
+            src, dst = self.src[first : first + step], self.dst[first : first + step]
+            for runs in parts:
+                yield Move(self.source, src, dst, self.converts, runs)
+
 
 class _Holder(NamedTuple):
+    """A source rank's plane, which may supply one of the destination's."""
+
     source: int
     position: int
     plane: Plane
@@ -44,7 +90,7 @@ class _Route(NamedTuple):
 
 
 class Planner:
-    """Matches the geometries once. After that, a plan costs only its token arithmetic."""
+    """Plans the pulls from some source ranks. It matches the layouts once, so a plan is cheap."""
 
     def __init__(
         self, sources: Sequence[KVLayout], destination: KVLayout, *, allow_lossy: bool = False
@@ -62,7 +108,7 @@ class Planner:
             if not holders[plane.key]:
                 raise _missing(plane, sources, destination)
             for heads, holder in _cover(destination, plane, holders[plane.key]):
-                converts = needs_conversion(holder.plane, plane, allow_lossy)
+                converts = _needs_conversion(holder.plane, plane, allow_lossy)
                 alike = likeness(holder.plane), likeness(plane)
                 pairs[holder.source, heads, converts, alike].append((holder.position, position))
 
@@ -172,3 +218,38 @@ def _check_pair(holder: _Holder, first: Group, plane: Plane, dst: Group) -> None
                 f"{plane} is opaque and moves only between equal geometries, but its {name} is "
                 f"{theirs} at the source and {ours} at the destination"
             )
+
+
+def values_per_head(plane: Plane) -> int:
+    """Real values per head and token."""
+    packed = (plane.dtype, plane.channels) == ("fp8_ds_mla", DS_MLA_BYTES)
+    return DS_MLA_LATENT + DS_MLA_ROPE if packed else plane.channels
+
+
+def _needs_conversion(src: Plane, dst: Plane, allow_lossy: bool) -> bool:
+    """Whether the encodings differ. Raise if that is impossible, or a loss that is not allowed."""
+    if (theirs := values_per_head(src)) != (ours := values_per_head(dst)):
+        raise IncompatibleLayoutsError(
+            f"{dst} has {theirs} values per head at the source and {ours} at the "
+            "destination; describe the same model on both sides"
+        )
+    if (src.dtype, src.scale, src.channels) == (dst.dtype, dst.scale, dst.channels):
+        return False
+    change = f"{dst} is {_describe(src)} at the source and {_describe(dst)} at the destination"
+    if any(_is_raw(plane) for plane in (src, dst)):
+        raise IncompatibleLayoutsError(f"{change}, and its bytes cannot be converted")
+    if not allow_lossy and not (dst.dtype in _LOSSLESS.get(src.dtype, ()) and dst.scale == 1):
+        raise IncompatibleLayoutsError(
+            f"{change}, and converting loses precision; use one dtype on both sides, "
+            "or accept the loss with --allow-lossy (allow_lossy=True in Python)"
+        )
+    return True
+
+
+def _is_raw(plane: Plane) -> bool:
+    misshapen = plane.dtype == "fp8_ds_mla" and plane.channels != DS_MLA_BYTES
+    return bool(plane.opaque) or plane.dtype == "uint8" or misshapen
+
+
+def _describe(plane: Plane) -> str:
+    return plane.dtype if plane.scale == 1 else f"{plane.dtype} with scale {plane.scale:g}"

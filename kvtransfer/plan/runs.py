@@ -12,7 +12,7 @@ from kvtransfer.layout import Group, Ints
 
 @dataclass(frozen=True, eq=False)
 class Runs:
-    """Run `r` is `counts[r]` rows of one block, from the row of token `starts[r]` on."""
+    """Runs of tokens. Run `r` is `counts[r]` rows of one block, from token `starts[r]` on."""
 
     starts: Ints
     counts: Ints
@@ -28,7 +28,7 @@ class Runs:
         return int(self.counts.sum())
 
     def split(self, most: int, group: Group) -> "list[Runs]":
-        """The same rows in parts of at most `most`. `group` is that of either side."""
+        """Split the runs into parts of at most `most` rows. `group` is that of either side."""
         if self.rows <= most:
             return [self]
         firsts = np.cumsum(self.counts) - self.counts

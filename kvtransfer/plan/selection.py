@@ -78,7 +78,7 @@ def _check_ids(ids: Ints, pool: int) -> None:
 
 
 def likeness(plane: Plane) -> Hashable:
-    """Planes that agree in this differ only in where they start, and so share one loop."""
+    """Return all of a plane but its start. Planes that agree in this share one loop."""
     return plane.group, plane.dtype, plane.heads, plane.channels, plane.strides, plane.opaque
 
 
@@ -96,7 +96,7 @@ class Selection:
 
     @classmethod
     def of(cls, layout: KVLayout, planes: Sequence[int], heads: range) -> "Selection":
-        """Checks its arguments, since a peer may have sent them."""
+        """Select planes by index, and check the arguments, since a peer may have sent them."""
         if not planes or not all(0 <= index < len(layout.planes) for index in planes):
             raise InvalidRequestError(f"planes must be among the layout's {len(layout.planes)}")
         if len(set(planes)) < len(planes):

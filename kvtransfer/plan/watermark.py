@@ -9,7 +9,7 @@ EVERY_LAYER = range(sys.maxsize)
 
 
 class Watermark(NamedTuple):
-    """`tokens` tokens are in every layer, and `ahead` tokens in the layers below `layers`."""
+    """How much is filled: `tokens` tokens in all layers, and `ahead` in those below `layers`."""
 
     tokens: int = 0
     ahead: int = 0
@@ -19,7 +19,7 @@ class Watermark(NamedTuple):
         return max(self.tokens, self.ahead if layer < self.layers else 0)
 
     def raised(self, tokens: int, layers: int | None = None) -> "Watermark":
-        """It never falls anywhere. News that it cannot hold waits until the chunk is whole."""
+        """Return it raised. Progress that it cannot express is ignored until all layers have it."""
         if layers is None:
             tokens = max(tokens, self.tokens)
             return self._replace(tokens=tokens) if tokens < self.ahead else Watermark(tokens)

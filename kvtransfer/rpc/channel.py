@@ -1,5 +1,6 @@
 """Client channels, with the options that keep every wait bounded."""
 
+from functools import partial
 from types import ModuleType
 from typing import Any
 
@@ -34,8 +35,9 @@ def _options(peer_timeout: float) -> list[tuple[str, int | str]]:
     ]
 
 
-def _open(api: ModuleType, address: Address, trust: Trust, peer_timeout: float) -> Any:
-    target, options = f"dns:///{address}", _options(peer_timeout)
+def _open(api: ModuleType, address: Address, trust: Trust, timeout: float = PEER_TIMEOUT) -> Any:
+    """Open a channel with `grpc` or `grpc.aio`, which gives up on a peer after `timeout`."""
+    target, options = f"dns:///{address}", _options(timeout)
     if trust.certificates is None:
         return api.insecure_channel(target, options)
     if trust.tls_name:
@@ -44,13 +46,5 @@ def _open(api: ModuleType, address: Address, trust: Trust, peer_timeout: float) 
     return api.secure_channel(target, grpc.ssl_channel_credentials(authority, key, chain), options)
 
 
-def dial(address: Address, trust: Trust, peer_timeout: float = PEER_TIMEOUT) -> grpc.Channel:
-    channel: grpc.Channel = _open(grpc, address, trust, peer_timeout)
-    return channel
-
-
-def dial_async(
-    address: Address, trust: Trust, peer_timeout: float = PEER_TIMEOUT
-) -> grpc.aio.Channel:
-    channel: grpc.aio.Channel = _open(grpc.aio, address, trust, peer_timeout)
-    return channel
+dial = partial(_open, grpc)
+dial_async = partial(_open, grpc.aio)

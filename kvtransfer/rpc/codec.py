@@ -1,5 +1,7 @@
 """Layouts, prompts and arrays to and from the wire. Decoding checks them."""
 
+from dataclasses import fields
+
 import numpy as np
 
 from kvtransfer.errors import InvalidRequestError, LayoutError
@@ -10,6 +12,8 @@ from kvtransfer.rpc.v1 import connector_pb2, layout_pb2, worker_pb2
 
 MAX_PLANES = 1 << 14
 """In one rank's layout. With the most ranks and tokens, this bounds a plan."""
+_PLAIN = ("layer", "part", "dtype", "scale", "channels", "group", "tensor", "offset", "opaque")
+"""The fields that a plane and its message have in the same form."""
 
 
 def layout_to_proto(layout: KVLayout) -> layout_pb2.Layout:
@@ -26,17 +30,7 @@ def layout_to_proto(layout: KVLayout) -> layout_pb2.Layout:
 def layout_from_proto(message: layout_pb2.Layout) -> KVLayout:
     if (count := max(len(message.planes), len(message.groups))) > MAX_PLANES:
         raise LayoutError(f"a layout has {count:,} planes or groups; the most is {MAX_PLANES:,}")
-    groups = tuple(
-        Group(
-            g.block_size,
-            interleave=g.interleave,
-            ranks=g.ranks,
-            rank=g.rank,
-            window=g.window or None,
-            state=g.state,
-        )
-        for g in message.groups
-    )
+    groups = tuple(_group_from_proto(group) for group in message.groups)
     planes = tuple(_plane_from_proto(plane) for plane in message.planes)
     return KVLayout(
         message.model,
@@ -48,13 +42,16 @@ def layout_from_proto(message: layout_pb2.Layout) -> KVLayout:
     )
 
 
-_PLAIN = ("layer", "part", "dtype", "scale", "channels", "group", "tensor", "offset", "opaque")
+def _group_from_proto(message: layout_pb2.Group) -> Group:
+    values = {field.name: getattr(message, field.name) for field in fields(Group)}
+    values["window"] = message.window or None
+    return Group(**values)
 
 
 def _plane_to_proto(plane: Plane) -> layout_pb2.Plane:
-    fields = {name: getattr(plane, name) for name in _PLAIN}
-    fields |= {f"{axis}_stride": stride for axis, stride in plane.strides._asdict().items()}
-    return layout_pb2.Plane(head_start=plane.heads.start, head_stop=plane.heads.stop, **fields)
+    values = {name: getattr(plane, name) for name in _PLAIN}
+    values |= {f"{axis}_stride": stride for axis, stride in plane.strides._asdict().items()}
+    return layout_pb2.Plane(head_start=plane.heads.start, head_stop=plane.heads.stop, **values)
 
 
 def _plane_from_proto(message: layout_pb2.Plane) -> Plane:

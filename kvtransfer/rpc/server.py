@@ -18,9 +18,9 @@ from kvtransfer.rpc.status import abort
 from kvtransfer.rpc.trust import Address, Trust
 
 THREADS = 1024
-"""Each call in progress holds a thread. They are started as needed."""
+"""The most calls at once. Each holds a thread, and threads are started as needed."""
 MAX_REQUEST_BYTES = 16 << 20
-"""A prompt's tokens take up to three bytes each."""
+"""The largest request. A prompt's tokens take up to three bytes each."""
 MAX_CONNECTIONS = 4096
 
 _OPTIONS = [
@@ -37,7 +37,7 @@ _OPTIONS = [
 
 @dataclass(frozen=True)
 class Service:
-    """`servicer` has a method `(request, context)` per rpc, and raises our own errors."""
+    """A gRPC service. For each rpc, `servicer` has a method that may raise our own errors."""
 
     descriptor: ServiceDescriptor
     servicer: object
@@ -68,7 +68,7 @@ def server_credentials(trust: Trust) -> grpc.ServerCredentials | None:
 
 
 class _TokenInterceptor(grpc.ServerInterceptor):
-    """Turns a stranger away by the call's headers, before any message of it is read."""
+    """Refuses a call without the cluster token by its headers, before any message is read."""
 
     def __init__(self, trust: Trust, status: health.HealthServicer) -> None:
         self._trust, self._status = trust, status
@@ -95,6 +95,8 @@ def _trace(context: grpc.ServicerContext) -> None:
 
 
 class Server:
+    """A gRPC server for some services, with one thread for each call."""
+
     def __init__(self, listen: Address, trust: Trust, services: list[Service]) -> None:
         check_port(listen, trust)  # gRPC's own error would not say why.
         credentials = server_credentials(trust)

@@ -35,7 +35,7 @@ def _send(connection: socket.socket, message: Message) -> None:
 
 
 def _receive(connection: socket.socket, limit: int) -> bytes:
-    """Calls and replies alternate, so no read can run into the next message."""
+    """Read one message. Calls and replies alternate, so no read can run into the next."""
     data, wanted = bytearray(), 4
     while len(data) < wanted:
         piece = connection.recv(1 << 16)
@@ -52,6 +52,8 @@ def _same_user(connection: socket.socket) -> bool:
 
 
 class ShortcutServer:
+    """Serves a gRPC service's unary calls on a Unix socket, to this user's processes only."""
+
     def __init__(self, service: Service) -> None:
         self.endpoint = pb.Shortcut(name=secrets.token_hex(16), key=secrets.token_bytes(16))
         self._methods = {
@@ -115,7 +117,7 @@ class ShortcutServer:
 
 
 class ShortcutClient:
-    """Keeps a connection for each call in progress. Raises OSError if the socket is not here."""
+    """Calls a `ShortcutServer`, with a connection per call. Raises OSError on another host."""
 
     def __init__(self, endpoint: pb.Shortcut, peer: object) -> None:
         self._name, self._key, self._peer = endpoint.name, endpoint.key, peer

@@ -22,7 +22,7 @@ _CODES: dict[type, StatusCode] = {
 
 
 def kinds(base: type[errors.KVTransferError]) -> list[type[errors.KVTransferError]]:
-    """An error's class, and all that derive from it."""
+    """Return an error's class, and all that derive from it."""
     return [base, *(kind for child in base.__subclasses__() for kind in kinds(child))]
 
 

@@ -8,7 +8,7 @@ from google.protobuf.message import DecodeError
 
 from kvtransfer.errors import ConfigError, InvalidTicketError, PromptMismatchError
 from kvtransfer.model.fingerprint import mismatch
-from kvtransfer.rpc.trust import Address, Trust
+from kvtransfer.rpc.trust import NEEDS_TOKEN, Address, Trust
 from kvtransfer.rpc.v1 import connector_pb2 as pb
 
 MAX_SOURCES = 1024
@@ -21,7 +21,7 @@ class Source:
 
     address: Address
     incarnation: bytes
-    """Drawn anew each time the source starts."""
+    """A random id, new each time the source starts."""
     lease: bytes = field(repr=False)
     ttl: float
     signature: bytes = field(default=b"", repr=False)
@@ -33,7 +33,7 @@ class Source:
 
 @dataclass(frozen=True)
 class Ticket:
-    """Small and serialisable: send `bytes(ticket)`, and read it with `Ticket.from_bytes`."""
+    """Lets one pull read one offer. Send `bytes(ticket)`, and read it with `Ticket.from_bytes`."""
 
     model: str
     prompt_digest: bytes = field(repr=False)
@@ -47,7 +47,7 @@ class Ticket:
 
     @classmethod
     def merge(cls, tickets: "Iterable[Ticket]") -> "Ticket":
-        """One ticket for all ranks of a sharded source. Give them in the order of their ranks."""
+        """Join the tickets of a sharded source's ranks. Give them in the order of their ranks."""
         tickets = list(tickets)
         if not tickets:
             raise InvalidTicketError("there are no tickets to merge")
@@ -66,7 +66,7 @@ class Ticket:
         return replace(self, sources=tuple(sources))
 
     def check_trusted(self, trust: Trust) -> None:
-        """Tickets pass through clients, so this comes before anything is dialled."""
+        """Check signatures and addresses. Clients handle tickets, so do this before dialling."""
         tokens = trust.tokens
         for source in self.sources:
             genuine = (self._signature(source, token) for token in tokens)
@@ -77,8 +77,7 @@ class Ticket:
                 )
             if not trust.allows(source.address):
                 raise InvalidTicketError(
-                    f"the ticket names {source.address}, which is not loopback; "
-                    "set KVTRANSFER_TOKEN, or pass --insecure on a network that you trust"
+                    f"the ticket names {source.address}, which is not loopback; {NEEDS_TOKEN}"
                 )
 
     def _signature(self, source: Source, token: str) -> bytes:
@@ -121,7 +120,7 @@ class Ticket:
 
 
 def check_binding(offered: tuple[str, bytes], wanted: tuple[str, bytes]) -> None:
-    """Each pair is a model's fingerprint and a prompt's digest."""
+    """Raise unless two pairs of a model's fingerprint and a prompt's digest are equal."""
     if offered[0] != wanted[0]:
         raise mismatch(offered[0], wanted[0])
     if offered[1] != wanted[1]:

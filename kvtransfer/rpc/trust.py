@@ -1,4 +1,4 @@
-"""Addresses, who may listen on or dial them, and how members of a cluster know each other."""
+"""Addresses, tokens and certificates: who may listen and dial. No message quotes a secret."""
 
 import hashlib
 import hmac
@@ -19,12 +19,15 @@ from kvtransfer.errors import ConfigError
 _ADDRESS = re.compile(r"(?:\[([0-9A-Fa-f:.]+)\]|([A-Za-z0-9_.-]+)):([0-9]{1,5})")
 _TRUE = ("1", "true", "t", "yes", "y", "on")
 _MAX_FILE_BYTES = 1 << 20
+NEEDS_TOKEN = "set KVTRANSFER_TOKEN, or pass --insecure on a network that you trust"
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Address:
+    """A host and a port."""
+
     host: str
     port: int
 
@@ -60,7 +63,7 @@ class Address:
 
 
 class TokenFile:
-    """One token, or during a rotation two, each on its own line."""
+    """A file with one token, or during a rotation two, each on its own line."""
 
     def __init__(self, path: str) -> None:
         self._path = os.path.expanduser(path)
@@ -86,7 +89,7 @@ class TokenFile:
 
     @property
     def tokens(self) -> tuple[str, ...]:
-        """As the file is now. One that is damaged or gone must not open the door, or shut it."""
+        """The tokens in the file now. If it is damaged or gone, the last good ones stay."""
         (seen, tokens), version = self._known, self._version()
         if version != seen:
             try:
@@ -101,7 +104,7 @@ class TokenFile:
 
 
 class Certificates(NamedTuple):
-    """Each in PEM."""
+    """A certificate chain, its key and the peers' authority, each in PEM."""
 
     chain: bytes | None
     key: bytes | None
@@ -112,7 +115,7 @@ class Certificates(NamedTuple):
 
     @classmethod
     def load(cls, cert: str | None, key: str | None, ca: str | None) -> "Certificates":
-        """Checks them too, since gRPC would only say that each handshake failed."""
+        """Read and check the files, since gRPC would only say that each handshake failed."""
         import ssl
 
         if bool(cert) != bool(key):
@@ -138,7 +141,7 @@ class Certificates(NamedTuple):
 
 @dataclass(frozen=True)
 class Trust:
-    """Beyond loopback, a process needs the cluster token or an explicit `insecure`.
+    """The cluster token and TLS. Beyond loopback, a process needs a token or `insecure`.
 
     Args:
         token: The cluster token.
@@ -174,7 +177,7 @@ class Trust:
 
     @classmethod
     def from_environment(cls, **given: Any) -> "Trust":
-        """Takes what is not given from KVTRANSFER_TOKEN, KVTRANSFER_TLS_CERT and so on."""
+        """Take what is not given from KVTRANSFER_TOKEN, KVTRANSFER_TLS_CERT and so on."""
         for each in fields(cls):
             name = f"KVTRANSFER_{each.name.upper()}"
             if each.name not in given and (text := os.environ.get(name)):
@@ -187,12 +190,12 @@ class Trust:
 
     @property
     def tokens(self) -> tuple[str, ...]:
-        """Those that are accepted now. The first is sent."""
+        """The tokens that are accepted now. The first is sent."""
         return self._file.tokens if self._file else (self.token,) if self.token else ()
 
     @cached_property
     def certificates(self) -> Certificates | None:
-        """None unless encryption is required."""
+        """The certificates, or None unless encryption is required."""
         if self.tls_cert or self.tls_key or self.tls_ca or self.tls_name:
             return Certificates.load(self.tls_cert, self.tls_key, self.tls_ca)
         return None
@@ -208,7 +211,7 @@ class Trust:
         if not self.allows(address):
             raise ConfigError(
                 f"refusing to listen on {address.host}, which is not loopback, without a cluster "
-                "token; set KVTRANSFER_TOKEN, or pass --insecure on a network that you trust"
+                f"token; {NEEDS_TOKEN}"
             )
 
     def accepts(self, bearer: str) -> bool:
@@ -236,7 +239,7 @@ def check_token(token: str, origin: str) -> str:
 
 
 def _digest(token: str) -> bytes:
-    """Of one length, so that a comparison does not reveal the token's."""
+    """Hash a token to a fixed length, so that a comparison does not reveal its own."""
     return hashlib.sha256(token.encode(errors="replace")).digest()
 
 

@@ -4,13 +4,3 @@ from kvtransfer.transport.base import Link, SourceInfo, TransportContext
 from kvtransfer.transport.chunks.wire import Claim
 from kvtransfer.transport.manager import TRANSPORTS, TransportManager
 from kvtransfer.transport.sink import Sink
-
-__all__ = [
-    "TRANSPORTS",
-    "Claim",
-    "Link",
-    "Sink",
-    "SourceInfo",
-    "TransportContext",
-    "TransportManager",
-]

@@ -10,7 +10,7 @@ from kvtransfer.errors import TransportUnavailableError
 from kvtransfer.kernels import Kernel
 from kvtransfer.layout import KVLayout
 from kvtransfer.plan import Move
-from kvtransfer.rpc.trust import Address
+from kvtransfer.rpc.trust import Address, Trust
 from kvtransfer.rpc.v1.transport_pb2 import DataPort
 from kvtransfer.transport.chunks.client import ChunkClient, ChunkLink
 from kvtransfer.transport.chunks.server import ChunkServer
@@ -25,11 +25,15 @@ class TransportContext:
     cache: PagedCache
     kernel: Kernel
     chunks: ChunkClient
+    trust: Trust
     peer_timeout: float
     ucx_devices: str
-    encrypts: bool
-    """Whether KV must be encrypted on a network."""
-    nixl_backend: str = "UCX"
+    nixl_backend: str
+
+    @property
+    def encrypts(self) -> bool:
+        """Whether KV must be encrypted on a network."""
+        return self.trust.certificates is not None
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,7 +46,7 @@ class SourceInfo:
     data: DataPort
 
     def chunks(self, context: TransportContext, sender: str) -> ChunkLink:
-        """A new link to its data port."""
+        """Make a new link to its data port, for the chunks of the named sender."""
         if context.encrypts and not self.data.curve_key:
             raise TransportUnavailableError("its data port does not encrypt")
         return ChunkLink(context.chunks, self.address.host, self.data, sender)
@@ -52,7 +56,7 @@ class Link(ABC):
     """A lasting connection to one source rank. Several pulls may read through it at once."""
 
     notice = ""
-    """Why it works less well than it should, if so. Such a link is counted as a fallback."""
+    """Why the link works less well than it should, if so. Such a link counts as a fallback."""
 
     @abstractmethod
     def read(self, moves: Sequence[Move], claim: Claim, sink: Sink) -> None:
@@ -67,7 +71,7 @@ class Link(ABC):
 
     @abstractmethod
     def close(self) -> None:
-        """Called once no read is in progress."""
+        """Free the link. It is called once no read is in progress."""
 
 
 class Transport(ABC):
@@ -79,7 +83,7 @@ class Transport(ABC):
 
     name: ClassVar[str]
     cleartext: ClassVar[bool] = False
-    """It crosses a network, and cannot encrypt."""
+    """Whether it crosses a network and cannot encrypt."""
 
     def __init__(self, context: TransportContext) -> None:
         self.context = context
@@ -95,4 +99,4 @@ class Transport(ABC):
     def connect(self, remote: SourceInfo, endpoint: bytes, named: bool) -> Link: ...
 
     def close(self) -> None:  # noqa: B027
-        """Also destroys any endpoint with a write in flight, so that its pull can end."""
+        """Free the transport, and destroy any endpoint with a write in flight, so its pull ends."""

@@ -1,4 +1,4 @@
-"""One connector's transports: which it serves to readers, and which it takes to a source."""
+"""Chooses among the transports, and checks the options that they take."""
 
 import logging
 import os
@@ -10,7 +10,7 @@ from collections.abc import Callable
 from google.protobuf.message import DecodeError
 
 from kvtransfer.errors import ConfigError, TransportUnavailableError
-from kvtransfer.rpc.trust import Address, Trust
+from kvtransfer.rpc.trust import NEEDS_TOKEN, Address, Trust
 from kvtransfer.transport.base import Link, SourceInfo, Transport, TransportContext
 from kvtransfer.transport.chunks.server import ChunkServer
 from kvtransfer.transport.local.transport import LocalTransport
@@ -22,7 +22,7 @@ from kvtransfer.transport.zmq import ZmqTransport
 TRANSPORTS: dict[str, type[Transport]] = {
     transport.name: transport for transport in (LocalTransport, UcxTransport, ZmqTransport)
 }
-"""Fastest first, which is the order in which `auto` tries them."""
+"""The transports by name, fastest first, which is the order in which `auto` tries them."""
 
 log = logging.getLogger(__name__)
 
@@ -33,24 +33,23 @@ def check_transport(name: str) -> None:
 
 
 def resolve_nixl_backend(given: str, trust: Trust) -> str:
-    """NIXL's name for the back end. Only UCX can be kept to loopback."""
+    """Return NIXL's name for the back end. Only UCX can be kept to loopback."""
     if (name := given.strip().upper()) not in BACKENDS:
         raise ConfigError(f"--nixl-backend is {given}; choose from {', '.join(BACKENDS)}")
     if name != "UCX" and not trust.beyond_loopback:
         raise ConfigError(
             f"refusing to open every device with --nixl-backend {name} without a cluster token; "
-            "set KVTRANSFER_TOKEN, or pass --insecure on a network that you trust"
+            + NEEDS_TOKEN
         )
     return name
 
 
 def resolve_ucx_devices(given: str | None, listen: Address | None, trust: Trust) -> str:
-    """UCX listens on every device that it is given, so the loopback rule holds for it too."""
+    """Return the devices for UCX. It listens on each, so the loopback rule holds for it too."""
     trusting = trust.beyond_loopback
     if given and given != "lo" and not trusting:
         raise ConfigError(
-            f"refusing to open UCX devices {given} without a cluster token; "
-            "set KVTRANSFER_TOKEN, or pass --insecure on a network that you trust"
+            f"refusing to open UCX devices {given} without a cluster token; {NEEDS_TOKEN}"
         )
     known = [*rdma.ports(), *(name for _, name in socket.if_nameindex())]
     for name in given.lstrip("^").split(",") if given and given != "all" else ():
@@ -61,6 +60,8 @@ def resolve_ucx_devices(given: str | None, listen: Address | None, trust: Trust)
 
 
 class TransportManager:
+    """One connector's transports: which it serves to readers, and which it takes to a source."""
+
     def __init__(self, context: TransportContext, choice: str) -> None:
         self.fallbacks = Counter[str]()
         self.context, self._choice = context, choice
@@ -88,7 +89,7 @@ class TransportManager:
                 log.warning("no peer can read this pool over %s, since %s", name, error)
 
     def _prepare(self, name: str, named: bool) -> None:
-        """Only this side's own word lifts its requirement of encryption, never a reader's."""
+        """Set a transport up. Only this side's own choice lifts its requirement of encryption."""
         transport = self._by_name[name]
         if self.context.encrypts and transport.cleartext and name != self._choice:
             raise TransportUnavailableError(
@@ -98,6 +99,7 @@ class TransportManager:
         transport.prepare(named)
 
     def endpoint(self, name: str, named: bool) -> bytes:
+        """Serve a transport if not yet done, and return what a reader needs to connect to it."""
         if name not in self._by_name or self._chunks is None:
             raise TransportUnavailableError("it does not serve that transport")
         with self._lock:
@@ -109,7 +111,7 @@ class TransportManager:
     def connect(
         self, remote: SourceInfo, endpoint: Callable[[str, bool], bytes]
     ) -> tuple[str, Link]:
-        """The first transport that works. `endpoint` asks the source."""
+        """Connect over the first transport that works. `endpoint` asks the source for its own."""
         named, refusals = self._choice != "auto", {}
         for name in [self._choice] if named else self._by_name:
             try:

@@ -17,7 +17,7 @@ from kvtransfer.layout import Ints
 from kvtransfer.plan import Copy, End, Joiner, Move, Runs, Selection, batches
 
 _STEP_BYTES = 512 << 20
-"""A cancelled pull drains after at most this much copying."""
+"""The most bytes in one write, and so the most that a cancelled pull has to drain."""
 _CONVERT_BYTES = 4 << 20
 """The most that one conversion should take in. Its float32 temporaries are a few times that."""
 
@@ -25,13 +25,13 @@ _converting = threading.Lock()  # One at a time, so that the temporaries stay bo
 
 
 def pack(selection: Selection, runs: Runs, source: End, address: int) -> Copy:
-    """The copy that gathers `source` into a dense buffer."""
+    """Return the copy that gathers `source` into a dense buffer."""
     packed = End.packed(address, len(selection), runs.counts, selection.row)
     return Copy(source, packed, runs.counts, selection.row)
 
 
 def staging(size: int, device: torch.device) -> Tensor:
-    """Host memory that the device's kernel can address. A buffer that was freed is reused."""
+    """Allocate host memory that the device's kernel can address. Freed buffers are reused."""
     if device.type == "cuda":
         return torch.empty(size, dtype=torch.uint8, pin_memory=True)
     # torch would align it, and glibc does not reuse an aligned buffer.
@@ -44,6 +44,8 @@ def digest(packed: Tensor) -> bytes:
 
 @dataclass(frozen=True)
 class Sink:
+    """Writes one pull's bytes into its blocks, and converts them if the dtypes differ."""
+
     cache: PagedCache
     kernel: Kernel
     tables: Sequence[Ints]

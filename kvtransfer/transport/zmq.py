@@ -15,7 +15,7 @@ from kvtransfer.errors import CorruptDataError, OverloadedError
 from kvtransfer.plan import Move
 from kvtransfer.transport.base import Link, SourceInfo, Transport, TransportContext
 from kvtransfer.transport.chunks.client import ChunkLink
-from kvtransfer.transport.chunks.server import Chunk, ChunkServer
+from kvtransfer.transport.chunks.server import Chunk, ChunkSender, ChunkServer
 from kvtransfer.transport.chunks.wire import Claim
 from kvtransfer.transport.sink import Sink, staging
 
@@ -24,6 +24,8 @@ _STAGING_BYTES = 64 << 20
 
 
 class ZmqTransport(Transport):
+    """Sends packed chunks over the data port itself."""
+
     name = "zmq"
 
     def prepare(self, named: bool) -> None:
@@ -51,34 +53,35 @@ class _SendBuffer:
         return self.sent is None or self.sent.done
 
 
-class ZmqSender:
+class ZmqSender(ChunkSender):
+    """Packs a chunk into a reused buffer, which ZMQ sends without a copy."""
+
     def __init__(self, context: TransportContext) -> None:
         self._context = context
-        self._slots: list[_SendBuffer] = []
+        self._buffers: list[_SendBuffer] = []
 
     def deliver(self, chunk: Chunk) -> zmq.Frame:
-        slot = self._slot(max(chunk.nbytes, _CHUNK_BYTES))
+        slot = self._free_buffer(max(chunk.nbytes, _CHUNK_BYTES))
         self._context.kernel.run([chunk.into(slot.buffer.data_ptr())])
         frame = zmq.Frame(slot.buffer.numpy()[: chunk.nbytes], track=True)
         slot.sent = frame.tracker
         return frame
 
-    def acknowledge(self, connection: bytes, landed: int) -> None:
-        """A slot is free as soon as it is sent."""
-
-    def _slot(self, size: int) -> _SendBuffer:
-        """The first free slot, which is the likeliest to be in the processor's cache still."""
-        for slot in self._slots:
+    def _free_buffer(self, size: int) -> _SendBuffer:
+        """Return the first free buffer, which is the likeliest to be in the processor's cache."""
+        for slot in self._buffers:
             if slot.free and len(slot.buffer) >= size:
                 return slot
-        self._slots = [slot for slot in self._slots if not slot.free]
-        if size + sum(len(slot.buffer) for slot in self._slots) > _STAGING_BYTES:
+        self._buffers = [slot for slot in self._buffers if not slot.free]
+        if size + sum(len(slot.buffer) for slot in self._buffers) > _STAGING_BYTES:
             raise OverloadedError("every staging buffer is in use")
-        self._slots.append(_SendBuffer(staging(size, self._context.cache.device)))
-        return self._slots[-1]
+        self._buffers.append(_SendBuffer(staging(size, self._context.cache.device)))
+        return self._buffers[-1]
 
 
 class _ZmqLink(Link):
+    """A link that asks for chunks and scatters each as it arrives."""
+
     def __init__(self, chunks: ChunkLink) -> None:
         self._chunks = chunks
 

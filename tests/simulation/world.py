@@ -121,12 +121,12 @@ class Connector(product.module("connector.hosted").HostedConnector):
     def pull(self, ticket, prompt, blocks, *, rank=0, **options):
         def check(pull):
             confirmed = {(source.lease, rank) for source in ticket.sources}
-            if not isinstance(pull._outcome.verdict, Exception):
+            if not isinstance(pull._state.outcome, Exception):
                 if not confirmed <= network.current.confirmed:
                     raise Violation("unconfirmed KV: a pull succeeded without its source's yes")
                 network.current.seen["receipts"] += 1
             else:
-                network.current.seen[pull._outcome.verdict.reason] += 1
+                network.current.seen[pull._state.outcome.reason] += 1
 
         getcurrent().target = self.cache.pool, list(self.cache.pool.frees)
         pull = super().pull(ticket, prompt, blocks, rank=rank, **options)

@@ -32,8 +32,8 @@ def one_rank(rank, does):
     reached, read = threading.Event(), PullTask._read
 
     def interfere(self, share, sink):
-        if self._order.rank == rank:
-            with self._outcome.writing():
+        if self._spec.rank == rank:
+            with self._state.writing():
                 reached.set()
                 does()
         read(self, share, sink)

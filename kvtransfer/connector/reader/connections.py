@@ -1,4 +1,4 @@
-"""The source ranks that a reader knows: a control channel, a geometry and a link for each."""
+"""A reader's connections to source ranks: a gRPC channel, a layout and a link for each."""
 
 import logging
 import threading
@@ -32,7 +32,7 @@ log = logging.getLogger(__name__)
 
 
 class SourceConnection:
-    """One incarnation of one source rank. The attributes below come with `connect`."""
+    """A connection to one incarnation of one source rank. `connect` sets the attributes below."""
 
     remote: SourceInfo
     transport: str
@@ -54,6 +54,7 @@ class SourceConnection:
     def call(
         self, method: str, request: Message, reply: type[_Reply], patient: bool = True
     ) -> _Reply:
+        """Make a call of connector.proto, over the Unix socket if there is one."""
         timeout = self.timeout if patient else self.timeout / 4
         try:
             if self._shortcut is not None:
@@ -112,7 +113,7 @@ class SourceConnection:
 
 
 class SourceConnections:
-    """A peer that is lost, gone, replaced or idle is closed once unused, which unmaps its pool."""
+    """Keeps connections between pulls. Closing an unused one unmaps its source's pool."""
 
     def __init__(self, trust: Trust, timeout: float) -> None:
         self._trust, self._timeout = trust, timeout
@@ -142,6 +143,7 @@ class SourceConnections:
         return self._known[key]
 
     def sweep(self, everyone: bool = False) -> None:
+        """Retire the connections that are lost, replaced or idle, and close those not in use."""
         idle_since = time.monotonic() - _IDLE_SECONDS
         with self._lock:
             # Read once, since a peer connects outside this lock.

@@ -1,4 +1,4 @@
-"""The destination's side: run each pull on a thread, and clean up after it however it ends."""
+"""Runs pulls. `PullManager` gives each a thread and a connection, and `PullTask` does the steps."""
 
 import threading
 import time
@@ -27,7 +27,6 @@ from kvtransfer.model.fingerprint import Fingerprint, mismatch
 from kvtransfer.plan import Move, Planner, Watermark, check_tables
 from kvtransfer.rpc.codec import ints_from_bytes, watermark_from_proto, watermark_to_proto
 from kvtransfer.rpc.ticket import Source, Ticket
-from kvtransfer.rpc.trust import Trust
 from kvtransfer.rpc.v1 import connector_pb2 as pb
 from kvtransfer.transport import Claim, Sink, SourceInfo
 from kvtransfer.transport.chunks.checksums import verify
@@ -35,9 +34,9 @@ from kvtransfer.transport.chunks.credit import POLL_SECONDS
 from kvtransfer.transport.manager import TransportManager
 
 _PULLS = 1024
-"""Pulls at once; more wait their turn. Threads are started as needed."""
+"""The most pulls at once; more wait their turn. Threads are started as needed."""
 _RENEW_SECONDS = 0.5
-"""Renewals also test that a peer lives, so they come at least this often."""
+"""The longest time between renewals, which also test that a peer lives."""
 
 _Item = TypeVar("_Item")
 
@@ -48,7 +47,7 @@ class PullSpec:
 
     ticket: Ticket
     prompt_digest: bytes
-    """Of the prompt that the reader believes it pulls."""
+    """The digest of the prompt that the reader believes it pulls."""
     length: int
     tokens: range
     tables: Sequence[Ints]
@@ -57,21 +56,15 @@ class PullSpec:
 
 
 class PullManager:
-    def __init__(
-        self,
-        cache: PagedCache,
-        kernel: Kernel,
-        transports: TransportManager,
-        trust: Trust,
-        peer_timeout: float,
-        allow_lossy: bool,
-        verify: bool,
-    ) -> None:
-        self._cache, self._kernel, self._transports = cache, kernel, transports
-        self._trust, self._allow_lossy, self._verify = trust, allow_lossy, verify
-        self.model = cache.layout.model
-        """Whose KV it takes."""
-        self._connections = SourceConnections(trust, peer_timeout)
+    """Runs each pull on a thread, and cleans up after it however it ends."""
+
+    def __init__(self, transports: TransportManager, allow_lossy: bool, verify: bool) -> None:
+        context, kernel = transports.context, transports.context.kernel
+        self._cache, self._kernel, self._trust = context.cache, kernel, context.trust
+        self._transports, self._allow_lossy, self._verify = transports, allow_lossy, verify
+        self.model = context.cache.layout.model
+        """The fingerprint of the model whose KV it takes."""
+        self._connections = SourceConnections(context.trust, context.peer_timeout)
         self._planner = lru_cache(maxsize=256)(self._new_planner)
         self._pulls = ThreadPoolExecutor(_PULLS, "kvtransfer-pull", kernel.attach_thread)
         # Tasks here wait for one another, so none may ever be left in a queue.
@@ -80,42 +73,39 @@ class PullManager:
         self._closed = False
         self._lock = threading.Lock()
 
-    def start(self, order: PullSpec, timeout: float, fenced: bool) -> PullState:
-        """A fenced pull writes only after the work that is queued on the caller's stream."""
-        outcome, began = PullState(), time.monotonic()
+    def start(self, spec: PullSpec, timeout: float, fenced: bool) -> PullState:
+        """Start a pull. If `fenced`, it writes only after the caller's queued device work."""
+        state, began = PullState(), time.monotonic()
         fence = self._kernel.fence() if fenced else None
-        outcome.announced.add_done_callback(lambda _: self._clean_up(order, outcome))
+        state.drained.add_done_callback(lambda _: self._clean_up(spec, state))
         with self._lock:
             if self._closed:
                 raise PullCancelledError("the connector is closed")
-            self._deadlines[outcome] = began + timeout
+            self._deadlines[state] = began + timeout
             try:
-                self._pulls.submit(copy_context().run, self._run, order, outcome, fence, began)
+                self._pulls.submit(copy_context().run, self._run, spec, state, fence, began)
             except RuntimeError as error:  # No thread could start, but the task stays queued.
-                outcome.fail(error)
-        return outcome
+                state.fail(error)
+        return state
 
     def _run(
-        self, order: PullSpec, outcome: PullState, fence: torch.cuda.Event | None, began: float
+        self, spec: PullSpec, state: PullState, fence: torch.cuda.Event | None, began: float
     ) -> None:
+        """Run a pull on its own thread: check the ticket, connect, plan, read, and decide."""
         try:
-            outcome.decide(self._pull(order, outcome, fence, began))
+            self.check_model(spec.ticket)
+            spec.ticket.check_matches(self.model, spec.prompt_digest)
+            with self._connections.use(spec.ticket.sources) as peers:
+                if new := [peer for peer in peers if not peer.connected]:
+                    self._connect(new, spec.ticket, state)
+                planner = self._planner(*(peer.remote for peer in peers))
+                if fence is not None:
+                    fence.synchronize()  # Earlier work on these blocks must not run after we write.
+                task = PullTask(spec, state, peers, self._calls, self._verify)
+                receipt = task.run(planner, self._cache, self._kernel, began)
+            state.decide(receipt)
         except Exception as error:
-            outcome.fail(error)
-
-    def _pull(
-        self, order: PullSpec, outcome: PullState, fence: torch.cuda.Event | None, began: float
-    ) -> Receipt:
-        self.check_model(order.ticket)
-        order.ticket.check_matches(self.model, order.prompt_digest)
-        with self._connections.use(order.ticket.sources) as peers:
-            if strangers := [peer for peer in peers if not peer.connected]:
-                self._connect(strangers, order.ticket, outcome)
-            planner = self._planner(*(peer.remote for peer in peers))
-            if fence is not None:
-                fence.synchronize()  # Earlier work on these blocks must not run after we write.
-            reading = PullTask(order, outcome, peers, self._calls, self._verify)
-            return reading.run(planner, self._cache, self._kernel, began)
+            state.fail(error)
 
     def check_model(self, ticket: Ticket) -> None:
         """Refuse a ticket for another model. Only its source can say which fields differ."""
@@ -129,24 +119,24 @@ class PullManager:
                 fields = dict(described.layout.config)
         raise mismatch(ticket.model, ours, fields, self._cache.layout.config)
 
-    def _connect(self, peers: list[SourceConnection], ticket: Ticket, outcome: PullState) -> None:
-        """Mapping a pool, or waiting for a transport that will not work, can outlast a lease."""
+    def _connect(self, peers: list[SourceConnection], ticket: Ticket, state: PullState) -> None:
+        """Connect to new sources. That can outlast a lease, so renew the ticket meanwhile."""
         connect = partial(SourceConnection.connect, transports=self._transports)
-        connecting = self._calls.submit(each, self._calls, connect, peers, outcome.fail)
+        connecting = self._calls.submit(_run_all, self._calls, connect, peers, state.fail)
         while wait([connecting], max(ticket.ttl / 4, POLL_SECONDS)).not_done:
             self._calls.submit(self.renew, ticket)
         connecting.result()
 
     def _new_planner(self, *remotes: SourceInfo) -> Planner:
-        """It compares only geometries. Either side may be renamed, so each claim checks models."""
+        """Make a planner that ignores fingerprints, which may change. Each claim checks them."""
         layouts = [replace(remote.layout, model=self._cache.layout.model) for remote in remotes]
         return Planner(layouts, self._cache.layout, allow_lossy=self._allow_lossy)
 
-    def _clean_up(self, order: PullSpec, outcome: PullState) -> None:
+    def _clean_up(self, spec: PullSpec, state: PullState) -> None:
         # A replay has given back any share that it got, and must not end the first pull's.
-        if not isinstance(outcome.announced.result(), Receipt | TicketReplayedError):
-            self.release(order.ticket, order.readers.pull_id, order.rank)
-        self._deadlines.pop(outcome, None)
+        if not isinstance(state.drained.result(), Receipt | TicketReplayedError):
+            self.release(spec.ticket, spec.readers.pull_id, spec.rank)
+        self._deadlines.pop(state, None)
 
     def renew(self, ticket: Ticket) -> None:
         def renew(source: Source) -> None:
@@ -154,10 +144,10 @@ class PullManager:
                 peer.call("Renew", pb.RenewRequest(reader=source.reader()), pb.Watermark)
 
         ticket.check_trusted(self._trust)
-        each(self._calls, renew, ticket.sources)
+        _run_all(self._calls, renew, ticket.sources)
 
     def release(self, ticket: Ticket, pull: bytes = b"", rank: int = 0) -> None:
-        """In the background. A lease that this does not reach expires by itself."""
+        """Give a ticket back in the background. A lease that this misses expires by itself."""
 
         def release(source: Source) -> None:
             with suppress(KVTransferError), self._connections.use([source]) as [peer]:
@@ -169,18 +159,19 @@ class PullManager:
                 self._calls.submit(release, source)
 
     def sweep(self) -> None:
+        """End the pulls that are past their timeouts, and close unused connections."""
         now = time.monotonic()
-        for outcome, deadline in self._deadlines.copy().items():
+        for state, deadline in self._deadlines.copy().items():
             if now >= deadline:
-                outcome.decide(DeadlineExceededError("the pull reached its timeout"))
+                state.decide(DeadlineExceededError("the pull reached its timeout"))
         self._connections.sweep()
 
     def close(self) -> None:
         with self._lock:
             self._closed = True
-        for outcome in self._deadlines.copy():
-            outcome.decide(PullCancelledError("the connector was closed"))
-        wait([outcome.announced for outcome in self._deadlines.copy()], DRAIN_SECONDS)
+        for state in self._deadlines.copy():
+            state.decide(PullCancelledError("the connector was closed"))
+        wait([state.drained for state in self._deadlines.copy()], DRAIN_SECONDS)
         self._transports.close()  # Ends the writes that did not drain.
         self._pulls.shutdown()
         self._calls.shutdown()
@@ -188,7 +179,7 @@ class PullManager:
 
 
 @dataclass(eq=False)
-class _SourceProgress:
+class _LeaseShare:
     """This reader's share of one source rank's lease."""
 
     rank: int
@@ -205,45 +196,47 @@ class _SourceProgress:
         return Claim(self.reader.lease, self.reader.pull, self.tables)
 
 
-def _release(share: _SourceProgress) -> None:
+def _release(share: _LeaseShare) -> None:
     with suppress(KVTransferError):
         share.peer.call("Release", share.reader, pb.Ack, patient=False)
 
 
-def _verify(share: _SourceProgress, sink: Sink) -> None:
+def _verify(share: _LeaseShare, sink: Sink) -> None:
     hashes = (sink.converted or {}).items()
     converted = {move: digest for move, digest in hashes if move.source == share.rank}
     verify(share.peer.checksums, share.landed, converted, share.claim, sink)
 
 
 class PullTask:
+    """The steps of one pull: claim every source rank, read behind its watermark, and confirm."""
+
     def __init__(
         self,
-        order: PullSpec,
-        outcome: PullState,
+        spec: PullSpec,
+        state: PullState,
         peers: Sequence[SourceConnection],
         threads: Executor,
         verify: bool,
     ) -> None:
-        self._order, self._outcome, self._threads = order, outcome, threads
+        self._spec, self._state, self._threads = spec, state, threads
         self._verifies = verify
         self._shares = [
-            _SourceProgress(rank, peers[rank], source.reader(order.readers.pull_id, order.rank))
-            for rank, source in enumerate(order.ticket.sources)
+            _LeaseShare(rank, peers[rank], source.reader(spec.readers.pull_id, spec.rank))
+            for rank, source in enumerate(spec.ticket.sources)
         ]
-        self._interval = min(_RENEW_SECONDS, order.ticket.ttl / 4, peers[0].timeout / 4)
+        self._interval = min(_RENEW_SECONDS, spec.ticket.ttl / 4, peers[0].timeout / 4)
         self._renew_at = time.monotonic() + self._interval
         self._renewing = threading.Lock()
 
     def run(self, planner: Planner, cache: PagedCache, kernel: Kernel, began: float) -> Receipt:
-        tokens, shares = self._order.tokens, self._shares
+        tokens, shares = self._spec.tokens, self._shares
         sink = Sink(
             cache,
             kernel,
-            self._order.tables,
-            self._outcome.writing,
+            self._spec.tables,
+            self._state.writing,
             self._check,
-            self._outcome.fail,
+            self._state.fail,
             {} if self._verifies else None,
         )
         # Every rank is claimed and confirmed, even one that this reader needs nothing from.
@@ -264,36 +257,32 @@ class PullTask:
                 began += time.monotonic() - waiting
         if self._verifies:
             self._each(lambda share: _verify(share, sink), shares)
-        self._outcome.check()
+        self._state.check()
         self._each(lambda share: share.peer.call("Confirm", share.reader, pb.Ack), shares)
         transport = "+".join(sorted({share.peer.transport for share in shares}))
         return Receipt(transport, len(tokens), moved, time.monotonic() - began, planner.converts)
 
-    def _each(
-        self, work: Callable[[_SourceProgress], object], shares: Sequence[_SourceProgress]
-    ) -> None:
-        each(self._threads, work, shares, self._outcome.fail)
+    def _each(self, work: Callable[[_LeaseShare], object], shares: Sequence[_LeaseShare]) -> None:
+        _run_all(self._threads, work, shares, self._state.fail)
 
-    def _claim(self, share: _SourceProgress) -> None:
-        order, remote = self._order, share.peer.remote
+    def _claim(self, share: _LeaseShare) -> None:
+        spec, remote = self._spec, share.peer.remote
         request = pb.ClaimRequest(
             reader=share.reader,
-            readers=order.readers.count,
-            model=order.ticket.model,
-            prompt_digest=order.prompt_digest,
+            readers=spec.readers.count,
+            model=spec.ticket.model,
+            prompt_digest=spec.prompt_digest,
         )
-        self._outcome.check()
+        self._state.check()
         reply = share.peer.call("Claim", request, pb.ClaimReply)
         share.tables = [ints_from_bytes(table) for table in reply.tables]
-        check_tables(remote.layout, remote.blocks, share.tables, order.length)
-        share.filled, share.read = (
-            watermark_from_proto(reply.watermark),
-            Watermark(order.tokens.start),
-        )
+        check_tables(remote.layout, remote.blocks, share.tables, spec.length)
+        share.filled = watermark_from_proto(reply.watermark)
+        share.read = Watermark(spec.tokens.start)
 
-    def _plan(self, planner: Planner, shares: Sequence[_SourceProgress]) -> int:
+    def _plan(self, planner: Planner, shares: Sequence[_LeaseShare]) -> int:
         """Give each share the moves for what its source has filled since, and count their bytes."""
-        tokens, plans = self._order.tokens, dict[tuple[range, range], list[Move]]()
+        tokens, plans = self._spec.tokens, dict[tuple[range, range], list[Move]]()
         for share in shares:
             # Before `start` there is nothing to read, however little the source has filled.
             filled = share.filled.raised(tokens.start)
@@ -304,35 +293,34 @@ class PullTask:
             share.read = filled
         return sum(move.nbytes for share in shares for move in share.moves)
 
-    def _read(self, share: _SourceProgress, sink: Sink) -> None:
+    def _read(self, share: _LeaseShare, sink: Sink) -> None:
         moves, share.moves = share.moves, []
         share.peer.read(moves, share.claim, sink)
         share.landed += moves
 
-    def _renew(
-        self, share: _SourceProgress, seen: Watermark = Watermark(), wait: float = 0
-    ) -> None:
-        """The source waits up to `wait` seconds for its watermark to move on from `seen`."""
+    def _renew(self, share: _LeaseShare, seen: Watermark = Watermark(), wait: float = 0) -> None:
+        """Renew a lease. The source waits up to `wait` seconds for its watermark to leave `seen`."""
         request = pb.RenewRequest(reader=share.reader, seen=watermark_to_proto(seen), wait=wait)
         share.filled = watermark_from_proto(share.peer.call("Renew", request, pb.Watermark))
 
     def _check(self) -> None:
-        self._outcome.check()
+        """Raise if the pull has ended, and renew its leases if they are due."""
+        self._state.check()
         if time.monotonic() >= self._renew_at and self._renewing.acquire(blocking=False):
             try:
                 self._each(self._renew, self._shares)
-            finally:  # From its end, or slow renewals would leave no time between them.
+            finally:  # Count from now, or slow renewals would leave no time between them.
                 self._renew_at = time.monotonic() + self._interval
                 self._renewing.release()
 
 
-def each(
+def _run_all(
     threads: Executor,
     work: Callable[[_Item], object],
     items: Sequence[_Item],
     on_error: Callable[[BaseException], object] = lambda error: None,
 ) -> None:
-    """Do all at once. The first error goes to `on_error` now, and is raised when all have ended."""
+    """Work on all items at once. The first error goes to `on_error`, and is raised last."""
     if len(items) == 1:
         work(items[0])
         return

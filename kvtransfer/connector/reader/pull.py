@@ -4,7 +4,7 @@
     on cancel or error -> DRAINING -> FREED, through QUARANTINED if the drain is unproven
 
 Every write to the blocks happens inside `PullState.writing`. Once the outcome is decided no write
-can start, and once those in progress have ended it is announced. So a pull is never done while
+can start, and once those in progress have ended the pull is done. So a pull is never done while
 its blocks may still change, and a cancellation never waits for a peer.
 """
 
@@ -28,22 +28,22 @@ from kvtransfer.errors import (
 )
 
 DRAIN_SECONDS = 1.0
-"""A write takes far less. One that has not ended after this long is quarantined."""
+"""How long an ended pull waits for a write before it is quarantined. A write takes far less."""
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Receipt:
-    """Every source rank has confirmed that its lease held while these bytes were read."""
+    """The result of a pull. Every source rank has confirmed that its lease held throughout."""
 
     transport: str
-    """Joined by "+" if the source ranks differ."""
+    """The transport's name, or several joined by "+" if the source ranks differ."""
     tokens: int
     bytes: int
-    """Read from the sources, in their dtype."""
+    """The bytes read from the sources, in their dtype."""
     seconds: float
-    """Without the wait for the source to fill its offer."""
+    """The pull's duration, without the wait for the source to fill its offer."""
     converted: bool = False
     """Whether any of it came in another dtype."""
 
@@ -65,21 +65,23 @@ class Readers:
 
 
 class PullState:
+    """A pull's outcome, and a count of the writes in progress that must end before it is done."""
+
     def __init__(self) -> None:
-        self.announced: Future[Receipt | KVTransferError] = Future()
+        self.drained: Future[Receipt | KVTransferError] = Future()
         self.decided: Future[None] = Future()
-        self.verdict: Receipt | KVTransferError | None = None
+        self.outcome: Receipt | KVTransferError | None = None
         self._writers = 0
         self._lock = threading.Lock()
 
     def decide(self, outcome: Receipt | KVTransferError) -> None:
-        """The first decision stands."""
+        """Set the outcome, unless it is set already."""
         with self._lock:
-            if self.verdict is not None:
+            if self.outcome is not None:
                 return
-            self.verdict, drained = outcome, not self._writers
+            self.outcome, drained = outcome, not self._writers
         if drained:
-            self.announced.set_result(outcome)
+            self.drained.set_result(outcome)
         self.decided.set_result(None)
 
     def fail(self, error: BaseException) -> None:
@@ -88,11 +90,12 @@ class PullState:
         self.decide(error if isinstance(error, TransferError) else TransferError(str(error)))
 
     def check(self) -> None:
-        if self.verdict is not None:
+        if self.outcome is not None:
             raise PullCancelledError("the pull has ended")
 
     @contextmanager
     def writing(self) -> Iterator[None]:
+        """Hold the pull open during one write to its blocks. Raise if the pull has ended."""
         with self._lock:
             self.check()
             self._writers += 1
@@ -101,28 +104,28 @@ class PullState:
         finally:
             with self._lock:
                 self._writers -= 1
-                outcome = None if self._writers else self.verdict
+                outcome = None if self._writers else self.outcome
             if outcome is not None:
-                self.announced.set_result(outcome)
+                self.drained.set_result(outcome)
 
 
 class Pull:
-    """Until it is done, its blocks may be written: neither read them nor reuse them."""
+    """A handle on a pull. Until it is done, its blocks may change: neither read nor reuse them."""
 
-    def __init__(self, outcome: PullState) -> None:
-        self._outcome = outcome
+    def __init__(self, state: PullState) -> None:
+        self._state = state
 
     def result(self, timeout: float | None = None) -> Receipt:
-        """The receipt, or a TransferError; either way nothing writes to the blocks any more.
+        """Wait for the receipt, or raise a TransferError. Either way the writes have ended.
 
-        So a timeout, or Ctrl-C, cancels the pull and lets it drain. Should that not end, the
-        error is QuarantinedError, and the blocks are safe only once the pull is done.
+        A timeout, or Ctrl-C, cancels the pull and lets it drain. Should that not end, the error is
+        QuarantinedError, and the blocks are safe only once the pull is done.
         """
         try:
-            if not self.done():  # Its callbacks run before anyone else hears of the decision.
-                self._outcome.decided.result(timeout)
+            if not self.done():  # A done callback may call this before `decided` is set.
+                self._state.decided.result(timeout)
         except TimeoutError:
-            self._outcome.decide(DeadlineExceededError(f"the pull took more than {timeout:g} s"))
+            self._state.decide(DeadlineExceededError(f"the pull took more than {timeout:g} s"))
         except BaseException:
             self.cancel()
             self._drain()
@@ -131,30 +134,30 @@ class Pull:
 
     def _drain(self, seconds: float = DRAIN_SECONDS) -> Receipt | KVTransferError:
         try:
-            return self._outcome.announced.result(seconds)
+            return self._state.drained.result(seconds)
         except TimeoutError:
             raise QuarantinedError(
-                f"{self._outcome.verdict}, and a write to its blocks has not ended; "
+                f"{self._state.outcome}, and a write to its blocks has not ended; "
                 "reuse them only once the pull is done"
             ) from None
 
     def cancel(self) -> None:
-        """Returns at once. The pull is done when the copy in progress has ended."""
-        self._outcome.decide(PullCancelledError("the pull was cancelled"))
+        """End the pull without waiting. It is done when the copy in progress has ended."""
+        self._state.decide(PullCancelledError("the pull was cancelled"))
 
     def done(self) -> bool:
-        return self._outcome.announced.done()
+        return self._state.drained.done()
 
     def add_done_callback(self, callback: Callable[["Pull"], object]) -> None:
-        """It may run on any thread, and must not block."""
-        self._outcome.announced.add_done_callback(lambda _: callback(self))
+        """Call back once the pull is done. It may be on any thread, so never block there."""
+        self._state.drained.add_done_callback(lambda _: callback(self))
 
     def __await__(self) -> Generator[Any, None, Receipt]:
         return self._wait().__await__()
 
     async def _wait(self) -> Receipt:
         try:
-            await asyncio.shield(asyncio.wrap_future(self._outcome.decided))
+            await asyncio.shield(asyncio.wrap_future(self._state.decided))
         except asyncio.CancelledError:
             self.cancel()
             await self._drain_async()
@@ -163,9 +166,7 @@ class Pull:
 
     async def _drain_async(self) -> Receipt | KVTransferError:
         try:
-            await asyncio.wait(
-                [asyncio.wrap_future(self._outcome.announced)], timeout=DRAIN_SECONDS
-            )
+            await asyncio.wait([asyncio.wrap_future(self._state.drained)], timeout=DRAIN_SECONDS)
         except asyncio.CancelledError:
             self._drain()  # Block, rather than leave while the blocks may still change.
             raise

@@ -1,4 +1,4 @@
-"""The source's promises. Pure: every call is told the time, and nothing here blocks.
+"""The lease table. It is pure: every call is told the time, and nothing here blocks.
 
     FILLING -> LEASED -> RELEASED | EXPIRED | REVOKED
 
@@ -23,10 +23,12 @@ from kvtransfer.plan import Watermark
 from kvtransfer.rpc.ticket import check_binding
 
 _REMEMBERED = 4096
-"""Ended leases that are kept, only so that a late caller learns why it is refused."""
+"""How many ended leases are kept, only so that a late caller learns why it is refused."""
 
 
 class LeaseState(StrEnum):
+    """Where a lease is in its life. The module's docstring shows the transitions."""
+
     FILLING = "filling"
     LEASED = "leased"
     RELEASED = "released"
@@ -36,14 +38,16 @@ class LeaseState(StrEnum):
 
 @dataclass(eq=False)
 class Lease:
+    """A source's promise to keep one prompt's blocks unchanged, and who is reading them."""
+
     id: bytes
     prompt_digest: bytes
     tokens: int
     tables: Sequence[Ints]
     deadline: float
-    """No renewal reaches past this."""
+    """The time past which no renewal reaches."""
     model: str = ""
-    """The table's, when the lease was opened."""
+    """The table's fingerprint when the lease was opened."""
     expires: float = float("inf")
     state: LeaseState = LeaseState.FILLING
     filled: Watermark = Watermark()
@@ -55,6 +59,8 @@ class Lease:
 
 
 class LeaseTable:
+    """All of one source's leases. The caller holds the lock and gives the time."""
+
     def __init__(self, model: str, ttl: float) -> None:
         self.model, self._ttl = model, ttl
         self._live: dict[bytes, Lease] = {}
@@ -85,6 +91,7 @@ class LeaseTable:
         binding: tuple[str, bytes],
         now: float,
     ) -> Lease:
+        """Give a reader its share of the lease. The first claim fixes the pull and its readers."""
         if not pull or not 0 <= reader < readers:
             raise InvalidRequestError(f"a claim needs a pull id and a reader below {readers}")
         lease = self._held(lease_id, now)
@@ -97,21 +104,21 @@ class LeaseTable:
         return lease
 
     def renew(self, lease_id: bytes, pull: bytes, now: float) -> Lease:
-        """By the pull that claimed it, or without a pull id by one who waits to pull."""
+        """Extend a lease, for the pull that claimed it or, without a pull id, before any claim."""
         lease = self.reading(lease_id, pull, now) if pull else self._held(lease_id, now)
         if lease.pull or lease.state is LeaseState.LEASED:
             lease.expires = now + self._ttl
         return lease
 
     def reading(self, lease_id: bytes, pull: bytes, now: float) -> Lease:
-        """The lease, if it holds and this pull claimed it."""
+        """Return the lease, if it holds and this pull claimed it."""
         lease = self._held(lease_id, now)
         if not pull or lease.pull != pull:
             raise TicketReplayedError("the ticket was not claimed by this pull")
         return lease
 
     def confirm(self, lease_id: bytes, pull: bytes, reader: int, now: float) -> None:
-        """Ending is final, so a lease that holds now has held since the claim."""
+        """Release a share, or raise if the lease has ended. If it holds now, it always has."""
         known = self._live.get(lease_id) or self._past.get(lease_id)
         if known and known.pull == pull and reader in known.confirmed:
             return
@@ -122,7 +129,7 @@ class LeaseTable:
         self.release(lease_id, pull, reader, now)
 
     def release(self, lease_id: bytes, pull: bytes, reader: int, now: float) -> None:
-        """Anyone may give back an unclaimed ticket. After a claim, only its readers count."""
+        """Give back a share. Before a claim anyone may do so, and after it only the readers."""
         if lease := self._current(lease_id, now):
             if lease.pull == pull and 0 <= reader < lease.readers:
                 lease.left.add(reader)
@@ -138,7 +145,7 @@ class LeaseTable:
             self._current(lease_id, now)
 
     def take_ended(self) -> list[Lease]:
-        """Each lease is returned once, and then its blocks are free."""
+        """Return the leases that have ended since the last call. Their blocks are free."""
         ended, self._ended = self._ended, []
         return ended
 

@@ -1,4 +1,4 @@
-"""The source's side of the control plane: the lease table, with a clock, a lock and a service."""
+"""The source's side of the control plane: offers, and the gRPC service that leases them."""
 
 import asyncio
 import secrets
@@ -12,11 +12,9 @@ from typing import Any
 
 import torch
 
-from kvtransfer.cache import PagedCache
 from kvtransfer.connector.source.leases import Lease, LeaseTable
 from kvtransfer.errors import InvalidRequestError, LeaseLostError
-from kvtransfer.kernels import Kernel
-from kvtransfer.keys import Prompt, digest_of
+from kvtransfer.keys import PromptLike, digest_of
 from kvtransfer.layout import Ints
 from kvtransfer.plan import Blocks, Watermark, block_tables
 from kvtransfer.rpc.codec import (
@@ -26,7 +24,7 @@ from kvtransfer.rpc.codec import (
     watermark_to_proto,
 )
 from kvtransfer.rpc.ticket import MAX_TOKENS, Source, Ticket
-from kvtransfer.rpc.trust import Address, Trust
+from kvtransfer.rpc.trust import Address
 from kvtransfer.rpc.v1 import connector_pb2 as pb
 from kvtransfer.transport.manager import TransportManager
 
@@ -34,7 +32,7 @@ _LONGEST_WAIT = 2.0
 
 
 class Offer:
-    """Until it is done, leave its blocks alone: neither free them nor change a filled token."""
+    """A handle on offered blocks. Until it is done, neither free them nor change a filled token."""
 
     def __init__(
         self,
@@ -74,7 +72,7 @@ class Offer:
         return self._ended.result(timeout)
 
     def add_done_callback(self, callback: Callable[["Offer"], object]) -> None:
-        """It may run on any thread, and must not block."""
+        """Call back once the offer is done. It may be on any thread, so never block there."""
         self._ended.add_done_callback(lambda _: callback(self))
 
     def __await__(self) -> Generator[Any, None, str]:
@@ -82,19 +80,13 @@ class Offer:
 
 
 class LeaseService:
-    def __init__(
-        self,
-        cache: PagedCache,
-        kernel: Kernel,
-        transports: TransportManager,
-        trust: Trust,
-        ttl: float,
-    ) -> None:
-        self._cache, self._kernel, self._trust, self._ttl = cache, kernel, trust, ttl
-        self._transports, self._depth = (
-            transports,
-            1 + max(plane.layer for plane in cache.layout.planes),
-        )
+    """Puts the lease table behind a clock and a lock, and serves connector.proto from it."""
+
+    def __init__(self, transports: TransportManager, ttl: float) -> None:
+        cache, kernel = transports.context.cache, transports.context.kernel
+        self._cache, self._kernel, self._trust = cache, kernel, transports.context.trust
+        self._transports, self._ttl = transports, ttl
+        self._depth = 1 + max(plane.layer for plane in cache.layout.planes)
         self.description = pb.Description(
             incarnation=secrets.token_bytes(16),
             layout=layout_to_proto(cache.layout),
@@ -110,7 +102,7 @@ class LeaseService:
 
     @contextmanager
     def _leases(self) -> Iterator[LeaseTable]:
-        """The table, locked. Owners hear of ended leases afterwards, outside the lock."""
+        """Lock the table. Offers whose leases end meanwhile are completed outside the lock."""
         ended = []
         try:
             with self._changed:
@@ -128,7 +120,7 @@ class LeaseService:
         return Source(address, self.description.incarnation, lease_id, self._ttl)
 
     def rename(self, model: str) -> None:
-        """Later offers are of this model. Earlier ones keep theirs, since their KV does."""
+        """Use this fingerprint for later offers. Earlier ones keep theirs, since their KV does."""
         description = pb.Description()
         description.CopyFrom(self.description)
         description.layout.model = model
@@ -139,7 +131,7 @@ class LeaseService:
         self,
         address: Address,
         lease_id: bytes,
-        prompt: Prompt | Sequence[int],
+        prompt: PromptLike,
         blocks: Blocks,
         timeout: float,
     ) -> Offer:
@@ -166,6 +158,7 @@ class LeaseService:
         )
 
     def _advance(self, lease_id: bytes, tokens: int, layers: int | None) -> None:
+        """Raise the watermark, once the device has done the writes that are queued now."""
         if layers is not None and layers >= self._depth:
             layers = None
 
@@ -190,6 +183,7 @@ class LeaseService:
             table.expire(time.monotonic())
 
     def authorize(self, lease_id: bytes, pull: bytes) -> tuple[Sequence[Ints], Watermark]:
+        """Return the block tables and the watermark that a request for a chunk may use."""
         with self._leases() as table:
             lease = table.reading(lease_id, pull, time.monotonic())
             return lease.tables, lease.filled

@@ -1,4 +1,4 @@
-"""End to end: what lies in the reader's blocks is compared with what lies in the source's.
+"""End-to-end checksums, which compare the reader's blocks with the source's.
 
 Each side packs the same chunks from its own pool and hashes them, and only the hashes cross. So the
 check shares no buffer and no address with the transfer, and serves every transport.
@@ -11,7 +11,7 @@ from kvtransfer.errors import CorruptDataError
 from kvtransfer.kernels import Kernel
 from kvtransfer.plan import End, Move, Runs, Selection
 from kvtransfer.transport.chunks.client import ChunkLink
-from kvtransfer.transport.chunks.server import Chunk
+from kvtransfer.transport.chunks.server import Chunk, ChunkSender
 from kvtransfer.transport.chunks.wire import Claim
 from kvtransfer.transport.sink import Sink, digest, pack, staging
 
@@ -26,16 +26,13 @@ def _hash(kernel: Kernel, selection: Selection, runs: Runs, source: End) -> byte
 
 
 @dataclass(frozen=True)
-class ChecksumSender:
-    """The source's sender."""
+class ChecksumSender(ChunkSender):
+    """Answers a request for a chunk with the chunk's hash."""
 
     kernel: Kernel
 
     def deliver(self, chunk: Chunk) -> bytes:
         return _hash(self.kernel, chunk.selection, chunk.runs, chunk.source)
-
-    def acknowledge(self, connection: bytes, landed: int) -> None:
-        """It holds nothing for a reader."""
 
 
 def verify(
@@ -45,7 +42,7 @@ def verify(
     claim: Claim,
     sink: Sink,
 ) -> None:
-    """`converted` has the hashes of the bytes that went into conversions, as those are gone now."""
+    """Compare landed moves with their source. `converted` has the hashes from before conversion."""
 
     def compare(chunk: Move, theirs: memoryview) -> None:
         sink.check()

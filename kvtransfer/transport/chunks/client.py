@@ -40,13 +40,15 @@ from kvtransfer.transport.chunks.wire import (
 
 # Chunks asked for and not yet landed. The middle bound keeps a silent peer from taking them all.
 _PER_READ, _PER_SOURCE, _IN_ALL = 4, 8, 32
-_IDLE_LANES = 16
-_VERDICTS = zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_HANDSHAKE_FAILED_AUTH
+_IDLE_CONNECTIONS = 16
+_HANDSHAKE_EVENTS = zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_HANDSHAKE_FAILED_AUTH
 
 Land = Callable[[Move, memoryview], None]
 
 
 class ChunkClient:
+    """What all of a reader's data connections share: a ZMQ context and the credit for chunks."""
+
     def __init__(self, peer_timeout: float) -> None:
         self.context: zmq.Context[Any] = zmq.Context()
         # Each read in progress has a socket, and the default allows only 1,023.
@@ -61,7 +63,7 @@ class ChunkClient:
 
 @dataclass
 class _DataSocket:
-    """A connection, which one read uses at a time."""
+    """A connection to a data port, which one read uses at a time."""
 
     socket: "zmq.Socket[bytes]"
     sent: int = 0
@@ -84,48 +86,50 @@ class ChunkLink:
         self, chunks: Iterable[Move], claim: Claim, check: Callable[[], None], land: Land
     ) -> None:
         """Ask for every chunk, and call `land` with each reply's payload."""
-        lane = None
+        conn = None
         with suppress(IndexError):
-            lane = self._idle.pop()
-        lane = lane or self._connect(check)
+            conn = self._idle.pop()
+        conn = conn or self._connect(check)
         try:
-            self._exchange(lane, deque(chunks), claim, check, land)
+            self._exchange(conn, deque(chunks), claim, check, land)
         except BaseException:
-            lane.socket.close()  # Replies are still on their way, and must reach no other read.
+            conn.socket.close()  # Replies are still on their way, and must reach no other read.
             raise
-        farewell = pb.ChunkRequest(transport=self._transport, landed=lane.landed)
+        last_ack = pb.ChunkRequest(transport=self._transport, landed=conn.landed)
         with suppress(PeerUnavailableError):  # Every chunk has landed. The next read will hear.
-            self._send(lane, farewell.SerializeToString())
-        if len(self._idle) < _IDLE_LANES:
-            self._idle.append(lane)
+            self._send(conn, last_ack.SerializeToString())
+        if len(self._idle) < _IDLE_CONNECTIONS:
+            self._idle.append(conn)
         else:
-            lane.socket.close(linger=100)
+            conn.socket.close(linger=100)
 
     def ping(self) -> None:
         """Ask for a chunk of no lease. The refusal is an answer."""
-        lane = self._connect(lambda: None)
-        with lane.socket, suppress(LeaseLostError):
+        conn = self._connect(lambda: None)
+        with conn.socket, suppress(LeaseLostError):
             request = pb.ChunkRequest(id=1, transport=self._transport).SerializeToString()
-            self._send(lane, request)
-            self._receive(lane, request, lambda: None)
+            self._send(conn, request)
+            self._receive(conn, request, lambda: None)
 
     def _connect(self, check: Callable[[], None]) -> _DataSocket:
-        """It waits for the handshake, since ZMQ would show a refusal only as silence."""
+        """Connect and wait for the handshake, since ZMQ would show a refusal only as silence."""
         socket = open_socket(self._client.context, zmq.DEALER, self.address.host, MAX_CHUNK_BYTES)
         socket.sndhwm = 0  # At its mark a send would block. Credit is our bound.
         try:
             present_key(socket, self._port)
             # The default address is made of the descriptor, which a closed socket may still hold.
-            events = socket.get_monitor_socket(_VERDICTS, f"inproc://{secrets.token_hex(8)}")
+            events = socket.get_monitor_socket(
+                _HANDSHAKE_EVENTS, f"inproc://{secrets.token_hex(8)}"
+            )
             try:
                 socket.connect(f"tcp://{self.address}")
                 self._await(events, check)
-                verdict = recv_monitor_message(events)
+                handshake = recv_monitor_message(events)
             finally:
                 socket.disable_monitor()
                 events.close(linger=0)
-            if verdict["event"] != zmq.EVENT_HANDSHAKE_SUCCEEDED:
-                why = "it has too many" if verdict["value"] == FULL else "it has another key now"
+            if handshake["event"] != zmq.EVENT_HANDSHAKE_SUCCEEDED:
+                why = "it has too many" if handshake["value"] == FULL else "it has another key now"
                 raise PeerUnavailableError(
                     f"the data port {self.address} refused the connection: {why}"
                 )
@@ -136,28 +140,29 @@ class ChunkLink:
 
     def _exchange(
         self,
-        lane: _DataSocket,
+        conn: _DataSocket,
         wanted: deque[Move],
         claim: Claim,
         check: Callable[[], None],
         land: Land,
     ) -> None:
+        """Keep up to `_PER_READ` requests ahead, and land the replies in order."""
         asked = deque[tuple[Move, bytes]]()
         try:
             while wanted or asked:
                 # Waiting for credit while holding some could deadlock.
                 while wanted and len(asked) < _PER_READ and self._take(None if asked else check):
-                    lane.sent += 1
-                    asked.append((wanted[0], self._request(lane, wanted.popleft(), claim)))
-                    self._send(lane, asked[-1][1])
+                    conn.sent += 1
+                    asked.append((wanted[0], self._request(conn, wanted.popleft(), claim)))
+                    self._send(conn, asked[-1][1])
                 chunk, request = asked[0]
                 try:
-                    land(chunk, self._receive(lane, request, check))
+                    land(chunk, self._receive(conn, request, check))
                 except OverloadedError:  # The source's buffers are all taken.
                     wanted.appendleft(chunk)
                     time.sleep(0.001)
                     check()
-                lane.landed += 1
+                conn.landed += 1
                 asked.popleft()
                 self._give()
         finally:
@@ -165,6 +170,7 @@ class ChunkLink:
                 self._give()
 
     def _take(self, check: Callable[[], None] | None) -> bool:
+        """Take credit for one chunk, first from this source's share and then from the reader's."""
         if not self._credit.take(check):
             return False
         taken = False
@@ -179,10 +185,10 @@ class ChunkLink:
         self._client.credit.give()
         self._credit.give()
 
-    def _request(self, lane: _DataSocket, chunk: Move, claim: Claim) -> bytes:
+    def _request(self, conn: _DataSocket, chunk: Move, claim: Claim) -> bytes:
         return pb.ChunkRequest(
-            id=lane.sent,
-            landed=lane.landed,
+            id=conn.sent,
+            landed=conn.landed,
             transport=self._transport,
             lease=claim.lease,
             pull=claim.pull,
@@ -193,9 +199,9 @@ class ChunkLink:
             counts=ints_to_bytes(chunk.runs.counts),
         ).SerializeToString()
 
-    def _send(self, lane: _DataSocket, request: bytes) -> None:
+    def _send(self, conn: _DataSocket, request: bytes) -> None:
         try:
-            lane.socket.send(request, zmq.DONTWAIT)
+            conn.socket.send(request, zmq.DONTWAIT)
         except zmq.Again:  # After a damaged frame or a refusal, ZMQ never connects again.
             raise PeerUnavailableError(
                 f"the connection to the data port {self.address} is broken"
@@ -211,15 +217,15 @@ class ChunkLink:
                     "the way, give the source a fixed --data-port and open it"
                 )
 
-    def _receive(self, lane: _DataSocket, request: bytes, check: Callable[[], None]) -> memoryview:
-        self._await(lane.socket, check)
-        frames = lane.socket.recv_multipart(copy=False)
+    def _receive(self, conn: _DataSocket, request: bytes, check: Callable[[], None]) -> memoryview:
+        self._await(conn.socket, check)
+        frames = conn.socket.recv_multipart(copy=False)
         try:
             reply = pb.ChunkReply.FromString(frames[0].bytes)
         except DecodeError:
             reply = pb.ChunkReply()
         payload = frames[-1].buffer
-        expected = lane.landed + 1, checksum(request + reply.reason.encode(), payload)
+        expected = conn.landed + 1, checksum(request + reply.reason.encode(), payload)
         if (reply.id, reply.checksum) != expected:
             raise CorruptDataError(f"a chunk from {self.address} failed its checksum")
         if reply.reason:

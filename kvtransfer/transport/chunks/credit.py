@@ -1,4 +1,4 @@
-"""A semaphore that serves its waiters in order, so that a large transfer starves no small one."""
+"""Credit-based flow control, which bounds the chunks and buffers that are in flight."""
 
 import threading
 import time
@@ -13,6 +13,8 @@ POLL_SECONDS = 0.05
 
 
 class Credit:
+    """A semaphore that serves its waiters in order, so a large transfer starves no small one."""
+
     def __init__(self, count: int, peer_timeout: float) -> None:
         # A silent peer's credit comes back after the timeout, unless its read cannot be recalled.
         self._patience, self._given = 1.2 * peer_timeout, 0.0
@@ -20,7 +22,7 @@ class Credit:
         self._lock = threading.Lock()
 
     def take(self, check: Callable[[], None] | None) -> bool:
-        """Without `check`, only if one is free now. With it, wait until it raises."""
+        """Take one credit. Without `check`, never wait. With it, wait until it raises."""
         with self._lock:
             if self._free:
                 self._free -= 1

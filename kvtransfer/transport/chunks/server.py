@@ -7,11 +7,12 @@ whole transfer.
 import logging
 import socket
 import threading
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, Protocol
+from typing import Any
 
 import zmq
 from google.protobuf.message import DecodeError
@@ -41,7 +42,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Chunk:
-    """A checked request."""
+    """A request for a chunk that has passed the checks."""
 
     connection: bytes
     request: pb.ChunkRequest
@@ -57,17 +58,20 @@ class Chunk:
         return pack(self.selection, self.runs, self.source, address)
 
 
-class ChunkSender(Protocol):
-    """A transport's end of the data port. It is called on the port's one thread."""
+class ChunkSender(ABC):
+    """Packs and delivers one transport's chunks. It is called on the data port's one thread."""
 
+    @abstractmethod
     def deliver(self, chunk: Chunk) -> "bytes | zmq.Frame":
-        """Pack it, and return the reply's payload. Raise OverloadedError if there is no room."""
+        """Pack the chunk and return the reply's payload. Raise OverloadedError if out of room."""
 
-    def acknowledge(self, connection: bytes, landed: int) -> None:
-        """That connection has finished with all its requests up to that id."""
+    def acknowledge(self, connection: bytes, landed: int) -> None:  # noqa: B027
+        """Free whatever is held for that connection's requests up to the id `landed`."""
 
 
 class ChunkServer:
+    """A source's data port: a ZMQ socket, and one thread that answers requests for chunks."""
+
     def __init__(
         self,
         cache: PagedCache,

@@ -1,7 +1,10 @@
-"""What the two ends of a chunk connection agree on.
+"""What the two ends of a data port agree on: chunks, checksums and authentication.
 
 A chunk is part of a move, packed densely by the source. The reader asks for each by its planes,
 heads and tokens, never by address, so it can reach only the blocks of its own lease.
+
+The port has a key, which only an authenticated gRPC call hands out, so the cluster token never
+crosses it. ZMQ asks us about each connection during its handshake, before any message is read.
 """
 
 import hmac
@@ -22,20 +25,20 @@ from kvtransfer.layout import Ints
 from kvtransfer.rpc.v1 import transport_pb2 as pb
 
 MAX_CHUNK_BYTES = 32 << 20
-"""A chunk is never less than one row, and a row of recurrent state can take megabytes."""
+"""The largest chunk. A chunk has at least one row, which for recurrent state takes megabytes."""
 MAX_REQUEST_BYTES = 1 << 20
-"""Enough for a chunk's most runs and a layout's most planes."""
+"""The largest request, enough for a chunk's most runs and a layout's most planes."""
 MAX_CONNECTIONS = 4096
 UNKNOWN, FULL = 400, 500
 """The statuses of a refusal. They are all that ZMQ tells the other side."""
 
-_QUESTIONS = "inproc://zeromq.zap.01"
+_ZAP_ENDPOINT = "inproc://zeromq.zap.01"
 _USER = b"reader"
 
 
 @dataclass(frozen=True)
 class Claim:
-    """What lets one pull read one source rank. The tables are checked against its pool."""
+    """A pull's right to read one source rank, with the block tables that the rank sent."""
 
     lease: bytes
     pull: bytes
@@ -43,7 +46,7 @@ class Claim:
 
 
 def checksum(request: bytes, payload: Any) -> int:
-    """Covers the request too, or a damaged one would be answered well with other bytes."""
+    """Hash a reply and its request, or a damaged request would be answered with other bytes."""
     return xxhash.xxh3_64_intdigest(payload, xxhash.xxh3_64_intdigest(request))
 
 
@@ -58,7 +61,7 @@ def open_socket(
 
 
 def present_key(socket: "zmq.Socket[bytes]", port: pb.DataPort) -> None:
-    """Set a reader's socket up to pass the gate."""
+    """Give a reader's socket the data port's key."""
     try:
         if port.curve_key:
             socket.curve_serverkey = port.curve_key
@@ -70,7 +73,7 @@ def present_key(socket: "zmq.Socket[bytes]", port: pb.DataPort) -> None:
 
 
 class Authenticator:
-    """Make it before the socket binds. It ends with the socket's context."""
+    """Authenticates the peers of a data port until its context ends. Create it before the bind."""
 
     def __init__(self, socket: "zmq.Socket[bytes]", encrypt: bool) -> None:
         socket.zap_domain = b"kvtransfer"
@@ -88,24 +91,24 @@ class Authenticator:
             raise ConfigError("this libzmq cannot encrypt; install pyzmq from its wheel")
         self._open = 0
         self._events = socket.get_monitor_socket(zmq.EVENT_ACCEPTED | zmq.EVENT_DISCONNECTED)
-        self._questions: zmq.Socket[Any] = socket.context.socket(zmq.REP)
-        self._questions.linger = 0
-        self._questions.bind(_QUESTIONS)
-        threading.Thread(target=self._guard, name="kvtransfer-gate", daemon=True).start()
+        self._requests: zmq.Socket[Any] = socket.context.socket(zmq.REP)
+        self._requests.linger = 0
+        self._requests.bind(_ZAP_ENDPOINT)
+        threading.Thread(target=self._serve, name="kvtransfer-gate", daemon=True).start()
 
-    def _guard(self) -> None:
-        with suppress(zmq.ContextTerminated), self._questions, self._events:
+    def _serve(self) -> None:
+        with suppress(zmq.ContextTerminated), self._requests, self._events:
             while True:
-                ready, _, _ = zmq.select([self._events, self._questions], [], [])
+                ready, _, _ = zmq.select([self._events, self._requests], [], [])
                 while self._events.poll(0):
                     event = recv_monitor_message(self._events)["event"]
                     self._open += 1 if event == zmq.EVENT_ACCEPTED else -1
-                if self._questions in ready:
-                    version, number, *_, proof = self._questions.recv_multipart()
-                    status = b"%d" % self._judge(proof)
-                    self._questions.send_multipart([version, number, status, b"", b"", b""])
+                if self._requests in ready:
+                    version, number, *_, proof = self._requests.recv_multipart()
+                    status = b"%d" % self._status(proof)
+                    self._requests.send_multipart([version, number, status, b"", b"", b""])
 
-    def _judge(self, proof: bytes) -> int:
+    def _status(self, proof: bytes) -> int:
         if not hmac.compare_digest(proof, self._proof):
             return UNKNOWN
         return FULL if self._open > MAX_CONNECTIONS else 200

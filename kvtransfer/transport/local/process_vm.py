@@ -59,6 +59,8 @@ def _limit(source: End, counts: Ints, row: Row) -> int:
 
 
 class PrivateMemory:
+    """Reads a source's pool that cannot be mapped, on several threads."""
+
     def __init__(self, pid: int, probe: int, threads: int) -> None:
         self._pid, self._threads = pid, threads
         try:
@@ -77,7 +79,7 @@ class PrivateMemory:
     def read(
         self, sink: Sink, moves: Sequence[Move], joiner: Joiner, tables: Sequence[Ints]
     ) -> None:
-        """As `Sink.read`, through this process's buffers."""
+        """Land moves as `Sink.read` does, but through this process's buffers."""
 
         def copy(part: Copy) -> None:
             sink.copy([replace(part, src=self._stage(part.src, part.counts, part.row))])

@@ -30,8 +30,11 @@ _served: dict[str, PagedCache] = {}
 
 
 class LocalTransport(Transport):
+    """Exports this pool to readers on this host, and maps the pools of sources."""
+
     name = "local"
     _beacon: memfd.SharedFile | None = None
+    """An empty file. A reader that can see it in /proc shares our host, and knows that we live."""
 
     def serve(self, chunks: ChunkServer) -> bytes:
         if not memfd.SUPPORTED:
@@ -77,7 +80,7 @@ class LocalTransport(Transport):
             return _LocalLink(Joiner(addresses, ours), read, alive, mappings.pop_all())
 
     def _map(self, pid: int, segment: pb.Segment, mappings: ExitStack) -> tuple[int, int]:
-        """The segment's address, as our reads must name it, and its size."""
+        """Map a segment. Return its address, as our reads must name it, and its size."""
         device = self.context.cache.device
         if segment.HasField("cuda_ipc") != (device.type == "cuda"):
             raise TransportUnavailableError("one cache is in host memory and the other on a GPU")
@@ -133,7 +136,7 @@ def _detach(driver: Driver, address: int) -> None:
 def _addresses(
     remote: SourceInfo, segments: Sequence[tuple[int, int]], places: Sequence[pb.Placement]
 ) -> Ints:
-    """Where each tensor starts, once all that its layout can reach is known to be mapped."""
+    """Return each tensor's address, after checking that all its layout can reach is mapped."""
     fits = len(places) == len(remote.layout.tensors) and all(
         place.segment < len(segments)
         and place.offset + remote.layout.extent(number, remote.blocks) <= segments[place.segment][1]
@@ -145,6 +148,8 @@ def _addresses(
 
 
 class _LocalLink(Link):
+    """A link to a pool on this host."""
+
     def __init__(
         self, joiner: Joiner, read: _Read, alive: Callable[[], bool], mappings: ExitStack
     ) -> None:

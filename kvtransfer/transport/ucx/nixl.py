@@ -36,10 +36,10 @@ _UCX_SETTINGS = {
     "UCX_LOG_FILE": "stderr",
     "UCX_WARN_UNUSED_ENV_VARS": "n",
 }
-"""Defaults. A variable that the user has set wins."""
+"""Our defaults for UCX. A variable that the user has set wins."""
 
 HOST = -1
-"""In place of a GPU's index."""
+"""Stands for host memory, in place of a GPU's index."""
 
 BACKENDS = {"UCX": 500_000, "LIBFABRIC": 100}
 """NIXL's back ends for one-sided reads, and the microseconds for which each one's idle progress
@@ -62,7 +62,7 @@ def bindings() -> Any:
 
 @contextmanager
 def _environment(devices: str) -> Iterator[None]:
-    """UCX reads its settings from the environment when a backend is made."""
+    """Set UCX's devices in the environment, where it reads them when a back end is made."""
     with _starting:
         before, os.environ["UCX_NET_DEVICES"] = os.environ.get("UCX_NET_DEVICES"), devices
         try:
@@ -83,7 +83,7 @@ class Regions:
 
 
 class Agent:
-    """Safe to share among threads."""
+    """A NIXL agent with registered memory. Safe to share among threads."""
 
     def __init__(self, backend: str, devices: str, memory: Regions) -> None:
         self._nixl = nixl = bindings()
@@ -141,7 +141,7 @@ class Agent:
                 self._call("invalidateRemoteMD", name)
 
     def read(self, peer: str, theirs: Regions, ours: Regions, waiting: Callable[[], None]) -> None:
-        """Returns, or raises, only once nothing more can land, unless `waiting` raises.
+        """Read a peer's regions. Unless `waiting` raises, this ends only once nothing can land.
 
         Releasing a handle does not cancel its transfer, and neither does dropping the peer. So the
         only ways out are completion, a failed endpoint, and the agent's destruction.

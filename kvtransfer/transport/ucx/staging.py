@@ -8,20 +8,24 @@ from dataclasses import dataclass
 
 from kvtransfer.errors import InvalidRequestError, OverloadedError, TransferError
 from kvtransfer.kernels import Kernel
-from kvtransfer.transport.chunks.server import Authorize, Chunk
+from kvtransfer.transport.chunks.server import Authorize, Chunk, ChunkSender
 
 SLOTS, SLOT_BYTES = 12, 4 << 20
 
 
 @dataclass(frozen=True)
 class _SlotOwner:
+    """The request for which a slot holds a chunk."""
+
     connection: bytes
     request: int
     lease: bytes
     pull: bytes
 
 
-class StagingSender:
+class StagingSender(ChunkSender):
+    """Packs a chunk into a free slot, and answers with the slot's number."""
+
     def __init__(self, kernel: Kernel, address: int, authorize: Authorize) -> None:
         self._kernel, self._address, self._authorize = kernel, address, authorize
         self._owners: dict[int, _SlotOwner] = {}

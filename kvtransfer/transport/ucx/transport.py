@@ -8,17 +8,12 @@ import logging
 import threading
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 import torch
 
-from kvtransfer.errors import (
-    CorruptDataError,
-    PeerUnavailableError,
-    TransportUnavailableError,
-)
+from kvtransfer.errors import CorruptDataError, PeerUnavailableError, TransportUnavailableError
 from kvtransfer.layout import Ints
 from kvtransfer.plan import Copy, Joiner, Move, batches
 from kvtransfer.rpc.v1 import transport_pb2 as pb
@@ -35,7 +30,7 @@ from kvtransfer.transport.ucx.staging import SLOT_BYTES, SLOTS, StagingSender
 DIRECT_BYTES = 16 << 10
 """Fragments of this mean size are read directly. docs/performance.md has the measurement."""
 _STEP_BYTES = 128 << 20
-"""Posted at once, and so the most that a cancelled pull has to drain."""
+"""The most bytes posted at once, and so the most that a cancelled pull has to drain."""
 _GPU_STEP_BYTES = 512 << 20
 """The same into a GPU, unless over TCP. Between two steps the link waits for Python."""
 _LANDINGS = 8
@@ -44,20 +39,28 @@ _PROBE_BYTES = 256 << 10
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
 class _Resources:
-    """The agent, and the staging that it registered along with the pool."""
+    """A NIXL agent, and the staging memory that it has registered along with the pool."""
 
-    agent: Agent
-    device: int
-    tensors: Ints
-    staging: torch.Tensor
-    """The slots that readers read, the buffers that our packed reads land in, and the probe's."""
-    landings: list[int]
-    credit: Credit
+    def __init__(self, context: TransportContext) -> None:
+        cache = context.cache
+        # It holds the slots that readers read, the buffers for our packed reads, and the probe's.
+        size = (SLOTS + _LANDINGS) * SLOT_BYTES + _PROBE_BYTES
+        self.staging = staging = torch.zeros(size, dtype=torch.uint8, device=cache.device)
+        self.landings = [staging.data_ptr() + (SLOTS + i) * SLOT_BYTES for i in range(_LANDINGS)]
+        self.tensors, self.credit = cache.addresses, Credit(_LANDINGS, context.peer_timeout)
+        self.device = cache.device.index if cache.device.type == "cuda" else HOST
+        if self.device != HOST:
+            torch.cuda.synchronize(self.device)  # Or the zeros could land after a first chunk.
+        storages = [tensor.untyped_storage() for tensor in (*cache.tensors, staging)]
+        starts, sizes = np.array(sorted({(each.data_ptr(), each.nbytes()) for each in storages})).T
+        memory = Regions(self.device, starts, sizes)
+        self.agent = Agent(context.nixl_backend, context.ucx_devices, memory)
 
 
 class UcxTransport(Transport):
+    """Registers this pool with NIXL, and connects to the pools of sources."""
+
     name = "ucx"
     cleartext = True
 
@@ -78,7 +81,7 @@ class UcxTransport(Transport):
                 f"and let --ucx-devices include one of {', '.join(rdma.active_ports())}"
             )
         with self._starting:
-            self._started = self._started or _register(self.context)
+            self._started = self._started or _Resources(self.context)
 
     def serve(self, chunks: ChunkServer) -> bytes:
         assert self._started
@@ -134,22 +137,9 @@ def _expects_rdma(devices: str) -> bool:
     return devices == "all" or devices[0] == "^" or any(at in listed for at in rdma.active_ports())
 
 
-def _register(context: TransportContext) -> _Resources:
-    cache = context.cache
-    size = (SLOTS + _LANDINGS) * SLOT_BYTES + _PROBE_BYTES
-    staging = torch.zeros(size, dtype=torch.uint8, device=cache.device)
-    storages = [tensor.untyped_storage() for tensor in (*cache.tensors, staging)]
-    starts, sizes = np.array(sorted({(each.data_ptr(), each.nbytes()) for each in storages})).T
-    device = cache.device.index if cache.device.type == "cuda" else HOST
-    if device != HOST:
-        torch.cuda.synchronize(device)  # Or the zeros could land after a first chunk.
-    landings = [staging.data_ptr() + (SLOTS + i) * SLOT_BYTES for i in range(_LANDINGS)]
-    agent = Agent(context.nixl_backend, context.ucx_devices, Regions(device, starts, sizes))
-    credit = Credit(_LANDINGS, context.peer_timeout)
-    return _Resources(agent, device, cache.addresses, staging, landings, credit)
-
-
 class _UcxLink(Link):
+    """A link that reads large fragments where they lie, and small ones from the source's slots."""
+
     def __init__(
         self, ours: _Resources, source: pb.UcxEndpoint, chunks: ChunkLink, timeout: float
     ) -> None:
@@ -159,7 +149,7 @@ class _UcxLink(Link):
         self._landings = Credit(_LANDINGS // 2, timeout)  # A frozen peer must not hold them all.
 
     def probe(self, pool_bytes: int) -> None:
-        """Read the pool if its first tensor is large enough: UCX may reach it unlike the staging.
+        """Test the link on the pool, if large enough, as UCX may reach it unlike the staging.
 
         It may give up on a read in flight, since nothing ever uses what that writes to.
         """
@@ -209,7 +199,7 @@ class _UcxLink(Link):
                 self._ours.landings.append(landing)
 
     def _read(self, src: Ints, dst: Ints, sizes: Ints, *, sink: Sink | None) -> None:
-        """A pull that fails meanwhile is told at once, but the read is still waited for."""
+        """Read and wait. A pull that fails meanwhile is told at once, but the wait goes on."""
         deadline, failed = time.monotonic() + self._timeout, False
 
         def waiting() -> None:

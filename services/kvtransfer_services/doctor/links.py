@@ -42,9 +42,8 @@ def towards(
             return [Finding("gRPC", False, detail)]
     source = replace(source, incarnation=described.incarnation)
     with closing(kernel_for(cache.device)) as kernel, closing(ChunkClient(PEER_TIMEOUT)) as chunks:
-        encrypts = trust.certificates is not None
         context = TransportContext(
-            cache, kernel, chunks, PEER_TIMEOUT, ucx_devices, encrypts, nixl_backend
+            cache, kernel, chunks, trust, PEER_TIMEOUT, ucx_devices, nixl_backend
         )
         return [
             _try(name, context, SourceConnection(source, trust, PEER_TIMEOUT))

@@ -17,7 +17,7 @@ from kvtransfer.errors import ConfigError
 from kvtransfer.kernels import Kernel, kernel_for
 from kvtransfer.layout import Ints
 from kvtransfer.plan import Joiner, Planner
-from kvtransfer.plan.encodings import values
+from kvtransfer.plan.planner import values_per_head
 from kvtransfer.transport import Sink
 
 _POISON = 0xA5
@@ -71,7 +71,7 @@ def _random_reference(planes: list[Plane], tokens: int) -> Reference:
     reference: Reference = {}
     for plane in sorted(planes, key=lambda plane: -plane.heads.stop):
         if plane.key not in reference:
-            shape = tokens, plane.heads.stop, values(plane)
+            shape = tokens, plane.heads.stop, values_per_head(plane)
             reference[plane.key] = torch.randint(0, 9, shape, dtype=torch.int16)
             if any(other.dtype == "fp8_ds_mla" for other in planes if other.key == plane.key):
                 reference[plane.key][..., :512:128] = 448  # fp8's largest, so that each scale is 1.
