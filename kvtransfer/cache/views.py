@@ -10,7 +10,7 @@ from dataclasses import replace
 from itertools import combinations, permutations
 from operator import ne
 from types import SimpleNamespace
-from typing import TypedDict
+from typing import TypedDict, cast
 
 import numpy as np
 import torch
@@ -76,6 +76,7 @@ def _what_is_cached(
             "layers must be a list with a dict of non-empty tensors for each layer, such as "
             '[{"k": k, "v": v}, ...], or [{"latent": latent}, ...] for MLA'
         )
+    options = cast(Options, {name: value for name, value in options.items() if value is not None})
     allowed = () if isinstance(model, KVLayout) else Options.__annotations__
     if extra := [name for name in options if name not in allowed]:
         raise LayoutError(f"{extra[0]}= has no effect beside these views and this model; drop it")
@@ -100,8 +101,8 @@ def _axis_names(axes: Axes, part: str, view: Tensor) -> list[str]:
     if not len(known.intersection(names)) == len(names) == view.ndim:
         raise LayoutError(
             f"the axes of {part} are {text!r}, and its shape is {list(view.shape)}; name each of "
-            f"its {view.ndim} axes once, from block, slot, head and channel, or with token in "
-            "place of block and slot"
+            f"its {view.ndim} axes once, in one string: block, slot (a token's place in its "
+            "block), head and channel, or token in place of both block and slot"
         )
     return names
 

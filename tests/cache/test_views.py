@@ -180,7 +180,9 @@ def test_a_layout_stands_for_a_model_that_has_no_known_config(opened):
 def test_the_layout_is_the_one_that_its_order_declares(model, order):
     sizes = dict(zip("lpbnhd", (L, 2, B, N, H, D), strict=True))
     memory = torch.zeros([sizes[axis] for axis in order]).permute([*map(order.index, "lpbnhd")])
-    cache = PagedCache.from_views(model, kv(memory), axes="Block, slot, head, channel")
+    cache = PagedCache.from_views(
+        model, kv(memory), axes="Block, slot, head, channel", dtype=None, block_size=None
+    )
     assert cache.layout == KVLayout.from_model(model, block_size=N, order=order)
 
 
@@ -210,7 +212,7 @@ ONE = torch.zeros(B + 1, N, H, D + 1)
         (plain(H, B, N, D), {"axes": "head block slot channel"}, "make block the outermost"),
         (plain(B, N, H, D), {"axes": "block slot head dim"}, "name each of its 4 axes once"),
         (plain(B, N, H, D), {"axes": "block head head channel"}, "name each of its 4 axes once"),
-        (plain(B, N, H, D), {"axes": "block token head channel"}, "token in place of block"),
+        (plain(B, N, H, D), {"axes": "block token head channel"}, "token in place of both"),
         (plain(B, N, H, D), {"axes": {"k": NHD}}, "the axes of v are None"),
         (plain(B * N, H, D), {}, r"\[20, 6, 8\]; name each of its 3 axes"),
         (plain(B * N, H, D), {"axes": "token head channel"}, "give block_size="),

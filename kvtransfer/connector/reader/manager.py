@@ -299,7 +299,7 @@ class PullTask:
         share.landed += moves
 
     def _renew(self, share: _LeaseShare, seen: Watermark = Watermark(), wait: float = 0) -> None:
-        """Renew a lease. The source waits up to `wait` seconds for its watermark to leave `seen`."""
+        """Renew a lease. The source waits up to `wait` seconds for a watermark past `seen`."""
         request = pb.RenewRequest(reader=share.reader, seen=watermark_to_proto(seen), wait=wait)
         share.filled = watermark_from_proto(share.peer.call("Renew", request, pb.Watermark))
 
@@ -320,7 +320,7 @@ def _run_all(
     items: Sequence[_Item],
     on_error: Callable[[BaseException], object] = lambda error: None,
 ) -> None:
-    """Work on all items at once. The first error goes to `on_error`, and is raised last."""
+    """Work on all items at once. Give the first error to `on_error`, and raise it last."""
     if len(items) == 1:
         work(items[0])
         return
