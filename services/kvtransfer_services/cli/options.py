@@ -10,7 +10,7 @@ from keyword import iskeyword
 from typing import Annotated, Any, Literal, get_args, get_origin
 
 import typer
-from pydantic import Field, create_model
+from pydantic import ConfigDict, Field, create_model
 from pydantic.fields import FieldInfo
 
 from kvtransfer.settings import (
@@ -63,7 +63,8 @@ def _command(function: Callable[..., None]) -> Callable[..., None]:
         name: (each.annotation, ... if each.default is each.empty else each.default)
         for name, each in parameters.items()
     }
-    own = create_model(function.__name__, __base__=BaseSettings, **declared)
+    config = ConfigDict(use_attribute_docstrings=False)  # Looking for them would double start-up.
+    own = create_model(function.__name__, __base__=BaseSettings, __config__=config, **declared)
     options = (get_args(shared.annotation)[1] if shared else {}) | options_of(own)
 
     def run(context: typer.Context, **values: Any) -> None:
