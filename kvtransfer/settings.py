@@ -261,6 +261,11 @@ class TransportSettings(BaseSettings):
     """Compare all pulled KV with its source by checksum, on any transport."""
     threads: Threads = None
 
+    def connector_options(self) -> dict[str, Any]:
+        """Return the settings that are keywords of `Connector`, by the same names."""
+        others = {"host", "weights_id", "store", "store_timeout"}
+        return self.model_dump(include=set(TransferSettings.model_fields) - others)
+
 
 class TransferSettings(TransportSettings):
     """How an engine loads, offers and stores KV, be it the embedded worker or a connector."""

@@ -1,29 +1,26 @@
-"""The protocols between the adapter and an engine. They name no engine's classes."""
+"""What an engine gives the adapter. Nothing here names an engine's classes."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Protocol
 
-from kvtransfer.connector import Receipt
-from kvtransfer.rpc.ticket import Ticket
 from kvtransfer.rpc.trust import Trust
+from kvtransfer.settings import TransferSettings
 
 Tables = Sequence[Sequence[int]]
 """A block table for each of the engine's cache groups. A block that left a window is ABSENT."""
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class AdapterConfig:
-    """The engine's role and limits, and the store that it uses."""
+    """The user's settings, and the engine's role and limits."""
 
+    settings: TransferSettings
+    trust: Trust
     role: str
     """One of prefill, decode and both."""
     max_model_len: int
     max_requests: int
-    allow_lossy: bool
-    trust: Trust
-    store: str | None
-    store_timeout: float
     pull_timeout: float = 600.0
 
 
@@ -65,33 +62,3 @@ class SchedulerBlocks(BlockManager, Protocol):
 
     def drop_cached(self, running: Sequence[Request]) -> None:
         """Empty the prefix cache, and let no other request hit what the running ones add to it."""
-
-
-class PullHandle(Protocol):
-    """A pull on all ranks: a `Pull`, or a future. Its blocks may be written until it is done."""
-
-    def result(self, timeout: float | None = None) -> Receipt: ...
-    def cancel(self) -> object: ...
-    def done(self) -> bool: ...
-    def add_done_callback(self, callback: Callable[[Any], object], /) -> None: ...
-
-
-class OfferHandle(Protocol):
-    """An offer on all ranks: an `Offer` or a `GroupOffer`."""
-
-    def wait(self) -> str: ...
-    def add_done_callback(self, callback: Callable[[Any], object], /) -> None: ...
-
-
-class Transfers(Protocol):
-    """All ranks of the engine as one connector: a `HostedConnector`, or a `RankGroup`."""
-
-    @property
-    def leases(self) -> int: ...
-
-    @property
-    def fallbacks(self) -> Mapping[str, int]: ...
-
-    def renew(self, ticket: Ticket) -> None: ...
-    def release(self, ticket: Ticket) -> None: ...
-    def log_mismatch(self, warning: str, ticket: Ticket) -> None: ...

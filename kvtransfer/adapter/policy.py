@@ -10,19 +10,14 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
-from kvtransfer.adapter.base import (
-    AdapterConfig,
-    BlockManager,
-    OfferHandle,
-    PullHandle,
-    Tables,
-    Transfers,
-)
+from kvtransfer.adapter.base import AdapterConfig, BlockManager, Tables
+from kvtransfer.adapter.ranks import GroupOffer, GroupPull, RankGroup
 from kvtransfer.adapter.status import STORE_COUNTS, Counters
 from kvtransfer.adapter.store import StoreCache, StoreHit, whole_entries
 from kvtransfer.adapter.weights import WeightsVersion
 from kvtransfer.client import Handoff, WorkerInfo
-from kvtransfer.connector import Receipt
+from kvtransfer.connector import Offer, Pull, Receipt
+from kvtransfer.connector.hosted import HostedConnector
 from kvtransfer.errors import (
     InvalidTicketError,
     KVTransferError,
@@ -42,28 +37,30 @@ log = logging.getLogger(__name__)
 
 
 class Adapter:
-    """One engine instance: its blocks, its ranks' connectors, its store and its counters."""
+    """One engine instance: its blocks, its connector, its counters, and its store's `writers`."""
 
     def __init__(
         self,
         config: AdapterConfig,
         layouts: Sequence[KVLayout],
         blocks: BlockManager,
-        transfers: Transfers,
+        connector: HostedConnector | RankGroup,
         counters: Counters,
-        store_writers: int,
+        writers: int,
     ) -> None:
         self.config, self.layouts, self.counters = config, layouts, counters
-        self._pool, self.transfers = blocks, transfers
+        self._pool, self.connector = blocks, connector
         self.weights, self._incarnation = WeightsVersion(layouts[0].model), secrets.token_hex(16)
-        self.store = StoreCache(config, layouts, counters, store_writers) if config.store else None
+        self.store = (
+            StoreCache(config, layouts, counters, writers) if config.settings.store else None
+        )
 
     def may_share(self, load: "Load") -> bool:
         """Whether the request's KV is what any instance with this fingerprint would compute."""
         exact = load.prompt is not None and self.weights.is_named and not load.converted
         return exact and load.is_current()
 
-    def pin(self, offer: OfferHandle, tables: Tables) -> None:
+    def pin(self, offer: Offer | GroupOffer, tables: Tables) -> None:
         """Keep an offer's blocks until its lease ends, whatever becomes of its request."""
         unpin = self._pool.pin(tables)
 
@@ -93,15 +90,15 @@ class Adapter:
             max_model_len=config.max_model_len,
             blocks_total=self._pool.total,
             blocks_in_use=self._pool.in_use,
-            leases=self.transfers.leases,
+            leases=self.connector.leases,
             requests_total=counters["requests"].total(),
             prompt_tokens_computed=prompt_tokens_computed,
             tokens_pulled=pulled.total() - pulled["store"],
             pull_failures=dict(counters["pull_failures"]),
-            fallbacks=self.transfers.fallbacks,
+            fallbacks=self.connector.fallbacks,
             incarnation=self._incarnation,
             max_requests=config.max_requests,
-            allow_lossy=config.allow_lossy,
+            allow_lossy=config.settings.allow_lossy,
             store=stored if self.store else {},
         )
 
@@ -131,7 +128,7 @@ class Load:
     ticket: Ticket | None = None
     """The ticket of the next pull."""
     lookup: Future[StoreHit | None] | None = None
-    pull: PullHandle | None = None
+    pull: Pull | GroupPull | None = None
     tokens: range = range(0)
     """The tokens that the next pull, or the current one, copies."""
     stored: int = 0
@@ -167,7 +164,7 @@ class Load:
         """Keep the ticket alive while the request waits for blocks."""
         try:
             if self.ticket:
-                self.adapter.transfers.renew(self.ticket)
+                self.adapter.connector.renew(self.ticket)
         except TransferError as error:
             self.release()
             self._fail(error)
@@ -192,7 +189,7 @@ class Load:
         self.tokens = range(min(cached, stop), stop)
         return self.tokens
 
-    def start(self, pull: Callable[..., PullHandle]) -> None:
+    def start(self, pull: Callable[..., Pull | GroupPull]) -> None:
         """Start to pull `tokens`. `pull` is `Connector.pull`, with the blocks filled in."""
         ticket, self.ticket = self.ticket, None
         start, stop = self.tokens.start, self.tokens.stop
@@ -234,7 +231,7 @@ class Load:
 
     def release(self) -> None:
         """Give back the ticket that will not be pulled, and any that the store has yet to send."""
-        release = self.adapter.transfers.release
+        release = self.adapter.connector.release
 
         def release_hit(lookup: Future[StoreHit | None]) -> None:
             if hit := lookup.result():
@@ -249,7 +246,7 @@ class Load:
     def release_rejected(self) -> None:
         """Give back a ticket that `accept` refused, once no other request can pull it."""
         if self._rejected:
-            self.adapter.transfers.release(self._rejected)
+            self.adapter.connector.release(self._rejected)
         self._rejected = None
 
     def close(self) -> None:
@@ -264,7 +261,7 @@ class Load:
             self.adapter.store.fail(error)
             return
         if isinstance(error, ModelMismatchError) and self._rejected:
-            self.adapter.transfers.log_mismatch(self.warning, self._rejected)
+            self.adapter.connector.log_mismatch(self.warning, self._rejected)
         elif not isinstance(error, QuarantinedError):  # That one fails the request.
             log.warning("%s (%s): %s", self.warning, error.reason, error)
         self.adapter.counters.add("pull_failures", error.reason)

@@ -47,15 +47,6 @@ class _RunningRequest:
     """A long answer may outlive the service's memory of its call, so it is kept here."""
     prefills: bool
 
-    @property
-    def peer(self) -> str:
-        return self.name.partition("/")[0]
-
-    @property
-    def backlog(self) -> int:
-        done = self.request.num_computed_tokens if self.prefills else 0
-        return max(int(self.request.num_prompt_tokens - done), 0)
-
 
 class StatusService:
     """Serves routers from an engine's scheduler, whose thread calls the `on_` methods.
@@ -63,10 +54,8 @@ class StatusService:
     Other threads call `describe` and each `release`.
     """
 
-    draining = False
-
     def __init__(self, listen: Address, trust: Trust, describe: Callable[[], WorkerInfo]) -> None:
-        self._describe, self.reporter = describe, Reporter(self)
+        self._describe, self.reporter = describe, Reporter(self._backlogs)
         self._running: dict[str, _RunningRequest] = {}
         self._before_first_token: dict[str, _RunningRequest] = {}
         self._named, self._lock = OrderedDict[str, _HttpCall](), threading.Lock()
@@ -75,9 +64,11 @@ class StatusService:
         self.port, self.close = self._server.port, self._server.stop
         self._server.start()
 
-    @property
-    def calls(self) -> list[_RunningRequest]:
-        return list(self._running.copy().values())
+    def _backlogs(self) -> Iterator[tuple[str, int]]:
+        for running in self._running.copy().values():
+            request, router = running.request, running.name.partition("/")[0]
+            done = request.num_computed_tokens if running.prefills else 0
+            yield router, max(int(request.num_prompt_tokens - done), 0)
 
     def on_request(self, request: Request, name: str, prefills: bool) -> None:
         """Note a new request. `name` is that of its call, if a router sent it."""

@@ -3,9 +3,8 @@
 import threading
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import Protocol
 
 import grpc
 
@@ -50,26 +49,6 @@ class Counters:
         self.listener("pull_seconds", transport, handoff.seconds)
 
 
-class ActiveCall(Protocol):
-    """A call in progress: who sent it, and how many tokens it adds to the load."""
-
-    @property
-    def peer(self) -> str: ...
-
-    @property
-    def backlog(self) -> int: ...
-
-
-class Workload(Protocol):
-    """An engine's calls in progress, and whether it refuses new ones."""
-
-    @property
-    def calls(self) -> Sequence[ActiveCall]: ...
-
-    @property
-    def draining(self) -> bool: ...
-
-
 @dataclass(eq=False)
 class _Watcher:
     """One router's open `Watch` call."""
@@ -82,10 +61,13 @@ class _Watcher:
 
 
 class Reporter:
-    """Streams the changes of an engine's prefix cache and load to each router that watches."""
+    """Streams the changes of an engine's prefix cache and load to each router that watches.
 
-    def __init__(self, workload: Workload) -> None:
-        self._workload = workload
+    `backlogs` returns the caller and the tokens of work of each call in progress.
+    """
+
+    def __init__(self, backlogs: Callable[[], Iterable[tuple[str, int]]]) -> None:
+        self._backlogs, self.draining = backlogs, False
         self._held: set[int] = set()
         self._watchers: set[_Watcher] = set()
         self._lock = threading.Lock()
@@ -144,12 +126,12 @@ class Reporter:
             watcher.woken.clear()
             news, watcher.news = watcher.news, {}
             needs_info, watcher.needs_info = watcher.needs_info, False
-        others = [call for call in self._workload.calls if call.peer != peer]
+        others = [tokens for caller, tokens in self._backlogs() if caller != peer]
         return Report(
             info=describe() if needs_info else None,
             stored=[key for key, stored in news.items() if stored],
             evicted=[key for key, stored in news.items() if not stored],
             requests=len(others),
-            backlog=sum(call.backlog for call in others),
-            draining=self._workload.draining,
+            backlog=sum(others),
+            draining=self.draining,
         )

@@ -49,6 +49,8 @@ class _RequestState:
 class StepAdapter(Adapter):
     """The adapter of an engine with a scheduler loop. Only the scheduler's thread calls it."""
 
+    connector: RankGroup
+
     def __init__(
         self,
         config: AdapterConfig,
@@ -58,10 +60,10 @@ class StepAdapter(Adapter):
     ) -> None:
         layouts, counters = [rank.layout for rank in ranks], Counters()
         _check_one_model(layouts)
-        self.ranks, self._blocks = RankGroup(ranks, config.trust, counters), blocks
-        super().__init__(config, layouts, blocks, self.ranks, counters, MAX_CALLS)
-        self._groups = {number: group for rank in ranks for number, group in rank.groups.items()}
-        self._spans = {n: group.block_size * group.ranks for n, group in self._groups.items()}
+        group, self._blocks = RankGroup(ranks, config.trust, counters), blocks
+        super().__init__(config, layouts, blocks, group, counters, writers=MAX_CALLS)
+        self._groups = {number: each for rank in ranks for number, each in rank.groups.items()}
+        self._spans = {n: each.block_size * each.ranks for n, each in self._groups.items()}
         """The tokens in a block of each group, over all the ranks that share its sequence."""
         self._requests: dict[str, _RequestState] = {}
         self._leaders: dict[Ticket, _RequestState] = {}
@@ -73,7 +75,6 @@ class StepAdapter(Adapter):
         self._computed = 0
         self._has_stepped = False
         """Since the KV was last dropped. An update of the weights may come in hundreds of calls."""
-        self.on_new_model: Callable[[WorkerInfo], object] = lambda info: None
         self.status = StatusService(listen, config.trust, self.info)
 
     def info(self) -> WorkerInfo:
@@ -134,7 +135,7 @@ class StepAdapter(Adapter):
             load.skip()
             return
         load.tokens = load.tokens[:tokens]
-        load.start(partial(self.ranks.pull, request_id, self._tables(state.request)))
+        load.start(partial(self.connector.pull, request_id, self._tables(state.request)))
         self._pulling.add(state)
 
     def on_scheduled(self, request_id: str, start: int, count: int) -> None:
@@ -171,7 +172,7 @@ class StepAdapter(Adapter):
             offer.revoke()
             offer = None
         if offer:
-            self.status.on_offer(state.request, partial(self.ranks.release, offer.ticket))
+            self.status.on_offer(state.request, partial(self.connector.release, offer.ticket))
         self.status.on_finish(state.request)
         return load.handoff, offer.ticket if offer else None
 
@@ -180,7 +181,7 @@ class StepAdapter(Adapter):
 
     def _offer(self, request: Request, prompt: Prompt) -> GroupOffer:
         tables = self._tables(request)
-        offer = self.ranks.offer(self.weights.model, prompt, tables)
+        offer = self.connector.offer(self.weights.model, prompt, tables)
         self.pin(offer, tables)
         return offer
 
@@ -214,10 +215,10 @@ class StepAdapter(Adapter):
             elif now >= due:
                 self._renew_at[load] = now + load.renewal_interval
                 load.renew()
-        return self.ranks.take_plan(self.weights.model)
+        return self.connector.take_plan(self.weights.model)
 
     def on_report(self, report: StepReport) -> None:
-        self.ranks.on_report(report)
+        self.connector.on_report(report)
         for state in [each for each in self._pulling if each.load.pull and each.load.pull.done()]:
             self._pulling.remove(state)
             load = state.load
@@ -293,8 +294,10 @@ class StepAdapter(Adapter):
         if model != self.layouts[0].model:
             self.drop_kv()
             self.layouts = [replace(layout, model=model) for layout in self.layouts]
-            self.on_new_model(self.info())
-            self.status.reporter.start_over()
+            self.on_new_model()
+
+    def on_new_model(self) -> None:
+        self.status.reporter.start_over()
 
 
 def _check_one_model(layouts: Sequence[KVLayout]) -> None:

@@ -54,10 +54,10 @@ class StoreCache:
     def __init__(
         self, config: AdapterConfig, layouts: Sequence[KVLayout], counters: Counters, writers: int
     ) -> None:
-        assert config.store
+        address, self.timeout = str(config.settings.store), config.settings.store_timeout
         entries = EntryFormat.of(*layouts).layout
-        connect = partial(HostedStoreClient, config.store, entries, trust=config.trust)
-        self._client, self.timeout, self._counters = connect(), config.store_timeout, counters
+        connect = partial(HostedStoreClient, address, entries, trust=config.trust)
+        self._client, self._counters = connect(), counters
         self.model: str | None = entries.model
         """The fingerprint whose entries are used, or None if none are."""
         self._has_windows = any(group.window for layout in layouts for group in layout.groups)
@@ -65,7 +65,7 @@ class StoreCache:
         self._writes = Queue[Callable[[], object] | None]()
         self._writers = threading.Semaphore(writers)
         self._probing, self._closed = threading.Lock(), threading.Event()
-        _start(partial(self._check_health, connect(), config.store))
+        _start(partial(self._check_health, connect(), address))
 
     @property
     def down(self) -> bool:

@@ -19,6 +19,7 @@ from kvtransfer.adapter.ranks import RankCache, RankRunner, StepReport
 from kvtransfer.adapter.steps import StepAdapter
 from kvtransfer.connector.hosted import HostedConnector
 from kvtransfer.rpc.trust import Address
+from kvtransfer.settings import TransferSettings
 from tests.waiting import wait_until
 
 BLOCK = 16
@@ -113,15 +114,8 @@ class FakeEngine(ExitStack):
             connect = partial(HostedConnector, cache, **options)
             self.ranks.append(RankRunner(rank, described, lambda same=described: same, connect))
             self.callback(self.ranks[-1].close)
-        config = AdapterConfig(
-            role=role,
-            max_model_len=1024,
-            max_requests=8,
-            allow_lossy=False,
-            trust=Trust(),
-            store=store,
-            store_timeout=60,
-        )
+        settings = TransferSettings(store=store, store_timeout=60)
+        config = AdapterConfig(settings, Trust(), role, max_model_len=1024, max_requests=8)
         self.blocks = FakeBlocks(blocks, self._overwrite)
         infos = [rank.info() for rank in self.ranks]
         self.adapter = StepAdapter(config, infos, self.blocks, Address("127.0.0.1", 0))
@@ -227,7 +221,7 @@ class FakeEngine(ExitStack):
 
     def drain(self):
         """Leases outlast any test, so one that ends was ended on purpose."""
-        self.until(lambda: not self.requests and not self.adapter.ranks.leases)
+        self.until(lambda: not self.requests and not self.adapter.connector.leases)
         assert self.blocks.in_use == 0
 
     def update(self, weights, name=None):

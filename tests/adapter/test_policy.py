@@ -142,7 +142,7 @@ def test_the_store_gets_whole_entries_once(engine, store):
     save(writer, LONG)
     assert writer.counts("store_tokens") == {"saved": 256}
     assert path(reader.decode(LONG)) == ("local", "store", 256, 44)
-    assert (reader.adapter.ranks.leases, reader.counts("offers")) == (0, {})
+    assert (reader.adapter.connector.leases, reader.counts("offers")) == (0, {})
 
 
 def test_a_dead_store_is_a_miss_and_is_then_skipped(engine):
@@ -159,7 +159,7 @@ def test_converted_kv_and_what_is_computed_from_it_stay_here(engine, store):
     prefill, both = engine(dtype="bfloat16"), engine(store=store)
     assert both.decode(LONG, prefill.prefill(LONG)).handoff.tokens == 299
     assert both.prefill([*LONG, 1, 2]) is None
-    assert (both.adapter.ranks.leases, both.counts("offers")) == (0, {})
+    assert (both.adapter.connector.leases, both.counts("offers")) == (0, {})
     assert both.prefill(random_prompt(100, 1)) is not None
 
 

@@ -13,7 +13,7 @@ from kvtransfer import Trust
 from kvtransfer.adapter.service import StatusService
 from kvtransfer.client import Handoff, WorkerInfo
 from kvtransfer.client.values import CALL_FIELD
-from kvtransfer.integrations.vllm.events import CacheEvents
+from kvtransfer.integrations.vllm.events import EventTap, EventThread, EventTranslator
 from kvtransfer.layout import KVLayout, Sharding
 from kvtransfer.rpc.trust import Address
 from tests.router.vllm_events import BlockStored, Pool
@@ -55,7 +55,8 @@ class FakeVllm:
     def __enter__(self):
         self._pool, listen = Pool(), Address(self._host, self._kv_port)
         self.status = StatusService(listen, self._trust, self._info)
-        self._events = CacheEvents(self._pool, self._info(), self.status.reporter)
+        translator = EventTranslator(self._info(), self.status.reporter.on_cache_event)
+        self._tap, self._events = EventTap(self._pool), EventThread(translator)
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever)
         self._thread.start()
@@ -85,7 +86,7 @@ class FakeVllm:
         names = [uuid.uuid4().int for _ in range(len(tokens) // 16)]
         self._pool.kv_event_queue.append(BlockStored(names, None, tokens, **fields))
         self._pool.take_events()
-        self._events.on_step()
+        self._events.put(self._tap.take())
 
     def _run(self, work):
         return asyncio.run_coroutine_threadsafe(work, self._loop).result()

@@ -305,7 +305,7 @@ class Engine:
 
 
 def counts(engine, name):
-    return dict(engine.scheduler.connector._scheduler.adapter.counters[name])
+    return dict(engine.scheduler.connector._adapter.counters[name])
 
 
 def saved(engine, prompt, **fields):

@@ -52,7 +52,7 @@ def test_four_ranks_one_of_them_slow_complete_once_after_the_last(engine):
     prefill, decode, go = engine(), engine(tp=4), threading.Event()
     with one_rank(2, go.wait) as reached:
         name = decode.add(PROMPT, prefill.prefill(PROMPT))
-        load = decode.scheduler.connector._scheduler.adapter.load_of(name)
+        load = decode.scheduler.connector._adapter.load_of(name)
         decode.until(lambda: reached.is_set() and len(load.pull.results) == 3)
         decode.decode([1, 2, 3])  # The engine goes on meanwhile.
         assert decode.computed[name] == 0
@@ -225,7 +225,7 @@ def test_prompts_of_embeddings_are_never_offered(engine):
 
 def test_a_router_gives_back_only_what_no_pull_has_claimed(engine):
     prefill, decode, go = engine(tp=2), engine(), threading.Event()
-    service = prefill.scheduler.connector._scheduler.adapter.status
+    service = prefill.scheduler.connector._adapter.status
     call = mock.Mock()
     call.name = "router/1"
     first_leg = {"do_remote_decode": True, "kvtransfer_call": call.name}

@@ -25,10 +25,8 @@ from kvtransfer.integrations.vllm.identity import identify
 from kvtransfer.integrations.vllm.layouts import translate
 from kvtransfer.integrations.vllm.memory import SharedAllocation
 from kvtransfer.integrations.vllm.metrics import Metrics, Stats
-from kvtransfer.integrations.vllm.scheduler import SchedulerHooks
+from kvtransfer.integrations.vllm.scheduler import VllmAdapter
 from kvtransfer.integrations.vllm.settings import Settings
-
-_NOT_CONNECTORS = {"host", "advertise_host", "store", "store_timeout", "weights_id", "adapter_ids"}
 
 # vLLM imports this module as it checks its arguments, which is before it starts anything on Ray.
 startup.pass_variables_to_ray()
@@ -42,7 +40,7 @@ class KVTransferConnector(KVConnectorBase_V1, SupportsHMA):
     """Passes each of vLLM's hooks on to the rank's half or the scheduler's."""
 
     _rank: RankRunner
-    _scheduler: SchedulerHooks
+    _adapter: VllmAdapter
 
     def __init__(self, vllm_config: Any, role: KVConnectorRole, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
@@ -67,7 +65,7 @@ class KVTransferConnector(KVConnectorBase_V1, SupportsHMA):
         return bool(self._kv_transfer_config.is_kv_consumer or self._settings.store)
 
     def shutdown(self) -> None:
-        for half in ("_rank", "_scheduler"):
+        for half in ("_rank", "_adapter"):
             if hasattr(self, half):
                 getattr(self, half).close()
 
@@ -94,10 +92,9 @@ class KVTransferConnector(KVConnectorBase_V1, SupportsHMA):
             HostedConnector,
             described.cache,
             listen=str(address) if settings.offers(config.kv_transfer_config) else None,
-            advertise_host=settings.advertised(config),
             data_port=address.port + 1,
             fence_pulls=self._kv_cache_config.needs_kv_cache_zeroing or not ordered,
-            **settings.model_dump(exclude=_NOT_CONNECTORS),
+            **settings.replace(advertise_host=settings.advertised(config)).connector_options(),
         )
         with Settings.sources(self._kv_transfer_config).explaining():
             self._rank = RankRunner(rank, described, describe, connect)
@@ -147,20 +144,20 @@ class KVTransferConnector(KVConnectorBase_V1, SupportsHMA):
     def set_xfer_handshake_metadata_pp_aware(
         self, metadata: dict[tuple[int, int], RankInfo]
     ) -> None:
-        if hasattr(self, "_scheduler"):  # Later releases say it again when they wake.
+        if hasattr(self, "_adapter"):  # Later releases say it again when they wake.
             return
         ranks = [metadata[place] for place in sorted(metadata)]
         manager = self._kv_cache_manager
         with Settings.sources(self._kv_transfer_config).explaining():
-            self._scheduler = SchedulerHooks(self._vllm_config, self._settings, manager, ranks)
+            self._adapter = VllmAdapter(self._vllm_config, self._settings, manager, ranks)
 
     def on_new_request(self, request: Any) -> None:
-        self._scheduler.on_new_request(request)
+        self._adapter.on_new_request(request)
 
     def get_num_new_matched_tokens(
         self, request: Any, num_computed_tokens: int
     ) -> tuple[int | None, bool]:
-        tokens = self._scheduler.adapter.match(request.request_id, num_computed_tokens)
+        tokens = self._adapter.match(request.request_id, num_computed_tokens)
         return tokens, bool(tokens)
 
     def get_loaded_kv_cache_group_ids(self, request: Any) -> tuple[int, ...]:
@@ -171,47 +168,46 @@ class KVTransferConnector(KVConnectorBase_V1, SupportsHMA):
         return ()
 
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
-        self._scheduler.adapter.start(request.request_id, num_external_tokens)
+        self._adapter.start(request.request_id, num_external_tokens)
 
     def get_external_cache_hit_sources(
         self, request: Any, num_external_tokens: int
     ) -> dict[CacheHitSource, int]:
-        stored = self._scheduler.adapter.load_of(request.request_id).stored
+        stored = self._adapter.load_of(request.request_id).stored
         source = CacheHitSource.EXTERNAL_UNSPECIFIED if stored else CacheHitSource.P2P
         return {source: num_external_tokens} if num_external_tokens else {}
 
     def build_connector_meta(self, scheduler_output: Any) -> StepPlan:
-        return self._scheduler.plan_step(scheduler_output)
+        return self._adapter.plan_step(scheduler_output)
 
     def update_connector_output(self, connector_output: Any) -> None:
         if report := connector_output.kv_connector_worker_meta:
-            self._scheduler.adapter.on_report(report)
+            self._adapter.on_report(report)
 
     def request_finished_all_groups(
         self, request: Any, block_ids: object
     ) -> tuple[bool, dict[str, Any]]:
         """Let vLLM free the request at once, since a lease holds its own references."""
-        return False, self._scheduler.on_finish(request)
+        return False, self._adapter.on_finish(request)
 
     request_finished = request_finished_all_groups
 
     def has_pending_push_work(self) -> bool:
         """Keep vLLM stepping while a lease is open. Only a step can report its end."""
-        return self._scheduler.adapter.ranks.leases > 0
+        return self._adapter.connector.leases > 0
 
     def take_events(self) -> Iterable[Any]:
-        self._scheduler.events.on_step()
-        self._scheduler.adapter.status.on_step()
+        self._adapter.on_step_done()
         return ()
 
     def reset_cache(self) -> bool:
-        self._scheduler.on_reset()
+        self._adapter.on_reset()
         return True
 
     def get_kv_connector_stats(self) -> Stats | None:
         if self.role is not KVConnectorRole.SCHEDULER:
             return None
-        return self._scheduler.stats.take(self._scheduler.adapter.ranks.leases)
+        return self._adapter.stats.take(self._adapter.connector.leases)
 
     # In the API server.
 

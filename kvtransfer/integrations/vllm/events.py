@@ -13,7 +13,6 @@ from dataclasses import dataclass
 from queue import SimpleQueue
 from typing import Any
 
-from kvtransfer.adapter.status import Reporter
 from kvtransfer.client import WorkerInfo
 from kvtransfer.keys import Prompt, block_keys, root_key
 
@@ -155,19 +154,3 @@ class EventTap:
     def take(self) -> list[Any]:
         batch, self._batch = self._batch, self._pool.kv_event_queue
         return [] if batch is self._batch else list(batch)
-
-
-class CacheEvents:
-    """Reports what enters and leaves vLLM's prefix cache to the routers."""
-
-    def __init__(self, pool: Any, info: WorkerInfo, reporter: Reporter) -> None:
-        self._tap = EventTap(pool)
-        self._thread = EventThread(EventTranslator(info, reporter.on_cache_event))
-        self.close = self._thread.close
-
-    def on_step(self) -> None:
-        """Pass on the step's events. Call it just after vLLM has taken them from the pool."""
-        self._thread.put(self._tap.take())
-
-    def on_new_model(self, info: WorkerInfo) -> None:
-        self._thread.put([info])

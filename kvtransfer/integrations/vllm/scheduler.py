@@ -16,7 +16,7 @@ from kvtransfer.adapter.steps import StepAdapter
 from kvtransfer.client.values import CALL_FIELD
 from kvtransfer.errors import InvalidTicketError
 from kvtransfer.integrations.vllm import updates
-from kvtransfer.integrations.vllm.events import CacheEvents
+from kvtransfer.integrations.vllm.events import EventTap, EventThread, EventTranslator
 from kvtransfer.integrations.vllm.identity import LoraNames, PromptBuilder
 from kvtransfer.integrations.vllm.metrics import StatsBuffer
 from kvtransfer.integrations.vllm.settings import Settings
@@ -69,41 +69,38 @@ class VllmBlocks:
             request.update_block_hashes()
 
 
-class SchedulerHooks:
-    """The connector's half in vLLM's scheduler."""
+class VllmAdapter(StepAdapter):
+    """The adapter in vLLM's scheduler. It reads vLLM's requests, steps and updates."""
 
     def __init__(
         self, config: Any, settings: Settings, manager: Any, ranks: Sequence[RankInfo]
     ) -> None:
-        ours = AdapterConfig(
-            role=_ROLES[config.kv_transfer_config.kv_role],
-            max_model_len=config.model_config.max_model_len,
-            max_requests=max(2 * config.scheduler_config.max_num_seqs, _FEWEST_REQUESTS),
-            allow_lossy=settings.allow_lossy,
-            trust=Trust.from_environment(),
-            store=settings.store,
-            store_timeout=settings.store_timeout,
+        role = _ROLES[config.kv_transfer_config.kv_role]
+        max_requests = max(2 * config.scheduler_config.max_num_seqs, _FEWEST_REQUESTS)
+        max_model_len = config.model_config.max_model_len
+        ours = AdapterConfig(settings, Trust.from_environment(), role, max_model_len, max_requests)
+        super().__init__(ours, ranks, VllmBlocks(manager), settings.address(config))
+        self.stats = StatsBuffer()
+        self.counters.listener = self.stats.add
+        self._tap = EventTap(manager.block_pool)
+        self._events = EventThread(
+            EventTranslator(self.info(), self.status.reporter.on_cache_event)
         )
-        adapter = StepAdapter(ours, ranks, VllmBlocks(manager), settings.address(config))
-        self.adapter, self.stats = adapter, StatsBuffer()
-        self.events = CacheEvents(manager.block_pool, adapter.info(), adapter.status.reporter)
-        adapter.counters.listener = self.stats.add
-        adapter.on_new_model = self.events.on_new_model
         self._loras, self._gets_names = LoraNames(settings.adapter_ids), False
         self._prompts = PromptBuilder(config, self._loras)
         self._stop_listening = updates.listen(manager, self)
-        warn_of_costs(config, settings, adapter.layouts)
+        warn_of_costs(config, settings, self.layouts)
 
     def on_new_request(self, request: Any) -> None:
         """Take a request. A client can write anything into its `kv_transfer_params`."""
         params = request.kv_transfer_params if isinstance(request.kv_transfer_params, dict) else {}
-        adapter, call = self.adapter, params.get(CALL_FIELD)
-        prompt = self._prompts.build(request) if params or adapter.store else None
+        call = params.get(CALL_FIELD)
+        prompt = self._prompts.build(request) if params or self.store else None
         if request.abort_immediately:  # vLLM's way to say that it refused the real request.
             with suppress(InvalidTicketError):
-                if adapter.config.role != "prefill" and (ticket := _ticket(params)):
-                    adapter.ranks.release(ticket)
-        adapter.add(
+                if self.config.role != "prefill" and (ticket := _ticket(params)):
+                    self.connector.release(ticket)
+        self.add(
             request,
             prompt,
             partial(_ticket, {} if request.abort_immediately else params),
@@ -119,8 +116,13 @@ class SchedulerHooks:
         computed = dict(zip(running.req_ids, running.num_computed_tokens, strict=True))
         computed |= {new.req_id: new.num_computed_tokens for new in step.scheduled_new_reqs}
         for request_id, count in step.num_scheduled_tokens.items():
-            self.adapter.on_scheduled(request_id, computed[request_id], count)
-        return self.adapter.take_plan()
+            self.on_scheduled(request_id, computed[request_id], count)
+        return self.take_plan()
+
+    def on_step_done(self) -> None:
+        """Pass on the step's cache events, which vLLM has just taken from the pool."""
+        self._events.put(self._tap.take())
+        self.status.on_step()
 
     def on_finish(self, request: Any) -> dict[str, Any]:
         """End a request, and return its reply's `kv_transfer_params`."""
@@ -128,40 +130,41 @@ class SchedulerHooks:
         settled = request.num_computed_tokens - request.num_in_flight_tokens
         tokens = request.all_token_ids[: min(settled, request.num_tokens - 1)]
         completed = request.status in _COMPLETED
-        handoff, ticket = self.adapter.finish(request.request_id, tokens if completed else None)
+        handoff, ticket = self.finish(request.request_id, tokens if completed else None)
         params: dict[str, Any] = {"kv_transfer": dict(vars(handoff))}
         if ticket:
             text = base64.b64encode(bytes(ticket)).decode()
             params |= {"do_remote_prefill": True, "do_remote_decode": False, "ticket": text}
         return params
 
-    def on_weights_update(self) -> None:
-        self.adapter.on_weights_update()
+    def on_new_model(self) -> None:
+        self._events.put([self.info()])
+        super().on_new_model()
 
     def on_weights_name(self, version: str) -> None:
         self._gets_names = True
-        self.adapter.on_weights_name(version)
+        super().on_weights_name(version)
 
     def on_lora_load(self, lora: Any) -> None:
         def uses_it(request: Any) -> bool:
             return bool(request.lora_request and request.lora_request.lora_name == lora.lora_name)
 
         if self._loras.on_load(lora):
-            self.adapter.drop_kv(also=uses_it)
+            self.drop_kv(also=uses_it)
 
     def on_reset(self) -> None:
         """Leave the store after a reset of external caches, which may hide an unseen update."""
-        if self.adapter.store and not self._gets_names:
+        if self.store and not self._gets_names:
             log.warning(
                 "vLLM has reset its caches, so the store is not used until the weights are named "
                 "through /update_weight_version"
             )
-            self.adapter.store.use(None)
+            self.store.use(None)
 
     def close(self) -> None:
         self._stop_listening()
-        self.adapter.close()
-        self.events.close()
+        super().close()
+        self._events.close()
 
 
 def _ticket(params: dict[str, Any]) -> Ticket | None:

@@ -2,7 +2,7 @@
 
 import threading
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from prometheus_client.core import Metric
 
@@ -33,9 +33,10 @@ class Pulls:
         with self._lock:
             self.failures[error.reason] += 1
 
-    def collect(self) -> Iterator[Metric]:
+    def collect(self, failures: Mapping[str, int] | None = None) -> Iterator[Metric]:
+        """Yield the metrics. A worker's adapter counts the `failures` itself."""
         # From 0, or Prometheus would not see the first of each as an increase.
-        failures = dict.fromkeys(_REASONS, 0) | self.failures
+        failures = dict.fromkeys(_REASONS, 0) | dict(failures or self.failures)
         yield counter("pull_bytes", "KV that was pulled and confirmed.", self.bytes, "transport")
         yield counter("pull_seconds", "The time that those pulls took.", self.seconds, "transport")
         yield counter("pull_failures", "Pulls that gave no KV.", failures, "reason")

@@ -12,7 +12,6 @@ from kvtransfer.kernels.cpu import CpuKernel
 from kvtransfer.rpc.server import Server, Service, check_port
 from kvtransfer.rpc.trust import Address
 from kvtransfer.rpc.v1 import store_pb2 as pb
-from kvtransfer.settings import TransportSettings
 from kvtransfer.store.backends import BackendTier, open_backend
 from kvtransfer.store.disk import DiskTier
 from kvtransfer.store.pools import EntryPools
@@ -79,7 +78,7 @@ def _connector(settings: StoreSettings, cache: PagedCache, number: int) -> Conne
         listen=str(Address(settings.host, port)),
         data_port=port and port + 1,
         trust=settings.trust,
-        **settings.model_dump(include=TransportSettings.model_fields.keys() - {"host"}),
+        **settings.connector_options(),
     )
 
 

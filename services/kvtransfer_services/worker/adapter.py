@@ -40,22 +40,22 @@ class EngineBlocks:
 class WorkerAdapter(Adapter):
     """The embedded engine's adapter. Its methods wait, and any call's thread may use them."""
 
+    connector: HostedConnector
+
     def __init__(
         self, settings: WorkerSettings, engine: Engine, connector: HostedConnector
     ) -> None:
         config = AdapterConfig(
-            role=settings.role,
-            max_model_len=engine.limits.max_model_len,
-            max_requests=settings.max_requests,
-            allow_lossy=settings.allow_lossy,
-            trust=settings.trust,
-            store=settings.store,
-            store_timeout=settings.store_timeout,
+            settings,
+            settings.trust,
+            settings.role,
+            engine.limits.max_model_len,
+            settings.max_requests,
             pull_timeout=settings.stall_timeout,
         )
         blocks, layouts = EngineBlocks(engine), [engine.cache.layout]
-        super().__init__(config, layouts, blocks, connector, Counters(), store_writers=1)
-        self.engine, self.connector, self._timeout = engine, connector, settings.stall_timeout
+        super().__init__(config, layouts, blocks, connector, Counters(), writers=1)
+        self.engine, self._timeout = engine, settings.stall_timeout
         self.pulls = Pulls()
 
     @contextmanager

@@ -1,10 +1,8 @@
 """A worker: one engine, one connector over its cache, and the Worker service on their port."""
 
 import time
-from collections import Counter
 from collections.abc import Iterator
-from contextlib import ExitStack
-from typing import Self
+from contextlib import ExitStack, closing
 
 from prometheus_client.core import Metric
 
@@ -25,38 +23,33 @@ from kvtransfer_services.worker.settings import WorkerSettings
 _DRAIN_INTERVAL = 0.05
 
 
-class Worker:
-    """A prefill or decode worker. It listens only once it is warm, so one that answers is ready."""
+class Worker(ExitStack):
+    """A prefill or decode worker. It listens only once it is warm, so one that answers is ready.
+
+    Closing it ends the calls in progress, revokes the offers and drains the pulls.
+    """
 
     def __init__(self, settings: WorkerSettings) -> None:
-        listen = _check(settings)
+        super().__init__()
+        _check(settings)
         self.settings, self.active = settings, ActiveCalls(settings.max_requests)
-        self.reporter = Reporter(self.active)
+        self.reporter = Reporter(lambda: [(call.peer, call.backlog) for call in self.active.calls])
         self.service = WorkerService(self)
-        with ExitStack() as resources:
-            self.engine = Engine(settings)
-            resources.callback(self.engine.close)
+        with ExitStack() as opened:
+            self.engine = opened.enter_context(closing(Engine(settings)))
             self.engine.pool.listener = self.reporter.on_cache_event
             self.connector = HostedConnector(
                 self.engine.cache,
-                listen=str(listen),
-                advertise_host=settings.advertise_host,
+                listen=str(Address(settings.host, settings.port)),
                 data_port=settings.data_port,
-                transport=settings.transport,
-                ucx_devices=settings.ucx_devices,
-                nixl_backend=settings.nixl_backend,
-                allow_lossy=settings.allow_lossy,
-                verify_checksums=settings.verify_checksums,
                 trust=settings.trust,
-                threads=settings.threads,
-                peer_timeout=settings.peer_timeout,
-                lease_ttl=settings.lease_ttl,
                 services=[Service(pb.DESCRIPTOR.services_by_name["Worker"], self.service)],
+                **settings.connector_options(),
             )
-            resources.callback(self.connector.close)
+            opened.push(self.connector)
             self.adapter = WorkerAdapter(settings, self.engine, self.connector)
-            resources.callback(self.adapter.close)
-            self._resources = resources.pop_all()
+            opened.callback(self.adapter.close)
+            self.push(opened.pop_all())
         self.service.opened.set()
 
     @property
@@ -65,13 +58,13 @@ class Worker:
 
     def collect(self) -> Iterator[Metric]:
         """Yield the worker's metrics, for Prometheus."""
-        yield from describe(info := self.info(), self.engine, self.active.calls)
-        self.adapter.pulls.failures = Counter(info.pull_failures)
-        yield from self.adapter.pulls.collect()
+        info = self.info()
+        yield from describe(info, self.engine, self.active.calls)
+        yield from self.adapter.pulls.collect(info.pull_failures)
 
     def drain(self, seconds: float) -> int:
         """Take no new work, and wait for the calls and leases to end. Returns how many did not."""
-        self.active.draining = True
+        self.active.draining = self.reporter.draining = True
         self.connector.drain()
         self.reporter.wake()
         deadline = time.monotonic() + seconds
@@ -81,21 +74,11 @@ class Worker:
             time.sleep(_DRAIN_INTERVAL)
         return left
 
-    def close(self) -> None:
-        """Ends the calls in progress, revokes the offers and drains the pulls."""
-        self._resources.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
     def info(self) -> WorkerInfo:
         return self.adapter.describe(self.engine.prompt_tokens_computed)
 
 
-def _check(settings: WorkerSettings) -> Address:
+def _check(settings: WorkerSettings) -> None:
     """Refuse now what the connector would refuse only after the weights had loaded."""
     check_transport(settings.transport)
     host, trust = settings.host, settings.trust
@@ -104,4 +87,3 @@ def _check(settings: WorkerSettings) -> Address:
         check_port(Address(host, port), trust)
     resolve_ucx_devices(settings.ucx_devices, None, trust)
     resolve_nixl_backend(settings.nixl_backend, trust)
-    return Address(host, settings.port)
