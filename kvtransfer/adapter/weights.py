@@ -13,13 +13,8 @@ class WeightsVersion:
     """The fingerprint of the weights that an instance holds now. Pure, but for its log."""
 
     def __init__(self, model: str) -> None:
-        self._fingerprint = Fingerprint.parse(model)
-        self.is_named = True
-        self._last_name, self._updated = self._fingerprint.revision, False
-
-    @property
-    def model(self) -> str:
-        return str(self._fingerprint)
+        self.model, self.is_named = model, True
+        self._last_name, self._updated = Fingerprint.parse(model).revision, False
 
     def update(self) -> None:
         """Note a change. Weights that have changed and have no name yet equal no others."""
@@ -46,4 +41,5 @@ class WeightsVersion:
             self._become(name, is_named=True)
 
     def _become(self, revision: str, is_named: bool) -> None:
-        self._fingerprint, self.is_named = self._fingerprint._replace(revision=revision), is_named
+        self.model = str(Fingerprint.parse(self.model)._replace(revision=revision))
+        self.is_named = is_named
