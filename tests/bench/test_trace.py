@@ -41,8 +41,8 @@ def test_the_figures_are_those_worked_out_by_hand(path):
 def test_round_robin_and_a_cache_too_small_miss(path):
     trace = read_trace(path, 512)
     spread = simulate(trace, Scenario(2, 1, 10_000, 1024, 512), round_robin)
-    assert (spread.hit_rate, spread.load_skew) == (0, 2048 / 1792)
-    assert simulate(trace, Scenario(1, 1, 512, 1024, 512), round_robin).hit_rate == 512 / 3584
+    assert (spread["hit_rate"], spread["load_skew"]) == (0, 2048 / 1792)
+    assert simulate(trace, Scenario(1, 1, 512, 1024, 512), round_robin)["hit_rate"] == 512 / 3584
 
 
 @pytest.mark.parametrize(
@@ -120,6 +120,6 @@ def test_the_policy_comes_close_to_one_pooled_cache_and_stays_even(kind, shape):
     fleet = Scenario(8, 8, 500_000, 10_000, 512)
     ours, baseline = (simulate(trace, fleet, policy) for policy in (cache_aware, round_robin))
     pooled = simulate(trace, Scenario(1, 1, 4_000_000, 80_000, 512), round_robin)
-    assert ours.hit_rate >= 34 / 36 * pooled.hit_rate
-    assert ours.load_skew <= 1.15
-    assert ours.ttft_mean_s <= 0.55 * baseline.ttft_mean_s
+    assert ours["hit_rate"] >= 34 / 36 * pooled["hit_rate"]
+    assert ours["load_skew"] <= 1.15
+    assert ours["ttft_mean_s"] <= 0.55 * baseline["ttft_mean_s"]

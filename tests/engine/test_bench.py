@@ -8,7 +8,7 @@ import torch
 from typer.testing import CliRunner
 
 from kvtransfer.errors import ConfigError
-from kvtransfer_services.bench.handoff import overlap
+from kvtransfer_services.bench.engine import overlap
 from kvtransfer_services.cli import app
 from tests.worker.cluster import Node
 
@@ -42,10 +42,10 @@ def test_the_overlap_is_the_share_of_a_transfer_that_nobody_waits_for(llama):
     prefill, decode = Node("prefill", model=llama), Node("decode", model=llama)
     with closing(prefill), closing(decode):
         figures = overlap(prefill.client, decode.client, tokens=100, repeats=1)
-    assert figures.bytes == 99 * 3 * 2 * 32 * 4
-    assert 0 < figures.transfer_ms < figures.serial_wait_ms < figures.serial_first_token_ms
-    saved = figures.serial_wait_ms - figures.overlapped_wait_ms
-    assert figures.hidden == pytest.approx(saved / figures.transfer_ms)
+    assert figures["bytes"] == 99 * 3 * 2 * 32 * 4
+    assert 0 < figures["transfer_ms"] < figures["serial_wait_ms"] < figures["serial_first_token_ms"]
+    saved = figures["serial_wait_ms"] - figures["overlapped_wait_ms"]
+    assert figures["hidden"] == pytest.approx(saved / figures["transfer_ms"])
 
 
 @pytest.mark.parametrize("work", ["attention", "memory"])

@@ -32,7 +32,7 @@ def test_towards_another_host_whose_data_port_is_closed(kvtransfer, peer, opened
     closed = Address("127.0.0.1", opened(reserved_port()))
     monkeypatch.setattr("kvtransfer.cache.memfd.is_held", lambda *_: False)
     monkeypatch.setattr("kvtransfer.transport.chunks.client.Address", lambda *_: closed)
-    monkeypatch.setattr("kvtransfer_services.doctor.links.PEER_TIMEOUT", 4)
+    monkeypatch.setattr("kvtransfer_services.doctor.PEER_TIMEOUT", 4)
     ran = kvtransfer("doctor", "--device=cpu", "--peer", peer)
     rows = {line.split()[1]: line for line in ran.out.splitlines() if line.startswith(" ")}
     assert rows["local"].startswith(" no") and "PID and IPC namespaces" in rows["local"]
@@ -51,7 +51,7 @@ def test_the_hosts_faults_come_with_a_remedy(tmp_path, monkeypatch):
     (port / "state").write_text("1: DOWN\n")
     monkeypatch.setattr(rdma, "_DEVICES", tmp_path)
     monkeypatch.setattr(resource, "getrlimit", lambda _: (8 << 20, 8 << 20))
-    devices, locked, _ = host.findings()
+    devices, locked, _ = host()
     assert not devices.ok and "mlx5_0:1 is DOWN; check the cable" in devices.detail
     assert not locked.ok and "8 MiB" in locked.detail and "ulimit -l unlimited" in locked.detail
 

@@ -1,10 +1,11 @@
-"""Benchmarks of the embedded engine, each against transformers or a limit in the same run."""
+"""Benchmarks of the embedded engine: its own speed, and its wait for a transfer."""
 
 import json
 import random
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager, nullcontext
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
@@ -14,19 +15,15 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from kvtransfer.client import Sampling, Step
-from kvtransfer.errors import DeadlineExceededError
-from kvtransfer_services.bench.harness import (
-    TIMEOUT,
-    medians,
-    timed,
-)
+from kvtransfer import Handoff, Offer, Pull, Sampling, Step, Ticket, WorkerClient
+from kvtransfer.errors import DeadlineExceededError, TransferError
+from kvtransfer_services.bench.harness import TIMEOUT, ChildObject, Figures, medians, timed
 from kvtransfer_services.engine.attention import Batch, Pattern, attend
 from kvtransfer_services.engine.engine import Engine
 from kvtransfer_services.engine.request import Request, Span
 from kvtransfer_services.engine.settings import EngineSettings
-
-Figures = dict[str, str | float]
+from kvtransfer_services.worker.settings import WorkerSettings
+from kvtransfer_services.worker.worker import Worker
 
 _NEW_TOKENS = 32
 _LAUNCHES = 20
@@ -64,16 +61,14 @@ _V2_LITE = {
 
 
 @contextmanager
-def prepared(settings: EngineSettings, tokens: int) -> Iterator[EngineSettings]:
+def _prepared(settings: EngineSettings, tokens: int) -> Iterator[EngineSettings]:
     """Size the pool for that many tokens. The model `v2-lite` is that shape with random weights."""
     blocks = tokens // settings.block_size + 2 * settings.max_num_seqs
-    settings = settings.replace(num_blocks=blocks)
-    if settings.model != "v2-lite":
-        yield settings
-        return
     with TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(_V2_LITE))
-        yield settings.replace(model=folder, load_format="dummy")
+        if settings.model == "v2-lite":
+            Path(folder, "config.json").write_text(json.dumps(_V2_LITE))
+            settings = settings.replace(model=folder, load_format="dummy")
+        yield settings.replace(num_blocks=blocks)
 
 
 def hardware(device: torch.device) -> str:
@@ -82,12 +77,12 @@ def hardware(device: torch.device) -> str:
     return f"cpu, {torch.get_num_threads()} threads"
 
 
-def new_prompt(engine: Engine, tokens: int) -> list[int]:
+def _new_prompt(engine: Engine, tokens: int) -> list[int]:
     """Return a prompt that no cache holds."""
     return random.choices(range(engine.limits.vocab_size), k=tokens)
 
 
-def generate(engine: Engine, prompts: Sequence[Sequence[int]], count: int) -> float:
+def _generate(engine: Engine, prompts: Sequence[Sequence[int]], count: int) -> float:
     """Return the seconds until every prompt has that many new tokens."""
     began = time.perf_counter()
     jobs = [engine.submit(each, Sampling(max_tokens=count, ignore_eos=True)) for each in prompts]
@@ -161,46 +156,40 @@ def prefill(settings: EngineSettings, tokens: int, repeats: int) -> Figures:
     """Time one prompt's prefill against transformers', in turns."""
 
     def run() -> tuple[float, float, float]:
-        prompt = new_prompt(engine, tokens)
-        ours, theirs = generate(engine, [prompt], 1), timed(peer.prefill, prompt)
+        prompt = _new_prompt(engine, tokens)
+        ours, theirs = _generate(engine, [prompt], 1), timed(peer.prefill, prompt)
         return ours, theirs, theirs / ours
 
-    with prepared(settings, tokens) as settings, closing(Engine(settings)) as engine:
+    with _prepared(settings, tokens) as settings, closing(Engine(settings)) as engine:
         peer = TransformersModel(settings, engine)
         ours, theirs, speedup = medians(run, repeats)
-    return {
-        "hardware": hardware(engine.cache.device),
-        "tokens": tokens,
-        "ms": ours * 1e3,
-        "transformers_ms": theirs * 1e3,
-        # The median is over pairs of runs, since a busy machine slows both of a pair alike.
-        "speedup": speedup,
-    }
+    # The speedup's median is over pairs of runs, since a busy machine slows both of a pair alike.
+    return {"tokens": tokens, "ms": ours * 1e3, "transformers_ms": theirs * 1e3, "speedup": speedup}
 
 
 def decode(
-    settings: EngineSettings, tokens: int, repeats: int, batches: tuple[int, int], compiled: bool
+    settings: EngineSettings, tokens: int, repeats: int, peer_batch: int, compiled: bool
 ) -> Figures:
-    """Time decode against transformers', in turns. `batches` are our batch size and theirs."""
-    ours, theirs, room = [], {}, batches[0] * (tokens + _NEW_TOKENS)
-    with prepared(settings, room) as settings, closing(Engine(settings)) as engine:
+    """Time decode against transformers', in turns. Our batch is `settings.max_num_seqs`."""
+    batch, ours, theirs = settings.max_num_seqs, [], {}
+    room = batch * (tokens + _NEW_TOKENS)
+    with _prepared(settings, room) as settings, closing(Engine(settings)) as engine:
         peer = TransformersModel(settings, engine)
-        prompts = [new_prompt(engine, tokens) for _ in range(max(batches))]
+        prompts = [_new_prompt(engine, tokens) for _ in range(max(batch, peer_batch))]
         # From now on the prefix cache leaves little but decode.
-        generate(engine, prompts[: batches[0]], 1)
+        _generate(engine, prompts[:batch], 1)
         for name, options in peer.variants(compiled):
             times = []
             for _ in range(1 + repeats):
-                ours.append(generate(engine, prompts[: batches[0]], _NEW_TOKENS))
-                times.append(peer.decode(prompts[: batches[1]], _NEW_TOKENS, options))
-            rate = batches[1] * _NEW_TOKENS / median(times[1:])
+                ours.append(_generate(engine, prompts[:batch], _NEW_TOKENS))
+                times.append(peer.decode(prompts[:peer_batch], _NEW_TOKENS, options))
+            rate = peer_batch * _NEW_TOKENS / median(times[1:])
             theirs[f"transformers_{name}_tokens_per_s"] = rate
-    rate = batches[0] * _NEW_TOKENS / median(ours[1:])
+    rate = batch * _NEW_TOKENS / median(ours[1:])
     return {
-        "hardware": hardware(engine.cache.device),
         "tokens": tokens,
-        "batch": batches[0],
-        "transformers_batch": batches[1],
+        "batch": batch,
+        "transformers_batch": peer_batch,
         "tokens_per_s": rate,
         **theirs,
         "speedup": rate / max(theirs.values()),
@@ -221,7 +210,6 @@ def attention(device: torch.device, block_size: int, tokens: int, batch: int) ->
         limit = _bandwidth(device)
     rate = batch * tokens * plane[0].nbytes / ours
     return {
-        "hardware": hardware(device),
         "tokens": tokens,
         "batch": batch,
         "us": ours * 1e6,
@@ -264,13 +252,107 @@ def _seconds(work: Callable[[], object]) -> float:
 
 def memory(settings: EngineSettings, tokens: int) -> Figures:
     """Measure a prompt's peak CUDA memory beyond weights and pool, as its length doubles."""
-    with prepared(settings, tokens) as settings, closing(Engine(settings)) as engine:
+    with _prepared(settings, tokens) as settings, closing(Engine(settings)) as engine:
         device, peaks = engine.cache.device, {}
-        generate(engine, [new_prompt(engine, tokens)], 2)  # Libraries keep their workspaces.
+        _generate(engine, [_new_prompt(engine, tokens)], 2)  # Libraries keep their workspaces.
         for length in (max(tokens >> halvings, 1) for halvings in (2, 1, 0)):
             torch.cuda.reset_peak_memory_stats(device)
             resting = torch.cuda.memory_allocated(device)
-            generate(engine, [new_prompt(engine, length)], 2)
+            _generate(engine, [_new_prompt(engine, length)], 2)
             peaks[f"mib_at_{length}"] = (torch.cuda.max_memory_allocated(device) - resting) / 2**20
-    growth = max(peaks.values()) / min(peaks.values())
-    return {"hardware": hardware(device), **peaks, "growth": growth}
+    return peaks | {"growth": max(peaks.values()) / min(peaks.values())}
+
+
+def _first_token(decode: WorkerClient, prompt: list[int], ticket: Ticket) -> Handoff:
+    [step] = decode.decode(prompt, Sampling(max_tokens=1), ticket)
+    if step.handoff is None or step.handoff.route != "disaggregated":
+        raise TransferError("the pull failed, so there is no transfer to time")
+    return step.handoff
+
+
+class TimedPrefill:
+    """A prefill worker in the child process, which notes when it wrote a prompt's last layer."""
+
+    def __init__(self, settings: dict[str, Any]) -> None:
+        worker = Worker(WorkerSettings(role="prefill", port=0, **settings))
+        advance, device, times = Offer.advance, worker.engine.cache.device, list[float]()
+
+        def noted(offer: Offer, tokens: int, *, layers: int | None = None) -> None:
+            # The watermark can be published only after this, so the hand-off is never understated.
+            if layers == worker.engine.layers and tokens == offer.ticket.tokens:
+                if device.type == "cuda":
+                    torch.cuda.current_stream(device).synchronize()
+                times.append(time.monotonic())
+            advance(offer, tokens, layers=layers)
+
+        Offer.advance = noted  # type: ignore[method-assign, assignment]
+        self.address, self.last_write = lambda: worker.address, times.pop
+
+
+def handoff(settings: EngineSettings, tokens: int, repeats: int) -> Figures:
+    """Time the hand-off, from prefill's last KV write to decode's receipt.
+
+    The two events happen in different processes, which share the host's monotonic clock.
+    """
+
+    def noted_pull(*arguments: Any, **options: Any) -> Pull:
+        pull = start_pull(*arguments, **options)
+        pull.add_done_callback(lambda _: confirmed.append(time.monotonic()))
+        return pull
+
+    def serve() -> tuple[float, float, int]:
+        prompt, began = _new_prompt(worker.engine, tokens), time.monotonic()
+        with prefill.prefill(prompt) as offered:
+            moved = _first_token(decode, prompt, offered.ticket)
+            first_token = time.monotonic() - began
+        return confirmed[-1] - child.call("last_write"), first_token, moved.bytes
+
+    with _prepared(settings, tokens) as settings, ExitStack() as stack:
+        fields, confirmed = settings.model_dump(), list[float]()
+        child = ChildObject(stack, TimedPrefill, fields)
+        worker = stack.enter_context(Worker(WorkerSettings(role="decode", port=0, **fields)))
+        start_pull, vars(worker.connector)["pull"] = worker.connector.pull, noted_pull
+        prefill = stack.enter_context(WorkerClient(child.call("address")))
+        decode = stack.enter_context(WorkerClient(worker.address))
+        exposed, first_token, size = medians(serve, repeats, warm_ups=2)
+    return {
+        "tokens": tokens,
+        "bytes": int(size),
+        "handoff_ms": exposed * 1e3,
+        "first_token_ms": first_token * 1e3,
+        "share": exposed / first_token,
+    }
+
+
+def overlap(prefill: WorkerClient, decode: WorkerClient, tokens: int, repeats: int) -> Figures:
+    """Compare giving decode the ticket once prefill is done with giving it at once.
+
+    A wait runs from prefill's end to the first token.
+    """
+
+    def serve(overlapped: bool) -> tuple[Handoff, float, float]:
+        prompt, began = random.choices(range(100), k=tokens), time.monotonic()
+        with prefill.prefill(prompt) as offered, ThreadPoolExecutor(1) as thread:
+            computed = thread.submit(lambda: (offered.wait(), time.monotonic())[1])
+            if not overlapped:
+                computed.result()
+            moved = _first_token(decode, prompt, offered.ticket)
+            answered = time.monotonic()
+        return moved, answered - computed.result(), answered - began
+
+    def both_ways() -> list[float]:
+        alone, *serial = serve(overlapped=False)
+        return [1e3 * each for each in (alone.seconds, *serial, *serve(overlapped=True)[1:])]
+
+    moved = serve(overlapped=True)[0]
+    transfer, wait, first, hidden_wait, hidden_first = medians(both_ways, repeats, warm_ups=0)
+    return {
+        "tokens": tokens,
+        "bytes": moved.bytes,
+        "transfer_ms": transfer,  # When nothing overlaps it.
+        "serial_wait_ms": wait,
+        "overlapped_wait_ms": hidden_wait,
+        "serial_first_token_ms": first,
+        "overlapped_first_token_ms": hidden_first,
+        "hidden": (wait - hidden_wait) / transfer,
+    }

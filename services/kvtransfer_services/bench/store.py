@@ -3,55 +3,60 @@
 import os
 import random
 import subprocess
+import time
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from importlib import import_module
 from pathlib import Path
 from statistics import median
+from tempfile import TemporaryDirectory
 
 import numpy as np
 
-from kvtransfer import Connector, KVLayout, PagedCache, Part, Prompt, StoreClient, Ticket
+from kvtransfer import Connector, KVLayout, PagedCache, Part, Prompt, StoreClient
 from kvtransfer.errors import CorruptDataError, TransferError
 from kvtransfer.layout.canonical import ENTRY_TOKENS
-from kvtransfer_services.bench.harness import (
-    ChildObject,
-    medians,
-    memory_bytes,
-    running,
-    timed,
-)
-from kvtransfer_services.bench.transfer.pools import PoolPair, TransferCase
+from kvtransfer_services.bench.harness import ChildObject, medians, memory_bytes, start, timed
+from kvtransfer_services.bench.transfer.baselines import load_peers
+from kvtransfer_services.bench.transfer.pools import PoolPair
 from kvtransfer_services.bench.transfer.shapes import SHAPES
+from kvtransfer_services.cli.local import child, cluster
+from kvtransfer_services.router.settings import RouterSettings
 from kvtransfer_services.store.daemon import StoreDaemon
 from kvtransfer_services.store.settings import StoreSettings
+from kvtransfer_services.worker.settings import WorkerSettings
 
 SHAPE = SHAPES["mla64"]
-"""The prompt of a get. The store's memory must hold just one, so that two take turns on disk."""
-PREFIX, QUESTION = 2000, 16
-"""The tokens of `first_token`. A worker's pool must hold just one prompt, so the next evicts it."""
+"""The prompt of a get. The store's memory holds just one, so that two take turns on disk."""
+_PREFIX, _QUESTION = 2000, 16
+"""The tokens of `first_token`. A worker's pool holds just one prompt, so the next evicts it."""
 _MOONCAKE_PORT = 50051  # It is free, since the benchmark has a network of its own.
 
 
 class _Gets:
-    """Times pulls of one prompt from a store in another process, or straight from its source."""
+    """Starts a store, and times pulls of one prompt from it, or straight from its source."""
 
-    def __init__(self, stack: ExitStack, address: str) -> None:
-        self._pools = PoolPair(stack, TransferCase("mla64", "local", "cpu", threads=2, repeats=1))
+    def __init__(self, stack: ExitStack, *options: str) -> None:
+        command, lines = ["store", "--port=0", f"--memory={SHAPE.nbytes}", *options], list[str]()
+        self.store = child.Child("store", command, os.environ, lambda _, line: lines.append(line))
+        stack.callback(child.stop, [self.store])
+        while not (ready := [line for line in lines if "store ready on " in line]):
+            if failure := self.store.failure():
+                raise failure
+            time.sleep(0.1)
+        self._pools = PoolPair(stack, "mla64", None, "cpu", {"transport": "local", "threads": 2})
         self._tables, self._tokens = SHAPE.draw(np.random.default_rng(0)), list(range(SHAPE.tokens))
-        self.client = stack.enter_context(StoreClient(address, SHAPE.source))
+        self.client = stack.enter_context(StoreClient(ready[0].split()[-1], SHAPE.source))
 
     def put(self, salt: str = "") -> None:
         self.client.put(Prompt(self._tokens, salt=salt), self._pools.offer(self._tables, salt))
 
-    def direct(self) -> float:
-        return self.get(offered=self._pools.offer(self._tables))
-
-    def get(self, salt: str = "", offered: Ticket | None = None) -> float:
+    def get(self, salt: str = "", direct: bool = False) -> float:
         def pull(prompt: Prompt, blocks: list[int]) -> None:
             if ticket := offered or self.client.get(prompt):
                 self._pools.connector.pull(ticket, prompt, blocks).result()
 
+        offered = self._pools.offer(self._tables) if direct else None
         seconds = timed(pull, Prompt(self._tokens, salt=salt), self._tables.ours.tolist())
         if not self._pools.check_and_clear(self._tables):
             raise CorruptDataError("the destination does not hold exactly the source's bytes")
@@ -66,48 +71,50 @@ def _speeds(contenders: dict[str, Callable[[], float]], repeats: int) -> dict[st
     return speeds | {"of_limit": times[1] / times[0]}
 
 
-def from_memory(address: str, repeats: int, peers: bool) -> dict[str, float]:
+def from_memory(repeats: int, peers: bool) -> dict[str, float]:
     """Time a get from memory against a direct pull, and with `peers` against Mooncake Store."""
+    if peers:
+        load_peers(["Mooncake"], tcp=True)
     with ExitStack() as stack:
-        gets = _Gets(stack, address)
+        gets = _Gets(stack)
         gets.put()
-        contenders: dict[str, Callable[[], float]] = {"get": gets.get, "direct_pull": gets.direct}
+        contenders = {"get": lambda: gets.get(), "direct_pull": lambda: gets.get(direct=True)}
         if peers:
             entries = gets.client.stats().tiers["memory"].entries
             contenders["mooncake"] = _mooncake_get(stack, entries)
         return _speeds(contenders, repeats)
 
 
-def from_disk(address: str, pid: int, folder: Path, repeats: int) -> dict[str, float]:
-    """Time a get from the store in `folder`/store against a plain read, with no page cache."""
-    plain, buffer, salts = folder / "plain", bytearray(16 << 20), ["a", "b"]
-    with plain.open("wb") as file:
-        file.writelines([random.randbytes(SHAPE.nbytes // 16)] * 16)
-        os.fsync(file.fileno())
+def from_disk(parent: Path | None, repeats: int) -> dict[str, float]:
+    """Time a get from a store's disk against a plain read, with no page cache."""
 
     def get() -> float:
         _drop_from_page_cache(folder.glob("store/entries/*"))
         salts.reverse()
         return gets.get(salts[0])
 
-    def read() -> None:
+    def read() -> float:
+        _drop_from_page_cache([plain])
+        began = time.perf_counter()
         with plain.open("rb", buffering=0) as file:
             while file.readinto(buffer):
                 pass
-
-    def timed_read() -> float:
-        _drop_from_page_cache([plain])
-        return timed(read)
+        return time.perf_counter() - began
 
     with ExitStack() as stack:
-        gets = _Gets(stack, address)
+        folder = Path(stack.enter_context(TemporaryDirectory(dir=parent)))
+        plain, buffer, salts = folder / "plain", bytearray(16 << 20), ["a", "b"]
+        with plain.open("wb") as file:
+            file.writelines([random.randbytes(SHAPE.nbytes // 16)] * 16)
+            os.fsync(file.fileno())
+        gets = _Gets(stack, f"--disk={folder}/store")
         for salt in reversed(salts):
             gets.put(salt)
-        figures = _speeds({"get": get, "read": timed_read}, repeats)
+        figures = _speeds({"get": get, "read": read}, repeats)
         if gets.client.stats().tiers["memory"].hits:
             raise CorruptDataError("some entries came from memory, so the disk was not timed")
         # The store's shared memory is its memory tier and, while the source lives, that pool too.
-        memory = memory_bytes(pid)
+        memory = memory_bytes(gets.store.process.pid)
     return figures | {"peak_mib_beyond_memory": (memory["VmHWM"] - memory["RssShmem"]) / 2**20}
 
 
@@ -137,7 +144,7 @@ def _mooncake_get(stack: ExitStack, count: int) -> Callable[[], float]:
     It is one batch over TCP into a contiguous registered buffer, so unlike ours it fills no pages.
     """
     program = f"{import_module('mooncake').__path__[0]}/mooncake_master"
-    stack.enter_context(running(program, f"--rpc_port={_MOONCAKE_PORT}", stderr=subprocess.DEVNULL))
+    start(stack, program, f"--rpc_port={_MOONCAKE_PORT}", stderr=subprocess.DEVNULL)
     client = MooncakeClient(0, count)
     stack.callback(client.store.close)
     if not ChildObject(stack, MooncakeClient, 2 * SHAPE.nbytes, count).call("put"):
@@ -162,13 +169,12 @@ def lookups(repeats: int) -> dict[str, float]:
     per_prompt, clients = 250, dict[int, StoreClient]()
     tokens = range(256 * per_prompt)
 
-    def look_up(size: int, prompt: Prompt) -> None:
+    def seconds(size: int) -> float:
+        prompt = Prompt(tokens[:4096], salt=str(random.randrange(size // per_prompt)))
+        began = time.perf_counter()
         if clients[size].lookup(prompt) != len(prompt):
             raise CorruptDataError("the store lacks a prompt that was put")
-
-    def seconds(size: int) -> float:
-        salt = str(random.randrange(size // per_prompt))
-        return timed(look_up, size, Prompt(tokens[:4096], salt=salt))
+        return time.perf_counter() - began
 
     with ExitStack() as stack:
         cache = PagedCache.allocate(layout, per_prompt)
@@ -183,24 +189,27 @@ def lookups(repeats: int) -> dict[str, float]:
     return {f"ms_at_{n}_entries": each * 1e3 for n, each in zip(clients, times, strict=True)}
 
 
-def first_token(
-    complete: Callable[[list[int]], int], settle: Callable[[], None], repeats: int
-) -> dict[str, float]:
-    """Time the first token of a prompt that is computed, and then of one loaded from the store.
-
-    `complete` returns the number of cached tokens, and `settle` waits for background writes.
-    """
-
-    def ask(prefix: list[int], expected: int) -> None:
-        if (cached := complete([*prefix, *random.choices(range(100), k=QUESTION)])) != expected:
-            raise TransferError(f"{cached} tokens were cached, and not the store's {expected}")
+def first_token(model: str, repeats: int) -> dict[str, float]:
+    """Time the first token of a prompt that is computed, and then of one loaded from the store."""
 
     def seconds(prefix: list[int], expected: int) -> float:
-        took = timed(ask, prefix, expected)
-        settle()
+        body = {"prompt": [*prefix, *random.choices(range(100), k=_QUESTION)], "max_tokens": 1}
+        began = time.perf_counter()
+        *_, last = started.client.complete("/v1/completions", body)
+        took = time.perf_counter() - began
+        if (cached := last["usage"]["prompt_tokens_details"]["cached_tokens"]) != expected:
+            raise TransferError(f"{cached} tokens were cached, and not the store's {expected}")
+        time.sleep(0.5)  # The workers write to the store in the background.
+        while any(worker["blocks_in_use"] for worker in started.client.workers()):
+            time.sleep(0.1)
         return took
 
-    prefixes = [random.choices(range(100), k=PREFIX) for _ in range(max(repeats, 2))]
-    cold = median(seconds(prefix, 0) for prefix in prefixes)
-    warm = median(seconds(prefix, PREFIX // ENTRY_TOKENS * ENTRY_TOKENS) for prefix in prefixes)
+    prefixes = [random.choices(range(100), k=_PREFIX) for _ in range(max(repeats, 2))]
+    worker = WorkerSettings(role="decode", model=model, port=0)
+    worker = worker.replace(num_blocks=(_PREFIX + _QUESTION) // worker.block_size + 1)
+    store = StoreSettings(port=0, memory=len(prefixes) * 96 << 20)
+    spec = cluster.ClusterSpec(RouterSettings(model=model, port=0), worker, store=store)
+    with cluster.running(spec) as started:
+        cold = median(seconds(each, 0) for each in prefixes)
+        warm = median(seconds(each, _PREFIX // ENTRY_TOKENS * ENTRY_TOKENS) for each in prefixes)
     return {"computed_ms": cold * 1e3, "stored_ms": warm * 1e3, "speedup": cold / warm}

@@ -6,15 +6,13 @@ by the rules in `Scenario.cost_model`.
 
 import gzip
 import hashlib
-import heapq
-import itertools
 import json
 import re
+import sched
 import zlib
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import Annotated, Any
@@ -83,18 +81,7 @@ def read_trace(path: Path, block_size: int) -> list[Arrival]:
 
 
 def _objects(path: Path) -> Iterator[tuple[int, Any]]:
-    """Yield each JSON value, with the line on which it starts."""
-    text, decoder, line, start, end = _text(path), json.JSONDecoder(), 1, 0, 0
-    while (between := _BETWEEN.match(text, end)) and between.end() < len(text):
-        line, start = line + text.count("\n", start, between.end()), between.end()
-        try:
-            value, end = decoder.raw_decode(text, start)
-        except (ValueError, RecursionError) as error:
-            raise ConfigError(f"{path}, line {line}: not valid JSON: {error}") from None
-        yield line, value
-
-
-def _text(path: Path) -> str:
+    """Yield each JSON value in the file, with the line on which it starts."""
     try:
         data = path.read_bytes()
         data = gzip.decompress(data) if data.startswith(_GZIP) else data
@@ -102,7 +89,15 @@ def _text(path: Path) -> str:
         cause = getattr(error, "strerror", None) or error
         raise ConfigError(f"cannot read {path}: {cause}") from error
     # The fields that we read are ASCII, so the encoding of any other does not matter.
-    return data.decode(json.detect_encoding(data), errors="replace")
+    text = data.decode(json.detect_encoding(data), errors="replace")
+    decoder, line, start, end = json.JSONDecoder(), 1, 0, 0
+    while (between := _BETWEEN.match(text, end)) and between.end() < len(text):
+        line, start = line + text.count("\n", start, between.end()), between.end()
+        try:
+            value, end = decoder.raw_decode(text, start)
+        except (ValueError, RecursionError) as error:
+            raise ConfigError(f"{path}, line {line}: not valid JSON: {error}") from None
+        yield line, value
 
 
 @dataclass(frozen=True)
@@ -125,23 +120,6 @@ class Scenario:
             "the load. Transfers and cache events take no time. Every request goes to a prefill "
             "worker, which fetches nothing from decode."
         )
-
-
-@dataclass(frozen=True)
-class ReplayResult:
-    """The figures of one replay."""
-
-    requests: int
-    hit_rate: float
-    """The share of the prompts' tokens that prefill did not compute."""
-    load_skew: float
-    """The busiest prefill worker's computed tokens over the mean."""
-    ttft_mean_s: float
-    ttft_p99_s: float
-    decode_hit_rate: float
-    """The share of the prompts' tokens that decode did not have to pull."""
-    decode_load_skew: float
-    """The busiest decode worker's generated tokens over the mean."""
 
 
 class _SimulatedWorker(WorkerState):
@@ -181,26 +159,14 @@ class _Simulation:
         self.prefills = [_SimulatedWorker(scenario, self._space) for _ in range(scenario.prefill)]
         self.decodes = [_SimulatedWorker(scenario, self._space) for _ in range(scenario.decode)]
         self._to_prefill, self._to_decode = Balancer(policy), Balancer(policy)
-        self._events: list[tuple[float, int, Callable[[], None]]] = []
-        self._order, self._now = itertools.count(), 0.0
-        self.waits: list[float] = []
+        self._now, self.waits = 0.0, list[float]()
+        self.events = sched.scheduler(lambda: self._now, self._sleep)
 
-    def run(self, trace: Sequence[Arrival]) -> None:
-        for request in trace:
-            self._advance(arrived := (request.timestamp - trace[0].timestamp) / 1000)
-            self._now = arrived
-            self._arrive(_keys(request.hash_ids), request.input_length, request.output_length)
-        self._advance(float("inf"))
+    def _sleep(self, seconds: float) -> None:
+        self._now += seconds
 
-    def _advance(self, until: float) -> None:
-        while self._events and self._events[0][0] <= until:
-            self._now, _, happen = heapq.heappop(self._events)
-            happen()
-
-    def _after(self, seconds: float, happen: Callable[[], None]) -> None:
-        heapq.heappush(self._events, (self._now + seconds, next(self._order), happen))
-
-    def _arrive(self, keys: list[bytes], tokens: int, output: int) -> None:
+    def arrive(self, request: Arrival) -> None:
+        keys, tokens, output = _keys(request.hash_ids), request.input_length, request.output_length
         arrived, chain = self._now, Chain(list(map(short_key, keys)), self._space.block_size)
         for worker in self.prefills:
             if worker.queue:  # As a router hears of progress from watermarks.
@@ -220,7 +186,7 @@ class _Simulation:
             prefill.work += work
             prefill.backlog += work - guess
             prefill.busy_since, prefill.credited = self._now, 0
-            self._after(work / self._rate, partial(finish, work))
+            self.events.enter(work / self._rate, 0, finish, (work,))
 
         def finish(work: int) -> None:
             forget()
@@ -231,26 +197,30 @@ class _Simulation:
             self.waits.append(self._now - arrived)
             decode.cache(keys, tokens)
             decode.work += output
-            self._after(output / DECODE_RATE, partial(decode.add_load, -1, -tokens))
+            self.events.enter(output / DECODE_RATE, 0, decode.add_load, (-1, -tokens))
 
         prefill.queue.append(start)
         if len(prefill.queue) == 1:
             start()
 
 
-def simulate(trace: Sequence[Arrival], scenario: Scenario, policy: Policy) -> ReplayResult:
+def simulate(trace: Sequence[Arrival], scenario: Scenario, policy: Policy) -> dict[str, float]:
+    """A hit rate is the share of the prompts' tokens that were not computed, or not pulled."""
     simulation = _Simulation(scenario, policy)
-    simulation.run(trace)
+    for request in trace:
+        seconds = (request.timestamp - trace[0].timestamp) / 1000
+        simulation.events.enterabs(seconds, 1, simulation.arrive, (request,))
+    simulation.events.run()
     tokens, waits = sum(request.input_length for request in trace), sorted(simulation.waits)
-    return ReplayResult(
-        requests=len(waits),
-        hit_rate=sum(worker.hits for worker in simulation.prefills) / tokens,
-        load_skew=_skew(simulation.prefills),
-        ttft_mean_s=fmean(waits),
-        ttft_p99_s=waits[len(waits) * 99 // 100],
-        decode_hit_rate=sum(worker.hits for worker in simulation.decodes) / tokens,
-        decode_load_skew=_skew(simulation.decodes),
-    )
+    return {
+        "requests": len(waits),
+        "hit_rate": sum(worker.hits for worker in simulation.prefills) / tokens,
+        "load_skew": _skew(simulation.prefills),
+        "ttft_mean_s": fmean(waits),
+        "ttft_p99_s": waits[len(waits) * 99 // 100],
+        "decode_hit_rate": sum(worker.hits for worker in simulation.decodes) / tokens,
+        "decode_load_skew": _skew(simulation.decodes),
+    }
 
 
 def _keys(hash_ids: Sequence[int]) -> list[bytes]:
@@ -262,5 +232,6 @@ def _keys(hash_ids: Sequence[int]) -> list[bytes]:
 
 
 def _skew(workers: Sequence[_SimulatedWorker]) -> float:
+    """Return the tokens that the busiest worker computed or generated, over the mean."""
     work = [worker.work for worker in workers]
     return max(work) / fmean(work) if any(work) else 1.0

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from kvtransfer.errors import ConfigError
-from kvtransfer_services.cli import bench, doctor, plan, serving, status
+from kvtransfer_services.cli import bench, checks, serving, status
 from kvtransfer_services.cli.local.child import die_with_parent
 from kvtransfer_services.cli.options import add_commands
 from kvtransfer_services.daemon.logs import TextFormatter
@@ -24,7 +24,7 @@ app = typer.Typer(
     context_settings={"max_content_width": 100},
 )
 add_commands(app, serving.demo, serving.up, serving.prefill, serving.decode, serving.router)
-add_commands(app, serving.store, status.status, plan.plan, doctor.doctor)
+add_commands(app, serving.store, status.status, checks.plan, checks.doctor)
 app.add_typer(bench.app, name="bench")
 
 

@@ -1,31 +1,22 @@
 """`kvtransfer bench`: its options and its output. The measuring is in `bench/`."""
 
 import json
-import os
 import sys
-import tempfile
 import textwrap
-import time
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
-from dataclasses import asdict
 from importlib.util import find_spec
 from pathlib import Path
-from queue import Empty, SimpleQueue
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import typer
 from pydantic import DirectoryPath, Field
 
-from kvtransfer.errors import ConfigError, CorruptDataError, TransportUnavailableError
+from kvtransfer.errors import ConfigError, CorruptDataError
 from kvtransfer.settings import Count, Integer, Names, Rate, Text, Threads, Word
-from kvtransfer_services.bench import network
-from kvtransfer_services.cli.local.child import Child, stop
+from kvtransfer_services.bench.harness import Figures, iperf3_gb_per_s, isolate
 from kvtransfer_services.cli.options import DEMO_MODEL, Device, Json, Model, Revision, add_commands
 from kvtransfer_services.engine.settings import EngineSettings
 from kvtransfer_services.router.scheduling.policy import POLICIES, policy_named
 from kvtransfer_services.router.settings import RouterSettings
-from kvtransfer_services.store.settings import StoreSettings
 from kvtransfer_services.worker.settings import WorkerSettings
 
 _SHAPES = "mla64, mla16, gqa, vllm-gqa, reshard, short or dcp."
@@ -34,6 +25,13 @@ _LINK = "Gbit/s to which a network of the benchmark's own is shaped."
 _Work = Literal["prefill", "decode", "attention", "handoff", "memory"]
 _TOKENS = {"prefill": 1000, "decode": 129, "attention": 4096, "handoff": 8192, "memory": 32_768}
 _COUNTS = {"latency": 1000, "streams": 1000, "decision": 256, "memory": 100_000}
+_OVERLAP = """\
+{bytes:,} bytes take {transfer_ms:,.0f} ms at {link_speed:g} Gbit/s.
+Pulled after prefill: first token in {serial_first_token_ms:,.0f} ms, \
+{serial_wait_ms:,.0f} ms after prefill's end.
+Pulled during prefill: first token in {overlapped_first_token_ms:,.0f} ms, \
+{overlapped_wait_ms:,.0f} ms after prefill's end.
+{hidden:.0%} of the transfer is hidden."""
 _Repeats = Annotated[Count, Field(le=1 << 20), "Timed runs."]
 
 
@@ -52,7 +50,6 @@ def transfer(
     as_json: Json = False,
 ) -> None:
     """Move one request's KV between two processes, and verify every byte."""
-
     names = [_shape(name) for name in shape]
     rivals = ["NIXL"] * peers
     if peers and (transport, device) == ("zmq", "cpu"):
@@ -69,32 +66,27 @@ def transfer(
     if link_speed and transport != "zmq":
         raise ConfigError("--link-speed shapes a TCP link, so it needs --transport zmq")
     if link_speed or "Mooncake" in rivals:  # Mooncake listens on every address that it finds.
-        network.isolate(link_speed)
+        isolate(link_speed)
 
     from kvtransfer_services.bench.transfer import chart as charts
+    from kvtransfer_services.bench.transfer.baselines import load_peers
     from kvtransfer_services.bench.transfer.measure import measure
-    from kvtransfer_services.bench.transfer.pools import TransferCase
 
     if peers:
-        _load_peers(rivals, tcp=transport == "zmq")
-    results, reports = [], list[dict[str, Any]]()
+        load_peers(rivals, tcp=transport == "zmq")
+    options = {"transport": transport, "threads": threads, "verify_checksums": verify_checksums}
+    results = []
     for name in names:
-        setting = TransferCase(
-            name, transport, device, threads, repeats, tokens, rivals, verify_checksums, run
-        )
-        results.append(measure(setting))
-        reports.append(asdict(results[-1]))
+        results.append(result := measure(name, tokens, device, rivals, run, repeats, **options))
+        if link_speed and (best := iperf3_gb_per_s()):
+            result["iperf3_gb_per_s"] = best
         if not as_json:
-            charts.show(results[-1])
-        if link_speed and (best := network.iperf3_gb_per_s()):
-            reports[-1]["iperf3_gb_per_s"] = best
-            if not as_json:
-                print(f" {results[-1].gb_per_s / best:.2f} of iperf3's {best:.2f} GB/s.")
+            charts.show(result)
     if as_json:
-        print(json.dumps(reports[0] if len(reports) == 1 else {"results": reports}))
+        print(json.dumps(results[0] if len(results) == 1 else {"results": results}))
     if chart:
         charts.save(results, chart)
-    if not all(result.verified for result in results):
+    if not all(result["verified"] for result in results):
         raise CorruptDataError("the destination does not hold exactly the source's bytes")
 
 
@@ -104,15 +96,13 @@ def plan(
     as_json: Json = False,
 ) -> None:
     """Time the planning of requests from 4,096 to a million tokens."""
-    from kvtransfer_services.bench.transfer.planning import LENGTHS, cost
+    from kvtransfer_services.bench.transfer.measure import planning
     from kvtransfer_services.bench.transfer.shapes import SHAPES
 
-    costs = [cost(SHAPES[_shape(shape)], tokens, repeats) for tokens in LENGTHS]
-    if as_json:
-        print(json.dumps({"shape": shape.lower(), "plans": [asdict(each) for each in costs]}))
-        return
-    for each in costs:
-        print(f"{each.tokens:>9,} tokens {each.median_ms:8.3f} ms {each.peak_bytes:>11,} bytes")
+    plans = [planning(SHAPES[_shape(shape)], 4096 * 4**power, repeats) for power in range(5)]
+    row = "{tokens:>9,} tokens {median_ms:8.3f} ms {peak_bytes:>11,} bytes"
+    lines = [row.format_map(each) for each in plans]
+    print(json.dumps({"shape": shape.lower(), "plans": plans}) if as_json else "\n".join(lines))
 
 
 def overlap(
@@ -125,27 +115,18 @@ def overlap(
 ) -> None:
     """Measure how much of a transfer over a slow link hides behind prefill."""
     from kvtransfer import WorkerClient
-    from kvtransfer_services.bench.handoff import overlap as measure
+    from kvtransfer_services.bench.engine import overlap as measure
     from kvtransfer_services.cli.local.cluster import ClusterSpec, download, running
 
     commit = download(model, True, revision)  # The namespace reaches no hub.
-    network.isolate(link_speed)
+    isolate(link_speed)
     worker = WorkerSettings(role="decode", model=model, revision=commit, port=0, transport="zmq")
     spec = ClusterSpec(RouterSettings(model=model, revision=commit, port=0), worker)
     with running(spec) as cluster:
         at = {member.role: str(member.address) for member in cluster.members}
         with WorkerClient(at["prefill"]) as prefill, WorkerClient(at["decode"]) as decode:
             result = measure(prefill, decode, tokens, repeats)
-    if as_json:
-        print(json.dumps(asdict(result)))
-        return
-    print(f"{result.bytes:,} bytes take {result.transfer_ms:,.0f} ms at {link_speed:g} Gbit/s.")
-    for way, wait, first in (
-        ("Pulled after prefill", result.serial_wait_ms, result.serial_first_token_ms),
-        ("Pulled during prefill", result.overlapped_wait_ms, result.overlapped_first_token_ms),
-    ):
-        print(f"{way}: first token in {first:,.0f} ms, {wait:,.0f} ms after prefill's end.")
-    print(f"{result.hidden:.0%} of the transfer is hidden.")
+    print(json.dumps(result) if as_json else _OVERLAP.format(**result, link_speed=link_speed))
 
 
 def _shape(name: str) -> str:
@@ -173,24 +154,23 @@ def engine(
 ) -> None:
     """Time the embedded engine against transformers, or against a limit."""
     from kvtransfer_services.bench import engine as bench
-    from kvtransfer_services.bench import handoff
     from kvtransfer_services.engine.startup import resolve_device
 
     settings = EngineSettings(
         model=model, revision=revision, device=device, threads=threads, max_num_seqs=batch
     )
-    tokens, where = tokens or _TOKENS[work], resolve_device(device)
+    tokens, peer_batch = tokens or _TOKENS[work], peer_batch or batch
+    where = resolve_device(device)
     if work in ("attention", "memory") and where.type != "cuda":
         raise ConfigError(f"--device is {where}, but the {work} benchmark needs a CUDA device")
-    batches = (batch, peer_batch or batch)
     figures = {
         "prefill": lambda: bench.prefill(settings, tokens, repeats),
-        "decode": lambda: bench.decode(settings, tokens, repeats, batches, compile_peer),
+        "decode": lambda: bench.decode(settings, tokens, repeats, peer_batch, compile_peer),
         "attention": lambda: bench.attention(where, settings.block_size, tokens, batch),
-        "handoff": lambda: handoff.handoff(settings, tokens, repeats),
+        "handoff": lambda: bench.handoff(settings, tokens, repeats),
         "memory": lambda: bench.memory(settings, tokens),
     }[work]()
-    _print_figures(figures, as_json)
+    _print_figures({"hardware": bench.hardware(where)} | figures, as_json)
 
 
 def router(
@@ -208,17 +188,17 @@ def router(
     import uvloop
 
     from kvtransfer.model.checkpoint import Checkpoint
-    from kvtransfer_services.bench.router import load, rig
+    from kvtransfer_services.bench import router as bench
     from kvtransfer_services.router.openai.tokenizer import Tokenizer
 
     count = count or _COUNTS[work]
     if work == "decision":
-        figures = {"kvtransfer": load.decision(tokens, count)}
+        figures = {"kvtransfer": bench.decision(tokens, count)}
     else:
         tokenizer = Tokenizer(Checkpoint.open(model))
-        measure = {"latency": load.latency, "streams": load.streams, "memory": load.memory}[work]
+        measure = {"latency": bench.latency, "streams": bench.streams, "memory": bench.memory}[work]
         certificate = (ssl_certfile, ssl_keyfile or ssl_certfile) if ssl_certfile else None
-        with rig.subjects(model, peer_program, certificate) as subjects:
+        with bench.subjects(model, peer_program, certificate) as subjects:
             figures = {
                 name: uvloop.run(measure(subject, tokenizer, tokens, count))
                 for name, subject in subjects.items()
@@ -241,61 +221,16 @@ def store(
 ) -> None:
     """Time a get from the store's memory or disk, a lookup, or a stored prefix's first token."""
     if peers:
-        network.isolate(None)  # Mooncake listens on every address that it finds.
-        _load_peers(["Mooncake"], tcp=True)
+        isolate(None)  # Mooncake listens on every address that it finds.
     from kvtransfer_services.bench import store as bench
 
-    memory = f"--memory={bench.SHAPE.nbytes}"
-    if work == "memory":
-        with _daemon(memory) as (address, _):
-            figures = bench.from_memory(address, repeats, peers)
-    elif work == "disk":
-        with (
-            tempfile.TemporaryDirectory(dir=folder) as scratch,
-            _daemon(memory, f"--disk={scratch}/store") as (address, pid),
-        ):
-            figures = bench.from_disk(address, pid, Path(scratch), repeats)
-    else:
-        figures = bench.lookups(repeats) if work == "lookup" else _first_token(repeats)
+    figures = {
+        "memory": lambda: bench.from_memory(repeats, peers),
+        "disk": lambda: bench.from_disk(folder, repeats),
+        "lookup": lambda: bench.lookups(repeats),
+        "ttft": lambda: bench.first_token(DEMO_MODEL, repeats),
+    }[work]()
     _print_figures(figures, as_json)
-
-
-@contextmanager
-def _daemon(*options: str) -> Iterator[tuple[str, int]]:
-    """Run a store, and give its address and its process id."""
-    lines, line = SimpleQueue[str](), ""
-    child = Child("store", ["store", "--port=0", *options], os.environ, lambda _, at: lines.put(at))
-    try:
-        while "store ready on " not in line:
-            if failure := child.failure():
-                raise failure
-            with suppress(Empty):
-                line = lines.get(timeout=0.1)
-        yield line.split()[-1], child.process.pid
-    finally:
-        stop([child])
-
-
-def _first_token(repeats: int) -> dict[str, float]:
-    """Time a stored prefix's first token, in a local cluster whose pools hold one prompt."""
-    from kvtransfer_services.bench.store import PREFIX, QUESTION, first_token
-    from kvtransfer_services.cli.local.cluster import ClusterSpec, running
-
-    def complete(prompt: list[int]) -> int:
-        *_, last = cluster.client.complete("/v1/completions", {"prompt": prompt, "max_tokens": 1})
-        return int(last["usage"]["prompt_tokens_details"]["cached_tokens"])
-
-    def settle() -> None:
-        time.sleep(0.5)
-        while any(worker["blocks_in_use"] for worker in cluster.client.workers()):
-            time.sleep(0.1)
-
-    worker = WorkerSettings(role="decode", model=DEMO_MODEL, port=0)
-    worker = worker.replace(num_blocks=(PREFIX + QUESTION) // worker.block_size + 1)
-    router, memory = RouterSettings(model=DEMO_MODEL, port=0), max(repeats, 2) * 96 << 20
-    spec = ClusterSpec(router, worker, store=StoreSettings(port=0, memory=memory))
-    with running(spec) as cluster:
-        return first_token(complete, settle, repeats)
 
 
 def trace(
@@ -317,41 +252,26 @@ def trace(
     scenario = Scenario(prefill, decode, cache_tokens, prefill_rate, hash_tokens)
     outcomes = {name: simulate(arrivals, scenario, each) for name, each in policies.items()}
     if as_json:
-        figures = {name: asdict(outcome) for name, outcome in outcomes.items()}
-        first = next(iter(figures))
+        first = next(iter(outcomes))
         about = {"simulated": True, "cost_model": scenario.cost_model, "policy": first}
-        print(json.dumps(about | figures[first] | {"policies": figures}))
+        print(json.dumps(about | outcomes[first] | {"policies": outcomes}))
         return
     print(f"A simulation of {len(arrivals):,} requests on {prefill}P{decode}D. No model ran.\n")
     print("policy       hit rate   skew  TTFT mean   TTFT p99  decode hit rate   skew")
+    row = "{:12} {hit_rate:8.1%} {load_skew:6.2f} {ttft_mean_s:8.2f} s {ttft_p99_s:8.2f} s "
+    row += "{decode_hit_rate:16.1%} {decode_load_skew:6.2f}"
     for name, outcome in outcomes.items():
-        print(
-            f"{name:12} {outcome.hit_rate:8.1%} {outcome.load_skew:6.2f} "
-            f"{outcome.ttft_mean_s:8.2f} s {outcome.ttft_p99_s:8.2f} s "
-            f"{outcome.decode_hit_rate:16.1%} {outcome.decode_load_skew:6.2f}"
-        )
+        print(row.format(name, **outcome))
     print("", textwrap.fill(f"Cost model: {scenario.cost_model}", 80), sep="\n")
 
 
-def _print_figures(figures: Mapping[str, str | float], as_json: bool) -> None:
+def _print_figures(figures: Figures, as_json: bool) -> None:
     if as_json:
         print(json.dumps(figures))
         return
     width = max(map(len, figures))
     for name, value in figures.items():
         print(f"{name:{width}} ", f"{value:,.3f}" if isinstance(value, float) else value)
-
-
-def _load_peers(names: list[str], tcp: bool) -> None:
-    """Import the libraries that a benchmark compares ours with."""
-    from kvtransfer_services.bench.transfer.baselines import PEERS, tune
-
-    tune(tcp)
-    try:
-        for name in names:
-            PEERS[name].load()
-    except TransportUnavailableError as error:
-        raise ConfigError(f"--peers cannot run: {error}") from None
 
 
 app = typer.Typer(help="Measure speed against a limit in the same run.", no_args_is_help=True)

@@ -2,65 +2,55 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from itertools import groupby, pairwise
+from typing import Any
 
-from kvtransfer.errors import ConfigError, UnsupportedModelError
-from kvtransfer.layout import KVLayout, Sharding
+from rich import box
+from rich.console import Console
+from rich.filesize import decimal
+from rich.table import Table
+
+from kvtransfer import ConfigError, KVLayout, Sharding, UnsupportedModelError
 from kvtransfer.model.checkpoint import Checkpoint
 from kvtransfer.plan import Move, Planner
 
-_DEFAULTS = {
-    "tp": "1",
-    "pp": "1",
-    "dcp": "1",
-    "interleave": "1",
-    "block": "16",
-    "order": "nhd",
-    "dtype": "auto",
-}
+Read = dict[str, Any]
+"""All that one destination rank takes from one source rank."""
+
+_KEYS = "tp", "pp", "dcp", "interleave", "block", "order", "dtype"
 _MAX_RANKS = 1024
 
 
 def layouts_of(checkpoint: Checkpoint, spec: str, flag: str) -> list[KVLayout]:
     """Return each rank's layout for a `spec` such as `tp=8,dcp=8,block=64` or `pp=20+21+20`."""
     try:
-        values = _DEFAULTS | _pairs(spec)
-        tp, dcp, interleave, block = (
-            _number(key, values[key]) for key in ("tp", "dcp", "interleave", "block")
-        )
-        stages = tuple(_number("pp", size) for size in values["pp"].split("+"))
-        sharding = Sharding(
-            tp=tp, pp=stages if len(stages) > 1 else stages[0], dcp=dcp, interleave=interleave
-        )
-        if sharding.ranks > _MAX_RANKS:
-            raise ConfigError(f"it has {sharding.ranks} ranks, and the limit is {_MAX_RANKS}")
-        return [
-            KVLayout.from_model(
-                checkpoint,
-                dtype=None if values["dtype"] == "auto" else values["dtype"],
-                block_size=block,
-                order=values["order"],
-                sharding=sharding,
-                rank=rank,
-            )
-            for rank in range(sharding.ranks)
-        ]
+        given = _parse(spec)
+        options = {"block_size": given.pop("block", 16), "order": given.pop("order", "nhd")}
+        if (dtype := given.pop("dtype", "auto")) != "auto":
+            options["dtype"] = dtype
+        options["sharding"] = sharding = Sharding(**given)
+        if (ranks := sharding.ranks) > _MAX_RANKS:
+            raise ConfigError(f"it has {ranks} ranks, and the limit is {_MAX_RANKS}")
+        return [KVLayout.from_model(checkpoint, rank=rank, **options) for rank in range(ranks)]
     except UnsupportedModelError:
         raise
     except ConfigError as error:
         raise ConfigError(f"{flag} {spec}: {error}") from None
 
 
-def _pairs(spec: str) -> dict[str, str]:
-    pairs: dict[str, str] = {}
+def _parse(spec: str) -> dict[str, Any]:
+    given: dict[str, Any] = {}
     for item in filter(str.strip, spec.lower().split(",")):
-        key, equals, value = (text.strip() for text in item.partition("="))
-        if not (equals and value) or key not in _DEFAULTS:
-            raise ConfigError(f"{item!r} is not key=value with a key from {', '.join(_DEFAULTS)}")
-        if key in pairs:
+        key, _, value = (text.strip() for text in item.partition("="))
+        if not value or key not in _KEYS:
+            raise ConfigError(f"{item!r} is not key=value with a key from {', '.join(_KEYS)}")
+        if key in given:
             raise ConfigError(f"{key} is given twice")
-        pairs[key] = value
-    return pairs
+        if key == "pp" and "+" in value:
+            given[key] = tuple(_number(key, size) for size in value.split("+"))
+        else:
+            given[key] = value if key in ("order", "dtype") else _number(key, value)
+    return given
 
 
 def _number(key: str, text: str) -> int:
@@ -69,53 +59,77 @@ def _number(key: str, text: str) -> int:
     return int(text)
 
 
-@dataclass(frozen=True)
-class RankRead:
-    """All that one destination rank takes from one source rank."""
-
-    destination: int
-    source: int
-    layers: list[int]
-    heads: list[int]
-    tokens: int
-    bytes: int
-    """The size at the destination."""
-    bytes_read: int
-    """The size at the source, which is what crosses the link."""
-
-
 def summarise(
     sources: Sequence[KVLayout], destinations: Sequence[KVLayout], tokens: int, allow_lossy: bool
-) -> list[RankRead]:
+) -> list[Read]:
     reads = []
     for rank, destination in enumerate(destinations):
         by_source = defaultdict[int, list[Move]](list)
         for move in Planner(sources, destination, allow_lossy=allow_lossy).plan(0, tokens):
             by_source[move.source].append(move)
         reads += [
-            RankRead(
-                rank,
-                source,
-                layers=sorted({layer for move in moves for layer in move.dst.layers.tolist()}),
-                heads=sorted({head for move in moves for head in move.dst.heads}),
-                tokens=max(move.runs.rows for move in moves),
-                bytes=sum(move.dst.nbytes(move.runs) for move in moves),
-                bytes_read=sum(move.nbytes for move in moves),
-            )
+            {
+                "destination": rank,
+                "source": source,
+                "layers": sorted({layer for move in moves for layer in move.dst.layers.tolist()}),
+                "heads": sorted({head for move in moves for head in move.dst.heads}),
+                "tokens": max(move.runs.rows for move in moves),
+                "bytes": sum(move.dst.nbytes(move.runs) for move in moves),  # At the destination.
+                "bytes_read": sum(move.nbytes for move in moves),  # At the source, and on the link.
+            }
             for source, moves in sorted(by_source.items())
         ]
     return reads
 
 
-def traffic(reads: Sequence[RankRead], side: str) -> Counter[int]:
+def totals(reads: Sequence[Read], gbit_per_s: float) -> dict[str, float]:
+    """Add up bytes and time. Each rank has a link of its own, so the busiest one sets the time."""
+    loads = [*_traffic(reads, "source").values(), *_traffic(reads, "destination").values()]
+    sizes = {key: sum(read[key] for read in reads) for key in ("bytes", "bytes_read")}
+    return sizes | {"seconds": max(loads, default=0) * 8 / (gbit_per_s * 1e9)}
+
+
+def _traffic(reads: Sequence[Read], side: str) -> Counter[int]:
     """Return the bytes on the link of each "source" rank, or of each "destination" rank."""
     total = Counter[int]()
     for read in reads:
-        total[getattr(read, side)] += read.bytes_read
+        total[read[side]] += read["bytes_read"]
     return total
 
 
-def seconds(reads: Sequence[RankRead], gbit_per_s: float) -> float:
-    """Return the transfer's time. Each rank has a link of its own, so the busiest one sets it."""
-    loads = [*traffic(reads, "source").values(), *traffic(reads, "destination").values()]
-    return max(loads, default=0) * 8 / (gbit_per_s * 1e9)
+def show(reads: Sequence[Read]) -> None:
+    headings = "Decode", "Reads prefill", "Layers", "Heads", "Tokens", "Bytes", "In all"
+    table = Table(*headings, box=box.SIMPLE_HEAD, show_edge=False)
+    received = _traffic(reads, "destination")
+    for rank, own in groupby(reads, lambda read: read["destination"]):
+        first = [str(rank), decimal(received[rank])]
+        for (_, heads, tokens), group in groupby(own, _likeness):
+            alike = list(group)
+            layers = sorted({layer for read in alike for layer in read["layers"]})
+            how = " in turn" if layers != alike[0]["layers"] else ""
+            ranks = _ranges([read["source"] for read in alike]) + how
+            size = decimal(sum(read["bytes_read"] for read in alike))
+            count = tokens if how else sum(read["tokens"] for read in alike)
+            cells = ranks, _ranges(layers), _ranges(heads), f"{count:,}", size
+            table.add_row(first[0], *cells, first[1])
+            first = ["", ""]
+    senders = Table("Prefill", "Each sends", box=box.SIMPLE_HEAD, show_edge=False)
+    sent = _traffic(reads, "source")
+    for size, alike_ranks in groupby(sorted(sent), lambda rank: decimal(sent[rank])):
+        senders.add_row(_ranges(list(alike_ranks)), size)
+    Console().print(table, "", senders, "")
+
+
+def _likeness(read: Read) -> tuple[list[int], list[int], int]:
+    """Return what the reads of one row share. Replicas, which take layers in turn, share a row."""
+    spread = any(b - a > 1 for a, b in pairwise(read["layers"]))
+    return [] if spread else read["layers"], read["heads"], read["tokens"]
+
+
+def _ranges(numbers: list[int]) -> str:
+    """Abbreviate sorted numbers, as in "0-7" or "1, 5, ... 57"."""
+    steps = {b - a for a, b in pairwise(numbers)}
+    if len(steps) == 1 and steps != {1} and len(numbers) > 3:
+        return f"{numbers[0]}, {numbers[1]}, ... {numbers[-1]}"
+    runs = [[n for _, n in run] for _, run in groupby(enumerate(numbers), lambda p: p[1] - p[0])]
+    return ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)

@@ -6,15 +6,14 @@ the address formula says. Pools start out poisoned, so a stray write shows as we
 
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from kvtransfer import KVLayout, PagedCache, Plane, host
-from kvtransfer.errors import ConfigError
-from kvtransfer.kernels import Kernel, kernel_for
+from kvtransfer import ConfigError, KVLayout, PagedCache, Plane, host
+from kvtransfer.kernels import kernel_for
 from kvtransfer.layout import Ints
 from kvtransfer.plan import Joiner, Planner
 from kvtransfer.plan.planner import values_per_head
@@ -25,38 +24,29 @@ Reference = dict[tuple[int, str], Tensor]
 """The KV by plane: [tokens, all heads, values], in numbers that every encoding holds exactly."""
 
 
-@dataclass(frozen=True)
-class _RankPool:
-    """One rank's pool and block tables."""
+def _pool(layout: KVLayout, tables: list[Ints], reference: Reference, query: int) -> PagedCache:
+    """Return a poisoned pool, with the reference's tokens that it holds and that `query` sees."""
+    count = 1 + max(len(table) for table in tables)
+    pages = [planes[0].strides.block for planes in layout.tensors.values()]
+    tensors = [torch.full((count, page), _POISON, dtype=torch.uint8) for page in pages]
+    for plane in layout.planes if reference else ():
+        group = layout.groups[plane.group]
+        run, ranks, size = group.interleave, group.ranks, group.block_size
+        token = torch.arange(len(reference[plane.key]))
+        token = token[token // run % ranks == group.rank]
+        token = token[token > query - (group.window or query + 1)]
+        row = token // (run * ranks) * run + token % run
+        cells = reference[plane.key][token, plane.heads.start : plane.heads.stop]
+        shape = count, size, len(plane.heads), plane.channels, plane.itemsize
+        pool = tensors[plane.tensor].as_strided(shape, (*plane.strides, 1), plane.offset)
+        blocks = torch.from_numpy(tables[plane.group])[row // size]
+        pool[blocks, row % size] = _encode(cells, plane.dtype).unflatten(-1, pool.shape[-2:])
+    return PagedCache(layout, tensors)
 
-    cache: PagedCache
-    tables: list[Ints]
 
-    @classmethod
-    def poisoned(cls, layout: KVLayout, tables: list[Ints]) -> "_RankPool":
-        blocks = 1 + max(len(table) for table in tables)
-        pages = [planes[0].strides.block for planes in layout.tensors.values()]
-        pools = [torch.full((blocks, page), _POISON, dtype=torch.uint8) for page in pages]
-        return cls(PagedCache(layout, pools), tables)
-
-    def write(self, reference: Reference, query: int) -> "_RankPool":
-        """Write the reference's tokens that this rank holds and that position `query` sees."""
-        for plane in self.cache.layout.planes:
-            group = self.cache.layout.groups[plane.group]
-            run, ranks, size = group.interleave, group.ranks, group.block_size
-            token = torch.arange(len(reference[plane.key]))
-            token = token[token // run % ranks == group.rank]
-            token = token[token > query - (group.window or query + 1)]
-            row = token // (run * ranks) * run + token % run
-            cells = reference[plane.key][token, plane.heads.start : plane.heads.stop]
-            pool = self.cache.tensors[plane.tensor].as_strided(
-                (self.cache.blocks, size, len(plane.heads), plane.channels, plane.itemsize),
-                (*plane.strides, 1),
-                plane.offset,
-            )
-            blocks = torch.from_numpy(self.tables[plane.group])[row // size]
-            pool[blocks, row % size] = _encode(cells, plane.dtype).unflatten(-1, pool.shape[-2:])
-        return self
+def _random_tables(layout: KVLayout, tokens: int) -> list[Ints]:
+    counts = [group.blocks(tokens) for group in layout.groups]
+    return [np.random.permutation(count + 1)[:count] for count in counts]
 
 
 def _encode(cells: Tensor, dtype: str) -> Tensor:
@@ -100,42 +90,29 @@ def verify(
     sources: Sequence[KVLayout], destinations: Sequence[KVLayout], tokens: int, allow_lossy: bool
 ) -> bool:
     kernel = kernel_for(torch.device("cpu"))
+
+    def agrees(sources: list[KVLayout], destinations: list[KVLayout]) -> bool:
+        _check_memory([*sources, *[destinations[0]] * 4], tokens)
+        planes = [plane for layout in (*sources, *destinations) for plane in layout.planes]
+        reference = _random_reference(planes, tokens)
+        theirs = [_random_tables(layout, tokens) for layout in sources]
+        filled = [_pool(*each, reference, tokens - 1) for each in zip(sources, theirs, strict=True)]
+        for layout in destinations:
+            ours = _random_tables(layout, tokens)
+            got, wanted = _pool(layout, ours, {}, tokens), _pool(layout, ours, reference, tokens)
+            sink = Sink(got, kernel, ours, nullcontext, lambda: None, lambda _: None)
+            moves = Planner(sources, layout, allow_lossy=allow_lossy).plan(0, tokens)
+            for rank, source in enumerate(filled):
+                joiner = Joiner(source.addresses, got.addresses)
+                sink.read([move for move in moves if move.source == rank], joiner, theirs[rank])
+            if not all(map(np.array_equal, got.tensors, wanted.tensors)):
+                return False
+        return True
+
     return all(
-        _verify(
-            kernel,
-            [*_with_layers(sources, part)],
-            [*_with_layers(destinations, part)],
-            tokens,
-            allow_lossy,
-        )
-        for part in _layer_groups([*sources, *destinations])
+        agrees([*_with_layers(sources, layers)], [*_with_layers(destinations, layers)])
+        for layers in _layer_groups([*sources, *destinations])
     )
-
-
-def _verify(
-    kernel: Kernel, sources: list[KVLayout], destinations: list[KVLayout], tokens: int, lossy: bool
-) -> bool:
-    def tables(layout: KVLayout) -> list[Ints]:
-        counts = [group.blocks(tokens) for group in layout.groups]
-        return [np.random.permutation(count + 1)[:count] for count in counts]
-
-    _check_memory([*sources, *[destinations[0]] * 4], tokens)
-    reference = _random_reference(
-        [plane for at in (*sources, *destinations) for plane in at.planes], tokens
-    )
-    filled = [_RankPool.poisoned(at, tables(at)).write(reference, tokens - 1) for at in sources]
-    for layout in destinations:
-        ours = _RankPool.poisoned(layout, tables(layout))
-        sink = Sink(ours.cache, kernel, ours.tables, nullcontext, lambda: None, lambda _: None)
-        moves = Planner(sources, layout, allow_lossy=lossy).plan(0, tokens)
-        for rank, theirs in enumerate(filled):
-            joiner = Joiner(theirs.cache.addresses, ours.cache.addresses)
-            sink.read([move for move in moves if move.source == rank], joiner, theirs.tables)
-        expected = _RankPool.poisoned(layout, ours.tables).write(reference, tokens)
-        pairs = zip(ours.cache.tensors, expected.cache.tensors, strict=True)
-        if not all(np.array_equal(got.numpy(), wanted.numpy()) for got, wanted in pairs):
-            return False
-    return True
 
 
 def _check_memory(layouts: Sequence[KVLayout], tokens: int) -> None:

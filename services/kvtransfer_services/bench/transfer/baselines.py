@@ -10,7 +10,6 @@ import os
 import secrets
 import socket
 import threading
-from abc import ABC, abstractmethod
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
@@ -22,12 +21,10 @@ import numpy as np
 import torch
 
 from kvtransfer import PagedCache
-from kvtransfer.errors import TransferError, TransportUnavailableError
+from kvtransfer.errors import ConfigError, TransferError, TransportUnavailableError
 from kvtransfer.layout import Ints, KVLayout
 from kvtransfer.transport.ucx.nixl import bindings
-from kvtransfer_services.bench.harness import (
-    timed,
-)
+from kvtransfer_services.bench.harness import timed
 from kvtransfer_services.bench.transfer.shapes import BlockTables, Shape
 
 _MIN_SPAN = 512 << 20
@@ -88,8 +85,8 @@ def tcp_stream(stack: ExitStack, size: int, port: int) -> Callable[[], float]:
     return lambda: timed(read, next(buffers))
 
 
-def tune(tcp: bool) -> None:
-    """Set the peers' options in the environment, which the source process inherits.
+def load_peers(names: list[str], tcp: bool) -> None:
+    """Import the peers, with their options in the environment, which the source process inherits.
 
     NIXL also gets the UCX settings of our own transport, which are the best that we know.
     """
@@ -98,12 +95,24 @@ def tune(tcp: bool) -> None:
     os.environ |= {"NIXL_LOG_LEVEL": "ERROR", "MC_LOG_LEVEL": "ERROR"}
     if tcp:
         os.environ["UCX_TLS"] = "^sm,cuda_ipc"
+    try:
+        if "NIXL" in names:
+            bindings()
+        if "Mooncake" in names:
+            import_module("mooncake.engine")
+    except TransportUnavailableError as error:
+        raise ConfigError(f"--peers cannot run: {error}") from None
+    except ImportError as error:
+        raise ConfigError(
+            f"--peers cannot run: Mooncake does not load ({error}); install kvtransfer's `bench` "
+            "extra, and the system's libibverbs"
+        ) from None
 
 
-class _Fragments:
+class Fragments:
     """The pieces that a peer reads: whole blocks or single rows, since it knows no strides."""
 
-    def __init__(self, shape: Shape, theirs: Ints, ours: Ints) -> None:
+    def __init__(self, shape: Shape, theirs: list[int], ours: Ints) -> None:
         source, destination = shape.source.planes[0], shape.destination.planes[0]
         self._whole = source.heads == destination.heads and shape.sharding.dcp == 1
         self._shape, rows = shape, shape.block_size if self._whole else 1
@@ -115,7 +124,7 @@ class _Fragments:
             firsts = np.arange(0, shape.pool_blocks(layout) * shape.block_size, rows)
             return np.add.outer(bases + skip, firsts * plane.strides.slot)
 
-        self.pools = addresses(shape.source, theirs), addresses(shape.destination, ours)
+        self.pools = addresses(shape.source, np.array(theirs)), addresses(shape.destination, ours)
 
     def indices(self, tables: BlockTables) -> list[Ints]:
         """Return a request's indices into each pool's flattened addresses."""
@@ -126,108 +135,68 @@ class _Fragments:
         ]
 
 
-class PeerLibrary(ABC):
-    """A library that we compare with. The source calls `serve`, and the destination the rest."""
-
-    def __init__(self, cache: PagedCache) -> None:
-        self._cache = cache
-        self._regions = [(tensor.data_ptr(), tensor.nbytes) for tensor in cache.tensors]
-
-    @staticmethod
-    @abstractmethod
-    def load() -> Any:
-        """Import its bindings."""
-
-    def serve(self) -> tuple[str, list[int]]:
-        return self._start(reader=False), self._cache.addresses.tolist()
-
-    def connect(self, shape: Shape, source: str, addresses: list[int]) -> None:
-        self._start(reader=True)
-        self._source = source
-        self._fragments = _Fragments(shape, np.array(addresses), self._cache.addresses)
-
-    @abstractmethod
-    def _start(self, reader: bool) -> str:
-        """Register the pool, and return what a reader needs to reach it."""
-
-    @abstractmethod
-    def read(self, tables: BlockTables) -> None: ...
-
-
-class NixlLibrary(PeerLibrary):
+class Nixl:
     """NIXL, with descriptors prepared for the whole pool. It joins neighbours by itself."""
 
-    load = staticmethod(bindings)
-
-    def _start(self, reader: bool) -> str:
-        self._nixl = nixl = bindings()
-        self._gpu = self._cache.device.index or 0
-        self._kind = nixl.VRAM_SEG if self._cache.device.type == "cuda" else nixl.DRAM_SEG
+    def __init__(self, cache: PagedCache, reader: bool) -> None:
+        nixl, self._gpu = bindings(), cache.device.index or 0
+        self._kind = nixl.VRAM_SEG if cache.device.type == "cuda" else nixl.DRAM_SEG
         # The source's thread sleeps until an event comes, and the reader polls for itself.
         config = nixl.nixlAgentConfig()
         config.useProgThread, config.pthrDelay = not reader, 100_000
         self._agent = nixl.nixlAgent(secrets.token_hex(8), config)
         self._agent.createBackend("UCX", {})
-        regions = [(*region, self._gpu, "") for region in self._regions]
+        regions = [(tensor.data_ptr(), tensor.nbytes, self._gpu, "") for tensor in cache.tensors]
         self._agent.registerMem(nixl.nixlRegDList(self._kind, regions), [])
-        return str(self._agent.getLocalMD().hex())
+        self.endpoint = self._agent.getLocalMD().hex()
 
-    def connect(self, shape: Shape, source: str, addresses: list[int]) -> None:
-        super().connect(shape, source, addresses)
-        owners = (
-            self._agent.loadRemoteMD(bytes.fromhex(source)).decode(),
-            self._nixl.NIXL_INIT_AGENT,
-        )
-        self._prepared = [*map(self._prepare, owners, self._fragments.pools)]
+    def connect(self, endpoint: str, fragments: Fragments) -> Callable[[BlockTables], None]:
+        def prepare(owner: str, addresses: Ints) -> Any:
+            table = np.empty((addresses.size, 3), np.uint64)
+            table[:, 0], table[:, 1:] = addresses.ravel(), (fragments.size, self._gpu)
+            return agent.prepXferDlist(owner, nixl.nixlXferDList(self._kind, table))
 
-    def _prepare(self, owner: str, addresses: Ints) -> Any:
-        table = np.empty((addresses.size, 3), np.uint64)
-        table[:, 0], table[:, 1:] = addresses.ravel(), (self._fragments.size, self._gpu)
-        return self._agent.prepXferDlist(owner, self._nixl.nixlXferDList(self._kind, table))
+        def read(tables: BlockTables) -> None:
+            theirs, ours = (each.astype(np.int32) for each in fragments.indices(tables))
+            handle = agent.makeXferReq(nixl.NIXL_READ, local, ours, remote, theirs)
+            status = agent.postXferReq(handle)
+            while status == nixl.NIXL_IN_PROG:
+                status = agent.getXferStatus(handle)
+            agent.releaseXferReq(handle)
 
-    def read(self, tables: BlockTables) -> None:
-        nixl, agent, (remote, local) = self._nixl, self._agent, self._prepared
-        theirs, ours = (each.astype(np.int32) for each in self._fragments.indices(tables))
-        handle = agent.makeXferReq(nixl.NIXL_READ, local, ours, remote, theirs)
-        status = agent.postXferReq(handle)
-        while status == nixl.NIXL_IN_PROG:
-            status = agent.getXferStatus(handle)
-        agent.releaseXferReq(handle)
+        nixl, agent = bindings(), self._agent
+        owners = agent.loadRemoteMD(bytes.fromhex(endpoint)).decode(), nixl.NIXL_INIT_AGENT
+        remote, local = map(prepare, owners, fragments.pools)
+        return read
 
 
-class MooncakeLibrary(PeerLibrary):
+class Mooncake:
     """Mooncake's Transfer Engine, over pooled TCP connections. We join neighbours for it."""
 
-    @staticmethod
-    def load() -> Any:
-        try:
-            return import_module("mooncake.engine")
-        except ImportError as error:
-            raise TransportUnavailableError(
-                f"Mooncake does not load ({error}); install kvtransfer's `bench` extra, "
-                "and the system's libibverbs"
-            ) from None
-
-    def _start(self, reader: bool) -> str:
-        self._engine = engine = self.load().TransferEngine()
-        if engine.initialize("127.0.0.1", "P2PHANDSHAKE", "tcp", "") or (
-            engine.batch_register_memory(*map(list, zip(*self._regions, strict=True)))
-        ):
+    def __init__(self, cache: PagedCache, reader: bool) -> None:
+        self._engine = engine = import_module("mooncake.engine").TransferEngine()
+        regions = cache.addresses.tolist(), [tensor.nbytes for tensor in cache.tensors]
+        failed = engine.initialize("127.0.0.1", "P2PHANDSHAKE", "tcp", "")
+        if failed or engine.batch_register_memory(*regions):
             raise TransferError("Mooncake could not start")
-        return f"127.0.0.1:{engine.get_rpc_port()}"
+        self.endpoint = f"127.0.0.1:{engine.get_rpc_port()}"
 
-    def read(self, tables: BlockTables) -> None:
-        pools, size = self._fragments.pools, self._fragments.size
-        theirs, ours = map(np.take, pools, self._fragments.indices(tables))
-        apart = (np.diff(theirs) != size) | (np.diff(ours) != size)
-        per_plane = len(theirs) // len(pools[0])
-        apart[per_plane - 1 :: per_plane] = True  # Each plane is registered by itself.
-        firsts = np.flatnonzero(np.concatenate([[True], apart]))
-        entries = ours[firsts], theirs[firsts], np.diff(firsts, append=len(ours)) * size
-        for first in range(0, len(firsts), _MOONCAKE_BATCH):
-            batch = (column[first : first + _MOONCAKE_BATCH].tolist() for column in entries)
-            if status := self._engine.batch_transfer_sync_read(self._source, *batch):
-                raise TransferError(f"a Mooncake read ended with {status}")
+    def connect(self, endpoint: str, fragments: Fragments) -> Callable[[BlockTables], None]:
+        def read(tables: BlockTables) -> None:
+            theirs, ours = map(np.take, fragments.pools, fragments.indices(tables))
+            apart = (np.diff(theirs) != fragments.size) | (np.diff(ours) != fragments.size)
+            per_plane = len(theirs) // len(fragments.pools[0])
+            apart[per_plane - 1 :: per_plane] = True  # Each plane is registered by itself.
+            firsts = np.flatnonzero(np.concatenate([[True], apart]))
+            sizes = np.diff(firsts, append=len(ours)) * fragments.size
+            entries = ours[firsts], theirs[firsts], sizes
+            for first in range(0, len(firsts), _MOONCAKE_BATCH):
+                batch = (column[first : first + _MOONCAKE_BATCH].tolist() for column in entries)
+                if status := self._engine.batch_transfer_sync_read(endpoint, *batch):
+                    raise TransferError(f"a Mooncake read ended with {status}")
+
+        return read
 
 
-PEERS: dict[str, type[PeerLibrary]] = {"NIXL": NixlLibrary, "Mooncake": MooncakeLibrary}
+PEERS: dict[str, type[Nixl | Mooncake]] = {"NIXL": Nixl, "Mooncake": Mooncake}
+"""Each registers a pool. `connect` takes the source's `endpoint`, and returns the read to time."""

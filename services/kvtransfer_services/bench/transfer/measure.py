@@ -1,139 +1,109 @@
-"""Times our transfer and its baselines in turns, so that other load falls on all of them alike."""
+"""Times our transfer against its baselines, and times its planning alone."""
 
 import os
-from collections.abc import Callable
+import time
+import tracemalloc
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import partial
 from statistics import median
+from typing import Any
 
 import numpy as np
 import torch
 
 from kvtransfer import Receipt
-from kvtransfer_services.bench.harness import memory_bytes, timed
-from kvtransfer_services.bench.transfer.baselines import PEERS, contiguous_copy, tcp_stream
-from kvtransfer_services.bench.transfer.pools import PoolPair, TransferCase
-from kvtransfer_services.bench.transfer.shapes import BlockTables
+from kvtransfer.plan import Joiner, Planner, block_tables
+from kvtransfer.settings import Names
+from kvtransfer_services.bench.harness import Figures, memory_bytes, timed
+from kvtransfer_services.bench.transfer.baselines import contiguous_copy, tcp_stream
+from kvtransfer_services.bench.transfer.pools import PoolPair
+from kvtransfer_services.bench.transfer.shapes import BlockTables, Shape
 
 OURS = "kvtransfer"
 _WARM_UPS = 2
 _MAX_SECONDS = 4
 """A contender that has taken this long is not repeated any more."""
 
-Contenders = dict[tuple[str, str], Callable[[], float]]
+_Contenders = dict[tuple[str, str], Callable[[], float]]
 """By name and kind of blocks, a function that returns the seconds of one transfer."""
 
 
-@dataclass(frozen=True)
-class Timing:
-    """One contender's median."""
+def measure(
+    name: str, tokens: int | None, device: str, peers: Names, run: int, repeats: int, **options: Any
+) -> Figures:
+    """Time pulls from the call to the confirmed result, on random blocks in runs of `run`."""
 
-    name: str
-    blocks: str
-    """Either "random", in the result's runs, or "contiguous"."""
-    median_ms: float
-    gb_per_s: float
-    runs: int
-
-
-@dataclass(frozen=True)
-class TransferResult:
-    """The report on one shape. Its fields are the keys of `--json`."""
-
-    shape: str
-    tokens: int
-    run: int
-    """How many blocks in a row are neighbours."""
-    device: str
-    threads: int
-    transport: str
-    bytes: int
-    median_ms: float
-    """From the call of `pull` to its confirmed result, on random blocks."""
-    gb_per_s: float
-    limit: str
-    limit_gb_per_s: float
-    of_limit: float
-    staging_bytes: int
-    verified: bool
-    contenders: list[Timing]
-    kernel_ms: float | None = None
-    """On a GPU over `local`: the copy kernel alone, and the contiguous copy, by the GPU's clock."""
-    limit_kernel_ms: float | None = None
-
-
-def measure(case: TransferCase) -> TransferResult:
     def pull(tables: BlockTables) -> float:
         ticket, blocks = pools.offer(tables), tables.ours.tolist()
-        return timed(lambda: receipts.append(pools.connector.pull(ticket, tokens, blocks).result()))
+        return timed(lambda: receipts.append(pools.connector.pull(ticket, prompt, blocks).result()))
 
     def checked(move: Callable[[BlockTables], float], blocks: str = "random") -> float:
-        tables = shape.draw(random, case.run if blocks == "random" else None)
+        tables = shape.draw(random, run if blocks == "random" else None)
         result = move(tables)
         checks.append(pools.check_and_clear(tables))
         return result
 
+    random, threads = np.random.default_rng(0), options["threads"]
     with ExitStack() as stack:
-        pools, random = PoolPair(stack, case), np.random.default_rng(0)
+        pools = PoolPair(stack, name, tokens, device, options)
         shape, cache, source = pools.shape, pools.cache, pools.source
-        tokens, receipts, checks = list(range(shape.tokens)), list[Receipt](), list[bool]()
+        prompt, receipts, checks = list(range(shape.tokens)), list[Receipt](), list[bool]()
         staging = checked(lambda tables: _peak_growth(source.process.pid, partial(pull, tables)))
         transport, size = receipts[0].transport, receipts[0].bytes
         if transport == "zmq":
             port = source.call("serve_stream", size)
-            name, limit = "raw TCP stream", tcp_stream(stack, size, port)
+            limit, at_limit = "raw TCP stream", tcp_stream(stack, size, port)
         else:
-            name, limit = "contiguous copy", contiguous_copy(size, cache.device, case.threads)
+            limit, at_limit = "contiguous copy", contiguous_copy(size, cache.device, threads)
         moves: dict[str, Callable[[BlockTables], float]] = {OURS: pull}
-        for peer in case.peers:
-            library = PEERS[peer](cache)
-            library.connect(shape, *source.call("serve_peer", peer))
-            moves[peer] = partial(timed, library.read)
-        contenders: Contenders = {
+        moves |= {peer: partial(timed, pools.connect_peer(peer)) for peer in peers}
+        contenders: _Contenders = {
             (mover, blocks): partial(checked, move, blocks)
-            for blocks in ["random", "contiguous"][: 2 if case.peers else 1]
+            for blocks in ["random", "contiguous"][: 2 if peers else 1]
             for mover, move in moves.items()
         }
-        timings = _in_turns(contenders | {(name, "contiguous"): limit}, size, case.repeats)
-        kernels = []
-        if cache.device.type == "cuda" and transport == "local":
-            for work, kernel in ((partial(checked, pull), "_copy"), (limit, "Memcpy DtoD")):
-                kernels.append(_device_ms(work, kernel, case.repeats))
-
-    ours, best = timings[0], timings[-1]
+        contenders[limit, "contiguous"] = at_limit
+        ours, *others, best = _in_turns(contenders, size, repeats)
+        kernel_ms = limit_kernel_ms = None
+        if device == "cuda" and transport == "local":
+            kernel_ms = _device_ms(partial(checked, pull), "_copy", repeats)
+            limit_kernel_ms = _device_ms(at_limit, "Memcpy DtoD", repeats)
     stray = any(tensor.view(torch.int64).count_nonzero() for tensor in cache.tensors)
-    return TransferResult(
-        case.shape,
-        shape.tokens,
-        case.run,
-        torch.cuda.get_device_name(cache.device) if cache.device.type == "cuda" else "cpu",
-        case.threads,
-        transport,
-        size,
-        ours.median_ms,
-        ours.gb_per_s,
-        best.name,
-        best.gb_per_s,
-        ours.gb_per_s / best.gb_per_s,
-        int(staging),
-        all(checks) and size == shape.nbytes and not stray,
-        timings,
-        *kernels,
-    )
+    return {
+        "shape": name,
+        "tokens": shape.tokens,
+        "run": run,
+        "device": torch.cuda.get_device_name(cache.device) if device == "cuda" else "cpu",
+        "threads": threads,
+        "transport": transport,
+        "bytes": size,
+        "median_ms": ours["median_ms"],
+        "gb_per_s": ours["gb_per_s"],
+        "limit": limit,
+        "limit_gb_per_s": best["gb_per_s"],
+        "of_limit": ours["gb_per_s"] / best["gb_per_s"],
+        "staging_bytes": staging,
+        "verified": all(checks) and size == shape.nbytes and not stray,
+        "contenders": [ours, *others, best],
+        "kernel_ms": kernel_ms,
+        "limit_kernel_ms": limit_kernel_ms,
+    }
 
 
-def _in_turns(contenders: Contenders, size: int, repeats: int) -> list[Timing]:
-    runs, timings = {key: list[float]() for key in contenders}, []
+def _in_turns(contenders: _Contenders, size: int, repeats: int) -> Iterator[Figures]:
+    """Time the contenders in turns, so that other load falls on all of them alike."""
+    runs = {key: list[float]() for key in contenders}
     for _ in range(_WARM_UPS + repeats):
         for key, times in runs.items():
             if len(times) < 2 or sum(times[1:]) < _MAX_SECONDS:
                 times.append(contenders[key]())
-    for key, times in runs.items():
-        middle = median(warm := times[min(_WARM_UPS, len(times) - 1) :])
-        timings.append(Timing(*key, middle * 1e3, size / middle / 1e9, len(warm)))
-    return timings
+    for (name, blocks), times in runs.items():
+        warm = times[min(_WARM_UPS, len(times) - 1) :]
+        speed = {"median_ms": median(warm) * 1e3, "gb_per_s": size / median(warm) / 1e9}
+        yield {"name": name, "blocks": blocks, **speed, "runs": len(warm)}
 
 
 def _device_ms(work: Callable[[], object], kernel: str, repeats: int) -> float:
@@ -158,3 +128,28 @@ def _peak_growth(source_pid: int, work: Callable[[], object]) -> int:
             peak = max(peak, private())
         working.result()
     return max(peak, private()) - before
+
+
+def planning(shape: Shape, tokens: int, repeats: int) -> Figures:
+    """Time a pull's planning, from block tables to addresses, once the peer's layout is known."""
+    shape = replace(shape, tokens=tokens)
+    source, destination = shape.source, shape.destination
+    planner, tables = Planner([source], destination), shape.draw(np.random.default_rng(0))
+    bases = np.arange(len(source.tensors)) << 40
+    joiner, blocks = Joiner(bases, bases), tables.ours.tolist()
+    pool = shape.pool_blocks(destination)
+
+    def plan() -> float:
+        began = time.perf_counter()
+        ours = block_tables(destination, pool, blocks, range(tokens), tokens)
+        joined = list(joiner.join(planner.plan(0, tokens), [tables.theirs], ours))
+        seconds = time.perf_counter() - began
+        assert sum(copy.nbytes for _, copies in joined for copy in copies) == shape.nbytes
+        return seconds
+
+    milliseconds = median(plan() for _ in range(repeats)) * 1e3
+    tracemalloc.start()
+    plan()
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    return {"tokens": tokens, "median_ms": milliseconds, "peak_bytes": peak}

@@ -3,16 +3,17 @@
 The source's contents are a formula, so the destination can verify every byte.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from kvtransfer import Connector, KVLayout, PagedCache, Prompt, Ticket
 from kvtransfer_services.bench.harness import ChildObject
-from kvtransfer_services.bench.transfer.baselines import PEERS, serve_stream
+from kvtransfer_services.bench.transfer.baselines import PEERS, Fragments, serve_stream
 from kvtransfer_services.bench.transfer.shapes import SHAPES, BlockTables
 
 _ODD = -0x61C8864680B583EB
@@ -32,25 +33,10 @@ def _rows(cache: PagedCache, plane: int) -> Tensor:
     return cache.view(*cache.layout.planes[plane].key).flatten(0, 1).view(torch.int64)
 
 
-@dataclass(frozen=True)
-class TransferCase:
-    """The options of one run of `kvtransfer bench transfer`."""
-
-    shape: str
-    transport: str
-    device: str
-    threads: int
-    repeats: int
-    tokens: int | None = None
-    peers: Sequence[str] = ()
-    verify_checksums: bool = False
-    run: int = 1
-
-
 class SourcePool:
     """The filled pool in the child process. It serves us and every baseline."""
 
-    def __init__(self, name: str, tokens: int, transport: str, device: str, threads: int) -> None:
+    def __init__(self, name: str, tokens: int, device: str, options: dict[str, Any]) -> None:
         torch.set_num_threads(1)
         shape = self._shape = replace(SHAPES[name], tokens=tokens)
         cache = PagedCache.allocate(shape.source, shape.pool_blocks(shape.source), device)
@@ -58,9 +44,13 @@ class SourcePool:
             rows = _rows(cache, index)
             every = torch.arange(len(rows), device=rows.device)
             rows.copy_(_words(cache.layout, index, every, plane.heads))
-        peers = {name: kind(cache) for name, kind in PEERS.items()}
-        self.serve_peer, self.serve_stream = lambda name: peers[name].serve(), serve_stream
-        self._ours = Connector(cache, listen="127.0.0.1:0", transport=transport, threads=threads)
+        self._cache, self._peers = cache, list[object]()
+        self.serve_stream = serve_stream
+        self._ours = Connector(cache, listen="127.0.0.1:0", **options)
+
+    def serve_peer(self, name: str) -> tuple[str, list[int]]:
+        self._peers.append(peer := PEERS[name](self._cache, reader=False))
+        return peer.endpoint, self._cache.addresses.tolist()
 
     def ready(self) -> None:
         """Do nothing. Its answer shows that the pool is filled."""
@@ -71,29 +61,27 @@ class SourcePool:
 
 
 class PoolPair:
-    """Starts a source pool in a child process, and an empty destination pool in this one."""
+    """A filled pool in a child process and an empty one here, whose connectors take `options`."""
 
-    def __init__(self, stack: ExitStack, case: TransferCase) -> None:
+    def __init__(
+        self, stack: ExitStack, name: str, tokens: int | None, device: str, options: dict[str, Any]
+    ) -> None:
         torch.set_num_threads(1)  # torch's idle threads spin, and would slow the timed copy.
-        tokens = case.tokens or SHAPES[case.shape].tokens
-        shape = self.shape = replace(SHAPES[case.shape], tokens=tokens)
-        self.source = ChildObject(
-            stack, SourcePool, case.shape, tokens, case.transport, case.device, case.threads
-        )
+        shape = self.shape = replace(SHAPES[name], tokens=tokens or SHAPES[name].tokens)
+        self.source = ChildObject(stack, SourcePool, name, shape.tokens, device, options)
         blocks = shape.pool_blocks(shape.destination)
-        self.cache = PagedCache.allocate(shape.destination, blocks, case.device)
-        self.connector = Connector(
-            self.cache,
-            transport=case.transport,
-            threads=case.threads,
-            verify_checksums=case.verify_checksums,
-        )
-        stack.enter_context(self.connector)
+        self.cache = PagedCache.allocate(shape.destination, blocks, device)
+        self.connector = stack.enter_context(Connector(self.cache, **options))
         self.source.call("ready")
 
     def offer(self, tables: BlockTables, salt: str = "") -> Ticket:
         ticket = self.source.call("offer", tables.theirs.tolist(), salt)
         return Ticket.from_bytes(bytes.fromhex(ticket))
+
+    def connect_peer(self, name: str) -> Callable[[BlockTables], None]:
+        endpoint, addresses = self.source.call("serve_peer", name)
+        fragments = Fragments(self.shape, addresses, self.cache.addresses)
+        return PEERS[name](self.cache, reader=True).connect(endpoint, fragments)
 
     def check_and_clear(self, tables: BlockTables) -> bool:
         """Return whether the tokens arrived intact, and zero them for the next transfer."""

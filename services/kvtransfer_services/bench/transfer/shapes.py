@@ -1,6 +1,6 @@
 """The caches that the transfer benchmark moves."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -31,16 +31,13 @@ class Shape:
 
     @cached_property
     def source(self) -> KVLayout:
-        return self._layout(Sharding(), 0)
+        return replace(self, sharding=Sharding(), rank=0).destination
 
     @cached_property
     def destination(self) -> KVLayout:
-        return self._layout(self.sharding, self.rank)
-
-    def _layout(self, sharding: Sharding, rank: int) -> KVLayout:
-        size, order = self.block_size, self.order
+        size, order, sharding = self.block_size, self.order, self.sharding
         return KVLayout.from_parts(
-            "bench", self.parts, block_size=size, order=order, sharding=sharding, rank=rank
+            "bench", self.parts, block_size=size, order=order, sharding=sharding, rank=self.rank
         )
 
     def pool_blocks(self, layout: KVLayout) -> int:

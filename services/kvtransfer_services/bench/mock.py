@@ -1,4 +1,4 @@
-"""A process of workers without a model: ours over gRPC, and vLLM's over HTTP.
+"""The router benchmark's workers, which have no model: ours over gRPC, and vLLM's over HTTP.
 
 Both kinds give each request's first token at once, and the others `INTERVAL` apart.
 """
@@ -17,16 +17,15 @@ import uvloop
 from starlette.applications import Starlette
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response, StreamingResponse
-from starlette.routing import Route
 
-from kvtransfer.client.values import CALL_FIELD, short_key
-from kvtransfer.keys import Prompt, block_keys, root_key
-from kvtransfer.layout import KVLayout
+from kvtransfer import KVLayout, Prompt
+from kvtransfer.client.values import CALL_FIELD
 from kvtransfer.rpc.codec import layout_to_proto
 from kvtransfer.rpc.ticket import Source, Ticket
 from kvtransfer.rpc.trust import Address
 from kvtransfer.rpc.v1 import connector_pb2, vllm_pb2, vllm_pb2_grpc, worker_pb2_grpc
 from kvtransfer.rpc.v1 import worker_pb2 as pb
+from kvtransfer_services.router.fleet.index import Chains, KeySpace
 
 INTERVAL = 0.25
 _TOKEN = 1000
@@ -37,7 +36,8 @@ class _MockWorker(worker_pb2_grpc.WorkerServicer):
     """An embedded worker. It caches each salted prompt and never evicts: an index's worst case."""
 
     def __init__(self, role: str, layout: KVLayout) -> None:
-        self._layout, self._uncached = layout, list[pb.Prompt]()
+        self._space = KeySpace(layout.model, layout.planes[0].dtype, layout.groups[0].block_size)
+        self._uncached: list[pb.Prompt] = []
         self._ticket = Ticket(layout.model, b"", 1, (_SOURCE,)).to_proto()
         self._info = pb.WorkerInfo(
             role=role,
@@ -53,7 +53,8 @@ class _MockWorker(worker_pb2_grpc.WorkerServicer):
             await asyncio.sleep(0.02)
             prompts, self._uncached = self._uncached, []
             if prompts:
-                yield pb.Report(stored=[key for prompt in prompts for key in self._keys(prompt)])
+                chains = [Chains(Prompt(each.tokens, salt=each.salt)) for each in prompts]
+                yield pb.Report(stored=[key for each in chains for key in each[self._space].keys])
 
     async def Prefill(
         self, request: pb.PrefillRequest, context: object
@@ -71,11 +72,6 @@ class _MockWorker(worker_pb2_grpc.WorkerServicer):
     def _cache(self, prompt: pb.Prompt) -> None:
         if prompt.salt:
             self._uncached.append(prompt)
-
-    def _keys(self, prompt: pb.Prompt) -> list[int]:
-        layout = self._layout
-        root = root_key(layout.model, layout.planes[0].dtype, Prompt((), salt=prompt.salt))
-        return list(map(short_key, block_keys(root, prompt.tokens, layout.groups[0].block_size)))
 
 
 class _MockVllmCalls(vllm_pb2_grpc.VllmCallsServicer):
@@ -123,10 +119,6 @@ async def _tokenize(request: Request) -> Response:
     return JSONResponse({"tokens": [hash(word) % 50_000 for word in words]})
 
 
-async def _health(request: Request) -> Response:
-    return JSONResponse({})
-
-
 async def _serve(model: str) -> None:
     """Print prefill's and decode's ports for gRPC and then for HTTP, and serve for ever."""
     layout, servers, ports = KVLayout.from_model(model, weights_id="mock", block_size=16), [], []
@@ -136,11 +128,11 @@ async def _serve(model: str) -> None:
         vllm_pb2_grpc.add_VllmCallsServicer_to_server(_MockVllmCalls(), server)
         ports.append(server.add_insecure_port("127.0.0.1:0"))
         await server.start()
-    routes = [Route("/v1/completions", _complete, methods=["POST"]), Route("/health", _health)]
-    routes.append(Route("/tokenize", _tokenize, methods=["POST"]))
-    config = uvicorn.Config(
-        Starlette(routes=routes), log_level="error", timeout_keep_alive=3600, backlog=4096
-    )
+    app = Starlette()
+    app.add_route("/v1/completions", _complete, ["POST"])
+    app.add_route("/tokenize", _tokenize, ["POST"])
+    app.add_route("/health", lambda _: JSONResponse({}))
+    config = uvicorn.Config(app, log_level="error", timeout_keep_alive=3600, backlog=4096)
     listeners = [socket.create_server(("127.0.0.1", 0)) for _ in servers]
     print(*ports, *(listener.getsockname()[1] for listener in listeners), flush=True)
     await uvicorn.Server(config).serve(listeners)

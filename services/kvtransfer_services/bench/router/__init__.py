@@ -1,1 +1,0 @@
-"""What the router itself costs, against workers that answer at once, and beside `vllm-router`."""
