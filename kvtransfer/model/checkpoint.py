@@ -53,7 +53,7 @@ class Checkpoint:
             with _hub_errors(name, revision):
                 path = Path(hf_hub_download(name, "config.json", revision=revision))
             commit = path.parent.name
-        whole = _read_config(path)
+        whole = read_json(path)
         outer = {key: value for key, value in whole.items() if key not in _TEXT_CONFIGS}
         config = _text_config(whole, path)
         return cls(name, path.parent, config, commit, weights_id, {} if outer == whole else outer)
@@ -109,7 +109,7 @@ def _hub_errors(name: str, revision: str | None) -> Iterator[None]:
         ) from error
 
 
-def _read_config(path: Path) -> dict[str, Any]:
+def read_json(path: Path) -> dict[str, Any]:
     try:
         config = json.loads(path.read_bytes())  # From bytes, json detects a BOM and UTF-16.
     except OSError as error:

@@ -18,7 +18,7 @@ from kvtransfer.transport.chunks import client as chunk_client
 chunk_client.checksum = lambda *_: ANY
 """
 LOST_BLOCK = """
-from kvtransfer_services.engine.blocks import BlockPool
+from kvtransfer_services.engine.scheduler import BlockPool
 release = BlockPool.release
 def once(pool, table):
     BlockPool.release = release

@@ -5,7 +5,7 @@ import torch
 
 from kvtransfer.client import Sampling, Step
 from kvtransfer.errors import InvalidRequestError, KVTransferError
-from kvtransfer_services.engine.job import Computed
+from kvtransfer_services.engine.engine import Computed
 from tests.checkpoints import random_prompt, reference_logits, reference_tokens, write_checkpoint
 from tests.engine.driving import PATIENCE, Gate, collect, eventually, generate, greedy
 

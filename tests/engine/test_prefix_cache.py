@@ -3,7 +3,7 @@ import hashlib
 import pytest
 
 from kvtransfer.keys import Prompt, block_keys, root_key
-from kvtransfer_services.engine.blocks import BlockPool
+from kvtransfer_services.engine.scheduler import BlockPool
 from tests.checkpoints import random_prompt, reference_tokens
 from tests.engine.driving import PATIENCE, Gate, collect, eventually, generate, greedy
 

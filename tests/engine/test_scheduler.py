@@ -4,9 +4,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kvtransfer.client import Sampling
-from kvtransfer_services.engine.blocks import BlockPool
 from kvtransfer_services.engine.request import Request
-from kvtransfer_services.engine.scheduler import Scheduler
+from kvtransfer_services.engine.scheduler import BlockPool, Scheduler
 
 BLOCK, BLOCKS = 4, 8
 
@@ -27,7 +26,7 @@ def requests(draw):
     # Few distinct prompts, so that many share a prefix.
     fork = draw(st.integers(0, length))
     tokens = [0] * fork + [draw(st.integers(0, 1))] * (length - fork)
-    return Request(tokens, None if kind == "offered" else sampling, kind == "pulled")
+    return Request(tokens, None if kind == "offered" else sampling, paused=kind == "pulled")
 
 
 @settings(max_examples=300, derandomize=True, deadline=None)

@@ -6,7 +6,7 @@ import torch
 
 from kvtransfer.errors import ConfigError, UnsupportedModelError
 from kvtransfer_services.engine.settings import EngineSettings
-from kvtransfer_services.engine.startup import resolve
+from kvtransfer_services.engine.startup import EngineLoader
 
 
 @pytest.fixture
@@ -16,7 +16,7 @@ def resolved(llama, tmp_path):
     def resolved(config=(), **settings):
         fields = json.loads(Path(llama, "config.json").read_text()) | dict(config)
         (tmp_path / "config.json").write_text(json.dumps(fields))
-        return resolve(EngineSettings(model=str(tmp_path), **{"device": "cpu"} | settings))
+        return EngineLoader(EngineSettings(model=str(tmp_path), **{"device": "cpu"} | settings))
 
     return resolved
 
@@ -62,15 +62,15 @@ def test_impossible_settings_are_refused_by_flag(settings, message, resolved):
 
 
 def test_the_default_length_is_what_both_model_and_pool_can_hold(resolved):
-    assert resolved().max_model_len == 1024
-    assert resolved(num_blocks=6).max_model_len == 96
+    assert resolved().limits.max_model_len == 1024
+    assert resolved(num_blocks=6).limits.max_model_len == 96
 
 
 def test_the_default_pool_is_modest_unless_the_length_asked_for_needs_more(resolved):
     long = {"max_position_embeddings": 1 << 21}
     default = resolved(long)
     assert default.num_blocks * default.layout.bytes_per_block <= 1 << 30
-    assert default.max_model_len < 1 << 21
+    assert default.limits.max_model_len < 1 << 21
     assert resolved(long, max_model_len=1 << 21).num_blocks == (1 << 21) // 16
     assert resolved(max_num_seqs=2).num_blocks == 2 * 1024 // 16
 
@@ -81,7 +81,7 @@ def test_the_default_pool_follows_free_memory_and_is_logged(llama, start, monkey
     caplog.set_level("INFO")
     for blocks in (10, 30):
         free = weights + 4 * blocks * block_bytes
-        monkeypatch.setattr(f"{resolve.__module__}.free_bytes", lambda _, free=free: free)
+        monkeypatch.setattr(f"{EngineLoader.__module__}.free_bytes", lambda _, free=free: free)
         assert start(llama, num_blocks=None).pool.total == blocks
         assert f"has {blocks} blocks of 16 tokens" in caplog.text
         assert f"max_model_len is {16 * blocks}" in caplog.text

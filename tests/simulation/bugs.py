@@ -42,7 +42,7 @@ def slots_not_leased(holds):
     return lambda stager, tenant: False
 
 
-@_patch(module("engine.blocks").BlockPool, "release")
+@_patch(module("engine.scheduler").BlockPool, "release")
 def table_not_emptied(release):
     return lambda pool, table: release(pool, list(table))
 

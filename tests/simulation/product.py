@@ -17,7 +17,6 @@ _SIMULATED = (
     "kvtransfer.connector",
     "kvtransfer.transport",
     "kvtransfer_services.engine.engine",
-    "kvtransfer_services.engine.job",
     "kvtransfer_services.worker",
 )
 _zmq = importlib.import_module("zmq")
@@ -62,7 +61,7 @@ ucx.Agent, ucx.rdma = (
     network.Agent,
     SimpleNamespace(tcp_received=lambda *_, **__: {}, active_ports=list),
 )
-engine.on_device, engine.keep_freed_memory = lambda _: nullcontext(), lambda: None
+engine.on_device = lambda _: nullcontext()
 connector.resolve_ucx_devices = worker.resolve_ucx_devices = lambda *_: "lo"
 
 # Buffers so small that a few tokens take several chunks, and compete for them.

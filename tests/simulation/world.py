@@ -16,9 +16,9 @@ from greenlet import getcurrent
 
 from kvtransfer import KVLayout, PagedCache, Part
 from kvtransfer.kernels.cpu import CpuKernel
-from kvtransfer_services.engine.blocks import BlockPool
-from kvtransfer_services.engine.limits import Limits
+from kvtransfer_services.engine.request import Limits
 from kvtransfer_services.engine.runner import Output
+from kvtransfer_services.engine.scheduler import BlockPool
 from tests.simulation import clock, network, product
 from tests.simulation.clock import Violation
 
@@ -187,10 +187,17 @@ class Node:
             raise Violation(f"a leak: {self.name} has {blocks} blocks in use, and {calls} calls")
 
 
-def _load(settings, resolved):
-    layout = KVLayout.from_parts("m", PARTS, block_size=settings.block_size)
-    pool = getcurrent().pool = Pool(layout, settings.num_blocks)
-    return Model(pool), pool.cache
+class Loader:
+    limits = Limits(VOCABULARY, MAX_LENGTH, (), "")
+    model = SimpleNamespace(num_hidden_layers=LAYERS)
+
+    def __init__(self, settings):
+        self.layout = KVLayout.from_parts("m", PARTS, block_size=settings.block_size)
+        self.num_blocks = settings.num_blocks
+
+    def load(self):
+        pool = getcurrent().pool = Pool(self.layout, self.num_blocks)
+        return Model(pool), pool.cache
 
 
 def _blocks(*size):
@@ -215,10 +222,4 @@ logging.basicConfig(handlers=[_Errors()])
 network.Agent.check_write = staticmethod(check_write)
 product.connector.kernel_for = lambda *_: _kernel
 product.worker.HostedConnector = Connector
-product.engine.load, product.engine.BlockPool = _load, _blocks
-product.engine.limits_of = lambda *_: Limits(VOCABULARY, MAX_LENGTH, (), "")
-product.engine.resolve = lambda settings: SimpleNamespace(
-    device=torch.device("cpu"),
-    model=SimpleNamespace(num_hidden_layers=LAYERS),
-    num_blocks=settings.num_blocks,
-)
+product.engine.EngineLoader, product.engine.BlockPool = Loader, _blocks

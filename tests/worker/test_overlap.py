@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from kvtransfer.errors import KVTransferError
-from kvtransfer_services.engine.job import Computed
+from kvtransfer_services.engine.engine import Computed
 from tests.checkpoints import random_prompt, reference_tokens
 from tests.engine.driving import PATIENCE, Gate, eventually
 from tests.worker.cluster import read_answer

@@ -21,7 +21,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from kvtransfer.client.values import short_key
 from kvtransfer.errors import ConfigError
-from kvtransfer_services.engine.blocks import BlockPool
+from kvtransfer_services.engine.scheduler import BlockPool
 from kvtransfer_services.router.fleet.index import Chain, KeySpace
 from kvtransfer_services.router.fleet.worker import WorkerState
 from kvtransfer_services.router.scheduling.policy import Balancer, Policy

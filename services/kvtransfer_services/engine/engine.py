@@ -1,4 +1,4 @@
-"""The engine's loop: run commands, admit, schedule, run a step, report.
+"""The engine and its jobs. Its loop runs commands, admits, schedules, runs a step and reports.
 
 One thread owns the scheduler and the model, and other threads' commands take effect only between
 steps. So a block is never freed, or handed to a pull, while a step may still write to it.
@@ -9,31 +9,21 @@ import secrets
 import threading
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 
 import torch
 
-from kvtransfer.client import Sampling, Step
+from kvtransfer import KVTransferError, Logprobs, Prompt, Sampling, Step
 from kvtransfer.client.values import check_logprobs
-from kvtransfer.errors import KVTransferError
-from kvtransfer.keys import Prompt, root_key
+from kvtransfer.keys import root_key
 from kvtransfer_services.daemon.threads import use_threads
-from kvtransfer_services.engine.blocks import BlockPool
-from kvtransfer_services.engine.job import Computed, Job, Reserved
-from kvtransfer_services.engine.limits import finish_reason, samples
-from kvtransfer_services.engine.request import OnLayer, Request, Span
+from kvtransfer_services.engine.request import OnLayer, Request, Span, finish_reason
 from kvtransfer_services.engine.runner import Output
-from kvtransfer_services.engine.scheduler import Scheduler
+from kvtransfer_services.engine.scheduler import BlockPool, Scheduler
 from kvtransfer_services.engine.settings import EngineSettings
-from kvtransfer_services.engine.startup import (
-    keep_freed_memory,
-    limits_of,
-    load,
-    on_device,
-    resolve,
-)
+from kvtransfer_services.engine.startup import EngineLoader, on_device
 
 log = logging.getLogger(__name__)
 
@@ -41,18 +31,71 @@ _WARM_UP_TIMEOUT = 600.0
 _CLOSE_TIMEOUT = 60.0
 
 
+@dataclass(frozen=True)
+class Reserved:
+    """The event that a job holds its blocks. It comes first, and again after a preemption."""
+
+    blocks: tuple[int, ...]
+    cached: int
+    """How many tokens they hold already. Those blocks are shared, and must not be written."""
+
+
+@dataclass(frozen=True)
+class Computed:
+    """The progress of a job that generates nothing: so many tokens have their KV."""
+
+    tokens: int
+    prompt_logprobs: tuple[Logprobs, ...] = ()
+    """The prompt's scores. They come with the last token, if they were asked for."""
+
+
+Event = Reserved | Computed | Step
+
+
+class Job:
+    """A request as other threads see it: events come out, and commands go in."""
+
+    def __init__(self, engine: "Engine", samples: list[Request]) -> None:
+        self._engine, self._samples = engine, samples
+        self._events: SimpleQueue[Event | KVTransferError] = SimpleQueue()
+
+    def resume(self, added: int, on_layer: OnLayer | None, converted: bool = False) -> None:
+        """Start a paused job. `added` tokens follow the cached ones, perhaps from another dtype."""
+        self._engine._call_soon(self._samples[0].resume, added, on_layer, converted)
+
+    def drop(self, sample: int) -> None:
+        """End one of its samples, after that one's first step. The others go on."""
+        named = [each for each in self._samples if each.sampling and each.sampling.sample == sample]
+        self._engine._call_soon(self._engine._remove, named)
+
+    def close(self) -> None:
+        """End the job and free its blocks. Call it only when no transfer can touch them."""
+        self._engine._call_soon(self._engine._remove, self._samples)
+
+    def post(self, event: Event | KVTransferError) -> None:
+        """Queue an event. Any thread may post an error, to wake the one that waits."""
+        self._events.put(event)
+
+    def wait(self, timeout: float) -> Event | None:
+        """Return the next event, or None if none came in time. A posted error is raised."""
+        try:
+            event = self._events.get(timeout=max(timeout, 0))
+        except Empty:
+            return None
+        if isinstance(event, KVTransferError):
+            raise event
+        return event
+
+
 class Engine:
     """The embedded engine: one model on one device, with continuous batching."""
 
     def __init__(self, settings: EngineSettings) -> None:
-        resolved = resolve(settings)
+        loader = EngineLoader(settings)
         use_threads(settings.threads)
-        if resolved.device.type == "cpu":
-            keep_freed_memory()
-        self.limits = limits_of(settings, resolved)
-        self.runner, self.cache = load(settings, resolved)
-        self.layers = resolved.model.num_hidden_layers
-        self.pool = BlockPool(resolved.num_blocks, settings.block_size)
+        self.runner, self.cache = loader.load()
+        self.limits, self.layers = loader.limits, loader.model.num_hidden_layers
+        self.pool = BlockPool(loader.num_blocks, settings.block_size)
         self.scheduler = Scheduler(
             self.pool, settings.max_num_seqs, settings.max_num_batched_tokens
         )
@@ -88,34 +131,34 @@ class Engine:
         """
         prompt = Prompt.of(prompt)
         check_logprobs("prompt_logprobs", prompt_logprobs)
+        tokens, root = [*prompt.tokens, *generated], self._root_key(prompt)
         samplings: Sequence[Sampling | None] = [None]
         if sampling is None:
-            self.limits.check_prompt([*prompt.tokens, *generated])
+            self.limits.check_prompt(tokens)
         else:
-            sampling = self.limits.complete(prompt.tokens, sampling)
-            self.limits.check_resumable(generated, sampling)
-            samplings = samples(sampling, n)
-        root = self._root_key(prompt)
+            samplings = self.limits.complete(prompt.tokens, generated, sampling, n)
         first, *siblings = (
-            Request(
-                [*prompt.tokens, *generated], each, False, prompt_logprobs, root, len(generated)
-            )
+            Request(tokens.copy(), each, prompt_logprobs, root, resumed=len(generated))
             for each in samplings
         )
         first.paused, first.siblings = paused, siblings
-        return self._open(self._add, [first, *siblings])
+        job = Job(self, [first, *siblings])
+        self._call_soon(self._add, first, job)
+        return job
 
     def hold(self, prompt: Prompt | Sequence[int]) -> Job:
         """Keep what is cached of a prompt until the job is closed. Its one event says how much."""
         prompt = Prompt.of(prompt)
         request = Request(list(prompt.tokens), root_key=self._root_key(prompt))
-        return self._open(self._hold, [request])
+        job = Job(self, [request])
+        self._call_soon(self._hold, request, job)
+        return job
 
     def pin(self, blocks: Sequence[int]) -> Callable[[], None]:
         """Take a reference to each of an open job's blocks. Returns what drops them."""
         table, tokens = list[int](), len(blocks) * self.pool.block_size
-        self._commands.put(partial(self.pool.extend, table, tokens, shared=blocks))
-        return partial(self._commands.put, partial(self.pool.release, table))
+        self._call_soon(partial(self.pool.extend, shared=blocks), table, tokens)
+        return partial(self._call_soon, self.pool.release, table)
 
     def close(self) -> None:
         self._commands.put(None)
@@ -124,18 +167,9 @@ class Engine:
     def _root_key(self, prompt: Prompt) -> bytes:
         return root_key(self.cache.layout.model, self.cache.layout.planes[0].dtype, prompt)
 
-    def _open(self, begin: Callable[[Request, Job], None], requests: list[Request]) -> Job:
-        def drop(sample: int) -> None:
-            named = [each for each in requests if each.sampling and each.sampling.sample == sample]
-            self._commands.put(partial(self._remove, named))
-
-        job = Job(
-            resume=lambda *how: self._commands.put(partial(self._resume, requests[0], *how)),
-            close=lambda: self._commands.put(partial(self._remove, requests)),
-            drop=drop,
-        )
-        self._commands.put(partial(begin, requests[0], job))
-        return job
+    def _call_soon(self, command: Callable[..., object], *args: object) -> None:
+        """Have the engine's thread run a command before its next step."""
+        self._commands.put(partial(command, *args))
 
     def _warm_up(self) -> None:
         """Pay for thread pools and lazily loaded kernels before the first request does."""
@@ -187,13 +221,6 @@ class Engine:
         self.scheduler.hold(request)
         job.post(Reserved(tuple(request.blocks), request.computed))
 
-    def _resume(
-        self, request: Request, added: int, on_layer: OnLayer | None, converted: bool = False
-    ) -> None:
-        request.computed += added
-        request.converted |= converted
-        request.paused, request.on_layer = False, on_layer
-
     def _remove(self, requests: list[Request]) -> None:
         for request in requests:
             self._jobs.pop(request, None)
@@ -205,7 +232,9 @@ class Engine:
         except Exception as error:
             if len(spans) == 1:
                 log.exception("a request failed")
-                self._fail(spans[0].request, error)
+                self.scheduler.retire(spans[0].request)
+                failure = KVTransferError(f"the engine failed on this request: {error}")
+                self._jobs[spans[0].request].post(failure)
                 return
         else:
             for span in spans:
@@ -231,20 +260,13 @@ class Engine:
                 sibling.scores, sibling.cached = request.scores, request.cached
                 steps.append(_append(sibling, outputs[sibling]))
                 if not steps[-1].finish_reason:
-                    self._fork(request, sibling)
+                    self._jobs[sibling] = job
+                    if partial_block := self.scheduler.fork(request, sibling):
+                        self.runner.copy_block(*partial_block)
             if steps[0].finish_reason:
                 self._remove([request])
             for step in steps:
                 job.post(step)
-
-    def _fork(self, parent: Request, sibling: Request) -> None:
-        self._jobs[sibling] = self._jobs[parent]
-        if partial_block := self.scheduler.fork(parent, sibling):
-            self.runner.copy_block(*partial_block)
-
-    def _fail(self, request: Request, error: Exception) -> None:
-        self.scheduler.retire(request)
-        self._jobs[request].post(KVTransferError(f"the engine failed on this request: {error}"))
 
 
 def _append(request: Request, output: Output) -> Step:

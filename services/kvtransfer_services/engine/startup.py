@@ -1,4 +1,4 @@
-"""Starts the engine: `resolve` completes and checks its settings, and `load` loads the model.
+"""Starts the engine: completes and checks its settings, and then loads the model.
 
 A setting that the user left open gets a default. One that the user set is kept, or refused by its
 flag's name, before any weights are downloaded.
@@ -6,24 +6,21 @@ flag's name, before any weights are downloaded.
 
 import ctypes
 import logging
-from collections.abc import Mapping
 from contextlib import AbstractContextManager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import torch
 
-from kvtransfer import PagedCache, host
-from kvtransfer.errors import ConfigError, LayoutError
-from kvtransfer.layout import KVLayout, dtype_name
+from kvtransfer import ConfigError, KVLayout, LayoutError, PagedCache, host
+from kvtransfer.layout import dtype_name
 from kvtransfer.model.checkpoint import Checkpoint
 from kvtransfer.model.families import parts_of
 from kvtransfer.model.fingerprint import fields_of
-from kvtransfer.model.hash_cache import Stamp
 from kvtransfer.model.weights import check_unchanged, stamp_weights
-from kvtransfer_services.engine.limits import Limits
 from kvtransfer_services.engine.models import weights
 from kvtransfer_services.engine.models.config import ModelConfig
 from kvtransfer_services.engine.models.decoder import Decoder
+from kvtransfer_services.engine.request import Limits
 from kvtransfer_services.engine.runner import ModelRunner
 from kvtransfer_services.engine.settings import EngineSettings
 
@@ -37,69 +34,110 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class ResolvedSettings:
-    """The engine's settings, with every default filled in."""
+class EngineLoader:
+    """Creating one sizes the engine and names its KV, in `layout`. Only `load` takes memory."""
 
-    checkpoint: Checkpoint
-    model: ModelConfig
-    device: torch.device
-    dtype: torch.dtype
-    layout: KVLayout
-    num_blocks: int
-    max_model_len: int
-    """The longest request. It is never more than the pool holds, so such a request always fits."""
-    stamps: Mapping[str, Stamp] | None
-    """The stamps of the weight files that were hashed. The same files must be loaded."""
+    def __init__(self, settings: EngineSettings) -> None:
+        self._settings, self.device = settings, resolve_device(settings.device)
+        self._checkpoint = Checkpoint.open(settings.model, settings.revision, settings.weights_id)
+        config = self._checkpoint.config
+        self.model = ModelConfig.parse(config, settings.max_model_len)
+        self.dtype = self._dtype()
+        # A cached prefix may end anywhere, so a layer with a window still keeps every token.
+        parts = [replace(part, window=None) for part in parts_of(config, dtype_name(self.dtype))]
+        layout = KVLayout.from_parts("", parts, block_size=settings.block_size)
+        positions = self.model.max_position_embeddings
+        if (length := settings.max_model_len or positions) > positions:
+            raise ConfigError(
+                f"--max-model-len is {length}, but the model has {positions} positions; lower it"
+            )
+        self.num_blocks = self._num_blocks(length, layout.bytes_per_block)
+        self.limits = self._limits(length)
+        # Hashing can take minutes, so it comes after every refusal.
+        hashed = not (self._checkpoint.commit or self._checkpoint.weights_id)
+        self._stamps = stamp_weights(self._checkpoint.folder) if hashed else None
+        self.layout = replace(layout, model=self._fingerprint(), config=fields_of(config))
 
-
-def resolve(settings: EngineSettings) -> ResolvedSettings:
-    device = resolve_device(settings.device)
-    checkpoint = Checkpoint.open(settings.model, settings.revision, settings.weights_id)
-    model = ModelConfig.parse(checkpoint.config, settings.max_model_len)
-    dtype = _dtype(settings.dtype, device, checkpoint)
-    # A cached prefix may end anywhere, so a layer with a window still keeps every token.
-    parts = [replace(part, window=None) for part in parts_of(checkpoint.config, dtype)]
-    layout = KVLayout.from_parts("", parts, block_size=settings.block_size)
-    positions = model.max_position_embeddings
-    if (wanted_len := settings.max_model_len or positions) > positions:
-        raise ConfigError(
-            f"--max-model-len is {wanted_len}, but the model has {positions} positions; lower it"
+    def load(self) -> tuple[ModelRunner, PagedCache]:
+        """Load the weights, which must be those that were hashed, and allocate the KV pool."""
+        settings, device, max_model_len = self._settings, self.device, self.limits.max_model_len
+        if device.type == "cpu":
+            _keep_freed_memory()
+        model = Decoder(self.model)
+        try:
+            if settings.load_format == "dummy":
+                weights.load_dummy(model, self.dtype, device)
+            else:
+                weights.load(model, self._checkpoint, self.dtype, device)
+            if self._stamps is not None:
+                check_unchanged(self._checkpoint.folder, self._stamps)
+            cache = PagedCache.allocate(self.layout, blocks=self.num_blocks, device=device)
+            with on_device(device):
+                runner = ModelRunner(model, cache, settings.max_num_seqs, max_model_len)
+        except torch.OutOfMemoryError as error:
+            raise ConfigError(
+                f"{device} ran out of memory; lower --num-blocks, or choose another --device"
+            ) from error
+        mib = self.num_blocks * self.layout.bytes_per_block / 2**20
+        log.info(
+            f"the KV pool on {device} has {self.num_blocks} blocks of {settings.block_size} tokens "
+            f"({mib:.0f} MiB of {dtype_name(self.dtype)}); max_model_len is {max_model_len}; "
+            f"threads: {torch.get_num_threads()}"
         )
-    weight_bytes = sum(map(torch.numel, Decoder(model).parameters())) * _DTYPES[dtype].itemsize
-    blocks = _num_blocks(settings, wanted_len, layout.bytes_per_block, weight_bytes, device)
-    capacity = blocks * settings.block_size
-    if (settings.max_model_len or 0) > capacity:
-        raise ConfigError(
-            f"--max-model-len is {wanted_len}, but --num-blocks {blocks} of --block-size "
-            f"{settings.block_size} hold {capacity} tokens; lower the first or raise the second"
-        )
-    max_model_len = min(wanted_len, capacity)
-    if max_model_len < 2:
-        raise ConfigError(
-            "a request needs room for 2 tokens, and there is room for 1; "
-            "raise --max-model-len or --num-blocks"
-        )
-    # Hashing can take minutes, so it comes after every refusal.
-    hashed = not (checkpoint.commit or checkpoint.weights_id)
-    stamps = stamp_weights(checkpoint.folder) if hashed else None
-    name = _fingerprint(settings, checkpoint, model, device)
-    layout = replace(layout, model=name, config=fields_of(checkpoint.config))
-    return ResolvedSettings(
-        checkpoint, model, device, _DTYPES[dtype], layout, blocks, max_model_len, stamps
-    )
+        return runner, cache
 
+    def _dtype(self) -> torch.dtype:
+        if (name := self._settings.dtype) == "auto":
+            # Many CPUs emulate 16-bit floats, and workers' defaults must agree whatever theirs do.
+            name = "float32" if self.device.type == "cpu" else self._checkpoint.dtype
+        with suppress(LayoutError, KeyError):
+            return _DTYPES[dtype_name(name)]
+        raise ConfigError(f"--dtype is {name}; choose from {', '.join(_DTYPES)}")
 
-def _fingerprint(
-    settings: EngineSettings, checkpoint: Checkpoint, model: ModelConfig, device: torch.device
-) -> str:
-    """Return the checkpoint's fingerprint, with a tag for each setting that changes the KV."""
-    name = checkpoint.fingerprint
-    if settings.load_format == "dummy":
-        name += f"+dummy-{device.type}"
-    if model.rope != ModelConfig.parse(checkpoint.config).rope:
-        name += "+short-rope"
-    return name
+    def _num_blocks(self, wanted_len: int, block_bytes: int) -> int:
+        settings, memory = self._settings, free_bytes(self.device)
+        model_bytes = sum(map(torch.numel, Decoder(self.model).parameters())) * self.dtype.itemsize
+        budget = (memory - model_bytes) // _POOL_SHARE
+        if self.device.type == "cpu":
+            budget = min(budget, _CPU_POOL_BYTES)
+        per_request = -(-wanted_len // settings.block_size)
+        useful = min(budget // block_bytes, per_request * settings.max_num_seqs)
+        blocks = settings.num_blocks or max(useful, per_request if settings.max_model_len else 1)
+        if model_bytes + (pool_bytes := blocks * block_bytes) > memory:
+            raise ConfigError(
+                f"the weights take {model_bytes / _GIB:.1f} GiB and the pool "
+                f"{pool_bytes / _GIB:.1f} GiB, but {self.device} has {memory / _GIB:.1f} GiB free; "
+                "lower --num-blocks or --max-model-len, or choose a smaller --dtype or --model"
+            )
+        return blocks
+
+    def _limits(self, wanted_len: int) -> Limits:
+        """Allow no request more than the pool holds, so that the longest one always fits."""
+        settings, capacity = self._settings, self.num_blocks * self._settings.block_size
+        if settings.max_model_len and wanted_len > capacity:
+            raise ConfigError(
+                f"--max-model-len is {wanted_len}, but --num-blocks {self.num_blocks} of "
+                f"--block-size {settings.block_size} hold {capacity} tokens; "
+                "lower the first or raise the second"
+            )
+        if (length := min(wanted_len, capacity)) < 2:
+            raise ConfigError(
+                "a request needs room for 2 tokens, and there is room for 1; "
+                "raise --max-model-len or --num-blocks"
+            )
+        flag = "--max-model-len" if settings.max_model_len else "--num-blocks"
+        at_most = length == self.model.max_position_embeddings
+        remedy = "use a model with a longer context" if at_most else f"raise the worker's {flag}"
+        return Limits(self.model.vocab_size, length, weights.eos_tokens(self._checkpoint), remedy)
+
+    def _fingerprint(self) -> str:
+        """Return the checkpoint's fingerprint, with a tag for each setting that changes the KV."""
+        name = self._checkpoint.fingerprint
+        if self._settings.load_format == "dummy":
+            name += f"+dummy-{self.device.type}"
+        if self.model.rope != ModelConfig.parse(self._checkpoint.config).rope:
+            name += "+short-rope"
+        return name
 
 
 def resolve_device(name: str) -> torch.device:
@@ -114,40 +152,11 @@ def resolve_device(name: str) -> torch.device:
     return torch.device(indexed)
 
 
-def _dtype(name: str, device: torch.device, checkpoint: Checkpoint) -> str:
-    if name == "auto":
-        # Many CPUs emulate 16-bit floats, and two workers' defaults must agree whatever theirs do.
-        name = "float32" if device.type == "cpu" else checkpoint.dtype
-    with suppress(LayoutError):
-        if dtype_name(name) in _DTYPES:
-            return dtype_name(name)
-    raise ConfigError(f"--dtype is {name}; choose from {', '.join(_DTYPES)}")
-
-
-def _num_blocks(
-    settings: EngineSettings, max_len: int, block_bytes: int, weights: int, device: torch.device
-) -> int:
-    memory = free_bytes(device)
-    budget = (memory - weights) // _POOL_SHARE
-    if device.type == "cpu":
-        budget = min(budget, _CPU_POOL_BYTES)
-    per_request = -(-max_len // settings.block_size)
-    useful = min(budget // block_bytes, per_request * settings.max_num_seqs)
-    blocks = settings.num_blocks or max(useful, per_request if settings.max_model_len else 1)
-    if weights + blocks * block_bytes > memory:
-        raise ConfigError(
-            f"the weights take {weights / _GIB:.1f} GiB and the pool "
-            f"{blocks * block_bytes / _GIB:.1f} GiB, but {device} has {memory / _GIB:.1f} GiB "
-            "free; lower --num-blocks or --max-model-len, or choose a smaller --dtype or --model"
-        )
-    return blocks
-
-
 def free_bytes(device: torch.device) -> int:
     return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else host.free_memory()
 
 
-def keep_freed_memory() -> None:
+def _keep_freed_memory() -> None:
     """Stop glibc returning each layer's activations. The page faults cost a tenth of a prefill."""
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(_M_MMAP_THRESHOLD, 32 << 20)
@@ -157,45 +166,3 @@ def keep_freed_memory() -> None:
 def on_device(device: torch.device) -> AbstractContextManager[object]:
     """Make this the thread's current device. Triton and CUDA graphs always launch on that one."""
     return torch.cuda.device(device if device.type == "cuda" else -1)
-
-
-def limits_of(settings: EngineSettings, resolved: ResolvedSettings) -> Limits:
-    if resolved.max_model_len == resolved.model.max_position_embeddings:
-        remedy = "use a model with a longer context"
-    elif settings.max_model_len:
-        remedy = "raise the worker's --max-model-len"
-    else:
-        remedy = "raise the worker's --num-blocks"
-    eos = weights.eos_tokens(resolved.checkpoint)
-    return Limits(resolved.model.vocab_size, resolved.max_model_len, eos, remedy)
-
-
-def load(settings: EngineSettings, resolved: ResolvedSettings) -> tuple[ModelRunner, PagedCache]:
-    """Load the weights, and allocate the KV pool."""
-    model, device, blocks = Decoder(resolved.model), resolved.device, resolved.num_blocks
-    try:
-        if settings.load_format == "dummy":
-            weights.load_dummy(model, resolved.dtype, device)
-        else:
-            weights.load(model, resolved.checkpoint, resolved.dtype, device)
-        if resolved.stamps is not None:
-            check_unchanged(resolved.checkpoint.folder, resolved.stamps)
-        cache = PagedCache.allocate(resolved.layout, blocks=blocks, device=device)
-        with on_device(device):
-            runner = ModelRunner(model, cache, settings.max_num_seqs, resolved.max_model_len)
-    except torch.OutOfMemoryError as error:
-        raise ConfigError(
-            f"{device} ran out of memory; lower --num-blocks, or choose another --device"
-        ) from error
-    log.info(
-        "the KV pool on %s has %d blocks of %d tokens (%.0f MiB of %s); max_model_len is %d; "
-        "threads: %d",
-        device,
-        blocks,
-        settings.block_size,
-        blocks * resolved.layout.bytes_per_block / 2**20,
-        resolved.layout.planes[0].dtype,
-        resolved.max_model_len,
-        torch.get_num_threads(),
-    )
-    return runner, cache

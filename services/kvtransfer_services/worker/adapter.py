@@ -13,8 +13,7 @@ from kvtransfer.connector.hosted import HostedConnector
 from kvtransfer.errors import PullCancelledError, QuarantinedError
 from kvtransfer.layout.canonical import ENTRY_TOKENS
 from kvtransfer_services.daemon.pulls import Pulls
-from kvtransfer_services.engine.engine import Engine
-from kvtransfer_services.engine.job import Job, Reserved
+from kvtransfer_services.engine.engine import Engine, Job, Reserved
 from kvtransfer_services.worker.call import Call
 from kvtransfer_services.worker.settings import WorkerSettings
 

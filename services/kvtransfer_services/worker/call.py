@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import grpc
 
 from kvtransfer.errors import KVTransferError, OverloadedError, PeerUnavailableError
-from kvtransfer_services.engine.job import Computed, Event, Job, Reserved
+from kvtransfer_services.engine.engine import Computed, Event, Job, Reserved
 
 
 @dataclass(eq=False)

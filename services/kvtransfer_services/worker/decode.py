@@ -8,7 +8,7 @@ from functools import partial
 
 from kvtransfer import Handoff, Prompt, Sampling, Step, Ticket
 from kvtransfer.rpc.v1 import connector_pb2
-from kvtransfer_services.engine.job import Job
+from kvtransfer_services.engine.engine import Job
 from kvtransfer_services.worker.adapter import WorkerAdapter
 from kvtransfer_services.worker.call import Call
 

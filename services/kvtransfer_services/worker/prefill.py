@@ -7,7 +7,7 @@ from kvtransfer import Offer, Prompt, Ticket
 from kvtransfer.errors import LeaseLostError
 from kvtransfer.rpc.v1.connector_pb2 import Watermark
 from kvtransfer.rpc.v1.worker_pb2 import PrefillEvent
-from kvtransfer_services.engine.job import Computed, Job, Reserved
+from kvtransfer_services.engine.engine import Computed, Job, Reserved
 from kvtransfer_services.worker.adapter import WorkerAdapter
 from kvtransfer_services.worker.call import Call
 

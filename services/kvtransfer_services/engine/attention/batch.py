@@ -95,7 +95,7 @@ class Batch:
     """The spans of one step, laid end to end in rows."""
 
     def __init__(self, spans: Sequence[Span], planes: Planes, block_size: int) -> None:
-        self._planes, self._block_size = planes, block_size
+        self.planes, self._block_size = planes, block_size
         self._device = next(iter(planes.values())).device
         self._offered = [span for span in spans if span.request.on_layer]
         self._announced = min(span.request.layers_announced for span in spans)
@@ -111,15 +111,12 @@ class Batch:
 
     def narrowed(self) -> "Batch":
         """Return a batch of just the `wanted_rows`, which are those whose logits are needed."""
-        return Batch([span for span in self._wanted if span], self._planes, self._block_size)
-
-    def plane(self, layer: int, part: str) -> Tensor:
-        return self._planes[layer, part]
+        return Batch([span for span in self._wanted if span], self.planes, self._block_size)
 
     def write(self, layer: int, part: str, values: Tensor) -> None:
         """Store [rows, heads, channels] in the rows' slots."""
         if layer >= self._announced:
-            self._planes[layer, part].index_copy_(0, self._slots, values)
+            self.planes[layer, part].index_copy_(0, self._slots, values)
 
     def announce(self, layer: int) -> None:
         """Tell the offered requests that all of this layer's KV is written."""
@@ -133,8 +130,9 @@ class Batch:
 
     def _inputs(self, span: Span) -> np.ndarray:
         size, table = self._block_size, span.request.blocks
-        slots = [table[at // size] * size + at % size for at in span.positions]
-        return np.array([span.tokens, span.positions, slots], dtype=np.int64)
+        positions = range(span.start, span.stop)
+        slots = [table[at // size] * size + at % size for at in positions]
+        return np.array([span.request.tokens[span.start : span.stop], positions, slots], np.int64)
 
     def _segment(self, spans: list[Span], rows: slice) -> Segment:
         tables = np.zeros((len(spans), max(len(span.request.blocks) for span in spans)), np.int64)

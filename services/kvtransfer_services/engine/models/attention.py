@@ -41,7 +41,7 @@ class GroupedQueryAttention(nn.Module):
         return rotate(self.q_norm(queries))
 
     def attend(self, queries: Tensor, batch: Batch) -> Tensor:
-        keys, values = batch.plane(self.layer, "k"), batch.plane(self.layer, "v")
+        keys, values = batch.planes[self.layer, "k"], batch.planes[self.layer, "v"]
         pattern, scale = self.shape.patterns[self.layer], self.shape.scale
         mixed = queries.new_empty(queries.shape)
         for segment in batch.segments:
@@ -96,7 +96,7 @@ class LatentAttention(nn.Module):
         return queries
 
     def attend(self, queries: Tensor, batch: Batch) -> Tensor:
-        plane = batch.plane(self.layer, "latent")
+        plane = batch.planes[self.layer, "latent"]
         mixed = queries.new_empty(len(queries), self.heads, self.value_dim)
         for segment in batch.segments:
             form = self._absorbed if segment.single else self._expanded

@@ -1,18 +1,16 @@
 """Allocates a model's weights, and fills them from safetensors files or with noise."""
 
-import json
 import logging
 import re
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
-from kvtransfer.errors import ConfigError, UnsupportedModelError
-from kvtransfer.model.checkpoint import Checkpoint
+from kvtransfer import ConfigError, UnsupportedModelError
+from kvtransfer.model.checkpoint import Checkpoint, read_json
 from kvtransfer_services.engine.models.decoder import Decoder
 from kvtransfer_services.engine.models.layers import Experts
 
@@ -23,7 +21,7 @@ _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 
 def eos_tokens(checkpoint: Checkpoint) -> tuple[int, ...]:
     path = checkpoint.download(["generation_config.json"]) / "generation_config.json"
-    eos = _read_json(path).get("eos_token_id") if path.exists() else None
+    eos = read_json(path).get("eos_token_id") if path.exists() else None
     if eos is None:
         eos = checkpoint.config.get("eos_token_id")
     return (eos,) if isinstance(eos, int) else tuple(eos or ())
@@ -82,16 +80,9 @@ def _download(checkpoint: Checkpoint) -> list[Path]:
             f"{checkpoint.name} has neither {_SINGLE} nor {_INDEX}; save it as safetensors, "
             "or pass --load-format dummy for random weights"
         )
-    shards = sorted(set(_read_json(folder / _INDEX).get("weight_map", {}).values()))
+    shards = sorted(set(read_json(folder / _INDEX).get("weight_map", {}).values()))
     folder = checkpoint.download(shards)
     return [folder / shard for shard in shards]
-
-
-def _read_json(path: Path) -> dict[str, Any]:
-    try:
-        return dict(json.loads(path.read_bytes()))
-    except (OSError, TypeError, ValueError) as error:
-        raise ConfigError(f"{path} does not hold a JSON object: {error}") from error
 
 
 def _allocate(model: Decoder, dtype: torch.dtype, device: torch.device) -> dict[str, Tensor]:
