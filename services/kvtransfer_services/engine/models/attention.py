@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from kvtransfer_services.engine.attention import Batch, Pattern, Segment, attend, attend_in_pieces
-from kvtransfer_services.engine.models.config import GQAConfig, MLAConfig, ModelConfig
+from kvtransfer_services.engine.models.config import MLAConfig, ModelConfig
 from kvtransfer_services.engine.models.layers import Linear
 from kvtransfer_services.engine.models.rope import RotaryEmbedding
 
@@ -18,23 +18,26 @@ _MLA_NORM_EPS = 1e-6  # MLA's own norms do not follow the config's rms_norm_eps.
 class GroupedQueryAttention(nn.Module):
     """GQA: several query heads share each cached K and V head."""
 
-    def __init__(self, config: ModelConfig, shape: GQAConfig, layer: int) -> None:
+    def __init__(self, config: ModelConfig, layer: int) -> None:
         super().__init__()
-        self.layer, self.shape = layer, shape
-        size, dim = config.hidden_size, shape.head_dim
-        counts = (config.num_attention_heads, shape.kv_heads, shape.kv_heads)
-        if config.phi3_small:
-            self.query_key_value = Linear(size, sum(counts) * dim, shape.qkv_bias)
+        key, phi = config.keys[layer], config.phi3_small
+        size, dim = config.hidden_size, key.channels
+        self.layer, self.kv_heads, self.head_dim = layer, key.heads, dim
+        self.pattern = Pattern(key.window, phi.sparsity_of(layer) if phi else None)
+        self.scale = phi.mup_attn_multiplier / dim if phi and phi.mup_use_scaling else dim**-0.5
+        self.packed = phi is not None
+        counts = (config.num_attention_heads, key.heads, key.heads)
+        bias = config.attention_bias or config.model_type == "qwen2"
+        if self.packed:
+            self.query_key_value = Linear(size, sum(counts) * dim, bias)
         else:
-            projections = (Linear(size, heads * dim, shape.qkv_bias) for heads in counts)
-            self.q_proj, self.k_proj, self.v_proj = projections
-        self.packed = config.phi3_small is not None
-        self.q_norm = nn.RMSNorm(dim, config.rms_norm_eps) if shape.normed_heads else nn.Identity()
-        self.k_norm = nn.RMSNorm(dim, config.rms_norm_eps) if shape.normed_heads else nn.Identity()
+            self.q_proj, self.k_proj, self.v_proj = (Linear(size, n * dim, bias) for n in counts)
+        norm = nn.RMSNorm if config.model_type == "qwen3" else nn.Identity
+        self.q_norm, self.k_norm = norm(dim, config.rms_norm_eps), norm(dim, config.rms_norm_eps)
         self.o_proj = Linear(config.num_attention_heads * dim, size, config.attention_bias)
 
     def write(self, x: Tensor, batch: Batch, rotate: RotaryEmbedding) -> Tensor:
-        by_head = (len(x), -1, self.shape.head_dim)
+        by_head = (len(x), -1, self.head_dim)
         queries, keys, values = (each.reshape(by_head) for each in self._project(x))
         batch.write(self.layer, "k", rotate(self.k_norm(keys)))
         batch.write(self.layer, "v", values)
@@ -42,18 +45,17 @@ class GroupedQueryAttention(nn.Module):
 
     def attend(self, queries: Tensor, batch: Batch) -> Tensor:
         keys, values = batch.planes[self.layer, "k"], batch.planes[self.layer, "v"]
-        pattern, scale = self.shape.patterns[self.layer], self.shape.scale
         mixed = queries.new_empty(queries.shape)
         for segment in batch.segments:
             rows = segment.rows
-            mixed[rows] = attend(queries[rows], keys, values, segment, pattern, scale)
+            mixed[rows] = attend(queries[rows], keys, values, segment, self.pattern, self.scale)
         return self.o_proj.forward(mixed.flatten(1))
 
     def _project(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         if not self.packed:
             return self.q_proj(x), self.k_proj(x), self.v_proj(x)
         # Each KV head's key and value follow the queries that share them.
-        groups = self.query_key_value(x).view(len(x), self.shape.kv_heads, -1, self.shape.head_dim)
+        groups = self.query_key_value(x).view(len(x), self.kv_heads, -1, self.head_dim)
         return groups[:, :, :-2], groups[:, :, -2], groups[:, :, -1]
 
 
@@ -71,7 +73,7 @@ class LatentAttention(nn.Module):
         self.nope_dim, rope_dim = shape.qk_nope_head_dim, shape.qk_rope_head_dim
         self.value_dim, self.query_rank = shape.v_head_dim, shape.q_lora_rank
         query_dim = self.nope_dim + rope_dim
-        self.scale = query_dim**-0.5 * shape.softmax_gain
+        self.scale = query_dim**-0.5 * config.rope.softmax_gain
         if self.query_rank is None:
             self.q_proj = Linear(size, heads * query_dim)
         else:

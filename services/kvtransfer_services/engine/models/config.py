@@ -3,47 +3,30 @@
 A field that comes straight from config.json has the name that it has there.
 """
 
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
-from inspect import Parameter, signature
-from typing import TypeVar
+from collections.abc import Collection
+from typing import Annotated
 
-from kvtransfer.errors import UnsupportedModelError
+from pydantic import BaseModel, BeforeValidator, ValidationError
+
+from kvtransfer import Part, UnsupportedModelError
 from kvtransfer.model.families import Config, parts_of
-from kvtransfer_services.engine.attention import Pattern, Sparsity
-from kvtransfer_services.engine.models.rope import RopeConfig, scale_rope, yarn_gain
+from kvtransfer_services.engine.attention import Sparsity
+from kvtransfer_services.engine.models.rope import RopeConfig, read_rope, rope_fields
 
 _GQA_MODELS = ("llama", "mistral", "qwen2", "qwen3", "phi3small")
 _MLA_MODELS = ("deepseek_v2", "deepseek_v3", "kimi_k2")
-_Config = TypeVar("_Config")
+_Flag = Annotated[bool, BeforeValidator(bool)]  # A null means false.
 
 
-@dataclass(frozen=True)
-class GQAConfig:
-    """The shape of grouped-query attention, with one pattern for each layer."""
-
-    kv_heads: int
-    head_dim: int
-    scale: float
-    qkv_bias: bool
-    normed_heads: bool
-    patterns: tuple[Pattern, ...]
-
-
-@dataclass(frozen=True, kw_only=True)
-class MLAConfig:
-    """The shape of multi-head latent attention."""
-
+class MLAConfig(BaseModel):
     q_lora_rank: int | None
     kv_lora_rank: int
     qk_nope_head_dim: int
     qk_rope_head_dim: int
     v_head_dim: int
-    softmax_gain: float
 
 
-@dataclass(frozen=True, kw_only=True)
-class MoEConfig:
+class MoEConfig(BaseModel):
     """The sizes of a mixture of experts, and how a token chooses among them."""
 
     first_k_dense_replace: int = 0
@@ -55,25 +38,33 @@ class MoEConfig:
     topk_method: str = "greedy"
     n_group: int
     topk_group: int
-    norm_topk_prob: bool = False
+    norm_topk_prob: _Flag = False
     routed_scaling_factor: float = 1.0
 
 
-@dataclass(frozen=True, kw_only=True)
-class Phi3SmallConfig:
+class Phi3SmallConfig(BaseModel):
     """What only Phi-3-small has. The multipliers come from maximal update parametrisation (muP)."""
 
+    mup_use_scaling: _Flag
+    mup_attn_multiplier: float
     mup_embedding_multiplier: float | None
     mup_width_multiplier: float | None
     gegelu_limit: float | None
-    dummy_token_indices: Sequence[int] | None = None
+    dummy_token_indices: list[int] | None = None
     """Tokens that pad the vocabulary. The tokenizer has no text for them."""
+    dense_attention_every_n_layers: int | None
+    sparsity: Sparsity
+    """What the other layers attend to."""
+
+    def sparsity_of(self, layer: int) -> Sparsity | None:
+        every = self.dense_attention_every_n_layers
+        return None if every and (layer + 1) % every == 0 else self.sparsity
 
 
-@dataclass(frozen=True, kw_only=True)
-class ModelConfig:
+class ModelConfig(BaseModel):
     """Everything that the forward pass needs to know of a model."""
 
+    model_type: str
     vocab_size: int
     hidden_size: int
     intermediate_size: int
@@ -81,40 +72,54 @@ class ModelConfig:
     num_attention_heads: int
     max_position_embeddings: int = 2048
     rms_norm_eps: float = 1e-6
-    tie_word_embeddings: bool = False
-    attention_bias: bool = False
-    mlp_bias: bool = False
-    attention: GQAConfig | MLAConfig
+    tie_word_embeddings: _Flag = False
+    attention_bias: _Flag = False
+    mlp_bias: _Flag = False
+    keys: list[Part]
+    """Each GQA layer's K. Heads and windows come from the layout, so the two cannot disagree."""
     rope: RopeConfig
+    mla: MLAConfig | None
     moe: MoEConfig | None
     phi3_small: Phi3SmallConfig | None
 
     @classmethod
     def parse(cls, config: Config, max_model_len: int | None = None) -> "ModelConfig":
-        _require("architecture", config.get("model_type"), (*_GQA_MODELS, *_MLA_MODELS))
-        is_phi = config["model_type"] == "phi3small"
-        activation = "gegelu" if is_phi else "silu"
-        _require("activation", config.get("hidden_act", activation), (activation,))
         try:
-            if quantisation := config.get("quantization_config"):
-                _require("quantisation", quantisation.get("quant_method"), ("unquantised weights",))
-            config = _with_llama_names(config) if is_phi else config
-            attention = _mla(config) if config["model_type"] in _MLA_MODELS else _gqa(config)
-            rope = _rope(config, attention, max_model_len)
-            moe = _moe(config) if config.get("n_routed_experts") else None
-            phi = _read(Phi3SmallConfig, config) if is_phi else None
-            return _read(cls, config, attention=attention, rope=rope, moe=moe, phi3_small=phi)
+            return cls.model_validate(_fields(config, max_model_len))
+        except ValidationError as invalid:
+            first = invalid.errors()[0]
+            name, absent = first["loc"][-1], first["type"] == "missing"
+            problem = f"lacks {name!r}" if absent else f"has a malformed {name}: {first['msg']}"
         except KeyError as missing:
-            raise UnsupportedModelError(f"the model's config.json lacks {missing}") from None
+            problem = f"lacks {missing}"
         except (ArithmeticError, AttributeError, RuntimeError, TypeError, ValueError) as error:
-            raise UnsupportedModelError(f"the model's config.json is malformed: {error}") from None
+            problem = f"is malformed: {error}"
+        raise UnsupportedModelError(f"the model's config.json {problem}")
 
 
-def _read(kind: type[_Config], config: Config, **derived: object) -> _Config:
-    """Fill each field of a dataclass from the key of the same name, unless it is `derived`."""
-    given, fields = {**config, **derived}, signature(kind).parameters
-    wanted = (name for name in fields if name in given or fields[name].default is Parameter.empty)
-    return kind(**{name: given[name] for name in wanted})
+def _fields(config: Config, max_model_len: int | None) -> Config:
+    """Return the config with the fields of `ModelConfig` that are derived."""
+    _require("architecture", family := config.get("model_type"), (*_GQA_MODELS, *_MLA_MODELS))
+    is_phi = family == "phi3small"
+    activation, long_rope = ("gegelu", ("su", "longrope")) if is_phi else ("silu", ())
+    _require("activation", config.get("hidden_act", activation), (activation,))
+    if quantisation := config.get("quantization_config"):
+        _require("quantisation", quantisation.get("quant_method"), ("unquantised weights",))
+    config = _phi3_small(config) if is_phi else config
+    mla = MLAConfig.model_validate(config) if family in _MLA_MODELS else None
+    keys = [part for part in parts_of(config, "float32") if part.name == "k"]
+    kind, fields = rope_fields(config)
+    _require("RoPE type", kind, ("default", "linear", "llama3", "yarn", *long_rope))
+    _require("partial_rotary_factor", fields.get("partial_rotary_factor", 1), (1,))
+    dim = mla.qk_rope_head_dim if mla else keys[0].channels
+    return {
+        **config,
+        "keys": keys,
+        "rope": read_rope(kind, fields, dim, max_model_len, is_mla=mla is not None),
+        "mla": mla,
+        "moe": _moe(config) if config.get("n_routed_experts") else None,
+        "phi3_small": config if is_phi else None,
+    }
 
 
 def _require(what: str, value: object, supported: Collection[object]) -> None:
@@ -125,55 +130,7 @@ def _require(what: str, value: object, supported: Collection[object]) -> None:
         )
 
 
-def _gqa(config: Config) -> GQAConfig:
-    # Heads and windows come from the parts of the layout, so the two cannot disagree.
-    keys = [part for part in parts_of(config, "float32") if part.name == "k"]
-    family, dim = config["model_type"], keys[0].channels
-    is_phi, scale = family == "phi3small", dim**-0.5
-    if is_phi and config["mup_use_scaling"]:
-        scale = config["mup_attn_multiplier"] / dim
-    return GQAConfig(
-        kv_heads=keys[0].heads,
-        head_dim=dim,
-        scale=scale,
-        qkv_bias=family == "qwen2" or config.get("attention_bias", False),
-        normed_heads=family == "qwen3",
-        patterns=tuple(
-            Pattern(key.window, _sparsity(config, key.layer) if is_phi else None) for key in keys
-        ),
-    )
-
-
-def _mla(config: Config) -> MLAConfig:
-    _, rope = _rope_fields(config)
-    gain = yarn_gain(rope["factor"], rope.get("mscale_all_dim", 0))
-    return _read(MLAConfig, config, softmax_gain=gain**2)
-
-
-def _rope_fields(config: Config) -> tuple[str, Config]:
-    """Return the kind of RoPE scaling, and its fields with their defaults filled in."""
-    # transformers 5 gathers under rope_parameters what older configs spread over the top level.
-    given = config.get("rope_scaling") or config.get("rope_parameters") or {}
-    fields = {key: value for key, value in {**config, **given}.items() if value is not None}
-    positions = fields.setdefault("max_position_embeddings", 2048)
-    trained = fields.setdefault("original_max_position_embeddings", positions)
-    kind = given.get("rope_type") or given.get("type") or "default"
-    return kind, {"rope_theta": 10_000.0, "factor": positions / trained} | fields
-
-
-def _rope(config: Config, shape: GQAConfig | MLAConfig, max_model_len: int | None) -> RopeConfig:
-    kind, fields = _rope_fields(config)
-    long = ("su", "longrope") if config["model_type"] == "phi3small" else ()
-    _require("RoPE type", kind, ("default", "linear", "llama3", "yarn", *long))
-    _require("partial_rotary_factor", fields.get("partial_rotary_factor", 1), (1,))
-    dim = shape.qk_rope_head_dim if isinstance(shape, MLAConfig) else shape.head_dim
-    interleaved = isinstance(shape, MLAConfig) and fields.get("rope_interleave", True)
-    length = max_model_len or fields["max_position_embeddings"]
-    frequencies, magnitude = scale_rope(kind, fields, dim, length)
-    return RopeConfig(tuple(frequencies.tolist()), magnitude, interleaved)
-
-
-def _moe(config: Config) -> MoEConfig:
+def _moe(config: Config) -> Config:
     # DeepSeek's own configs name the routing. Those that transformers saves only imply it.
     v3 = {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "norm_topk_prob": True}
     config = config if config["model_type"] == "deepseek_v2" else {**v3, **config}
@@ -181,11 +138,14 @@ def _moe(config: Config) -> MoEConfig:
     _require("scoring_func", config.get("scoring_func", "softmax"), ("softmax", "sigmoid"))
     _require("topk_method", method, ("greedy", "group_limited_greedy", "noaux_tc"))
     _require("moe_layer_freq", config.get("moe_layer_freq", 1), (1,))
-    return _read(MoEConfig, config, **{"n_group": 1, "topk_group": 1} if method == "greedy" else {})
+    return {**config, "n_group": 1, "topk_group": 1} if method == "greedy" else config
 
 
-def _with_llama_names(config: Config) -> Config:
-    """Return Phi-3-small's config, with the fields that all models share under Llama's names."""
+def _phi3_small(config: Config) -> Config:
+    """Return Phi-3-small's config with its sparsity, and with shared fields under Llama's names."""
+    block, local = config["blocksparse_block_size"], config["blocksparse_num_local_blocks"]
+    stride, alike = config["blocksparse_vert_stride"], config["blocksparse_homo_head_pattern"]
+    step = 0 if alike else max(stride // config["num_attention_heads"], 1)
     linear = {"type": "linear", "factor": 1 / config.get("rope_position_scale", 1)}
     return {
         "tie_word_embeddings": True,
@@ -195,15 +155,5 @@ def _with_llama_names(config: Config) -> Config:
         "rope_theta": config["rope_embedding_base"],
         "rope_scaling": config.get("rope_scaling") or linear,
         "attention_bias": True,  # The published configs say false, but the weights have biases.
+        "sparsity": Sparsity(block, local, stride, step),
     }
-
-
-def _sparsity(config: Config, layer: int) -> Sparsity | None:
-    """Return the block sparsity of one of Phi-3-small's layers, or None if it is dense."""
-    every, stride = config["dense_attention_every_n_layers"], config["blocksparse_vert_stride"]
-    if every and (layer + 1) % every == 0:
-        return None
-    alike = config["blocksparse_homo_head_pattern"]
-    step = 0 if alike else max(stride // config["num_attention_heads"], 1)
-    local = config["blocksparse_num_local_blocks"]
-    return Sparsity(config["blocksparse_block_size"], local, stride, step)

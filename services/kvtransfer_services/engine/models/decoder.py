@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from kvtransfer_services.engine.attention import Batch
 from kvtransfer_services.engine.models.attention import GroupedQueryAttention, LatentAttention
-from kvtransfer_services.engine.models.config import MLAConfig, ModelConfig
+from kvtransfer_services.engine.models.config import ModelConfig
 from kvtransfer_services.engine.models.layers import MLP, GegeluMLP, Linear, MixtureOfExperts
 from kvtransfer_services.engine.models.rope import RotaryEmbedding
 
@@ -35,9 +35,9 @@ class DecoderLayer(nn.Module):
         self.index, self.is_last = index, index == config.num_hidden_layers - 1
         self.input_layernorm = _norm(config)
         self.self_attn = (
-            LatentAttention(config, config.attention, index)
-            if isinstance(config.attention, MLAConfig)
-            else GroupedQueryAttention(config, config.attention, index)
+            LatentAttention(config, config.mla, index)
+            if config.mla
+            else GroupedQueryAttention(config, index)
         )
         self.post_attention_layernorm = _norm(config)
         self.mlp = _mlp(config, index)
@@ -87,5 +87,5 @@ class Decoder(nn.Module):
         logits = (self.lm_head or self.embed_tokens).forward(self.norm(hidden)).float()
         if phi := self.config.phi3_small:
             logits *= 1 / (phi.mup_width_multiplier or 1.0)
-            logits[:, list(phi.dummy_token_indices or ())] = _MASKED_LOGIT
+            logits[:, phi.dummy_token_indices or []] = _MASKED_LOGIT
         return logits

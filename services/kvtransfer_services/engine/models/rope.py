@@ -25,9 +25,29 @@ class RopeConfig:
     """The rotated channels are multiplied by this."""
     interleaved: bool
     """Channel 2i pairs with 2i + 1. Otherwise channel i pairs with i + dim / 2."""
+    softmax_gain: float
+    """MLA multiplies its scores by this."""
 
 
-def scale_rope(kind: str, fields: Config, dim: int, max_model_len: int) -> tuple[Tensor, float]:
+def rope_fields(config: Config) -> tuple[str, Config]:
+    """Return the kind of scaling, and its fields with their defaults filled in."""
+    # transformers 5 gathers under rope_parameters what older configs spread over the top level.
+    given = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    fields = {key: value for key, value in {**config, **given}.items() if value is not None}
+    positions = fields.setdefault("max_position_embeddings", 2048)
+    trained = fields.setdefault("original_max_position_embeddings", positions)
+    kind = given.get("rope_type") or given.get("type") or "default"
+    return kind, {"rope_theta": 10_000.0, "factor": positions / trained} | fields
+
+
+def read_rope(kind: str, fields: Config, dim: int, length: int | None, is_mla: bool) -> RopeConfig:
+    frequencies, magnitude = _scale(kind, fields, dim, length or fields["max_position_embeddings"])
+    interleaved = is_mla and fields.get("rope_interleave", True)
+    gain = _yarn_gain(fields["factor"], fields.get("mscale_all_dim", 0))
+    return RopeConfig(tuple(frequencies.tolist()), magnitude, interleaved, gain**2)
+
+
+def _scale(kind: str, fields: Config, dim: int, max_model_len: int) -> tuple[Tensor, float]:
     """Return the frequencies and the magnitude that one kind of scaling gives."""
     plain = 1 / fields["rope_theta"] ** (torch.arange(0, dim, 2, dtype=torch.float32) / dim)
     factor, trained = fields["factor"], fields["original_max_position_embeddings"]
@@ -40,7 +60,7 @@ def scale_rope(kind: str, fields: Config, dim: int, max_model_len: int) -> tuple
     if kind == "yarn":
         mscale, all_dim = fields.get("mscale"), fields.get("mscale_all_dim")
         mscale, all_dim = (mscale, all_dim) if mscale and all_dim else (1, 0)
-        magnitude = yarn_gain(factor, mscale) / yarn_gain(factor, all_dim)
+        magnitude = _yarn_gain(factor, mscale) / _yarn_gain(factor, all_dim)
         frequencies = torch.lerp(plain, plain / factor, _yarn_ramp(fields, dim, trained))
         return frequencies, fields.get("attention_factor", magnitude)
     # LongRoPE has one set of factors for the trained length, and another for beyond it. The
@@ -53,7 +73,7 @@ def scale_rope(kind: str, fields: Config, dim: int, max_model_len: int) -> tuple
     return plain / torch.tensor(fields[f"{length}_factor"]), magnitude
 
 
-def yarn_gain(factor: float, mscale: float) -> float:
+def _yarn_gain(factor: float, mscale: float) -> float:
     """Return YaRN's gain on queries and keys, which offsets a softmax spread over more tokens."""
     return 1 + 0.1 * mscale * math.log(max(factor, 1))
 
