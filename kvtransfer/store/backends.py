@@ -1,6 +1,5 @@
 """The tier in a distributed store, which does its own sharding, replication and eviction."""
 
-import logging
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -24,9 +23,10 @@ _MAX_CALLS = 2
 """Calls of one kind at once. Each takes a few times its entry's size in memory."""
 _PROBE_SECONDS = 1.0
 _MOONCAKE_BUFFER = 256 << 20
+_SCHEMES = ("mooncake", "valkey", "valkeys", "redis", "rediss")
+_KINDS = ("look up", "read", "write", "delete")
 
 _Result = TypeVar("_Result")
-log = logging.getLogger(__name__)
 
 
 class Backend(Protocol):
@@ -53,7 +53,7 @@ def _import(module: str, extra: str) -> ModuleType:
 class ValkeyBackend:
     """A client of Valkey or Redis."""
 
-    def __init__(self, url: str, trust: Trust) -> None:
+    def __init__(self, url: str) -> None:
         timeouts = {"socket_timeout": TIMEOUT, "socket_connect_timeout": TIMEOUT}
         self._client = _import("valkey", "valkey").Valkey.from_url(url, **timeouts)
 
@@ -75,8 +75,6 @@ class ValkeyBackend:
 
 
 class MooncakeBackend:
-    """A client of Mooncake Store. It connects at its first call."""
-
     def __init__(self, url: str, trust: Trust) -> None:
         if not trust.beyond_loopback:
             raise ConfigError(
@@ -132,18 +130,12 @@ def _check(status: int, action: str) -> None:
         raise OSError(f"Mooncake, with status {status}, could not {action}")
 
 
-_SCHEMES: dict[str, Callable[[str, Trust], Backend]] = {
-    "mooncake": MooncakeBackend,
-    **dict.fromkeys(["valkey", "valkeys", "redis", "rediss"], ValkeyBackend),
-}
-
-
 def open_backend(url: str, trust: Trust) -> Backend:
     """Make the client for a URL. No error repeats the URL, which may hold a password."""
     with suppress(ValueError):
         parts = urlsplit(url)
         if parts.scheme in _SCHEMES and parts.hostname:
-            return _SCHEMES[parts.scheme](url, trust)
+            return MooncakeBackend(url, trust) if parts.scheme == "mooncake" else ValkeyBackend(url)
     raise ConfigError(
         f"--backend must be SCHEME://HOST[:PORT], with a scheme from {', '.join(_SCHEMES)}"
     )
@@ -165,48 +157,41 @@ class BackendTier:
         self.stats = TierCounters()
         self._backend, self._closed, self._warned = backend, Event(), set[str]()
         # A full backend must still be read, and a lookup must not queue behind a transfer.
-        self._permits = {
-            kind: Semaphore(_MAX_CALLS) for kind in ("look up", "read", "write", "delete")
-        }
+        self._permits = {kind: Semaphore(_MAX_CALLS) for kind in _KINDS}
         self._down: set[str] = set()
         Thread(target=self._probe, name="kvtransfer-backend", daemon=True).start()
 
     def lookup(self, keys: Sequence[bytes], known: int) -> int:
-        names = [_name(key) for key in keys[known:]]
-        found = self._call("look up", lambda: self._backend.has(names)) if names else None
-        return known + [*(found or ()), False].index(False)
+        if names := [_name(key) for key in keys[known:]]:
+            with suppress(PeerUnavailableError):
+                found = self._call("look up", lambda: self._backend.has(names))
+                return known + [*found, False].index(False)
+        return known
 
     def read(self, key: bytes, parent: bytes, payload: memoryview) -> bool:
-        if not (value := self._call("read", lambda: self._backend.get(_name(key)))):
-            return False
-        body = memoryview(value)[HEADER_BYTES:]
-        try:
-            check_record(value[:HEADER_BYTES], key, parent, body, len(payload))
-        except CorruptDataError as error:
-            self.stats.errors += 1
-            log.warning("%s in the backend is damaged, since %s", _name(key), error)
-            self._call("delete", partial(self._delete, _name(key)))
-            return False
-        payload[:] = body
-        return True
+        with suppress(PeerUnavailableError):
+            if value := self._call("read", lambda: self._backend.get(_name(key))):
+                body = memoryview(value)[HEADER_BYTES:]
+                try:
+                    check_record(value[:HEADER_BYTES], key, parent, body, len(payload))
+                    payload[:] = body
+                    return True
+                except CorruptDataError as error:
+                    self.stats.report(f"{_name(key)} in the backend is damaged, since {error}")
+                    self.delete([key])
+        return False
 
     def write(self, key: bytes, parent: bytes, payload: memoryview) -> bool:
-        def put() -> bool:
-            # If this outlasts its timeout and the slot is reused, the checksum will not match.
-            self._backend.put(_name(key), b"".join([header, payload]))
+        # If the call outlasts its timeout and the slot is reused, the checksum will not match.
+        pieces = bytes(Header.of(key, parent, payload)), payload
+        with suppress(PeerUnavailableError):
+            self._call("write", lambda: self._backend.put(_name(key), b"".join(pieces)))
             return True
-
-        header = bytes(Header.of(key, parent, payload))
-        return bool(self._call("write", put))
+        return False
 
     def delete(self, keys: Sequence[bytes]) -> None:
-        for name in map(_name, keys):
-            if not self._call("delete", partial(self._delete, name)):
-                raise PeerUnavailableError("the store's backend did not delete the entries; retry")
-
-    def _delete(self, name: str) -> bool:
-        self._backend.delete(name)
-        return True
+        for key in keys:
+            self._call("delete", partial(self._backend.delete, _name(key)))
 
     def close(self) -> None:
         self._closed.set()
@@ -218,21 +203,19 @@ class BackendTier:
                     self._with_timeout("look up", lambda: self._backend.has([_name(b"")]))
                     self._down.clear()
 
-    def _call(self, kind: str, work: Callable[[], _Result]) -> _Result | None:
-        """Return the result of `work`, or None if it failed or its kind of call is down."""
-        if kind in self._down:
-            return None
-        try:
-            result = self._with_timeout(kind, work)
-        except Exception as error:  # Each client library has errors of its own.
-            self.stats.errors += 1
-            self._down.add(kind)
-            if kind not in self._warned:
-                log.warning("cannot %s entries in the backend: %r", kind, error)
-            self._warned.add(kind)
-            return None
-        self._warned.discard(kind)
-        return result
+    def _call(self, kind: str, work: Callable[[], _Result]) -> _Result:
+        """Return the result of `work`, unless it fails or its kind of call is down."""
+        if kind not in self._down:
+            try:
+                result = self._with_timeout(kind, work)
+                self._warned.discard(kind)
+                return result
+            except Exception as error:  # Each client library has errors of its own.
+                self._down.add(kind)
+                problem = f"cannot {kind} entries in the backend: {error!r}"
+                self.stats.report(problem, repeated=kind in self._warned)
+                self._warned.add(kind)
+        raise PeerUnavailableError(f"the store's backend did not {kind} the entries; retry")
 
     def _with_timeout(self, kind: str, work: Callable[[], _Result]) -> _Result:
         """Run `work` on a daemon thread, so that a call which hangs cannot hold up an exit."""
@@ -245,11 +228,8 @@ class BackendTier:
             finally:
                 permits.release()
 
-        permits, future, deadline = (
-            self._permits[kind],
-            Future[_Result](),
-            time.monotonic() + TIMEOUT,
-        )
+        permits, future = self._permits[kind], Future[_Result]()
+        deadline = time.monotonic() + TIMEOUT
         if not permits.acquire(timeout=TIMEOUT):
             raise TimeoutError
         try:

@@ -2,7 +2,6 @@
 
 import errno
 import fcntl
-import logging
 import os
 import re
 import threading
@@ -16,71 +15,64 @@ from kvtransfer.errors import ConfigError, CorruptDataError, KVTransferError
 from kvtransfer.store.record import FORMAT, HEADER_BYTES, Header, check_record
 from kvtransfer.store.tier import ROOT, PrefixTree, TierCounters
 
-_MARK, _PARTIAL = "FORMAT", "partial"
+_MARK, _ENTRIES, _PARTIAL = "FORMAT", "entries", "partial"
 _TRANSIENT_ERRORS = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)  # They do not mean damage.
 
-log = logging.getLogger(__name__)
 
-
-class StoreFolder:
-    """A store's folder, locked while it is open. A folder that is refused is left untouched."""
-
-    def __init__(self, path: Path) -> None:
-        self._path, self.entries = path, path / "entries"
+def _claim(path: Path) -> int:
+    """Lock a folder until the returned descriptor is closed. A refused folder is left untouched."""
+    try:
+        path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        lock = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
         try:
-            path.mkdir(mode=0o700, parents=True, exist_ok=True)
-            self._lock = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
-            try:
-                self._claim()
-            except BaseException:
-                self.close()
-                raise
-        except BlockingIOError:
-            raise ConfigError(
-                f"--disk {path} is in use by another store; give each its own"
-            ) from None
-        except OSError as error:
-            raise ConfigError(f"--disk {path} cannot be used: {error.strerror}") from error
-
-    def _claim(self) -> None:
-        """Lock the folder, check or write its format, and remove unfinished files."""
-        fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        mark = self._path / _MARK
-        if mark.exists():
-            text = mark.read_bytes().decode("utf-8-sig", "replace").strip()
-            if not (found := re.fullmatch(r"kvtransfer store ([0-9]{1,9})", text)):
-                raise ConfigError(f"{mark} does not name a format; it holds {text[:40]!r}")
-            if int(found[1]) != FORMAT:
-                raise ConfigError(
-                    f"--disk {self._path} has format {found[1]}, and this release reads format "
-                    f"{FORMAT}; upgrade kvtransfer, or name another folder"
-                )
-        elif others := set(os.listdir(self._path)) - {"lost+found", f"{_MARK}.{_PARTIAL}"}:
-            raise ConfigError(
-                f"--disk {self._path} holds {min(others)} and is no store's; name an empty one"
-            )
-        else:
-            self.write(mark, [f"kvtransfer store {FORMAT}\n".encode()])
-        self.entries.mkdir(mode=0o700, exist_ok=True)
-        for left in self.entries.glob(f"*.{_PARTIAL}"):
-            left.unlink()
-
-    def write(self, path: Path, pieces: Sequence[bytes | memoryview]) -> None:
-        """Write a file so that it appears whole or not at all."""
-        partial = path.with_suffix(f".{_PARTIAL}")
-        try:
-            with partial.open("wb") as file:
-                file.writelines(pieces)
-                file.flush()
-                os.fdatasync(file.fileno())
-            partial.rename(path)
-        except OSError:
-            with suppress(OSError):
-                partial.unlink()
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            _prepare(path)
+        except BaseException:
+            os.close(lock)
             raise
+    except BlockingIOError:
+        raise ConfigError(f"--disk {path} is in use by another store; give each its own") from None
+    except OSError as error:
+        raise ConfigError(f"--disk {path} cannot be used: {error.strerror}") from error
+    return lock
 
-    def close(self) -> None:
-        os.close(self._lock)
+
+def _prepare(folder: Path) -> None:
+    """Check or write the folder's format, and remove unfinished files."""
+    mark = folder / _MARK
+    if mark.exists():
+        text = mark.read_bytes().decode("utf-8-sig", "replace").strip()
+        if not (found := re.fullmatch(r"kvtransfer store ([0-9]{1,9})", text)):
+            raise ConfigError(f"{mark} does not name a format; it holds {text[:40]!r}")
+        if int(found[1]) != FORMAT:
+            raise ConfigError(
+                f"--disk {folder} has format {found[1]}, and this release reads format "
+                f"{FORMAT}; upgrade kvtransfer, or name another folder"
+            )
+    elif others := set(os.listdir(folder)) - {"lost+found", f"{_MARK}.{_PARTIAL}"}:
+        raise ConfigError(
+            f"--disk {folder} holds {min(others)} and is no store's; name an empty one"
+        )
+    else:
+        _write_whole(mark, [f"kvtransfer store {FORMAT}\n".encode()])
+    (folder / _ENTRIES).mkdir(mode=0o700, exist_ok=True)
+    for left in folder.glob(f"{_ENTRIES}/*.{_PARTIAL}"):
+        left.unlink()
+
+
+def _write_whole(path: Path, pieces: Sequence[bytes | memoryview]) -> None:
+    """Write a file so that it appears whole or not at all."""
+    partial = path.with_suffix(f".{_PARTIAL}")
+    try:
+        with partial.open("wb") as file:
+            file.writelines(pieces)
+            file.flush()
+            os.fdatasync(file.fileno())
+        partial.rename(path)
+    except OSError:
+        with suppress(OSError):
+            partial.unlink()
+        raise
 
 
 class DiskTier:
@@ -90,7 +82,8 @@ class DiskTier:
 
     def __init__(self, path: Path, limit: int) -> None:
         self.stats = TierCounters(limit_bytes=limit)
-        self._folder, self._tree = StoreFolder(path), PrefixTree[int]()
+        self._folder_lock, self._entries = _claim(path), path / _ENTRIES
+        self._tree = PrefixTree[int](self.stats)
         # Lookups and reads take only the first lock, so they never wait for the device.
         self._index_lock, self._write_lock = threading.Lock(), threading.Lock()
         self._failing = False
@@ -98,12 +91,12 @@ class DiskTier:
         self._make_room(0, ROOT)
 
     def _path(self, key: bytes) -> Path:
-        return self._folder.entries / key.hex()
+        return self._entries / key.hex()
 
     def _scan(self) -> None:
         """Rebuild the index from the files, and remove those that are damaged or orphaned."""
         children = defaultdict[bytes, list[Header]](list)
-        paths = (p for p in self._folder.entries.iterdir() if re.fullmatch("[0-9a-f]{64}", p.name))
+        paths = (p for p in self._entries.iterdir() if re.fullmatch("[0-9a-f]{64}", p.name))
         written, all_read = {}, True
         for path in paths:
             try:
@@ -112,10 +105,10 @@ class DiskTier:
                 if (header.key.hex(), HEADER_BYTES + header.size) != (path.name, status.st_size):
                     raise CorruptDataError("its name or its length is not what its header says")
             except CorruptDataError as error:
-                self._report(f"{path} is damaged, since {error}")
+                self.stats.report(f"{path} is damaged, since {error}")
                 self._unlink([bytes.fromhex(path.name)])
             except OSError as error:
-                self._report(f"cannot read {path}: {error.strerror}")
+                self.stats.report(f"cannot read {path}: {error.strerror}")
                 all_read = False  # So an orphan's prefix may yet come back.
             else:
                 children[header.parent].append(header)
@@ -127,7 +120,7 @@ class DiskTier:
         for header in sorted(reached, key=lambda header: written[header.key]):
             self._tree.use([header.key])
         for orphan in chain.from_iterable(children.values() if all_read else ()):
-            self._report(f"{self._path(orphan.key)} is removed, since its prefix is gone")
+            self.stats.report(f"{self._path(orphan.key)} is removed, since its prefix is gone")
             self._unlink([orphan.key])
 
     def lookup(self, keys: Sequence[bytes], known: int) -> int:
@@ -144,11 +137,11 @@ class DiskTier:
             return True
         except (CorruptDataError, OSError) as error:
             if getattr(error, "errno", None) in _TRANSIENT_ERRORS:
-                self._report(f"cannot read {self._path(key)}: {error}")
+                self.stats.report(f"cannot read {self._path(key)}: {error}")
                 return False
             with self._write_lock:
                 if key in self._tree:  # Otherwise it was only evicted meanwhile.
-                    self._report(f"{self._path(key)} is damaged, since {error}")
+                    self.stats.report(f"{self._path(key)} is damaged, since {error}")
                     self._unlink(self._remove(key))
         return False
 
@@ -160,11 +153,10 @@ class DiskTier:
             if not self._make_room(HEADER_BYTES + len(payload), parent):
                 return False
             try:
-                self._folder.write(self._path(key), [bytes(header), payload])
+                _write_whole(self._path(key), [bytes(header), payload])
             except OSError as error:
-                self.stats.errors += 1
-                if not self._failing:
-                    log.warning("cannot write to %s: %s", self._folder.entries, error.strerror)
+                problem = f"cannot write to {self._entries}: {error.strerror}"
+                self.stats.report(problem, repeated=self._failing)
                 self._failing = True
                 return False
             self._failing = False
@@ -175,13 +167,11 @@ class DiskTier:
         with self._write_lock:
             for key in keys:
                 if not self._unlink(self._remove(key) or [key]):
-                    raise KVTransferError(
-                        "an entry's file could not be removed; see the store's log"
-                    )
+                    raise KVTransferError("cannot remove an entry's file; see the store's log")
 
     def close(self) -> None:
         with self._write_lock:
-            self._folder.close()
+            os.close(self._folder_lock)
 
     def _make_room(self, size: int, parent: bytes) -> bool:
         while self.stats.bytes + size > self.stats.limit_bytes >= size:
@@ -195,13 +185,11 @@ class DiskTier:
     def _list(self, header: Header) -> None:
         with self._index_lock:
             self._tree.add(header.key, header.parent, HEADER_BYTES + header.size)
-            self.stats.entries += 1
             self.stats.bytes += HEADER_BYTES + header.size
 
     def _remove(self, key: bytes) -> list[bytes]:
         with self._index_lock:
             removed = self._tree.remove(key)
-            self.stats.entries -= len(removed)
             self.stats.bytes -= sum(removed.values())
         return list(removed)
 
@@ -211,10 +199,6 @@ class DiskTier:
             for key in keys:
                 self._path(key).unlink(missing_ok=True)
         except OSError as error:
-            self._report(f"cannot remove {error.filename}: {error.strerror}")
+            self.stats.report(f"cannot remove {error.filename}: {error.strerror}")
             return False
         return True
-
-    def _report(self, problem: str) -> None:
-        self.stats.errors += 1
-        log.warning("%s", problem)

@@ -58,7 +58,7 @@ class MemoryTier:
 
     def __init__(self, limit: int) -> None:
         self.stats = TierCounters(limit_bytes=limit)
-        self._arena, self._tree = Arena(limit), PrefixTree[Slot]()
+        self._arena, self._tree = Arena(limit), PrefixTree[Slot](self.stats)
         self._lock = threading.Lock()
 
     def count(self, keys: Sequence[bytes]) -> int:
@@ -90,7 +90,6 @@ class MemoryTier:
                     self._tree.add(keys[index], parent_of(keys, index), slots[index])
                     slots[index].listed = True
             self._tree.use(keys)
-            self.stats.entries = len(self._tree)
 
     def release(self, slots: Iterable[Slot]) -> None:
         with self._lock:
@@ -107,7 +106,6 @@ class MemoryTier:
         for slot in self._tree.remove(key).values():
             slot.listed = False
             self._free_if_unused(slot)
-        self.stats.entries = len(self._tree)
 
     def _free_if_unused(self, slot: Slot) -> None:
         if not (slot.users or slot.listed):

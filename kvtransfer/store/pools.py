@@ -1,15 +1,14 @@
 """The store's memory, and for each model a connector that sees it as a pool of entries."""
 
 import threading
-from collections import Counter, OrderedDict
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
 from google.protobuf.message import DecodeError
 
-from kvtransfer.cache import PagedCache
-from kvtransfer.cache.paged import allocate_bytes
+from kvtransfer.cache.paged import PagedCache, allocate_bytes
 from kvtransfer.connector import Connector
 from kvtransfer.errors import InvalidRequestError, OverloadedError
 from kvtransfer.layout.canonical import EntryFormat
@@ -22,13 +21,14 @@ OpenConnector = Callable[[PagedCache, int], Connector]
 """Makes a listening connector. Each open one has its own number, below MAX_POOLS."""
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass
 class EntryPool:
     """One model's view of the store's memory, in which each block is one entry."""
 
     form: EntryFormat
     connector: Connector
     number: int
+    users: int = 0
 
 
 class EntryPools:
@@ -38,7 +38,7 @@ class EntryPools:
         self._memory, self._file = allocate_bytes(size, "cpu", "lower --memory")
         self.bytes = self._memory.numpy().data
         self._open, self._pools = open_connector, OrderedDict[bytes, EntryPool]()
-        self._users, self._lock = Counter[EntryPool](), threading.Lock()
+        self._lock = threading.Lock()
 
     @property
     def leases(self) -> int:
@@ -49,12 +49,12 @@ class EntryPools:
         with self._lock:
             pool = self._pools[form] = self._pools.get(form) or self._new(form)
             self._pools.move_to_end(form)
-            self._users[pool] += 1
+            pool.users += 1
         try:
             yield pool
         finally:
             with self._lock:
-                self._users[pool] -= 1
+                pool.users -= 1
 
     def _new(self, message: bytes) -> EntryPool:
         try:
@@ -75,8 +75,8 @@ class EntryPools:
         if free := set(range(MAX_POOLS)) - {pool.number for pool in self._pools.values()}:
             return min(free)
         for form, pool in self._pools.items():
-            if not (self._users[pool] or pool.connector.leases):
-                del self._pools[form], self._users[pool]
+            if not (pool.users or pool.connector.leases):
+                del self._pools[form]
                 pool.connector.close()
                 return pool.number
         raise OverloadedError(f"the store is busy with {MAX_POOLS} other models; retry")

@@ -11,7 +11,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
 
-from kvtransfer.client import StoreStats, TierStats
 from kvtransfer.connector import Pull
 from kvtransfer.errors import OverloadedError
 from kvtransfer.keys import Prompt
@@ -31,12 +30,13 @@ class Store:
     """Puts, gets and deletes entries in memory and in the `tiers` below it, fastest first."""
 
     def __init__(self, pools: EntryPools, tiers: Sequence[Tier]) -> None:
-        self._pools, self._tiers, self._memory = pools, tiers, MemoryTier(len(pools.bytes))
+        self.pools, self._tiers, self._memory = pools, tiers, MemoryTier(len(pools.bytes))
+        self.counters = {"memory": self._memory.stats} | {tier.name: tier.stats for tier in tiers}
         self._loaders = ThreadPoolExecutor(_LOADERS, "kvtransfer-load")
         # All start now: a load whose thread failed to start would run late, into a freed slot.
         started = threading.Barrier(_LOADERS, timeout=60)
         list(self._loaders.map(lambda _: started.wait(), range(_LOADERS)))
-        self._misses, self._deletes, self._lock = 0, 0, threading.Lock()
+        self.misses, self._deletes, self._lock = 0, 0, threading.Lock()
 
     def lookup(self, keys: Sequence[bytes]) -> int:
         """Count the leading keys that some tier holds."""
@@ -46,35 +46,27 @@ class Store:
         return count
 
     def put(
-        self,
-        form: bytes,
-        prompt: Prompt,
-        ticket: Ticket,
-        on_pull: Callable[[Pull], object],
+        self, form: bytes, prompt: Prompt, ticket: Ticket, on_pull: Callable[[Pull], object]
     ) -> int:
         """Pull and store what is missing. Return the tokens stored, which may be fewer than all."""
-        with self._pools.use(form) as pool, ExitStack() as afterwards:
+        with self.pools.use(form) as pool, ExitStack() as afterwards:
             # Even where nothing is pulled, a wrong ticket is the caller's mistake.
             ticket.check_matches(pool.form.layout.model, prompt.digest)
             keys = pool.form.keys(prompt)
             if self._memory.count(keys) < len(keys):
                 pool.connector.renew(ticket)  # A dead ticket must evict nothing.
             slots, held = self._memory.claim(keys, pool.form.entry_bytes)
-            release = partial(self._memory.release, slots)
+            afterwards.callback(self._memory.release, slots)
             if held == len(slots):
-                afterwards.callback(release)
                 pool.connector.release(ticket)
                 if keys and not slots:
                     raise OverloadedError("all of the store's memory is being read; retry")
             else:
-                try:
-                    blocks = [slot.block for slot in slots]
-                    start, stop = held * ENTRY_TOKENS, len(slots) * ENTRY_TOKENS
-                    pull = pool.connector.pull(ticket, prompt, blocks, start=start, stop=stop)
-                except BaseException:
-                    release()
-                    raise
-                afterwards.callback(pull.add_done_callback, lambda _: release())
+                blocks = [slot.block for slot in slots]
+                start, stop = held * ENTRY_TOKENS, len(slots) * ENTRY_TOKENS
+                pull = pool.connector.pull(ticket, prompt, blocks, start=start, stop=stop)
+                claimed = afterwards.pop_all()  # A pull that failed may still write to the slots.
+                afterwards.callback(pull.add_done_callback, lambda _: claimed.close())
                 on_pull(pull)
                 pull.result()
                 self._memory.publish(keys, slots, held)
@@ -86,11 +78,11 @@ class Store:
         """Offer the longest stored prefix, or return None if it ends at or before `start`."""
         ticket = self._offer(form, prompt, start)
         with self._lock:
-            self._misses += ticket is None
+            self.misses += ticket is None
         return ticket
 
     def _offer(self, form: bytes, prompt: Prompt, start: int) -> Ticket | None:
-        with self._pools.use(form) as pool, ExitStack() as unless_offered:
+        with self.pools.use(form) as pool, ExitStack() as unless_offered:
             keys, deletes = pool.form.keys(prompt), self._deletes
             if (stored := self.lookup(keys)) * ENTRY_TOKENS <= start:
                 return None
@@ -122,13 +114,8 @@ class Store:
                 self._deletes += 1
             self._memory.delete(keys)
 
-    def stats(self) -> StoreStats:
-        tiers = {"memory": self._memory.stats} | {tier.name: tier.stats for tier in self._tiers}
-        frozen = {name: TierStats(**vars(tally)) for name, tally in tiers.items()}
-        return StoreStats(frozen, self._misses, self._pools.leases)
-
     def _payload(self, slot: Slot) -> memoryview:
-        return self._pools.bytes[slot.offset : slot.offset + slot.size]
+        return self.pools.bytes[slot.offset : slot.offset + slot.size]
 
     def _load(self, keys: Sequence[bytes], slots: Sequence[Slot], index: int) -> bool:
         """Read an entry into its slot. If this raised, its get would free slots still in use."""

@@ -1,5 +1,6 @@
 """What the tiers share: the contract of a tier, its counters, and its index of entries."""
 
+import logging
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -10,6 +11,7 @@ ROOT = bytes(32)
 """The parent of a prompt's first entry."""
 
 _Value = TypeVar("_Value")
+log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -21,6 +23,12 @@ class TierCounters:
     limit_bytes: int = 0
     hits: int = 0
     errors: int = 0
+
+    def report(self, problem: str, repeated: bool = False) -> None:
+        """Count an error. One that is `repeated` is not logged, so an outage takes one line."""
+        self.errors += 1
+        if not repeated:
+            log.warning("%s", problem)
 
 
 class Tier(Protocol):
@@ -53,8 +61,6 @@ def parent_of(keys: Sequence[bytes], index: int) -> bytes:
 
 @dataclass(slots=True)
 class _Node(Generic[_Value]):
-    """One entry of a PrefixTree."""
-
     parent: bytes
     value: _Value
     children: set[bytes] = field(default_factory=set)
@@ -63,11 +69,9 @@ class _Node(Generic[_Value]):
 class PrefixTree(Generic[_Value]):
     """A tier's index. It holds an entry only with its parent, so no suffix is ever stranded."""
 
-    def __init__(self) -> None:
+    def __init__(self, stats: TierCounters) -> None:
+        self._stats = stats
         self._nodes = OrderedDict[bytes, _Node[_Value]]()  # The least recently used first.
-
-    def __len__(self) -> int:
-        return len(self._nodes)
 
     def __contains__(self, key: bytes) -> bool:
         return key in self._nodes
@@ -85,6 +89,7 @@ class PrefixTree(Generic[_Value]):
     def add(self, key: bytes, parent: bytes, value: _Value) -> None:
         assert self.accepts(key, parent)
         self._nodes[key] = _Node(parent, value)
+        self._stats.entries += 1
         if parent != ROOT:
             self._nodes[parent].children.add(key)
 
@@ -99,6 +104,7 @@ class PrefixTree(Generic[_Value]):
             node = self._nodes.pop(each)
             removed[each] = node.value
             queue += node.children
+        self._stats.entries -= len(removed)
         return removed
 
     def oldest_leaf(self, keep: Callable[[bytes, _Value], bool]) -> bytes | None:

@@ -6,8 +6,7 @@ from collections.abc import Iterator
 import grpc
 from prometheus_client.core import Metric
 
-from kvtransfer import Pull, Ticket
-from kvtransfer.errors import InvalidRequestError, KVTransferError
+from kvtransfer import InvalidRequestError, KVTransferError, Pull, Ticket
 from kvtransfer.layout.canonical import ENTRY_TOKENS
 from kvtransfer.rpc.codec import prompt_from_proto
 from kvtransfer.rpc.v1 import connector_pb2
@@ -35,12 +34,11 @@ class StoreService:
         self._store, self._pulls = store, Pulls()
 
     def collect(self) -> Iterator[Metric]:
-        stats = self._store.stats()
         for kind, name, meaning in _TIER_METRICS:
-            values = {tier: getattr(each, name) for tier, each in stats.tiers.items()}
+            values = {tier: getattr(each, name) for tier, each in self._store.counters.items()}
             yield kind(f"store_{name}", meaning, values, "tier")
-        yield counter("store_misses", "Gets that found nothing new.", stats.misses)
-        yield gauge("leases", "Offers that have not ended.", stats.leases)
+        yield counter("store_misses", "Gets that found nothing new.", self._store.misses)
+        yield gauge("leases", "Offers that have not ended.", self._store.pools.leases)
         yield from self._pulls.collect()
 
     def _count(self, pull: Pull) -> None:
@@ -75,9 +73,9 @@ class StoreService:
         return connector_pb2.Ack()
 
     def Stats(self, request: object, context: object) -> pb.StoreStats:
-        stats = self._store.stats()
-        tiers = {name: pb.TierStats(**vars(tier)) for name, tier in stats.tiers.items()}
-        return pb.StoreStats(tiers=tiers, misses=stats.misses, leases=stats.leases)
+        store = self._store
+        tiers = {name: pb.TierStats(**vars(tier)) for name, tier in store.counters.items()}
+        return pb.StoreStats(tiers=tiers, misses=store.misses, leases=store.pools.leases)
 
 
 def _keys(data: bytes) -> list[bytes]:
