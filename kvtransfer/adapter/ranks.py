@@ -202,7 +202,6 @@ class RankGroup:
         self._plan.mismatches.append((warning, ticket))
 
     def take_plan(self, model: str) -> StepPlan:
-        """Return all that was asked since the last step."""
         plan, self._plan = self._plan, StepPlan()
         plan.model = model
         plan.releases = [self._releases.get() for _ in range(self._releases.qsize())]

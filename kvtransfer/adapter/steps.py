@@ -31,8 +31,6 @@ _PUT_SECONDS = 60.0
 
 @dataclass(eq=False)
 class _RequestState:
-    """What the adapter keeps of one request."""
-
     request: Request
     load: Load
     offers: bool
@@ -207,7 +205,6 @@ class StepAdapter(Adapter):
     # A step.
 
     def take_plan(self) -> StepPlan:
-        """Return what the ranks must do in the next step."""
         self._has_stepped, now = True, time.monotonic()
         for load, due in list(self._renew_at.items()):
             if not load.ticket:

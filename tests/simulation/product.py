@@ -52,7 +52,7 @@ def _connect(link, check):
 
 
 # The edges: sockets, devices and files.
-worker.check_port = lambda *_: None
+worker.check_network = lambda *_: None
 connector.Server, connector.shortcut = network.Server, SimpleNamespace(SUPPORTED=False)
 module("reader.connections").dial = lambda address, *_: network.Channel(address.port)
 module("chunks.server").Authenticator = lambda *_: SimpleNamespace(keys=pb.DataPort())
@@ -62,7 +62,7 @@ ucx.Agent, ucx.rdma = (
     SimpleNamespace(tcp_received=lambda *_, **__: {}, active_ports=list),
 )
 engine.on_device = lambda _: nullcontext()
-connector.resolve_ucx_devices = worker.resolve_ucx_devices = lambda *_: "lo"
+connector.resolve_ucx_devices = lambda *_: "lo"
 
 # Buffers so small that a few tokens take several chunks, and compete for them.
 module("transport.sink")._STEP_BYTES = ucx._STEP_BYTES = 64

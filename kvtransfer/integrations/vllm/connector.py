@@ -1,4 +1,4 @@
-"""vLLM's connector interface. It builds one of these in its scheduler, and one in each rank."""
+"""The class that vLLM loads. vLLM builds one in its scheduler, and one in each rank."""
 
 import logging
 from collections.abc import Iterable

@@ -26,8 +26,6 @@ log = logging.getLogger(__name__)
 
 @dataclass(slots=True)
 class _Block:
-    """One of vLLM's cached blocks."""
-
     keys: list[bytes]
     """Several, where a block of vLLM's spans ranks or is larger than another group's."""
     copies: int = 1

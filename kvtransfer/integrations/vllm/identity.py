@@ -36,7 +36,7 @@ log = logging.getLogger(__name__)
 
 
 def identify(config: Any, weights_id: str | None = None) -> tuple[str, Fields]:
-    """The fingerprint of the model as vLLM loaded it, and the fields behind it.
+    """Return the fingerprint of the model as vLLM loaded it, and the fields behind it.
 
     It is the checkpoint's, with a tag for what vLLM was told to change, and one for a drafter. So
     it never equals another engine's, which may order a key's channels differently.
@@ -80,7 +80,7 @@ def _basic_options(config: Any) -> dict[str, object]:
 
 
 def _further_options(config: Any) -> dict[str, str]:
-    """The rarer options that are in use, and the config's fields that they change."""
+    """Return the rarer options that are in use, and the config's fields that they change."""
     model, loader = config.model_config, config.load_config
     extra = loader.model_loader_extra_config
     extra = {key: extra[key] for key in dict(extra) if key not in _SPEED_OPTIONS}
@@ -98,7 +98,7 @@ def _further_options(config: Any) -> dict[str, str]:
 
 
 def _changes(model: Any) -> dict[str, str]:
-    """The fields in which the config that vLLM resolved differs from the checkpoint's.
+    """Return the fields in which the config that vLLM resolved differs from the checkpoint's.
 
     Both are resolved anew, since vLLM's models write to their config as they are built.
     """
@@ -117,7 +117,7 @@ def _changes(model: Any) -> dict[str, str]:
 
 
 def _drafter(config: Any, weights_id: str | None) -> tuple[str, bool] | None:
-    """A name for the drafter if it keeps KV, and whether it has weights outside the checkpoint."""
+    """Name the drafter if it keeps KV, and say whether it has weights outside the checkpoint."""
     speculation = config.speculative_config
     if not (speculation and speculation.draft_model_config) or speculation.method in _NO_KV:
         return None

@@ -105,7 +105,7 @@ def group_of(group: Any, sharding: Sharding, rank: int) -> Group:
 
 
 def _total_heads(model: Any) -> int | None:
-    """The KV heads of every layer, unless the config hints that layers differ."""
+    """Return the KV heads of every layer, unless the config hints that layers differ."""
     total = int(model.get_total_num_kv_heads())
     named = set(_HEAD_COUNTS.findall(json.dumps(model.hf_text_config.to_dict(), default=str)))
     alike = named <= {str(total)} and not model.model_arch_config.per_layer_overrides
@@ -155,7 +155,7 @@ def _planes(
 
 
 def _order(layer: Layer) -> str:
-    """All that might decide how an unknown page is arranged."""
+    """Name all that might decide how an unknown page is arranged."""
     _, heads, tokens, _ = layer.view.shape
     outer = "tokens" if min(heads, tokens) > 1 and layer.strides.slot > layer.strides.head else ""
     words = layer.backend, getattr(layer.module, "isa", ""), layer.view.dtype, layer.cache_dtype
@@ -176,13 +176,13 @@ def _whole_page(layer: Layer) -> Piece:
 
 
 def _span(layer: Layer) -> int:
-    """The bytes from a block's first to its last."""
+    """Return the bytes from a block's first to its last."""
     axes = zip(layer.view.shape[1:], layer.view.stride()[1:], strict=True)
     return (1 + sum((size - 1) * stride for size, stride in axes)) * layer.view.itemsize
 
 
 def _bytes(layer: Layer) -> Tensor:
-    """The layer's memory as `[blocks, bytes]`, a shape that claims nothing."""
+    """Return the layer's memory as `[blocks, bytes]`, a shape that claims nothing."""
     view, block = layer.view, layer.strides.block
     if _span(layer) > block:
         raise LayoutError(f"{layer.name} keeps its heads outside its blocks; {_FIX_ORDER}")

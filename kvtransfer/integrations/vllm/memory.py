@@ -15,7 +15,7 @@ from kvtransfer.cache.paged import allocate_bytes
 
 
 class SharedAllocation(TorchFunctionMode):
-    """vLLM allocates its pool inside this context, as one flat `torch.zeros` of int8."""
+    """Puts vLLM's pool in shared memory. vLLM makes it here, as a flat `torch.zeros` of int8."""
 
     def __init__(self) -> None:
         self._files: dict[int, memfd.SharedFile | None] = {}
@@ -36,7 +36,7 @@ class SharedAllocation(TorchFunctionMode):
         return memory.view(torch.int8)
 
     def share(self, cache: PagedCache) -> None:
-        """A pool that vLLM has made in any other way stays private."""
+        """Give the cache the file behind its memory. A pool made in another way stays private."""
         starts = {tensor.untyped_storage().data_ptr() for tensor in cache.tensors}
         if len(starts) == 1:
             cache.file = self._files.get(starts.pop())

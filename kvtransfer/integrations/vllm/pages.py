@@ -23,6 +23,8 @@ _INDEXER_VALUES, _INDEXER_SCALE_BYTES = 128, 4
 
 @dataclass(frozen=True)
 class Layer:
+    """One attention layer in vLLM, and the view of its cache."""
+
     name: str
     spec: Any
     module: Any
@@ -34,7 +36,7 @@ class Layer:
 
     @property
     def cache_dtype(self) -> str:
-        """As --kv-cache-dtype spells it. The view's own is uint8 for every quantised kind."""
+        """The dtype as --kv-cache-dtype spells it. A quantised view's own is always uint8."""
         return str(getattr(self.module, "kv_cache_dtype", "auto"))
 
     @property
@@ -55,13 +57,13 @@ class Piece(NamedTuple):
 
 
 def pieces_of(layer: Layer) -> list[Piece] | None:
-    """None unless we know the page. ROCm's builds shuffle some, and have an fp8 of their own."""
+    """Describe a page, if we know it. ROCm's builds shuffle some, and have their own fp8."""
     read = None if torch.version.hip else _BACKENDS.get(layer.backend)
     return read(layer) if read and layer.view.shape[1] == layer.spec.num_kv_heads else None
 
 
 def _encoding(layer: Layer, part: str) -> tuple[str, float] | None:
-    """The dtype and the scale, if one number does for the whole layer."""
+    """Return the dtype and the scale, if one number does for the whole layer."""
     if layer.view.dtype in _FLOATS:
         return dtype_name(layer.view.dtype), 1.0
     if layer.cache_dtype in _FP8 and getattr(layer.module, f"_{part}_scale").numel() == 1:
@@ -70,7 +72,7 @@ def _encoding(layer: Layer, part: str) -> tuple[str, float] | None:
 
 
 def _k_then_v(layer: Layer) -> list[Piece] | None:
-    """Each token of each head has its K, and then its V."""
+    """Describe a page in which each token of each head has its K, and then its V."""
     k, v = _encoding(layer, "k"), _encoding(layer, "v")
     keys, values, strides = layer.spec.head_size, layer.spec.head_size_v, layer.strides
     if not (k and v and layer.view.shape[3] == keys + values):
@@ -82,7 +84,7 @@ def _k_then_v(layer: Layer) -> list[Piece] | None:
 
 
 def _cpu(layer: Layer) -> list[Piece] | None:
-    """Each head has K as `[channels, tokens]`, and then V as `[tokens, channels]`.
+    """Describe a page whose heads have K as `[channels, tokens]`, then V as `[tokens, channels]`.
 
     Matrix units such as AMX take tiles instead.
     """
@@ -101,7 +103,7 @@ def _cpu(layer: Layer) -> list[Piece] | None:
 
 
 def _latent(layer: Layer) -> list[Piece] | None:
-    """Each token has the latent, and then the RoPE key."""
+    """Describe a page in which each token has the latent, and then the RoPE key."""
     content = layer.view.shape[3]
     if (layer.cache_dtype, content) == ("fp8_ds_mla", DS_MLA_BYTES):
         return [Piece("latent", "fp8_ds_mla", content, 0, layer.strides)]
@@ -111,7 +113,7 @@ def _latent(layer: Layer) -> list[Piece] | None:
 
 
 def _indexer(layer: Layer) -> list[Piece] | None:
-    """A block has the values of all its tokens, and then their scales."""
+    """Describe a page that has the values of all its tokens, and then their scales."""
     _, _, tokens, content = layer.view.shape
     values, scale, strides = _INDEXER_VALUES, _INDEXER_SCALE_BYTES, layer.strides
     usual = content == strides.slot == values + scale

@@ -38,8 +38,6 @@ def escape(text: str, newline: str = r"\n") -> str:
 
 
 class TextFormatter(logging.Formatter):
-    """Writes an event for people to read."""
-
     def __init__(self, colour: bool) -> None:
         super().__init__()
         self._colour = colour
@@ -56,8 +54,6 @@ class TextFormatter(logging.Formatter):
 
 
 class JsonFormatter(logging.Formatter):
-    """Writes an event as one object on one line."""
-
     def __init__(self, daemon: str) -> None:
         super().__init__()
         self._daemon = daemon

@@ -16,8 +16,6 @@ SHUTDOWN_TIMEOUT = 25.0
 
 
 class LogSettings(BaseSettings):
-    """What a daemon logs, and how."""
-
     log_format: Literal["text", "json"] = "text"
     """json writes an object on each line."""
     log_level: Literal["debug", "info", "warning", "error", "critical"] = "info"
@@ -44,8 +42,6 @@ class TrustSettings(BaseSettings):
 
 
 class ModelSettings(BaseSettings):
-    """Which model to serve."""
-
     model: Text
     """A Hugging Face name or a folder."""
     revision: str | None = None

@@ -18,7 +18,7 @@ import torch
 from kvtransfer import KVTransferError, Logprobs, Prompt, Sampling, Step
 from kvtransfer.client.values import check_logprobs
 from kvtransfer.keys import root_key
-from kvtransfer_services.daemon.threads import use_threads
+from kvtransfer_services.daemon.startup import use_threads
 from kvtransfer_services.engine.request import OnLayer, Request, Span, finish_reason
 from kvtransfer_services.engine.runner import Output
 from kvtransfer_services.engine.scheduler import BlockPool, Scheduler

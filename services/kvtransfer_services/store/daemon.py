@@ -5,11 +5,10 @@ import time
 from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
-from typing import Self
 
 from kvtransfer import Connector, PagedCache, host
 from kvtransfer.kernels.cpu import CpuKernel
-from kvtransfer.rpc.server import Server, Service, check_port
+from kvtransfer.rpc.server import Server, Service
 from kvtransfer.rpc.trust import Address
 from kvtransfer.rpc.v1 import store_pb2 as pb
 from kvtransfer.store.backends import BackendTier, open_backend
@@ -17,11 +16,10 @@ from kvtransfer.store.disk import DiskTier
 from kvtransfer.store.pools import EntryPools
 from kvtransfer.store.store import Store
 from kvtransfer.store.tier import Tier
-from kvtransfer.transport.manager import check_transport, resolve_nixl_backend, resolve_ucx_devices
 from kvtransfer_services.daemon.metrics import publish
 from kvtransfer_services.daemon.monitor import Monitor
 from kvtransfer_services.daemon.process import POLL_SECONDS, until_signal
-from kvtransfer_services.daemon.threads import use_threads
+from kvtransfer_services.daemon.startup import check_network, use_threads
 from kvtransfer_services.store.service import StoreService
 from kvtransfer_services.store.settings import StoreSettings
 
@@ -30,15 +28,13 @@ _DEFAULT_MEMORY = 4 << 30
 log = logging.getLogger(__name__)
 
 
-class StoreDaemon:
+class StoreDaemon(ExitStack):
     """A store's tiers and its gRPC server. It serves from its creation to its block's end."""
 
     def __init__(self, settings: StoreSettings) -> None:
+        super().__init__()
+        check_network(settings)
         trust, listen = settings.trust, Address(settings.host, settings.port)
-        check_port(listen, trust)
-        check_transport(settings.transport)
-        resolve_ucx_devices(settings.ucx_devices, listen, trust)
-        resolve_nixl_backend(settings.nixl_backend, trust)
         with ExitStack() as resources:
             tiers: list[Tier] = []
             if settings.backend:
@@ -56,13 +52,7 @@ class StoreDaemon:
             server.start()
             resources.callback(server.stop)
             self.address = str(Address(settings.host, server.port))
-            self._resources = resources.pop_all()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._resources.close()
+            self.push(resources.pop_all())
 
 
 def _default_memory() -> int:

@@ -33,8 +33,6 @@ log = logging.getLogger(__name__)
 
 
 class WorkerService:
-    """Answers the calls of worker.proto."""
-
     def __init__(self, worker: "Worker") -> None:
         self._starting, self.opened = worker, threading.Event()
         self._offers = threading.Semaphore(_CACHED_OFFERS)

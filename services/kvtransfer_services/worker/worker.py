@@ -1,22 +1,24 @@
 """A worker: one engine, one connector over its cache, and the Worker service on their port."""
 
 import time
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
 
 from prometheus_client.core import Metric
 
 from kvtransfer import WorkerInfo
-from kvtransfer.adapter.status import Reporter
+from kvtransfer.adapter.status import STORE_COUNTS, Reporter
 from kvtransfer.connector.hosted import HostedConnector
-from kvtransfer.rpc.server import Service, check_port, server_credentials
+from kvtransfer.rpc.server import Service
 from kvtransfer.rpc.trust import Address
 from kvtransfer.rpc.v1 import worker_pb2 as pb
-from kvtransfer.transport.manager import check_transport, resolve_nixl_backend, resolve_ucx_devices
+from kvtransfer.transport import TRANSPORTS
+from kvtransfer_services.daemon.metrics import counter, gauge
+from kvtransfer_services.daemon.startup import check_network
 from kvtransfer_services.engine.engine import Engine
 from kvtransfer_services.worker.adapter import WorkerAdapter
 from kvtransfer_services.worker.call import ActiveCalls
-from kvtransfer_services.worker.metrics import describe
 from kvtransfer_services.worker.service import WorkerService
 from kvtransfer_services.worker.settings import WorkerSettings
 
@@ -31,7 +33,7 @@ class Worker(ExitStack):
 
     def __init__(self, settings: WorkerSettings) -> None:
         super().__init__()
-        _check(settings)
+        check_network(settings, settings.data_port)
         self.settings, self.active = settings, ActiveCalls(settings.max_requests)
         self.reporter = Reporter(lambda: [(call.peer, call.backlog) for call in self.active.calls])
         self.service = WorkerService(self)
@@ -58,8 +60,40 @@ class Worker(ExitStack):
 
     def collect(self) -> Iterator[Metric]:
         """Yield the worker's metrics, for Prometheus."""
-        info = self.info()
-        yield from describe(info, self.engine, self.active.calls)
+        info, engine, calls = self.info(), self.engine, self.active.calls
+        tiers = {
+            "cache": engine.prompt_tokens_cached,
+            "peer": info.tokens_pulled,
+            "store": info.store.get("loaded_tokens", 0),
+            "computed": info.prompt_tokens_computed,
+        }
+        fallbacks = dict.fromkeys(TRANSPORTS, 0) | dict(info.fallbacks)
+        store = defaultdict[str, dict[str, int]](dict)
+        for name, count in info.store.items():
+            metric, label = STORE_COUNTS[name]
+            store[metric][label] = count
+        backlog = sum(call.backlog for call in calls)
+        yield gauge("worker_info", "Always 1.", {info.role: 1}, "role")
+        yield counter("requests", "Prefill or Decode calls that were let in.", info.requests_total)
+        yield gauge("requests_in_progress", "Those that have not ended.", len(calls))
+        yield gauge("backlog_tokens", "Their tokens: to compute, or given to decode.", backlog)
+        yield counter("busy_seconds", "Time spent in the engine's steps.", engine.busy_seconds)
+        yield counter("prompt_tokens", "Prompt tokens, by where their KV came from.", tiers, "tier")
+        yield gauge("blocks", "The size of the KV pool.", info.blocks_total)
+        yield gauge("blocks_in_use", "Blocks that cannot be evicted.", info.blocks_in_use)
+        yield gauge("leases", "Offers that have not ended.", info.leases)
+        yield counter(
+            "preemptions", "Requests that lost their blocks.", engine.scheduler.preemptions
+        )
+        yield counter(
+            "fallbacks", "Peers read a slower way than by this one.", fallbacks, "transport"
+        )
+        yield counter(
+            "store_tokens", "Loaded from the store, or saved.", store["store_tokens"], "direction"
+        )
+        yield counter(
+            "store_events", "Uses of it that came to nothing.", store["store_events"], "event"
+        )
         yield from self.adapter.pulls.collect(info.pull_failures)
 
     def drain(self, seconds: float) -> int:
@@ -76,14 +110,3 @@ class Worker(ExitStack):
 
     def info(self) -> WorkerInfo:
         return self.adapter.describe(self.engine.prompt_tokens_computed)
-
-
-def _check(settings: WorkerSettings) -> None:
-    """Refuse now what the connector would refuse only after the weights had loaded."""
-    check_transport(settings.transport)
-    host, trust = settings.host, settings.trust
-    server_credentials(trust)
-    for port in (settings.port, settings.data_port):
-        check_port(Address(host, port), trust)
-    resolve_ucx_devices(settings.ucx_devices, None, trust)
-    resolve_nixl_backend(settings.nixl_backend, trust)
