@@ -37,6 +37,14 @@ def test_links_lead_somewhere(path):
         assert target.exists() and (not anchor or anchor in anchors(target)), (file, anchor)
 
 
+def test_the_files_that_a_newcomer_is_sent_to_exist():
+    text = page("architecture") + (ROOT / "CONTRIBUTING.md").read_text()
+    roots = ROOT, ROOT / "kvtransfer", ROOT / "services" / "kvtransfer_services"
+    named = re.findall(r"`(\w+/[\w/]+\.py)`", text)
+    assert len(named) > 30
+    assert [name for name in named if not any((root / name).exists() for root in roots)] == []
+
+
 def test_the_readme_lists_every_page():
     listed = set(re.findall(r"^\| \[.*?\]\(docs/(.*?)\)", (ROOT / "README.md").read_text(), re.M))
     assert listed == {path.name for path in ROOT.glob("docs/*.md")}

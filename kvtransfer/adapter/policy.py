@@ -121,6 +121,9 @@ class Load:
     warning: str
     """The start of the log line that says why a ticket gave no KV."""
     may_ask_store: bool = True
+    last_tokens: int = 1
+    """How many of the prompt's last tokens the engine computes itself. One that samples the first
+    token needs the last one's logits. One that is given prefill's first token needs none."""
     is_current: Callable[[], bool] = lambda: True
     """Whether the prompt still names the weights of the request's LoRA adapter."""
     on_handoff: Callable[[Handoff], object] = lambda handoff: None
@@ -173,7 +176,8 @@ class Load:
         """Return the tokens after `cached` that can be pulled, or None until `lookup` is done."""
         store, prompt = self.adapter.store, self.prompt
         if store and prompt and self.may_ask_store and not self.ticket:
-            self.may_ask_store, self.lookup = False, store.start_get(prompt, cached)
+            self.may_ask_store = False
+            self.lookup = store.start_get(prompt, cached, len(prompt) - self.last_tokens)
         if store and prompt and self.lookup:
             if not self.lookup.done():
                 return None
@@ -184,8 +188,7 @@ class Load:
                 self._timeout = max(store.timeout - hit.seconds, 0)
         if not (self.ticket and self._offered and prompt):
             return range(0)
-        # The engine computes the last token, since sampling needs its logits and not just its KV.
-        stop = min(len(self._offered), len(prompt) - 1)
+        stop = min(len(self._offered), len(prompt) - self.last_tokens)
         self.tokens = range(min(cached, stop), stop)
         return self.tokens
 

@@ -82,9 +82,9 @@ class StoreCache:
         if model:
             self._client.rename(model)
 
-    def start_get(self, prompt: Prompt, cached: int) -> Future[StoreHit | None] | None:
-        """Ask for more of the prompt than is cached, unless there is no point in asking."""
-        if min(whole_entries(len(prompt)), len(prompt) - 1) <= cached:
+    def start_get(self, prompt: Prompt, cached: int, stop: int) -> Future[StoreHit | None] | None:
+        """Ask for the prompt's tokens [cached, stop), unless no entry can hold any of them."""
+        if min(whole_entries(len(prompt)), stop) <= cached:
             return None
         if self.model and not self.down:
             with suppress(RuntimeError):  # The cache is closed, or no thread can start.

@@ -1,10 +1,13 @@
 """What is loaded, offered and stored, on a fake engine whose every step checks the KV it reads."""
 
 import time
+from functools import partial
 
 import pytest
 
-from kvtransfer import WorkerClient
+from kvtransfer import Connector, Prompt, Readers, WorkerClient
+from kvtransfer.adapter.policy import Adapter, Load
+from kvtransfer.adapter.status import Counters
 from tests.adapter.fake_engine import FakeEngine
 from tests.checkpoints import random_prompt
 from tests.store.stores import store as start_store
@@ -191,3 +194,25 @@ def test_a_router_sees_every_rank_and_the_counts(engine):
     assert list(info.layouts) == [cache.layout for cache in decode.caches]
     counts = info.role, info.requests_total, info.tokens_pulled, info.prompt_tokens_computed
     assert counts == ("decode", 1, 99, 1)
+
+
+def test_ranks_with_a_scheduler_each_poll_one_pull_of_every_token(engine, opened):
+    """As in an engine whose decode is given the first token, and the ticket only after it came."""
+    prefill, decode, readers, loads = engine(), engine(tp=2), Readers.new(2), []
+    for cache in decode.caches:
+        connector, config = opened(Connector(cache, threads=1)), decode.adapter.config
+        adapter = Adapter(config, [cache.layout], decode.blocks, connector, Counters(), writers=1)
+        loads.append(Load(adapter, Prompt(PROMPT), "no KV", last_tokens=0))
+    assert [load.match(0) for load in loads] == [range(0)] * 2
+    ticket = prefill.prefill(PROMPT)
+    for rank, load in enumerate(loads):
+        load.accept(lambda: ticket)
+        assert load.match(0) == range(100)
+        pull = load.adapter.connector.pull
+        load.start(partial(pull, blocks=range(7), readers=readers, rank=rank))
+    prefill.until(lambda: all(load.pull.done() for load in loads))
+    assert [load.finish().tokens for load in loads] == [100, 100]
+    for rank, cache in enumerate(decode.caches):
+        ours, theirs = cache.view(0, "k")[6, 3, 0], prefill.caches[0].view(0, "k")[6, 3, rank]
+        assert ours.equal(theirs) and ours.all()
+    prefill.drain()

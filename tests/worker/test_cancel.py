@@ -128,7 +128,7 @@ def test_a_load_from_the_store_that_never_ends_is_only_a_miss(start, llama, open
 def test_a_call_that_outlives_its_worker_takes_the_store_for_a_miss(start, opened):
     node = start("decode", store=opened(store()).address)
     node.close()
-    assert node.worker.adapter.store.start_get(Prompt(random_prompt(300)), 0) is None
+    assert node.worker.adapter.store.start_get(Prompt(random_prompt(300)), 0, 299) is None
     assert node.worker.adapter.store.lookup(Prompt(random_prompt(300))) is None
 
 
