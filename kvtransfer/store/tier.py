@@ -52,8 +52,6 @@ class Tier(Protocol):
     def delete(self, keys: Sequence[bytes]) -> None:
         """Delete the entries, or raise if they may still be there."""
 
-    def close(self) -> None: ...
-
 
 def parent_of(keys: Sequence[bytes], index: int) -> bytes:
     return keys[index - 1] if index else ROOT

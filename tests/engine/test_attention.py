@@ -18,7 +18,7 @@ class Shape:
     kv_heads: int
     channels: int
     rank: int | None = None
-    pattern: Pattern = Pattern()  # noqa: RUF009
+    pattern: Pattern = Pattern(0.1)  # noqa: RUF009
 
     def sees(self, head, query, key):
         window, sparse = self.pattern.window, self.pattern.sparsity
@@ -33,8 +33,8 @@ class Shape:
 SHAPES = {
     "smollm2": Shape(9, 3, 64),
     "llama": Shape(8, 2, 128),
-    "mistral": Shape(8, 2, 128, pattern=Pattern(window=100)),
-    "phi3-small": Shape(8, 2, 128, pattern=Pattern(sparsity=Sparsity(64, 2, 8, 1))),
+    "mistral": Shape(8, 2, 128, pattern=Pattern(0.1, window=100)),
+    "phi3-small": Shape(8, 2, 128, pattern=Pattern(0.1, sparsity=Sparsity(64, 2, 8, 1))),
     "mla": Shape(20, 1, 576, rank=512),
     "mla-expanded": Shape(4, 4, 192, rank=128),
 }
@@ -60,7 +60,7 @@ def check(shape, ranges, dtype, device, block=16):
     if shape.rank:  # Only the absorbed form, with its one KV head, keeps its values in its keys.
         values = shape.rank if shape.kv_heads == 1 else keys[..., : shape.rank]
     actual = [
-        attend(queries[segment.rows], keys, values, segment, shape.pattern, 0.1)
+        attend(queries[segment.rows], keys, values, segment, shape.pattern)
         for segment in Batch(spans, {(0, "k"): keys}, block).segments
     ]
     error = (torch.cat(actual) - torch.cat(expected)).norm(dim=2) / torch.cat(expected).norm(dim=2)

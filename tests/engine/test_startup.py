@@ -32,6 +32,7 @@ def resolved(llama, tmp_path):
         ({"quantization_config": {"quant_method": "awq"}}, "quantisation is awq.*vLLM"),
         ({"rope_scaling": "yarn"}, "malformed"),
         ({"rope_parameters": {"rope_type": "yarn", "beta_fast": -1}}, "malformed"),
+        ({"vocab_size": "many"}, "malformed vocab_size: .*integer"),
         ({"hidden_act": "gelu"}, "activation is gelu"),
         ({"model_type": "deepseek_v2"}, "lacks 'q_lora_rank'"),
     ],
@@ -59,6 +60,10 @@ def test_what_the_engine_cannot_run_is_refused_by_name(config, name, resolved):
 def test_impossible_settings_are_refused_by_flag(settings, message, resolved):
     with pytest.raises(ConfigError, match=message):
         resolved(**settings)
+
+
+def test_a_flag_that_is_null_is_false(resolved):
+    assert resolved({"attention_bias": None}).model.attention_bias is False
 
 
 def test_the_default_length_is_what_both_model_and_pool_can_hold(resolved):

@@ -206,7 +206,7 @@ def attention(device: torch.device, block_size: int, tokens: int, batch: int) ->
     spans = [Span(request, tokens - 1, tokens) for request in requests]
     [segment] = Batch(spans, {(0, "latent"): plane}, block_size).segments
     with torch.cuda.device(device):
-        ours = _graphed(lambda: attend(queries, plane, _RANK, segment, Pattern(), 192**-0.5))
+        ours = _graphed(lambda: attend(queries, plane, _RANK, segment, Pattern(192**-0.5)))
         limit = _bandwidth(device)
     rate = batch * tokens * plane[0].nbytes / ours
     return {

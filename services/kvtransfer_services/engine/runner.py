@@ -9,8 +9,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from kvtransfer import PagedCache
-from kvtransfer.client import Logprobs, Sampling
+from kvtransfer import Logprobs, PagedCache, Sampling
 from kvtransfer_services.engine.attention import Batch
 from kvtransfer_services.engine.models.decoder import Decoder
 from kvtransfer_services.engine.request import Request, Span
@@ -100,9 +99,8 @@ class ModelRunner:
         self._batch_of = partial(Batch, planes=planes, block_size=group.block_size)
         self.graphs = None
         if can_capture(model):
-            self.graphs = DecodeGraphs(
-                model, self._batch_of, max_num_seqs, group.blocks(max_model_len)
-            )
+            blocks = group.blocks(max_model_len)
+            self.graphs = DecodeGraphs(model, self._batch_of, max_num_seqs, blocks)
 
     @torch.inference_mode()
     def forward(self, spans: Sequence[Span]) -> Tensor:

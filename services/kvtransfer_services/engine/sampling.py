@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from kvtransfer.client import Logprobs, Sampling
+from kvtransfer import Logprobs, Sampling
 from kvtransfer_services.engine.request import Request
 
 # Below this, dividing by the temperature overflows, and the draw would be greedy anyway.

@@ -31,8 +31,9 @@ class Sparsity:
 
 @dataclass(frozen=True)
 class Pattern:
-    """Says which earlier tokens a token attends to, from their positions alone."""
+    """How a layer attends: the scale of its scores, and which earlier positions a token sees."""
 
+    scale: float
     window: int | None = None
     """A token attends to this many tokens, itself included."""
     sparsity: Sparsity | None = None

@@ -126,12 +126,7 @@ def _merge(
 
 
 def attend_paged(
-    queries: Tensor,
-    keys: Tensor,
-    values: Tensor | int,
-    segment: Segment,
-    pattern: Pattern,
-    scale: float,
+    queries: Tensor, keys: Tensor, values: Tensor | int, segment: Segment, pattern: Pattern
 ) -> Tensor:
     (requests, heads, channels), kv_heads = queries.shape, keys.shape[1]
     main, values = (values, keys) if isinstance(values, int) else (channels, values)
@@ -146,7 +141,7 @@ def attend_paged(
     out = queries.new_empty(requests, heads, main)
     _attend_split[head_tiles, splits, requests](
         *(queries.contiguous(), keys, values, segment.tables, segment.positions, parts, log_sums),
-        *(segment.tables.shape[1], scale * math.log2(math.e), *shape, *padded),
+        *(segment.tables.shape[1], pattern.scale * math.log2(math.e), *shape, *padded),
         *(pattern.window or 1 << 30, sparse.block, sparse.local, sparse.stride, sparse.head_step),
         *(segment.block_size, tile),
         **_LAUNCH,

@@ -24,12 +24,7 @@ ReadKV = Callable[[Tensor], tuple[Tensor, Tensor]]
 
 
 def attend(
-    queries: Tensor,
-    keys: Tensor,
-    values: Tensor | int,
-    segment: Segment,
-    pattern: Pattern,
-    scale: float,
+    queries: Tensor, keys: Tensor, values: Tensor | int, segment: Segment, pattern: Pattern
 ) -> Tensor:
     """Attend queries [rows, heads, channels] to planes of the pool, in place.
 
@@ -38,23 +33,20 @@ def attend(
     if segment.single and queries.is_cuda:
         from kvtransfer_services.engine.attention.paged import attend_paged  # Needs Triton.
 
-        return attend_paged(queries, keys, values, segment, pattern, scale)
+        return attend_paged(queries, keys, values, segment, pattern)
 
     def read(slots: Tensor) -> tuple[Tensor, Tensor]:
         gathered = keys.index_select(0, slots)
         return gathered, gathered if isinstance(values, int) else values.index_select(0, slots)
 
-    mixed = attend_in_pieces(queries, read, segment, pattern, scale)
+    mixed = attend_in_pieces(queries, read, segment, pattern)
     return mixed[..., :values] if isinstance(values, int) else mixed
 
 
-def attend_in_pieces(
-    queries: Tensor, read: ReadKV, segment: Segment, pattern: Pattern, scale: float
-) -> Tensor:
+def attend_in_pieces(queries: Tensor, read: ReadKV, segment: Segment, pattern: Pattern) -> Tensor:
     """Attend to the KV that `read` returns, a piece at a time, and merge the results."""
     parts = (
-        _attend_piece(queries, read, segment, pattern, scale, piece)
-        for piece in _pieces(segment, pattern)
+        _attend_piece(queries, read, segment, pattern, piece) for piece in _pieces(segment, pattern)
     )
     mixed, log_sum = next(parts)
     for part, part_log_sum in parts:
@@ -74,7 +66,7 @@ def _pieces(segment: Segment, pattern: Pattern) -> Iterator[range]:
 
 
 def _attend_piece(
-    queries: Tensor, read: ReadKV, segment: Segment, pattern: Pattern, scale: float, piece: range
+    queries: Tensor, read: ReadKV, segment: Segment, pattern: Pattern, piece: range
 ) -> tuple[Tensor, Tensor]:
     slots = segment.slots[:, piece.start : piece.stop]
     keys, values = (x.unflatten(0, slots.shape).transpose(1, 2) for x in read(slots.flatten()))
@@ -83,12 +75,12 @@ def _attend_piece(
         positions = torch.arange(piece.start, piece.stop, device=slots.device)
         mask = pattern.sees(segment.positions, positions, heads=queries.shape[1])
     if not segment.single:
-        return sdpa(queries.transpose(0, 1)[None], keys, values, mask, ahead, scale)
+        return sdpa(queries.transpose(0, 1)[None], keys, values, mask, ahead, pattern.scale)
     # The heads that share a KV head pose as its queries, so that it is read only once.
     grouped = (*keys.shape[:2], -1)
     if mask is not None and mask.shape[1] > 1:
         mask = mask.view(*grouped, len(piece))
-    return sdpa(queries.view(*grouped, queries.shape[2]), keys, values, mask, False, scale)
+    return sdpa(queries.view(*grouped, queries.shape[2]), keys, values, mask, False, pattern.scale)
 
 
 def sdpa(

@@ -20,11 +20,11 @@ class GroupedQueryAttention(nn.Module):
 
     def __init__(self, config: ModelConfig, layer: int) -> None:
         super().__init__()
-        key, phi = config.keys[layer], config.phi3_small
+        key, phi = config.key_parts[layer], config.phi3_small
         size, dim = config.hidden_size, key.channels
         self.layer, self.kv_heads, self.head_dim = layer, key.heads, dim
-        self.pattern = Pattern(key.window, phi.sparsity_of(layer) if phi else None)
-        self.scale = phi.mup_attn_multiplier / dim if phi and phi.mup_use_scaling else dim**-0.5
+        scale = phi.mup_attn_multiplier / dim if phi and phi.mup_use_scaling else dim**-0.5
+        self.pattern = Pattern(scale, key.window, phi.sparsity_of(layer) if phi else None)
         self.packed = phi is not None
         counts = (config.num_attention_heads, key.heads, key.heads)
         bias = config.attention_bias or config.model_type == "qwen2"
@@ -47,8 +47,7 @@ class GroupedQueryAttention(nn.Module):
         keys, values = batch.planes[self.layer, "k"], batch.planes[self.layer, "v"]
         mixed = queries.new_empty(queries.shape)
         for segment in batch.segments:
-            rows = segment.rows
-            mixed[rows] = attend(queries[rows], keys, values, segment, self.pattern, self.scale)
+            mixed[segment.rows] = attend(queries[segment.rows], keys, values, segment, self.pattern)
         return self.o_proj.forward(mixed.flatten(1))
 
     def _project(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -73,7 +72,7 @@ class LatentAttention(nn.Module):
         self.nope_dim, rope_dim = shape.qk_nope_head_dim, shape.qk_rope_head_dim
         self.value_dim, self.query_rank = shape.v_head_dim, shape.q_lora_rank
         query_dim = self.nope_dim + rope_dim
-        self.scale = query_dim**-0.5 * config.rope.softmax_gain
+        self.pattern = Pattern(query_dim**-0.5 * config.rope.softmax_gain)
         if self.query_rank is None:
             self.q_proj = Linear(size, heads * query_dim)
         else:
@@ -114,7 +113,7 @@ class LatentAttention(nn.Module):
             keys, values = both.tensor_split([self.nope_dim], dim=-1)
             return torch.cat([keys, rope_key.expand(-1, self.heads, -1)], dim=-1), values
 
-        return attend_in_pieces(queries, read, segment, Pattern(), self.scale)
+        return attend_in_pieces(queries, read, segment, self.pattern)
 
     def _absorbed(self, queries: Tensor, plane: Tensor, segment: Segment) -> Tensor:
         """Project the queries into latent space instead, and attend to the cache in place."""
@@ -122,5 +121,5 @@ class LatentAttention(nn.Module):
         to_key, to_value = weight.tensor_split([self.nope_dim], dim=1)
         plain, rotated = queries.tensor_split([self.nope_dim], dim=-1)
         queries = torch.cat([(plain.transpose(0, 1) @ to_key).transpose(0, 1), rotated], dim=-1)
-        latent = attend(queries, plane, self.rank, segment, Pattern(), self.scale)
+        latent = attend(queries, plane, self.rank, segment, self.pattern)
         return (latent.transpose(0, 1) @ to_value.mT).transpose(0, 1)

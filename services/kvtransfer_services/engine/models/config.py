@@ -75,7 +75,7 @@ class ModelConfig(BaseModel):
     tie_word_embeddings: _Flag = False
     attention_bias: _Flag = False
     mlp_bias: _Flag = False
-    keys: list[Part]
+    key_parts: list[Part]
     """Each GQA layer's K. Heads and windows come from the layout, so the two cannot disagree."""
     rope: RopeConfig
     mla: MLAConfig | None
@@ -114,7 +114,7 @@ def _fields(config: Config, max_model_len: int | None) -> Config:
     dim = mla.qk_rope_head_dim if mla else keys[0].channels
     return {
         **config,
-        "keys": keys,
+        "key_parts": keys,
         "rope": read_rope(kind, fields, dim, max_model_len, is_mla=mla is not None),
         "mla": mla,
         "moe": _moe(config) if config.get("n_routed_experts") else None,

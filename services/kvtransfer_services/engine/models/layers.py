@@ -130,15 +130,6 @@ class Experts(nn.Module):
         rows = torch.arange(len(x), device=x.device)[:, None].add(chosen, alpha=len(x))
         return (inner @ self.down_proj.mT).flatten(0, 1), rows
 
-    def unstacked(self) -> dict[str, Tensor]:
-        """Return views of the stacked tensors, under the names in DeepSeek's checkpoints."""
-        views = {}
-        for expert, down in enumerate(self.down_proj):
-            gate, up = self.gate_up_proj[expert].chunk(2)
-            for name, view in (("gate", gate), ("up", up), ("down", down)):
-                views[f"{expert}.{name}_proj.weight"] = view
-        return views
-
 
 class MixtureOfExperts(nn.Module):
     """DeepSeek's MoE layer: each token runs through a few routed MLPs, and the shared ones."""

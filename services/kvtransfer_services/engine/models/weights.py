@@ -12,7 +12,6 @@ from torch import Tensor
 from kvtransfer import ConfigError, UnsupportedModelError
 from kvtransfer.model.checkpoint import Checkpoint, read_json
 from kvtransfer_services.engine.models.decoder import Decoder
-from kvtransfer_services.engine.models.layers import Experts
 
 log = logging.getLogger(__name__)
 
@@ -99,10 +98,12 @@ def _allocate(model: Decoder, dtype: torch.dtype, device: torch.device) -> dict[
 def _targets(model: Decoder, stacked: bool) -> dict[str, Tensor]:
     """Return where each tensor of the checkpoint goes. Its experts may be stacked or separate."""
     targets = model.state_dict()
-    for path, module in model.named_modules():
-        if isinstance(module, Experts) and not stacked:
-            del targets[f"{path}.gate_up_proj"], targets[f"{path}.down_proj"]
-            targets |= {f"{path}.{name}": view for name, view in module.unstacked().items()}
+    for name in [name for name in targets if name.endswith(".gate_up_proj") and not stacked]:
+        experts = name.removesuffix(".gate_up_proj")
+        gates, ups = targets.pop(name).chunk(2, dim=1)
+        downs = targets.pop(f"{experts}.down_proj")
+        for part, stack in (("gate", gates), ("up", ups), ("down", downs)):
+            targets |= {f"{experts}.{at}.{part}_proj.weight": each for at, each in enumerate(stack)}
     return targets
 
 
