@@ -90,7 +90,7 @@ class Dispatcher:
 
     async def _call(self, backend: EngineBackend[Any], attempt: Attempt) -> None:
         """Send both legs. If no prefill worker takes the prompt, decode computes it."""
-        request, offer, refusal = backend.request, None, None
+        request, offer = backend.request, None
         async with attempt.prefill_leg as leg:
             for worker, cached, *_ in self._prefill_picks(backend, attempt):
                 attempt.record.on_prefill_called(worker.address)
@@ -100,14 +100,14 @@ class Dispatcher:
                     offer = await backend.prefill(attempt, load, cached)
                     break
                 except WorkerRefusedError as error:
-                    refusal = worker, KVTransferError(error.message)
+                    attempt.refusal = worker, KVTransferError(error.message)
                     break
                 except KVTransferError as error:
                     await leg.aclose()
                     self._record_failure(attempt, worker, error)
             await backend.decode(attempt, offer)
-        if refusal:  # Decode has served the same request, so the request was not at fault.
-            self._record_failure(attempt, *refusal)
+        if attempt.refusal:
+            self._record_failure(attempt, *attempt.refusal)
 
     def _prefill_picks(
         self, backend: EngineBackend[Any], attempt: Attempt

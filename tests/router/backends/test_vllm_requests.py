@@ -125,6 +125,22 @@ def test_a_refusal_comes_back_as_it_is_but_never_quotes_a_ticket(
     wait_until(lambda: not prefill.leases)
 
 
+def test_prefill_is_let_go_as_soon_as_decode_refuses_its_ticket(router, prefill, decode):
+    decode.instead = lambda body: web.Response(status=400) if len(decode.bodies) == 1 else None
+    decode.hang_after = 0
+    with begin(router):
+        wait_until(lambda: len(decode.bodies) == 2 and not prefill.leases)
+        assert decode.running
+
+
+def test_prefills_refusal_is_counted_although_decode_needs_a_second_try(router, prefill, decode):
+    prefill.instead = lambda body: web.Response(status=400) if len(prefill.bodies) == 1 else None
+    decode.instead = lambda body: web.Response(status=503) if len(decode.bodies) == 1 else None
+    failovers = router.metric("failovers_total", role="prefill")
+    assert router.complete("long enough")["kv_transfer"] == vars(MOVED)
+    assert router.metric("failovers_total", role="prefill") == failovers + 1
+
+
 def test_a_refusal_in_the_first_event_gets_its_status(router, decode):
     error = {"error": {"message": "no", "code": 400}}
     decode.instead = lambda body: [error]

@@ -29,6 +29,8 @@ class Attempt:
     affinity: GroupAffinity
     failed: set[RemoteWorker] = field(default_factory=set)
     """The workers that have failed this prompt. Their reports may not yet say so."""
+    refusal: tuple[RemoteWorker, KVTransferError] | None = None
+    """A prefill worker's refusal. It counts as a failure once decode has served the request."""
     stored: Mapping[KeySpace, int] = field(default_factory=dict)
     """How many of the prompt's tokens the store holds."""
     decode: Pick[RemoteWorker] = field(init=False)

@@ -46,6 +46,7 @@ class VllmBackend(EngineBackend[Json]):
             with suppress(WorkerRefusedError):
                 await self._relay(attempt, offer)
                 return
+        await attempt.prefill_leg.aclose()
         await self._relay(attempt, None)
 
     def remainder(self) -> None:
