@@ -10,7 +10,6 @@ import socket
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, nullcontext, suppress
 from functools import partial
-from ssl import SSLContext
 from types import FrameType
 from typing import cast
 
@@ -18,8 +17,7 @@ import uvicorn
 from fastapi import FastAPI
 from starlette.exceptions import HTTPException
 
-from kvtransfer.client import AsyncWorkerClient
-from kvtransfer.errors import ConfigError
+from kvtransfer import AsyncWorkerClient, ConfigError
 from kvtransfer.model.checkpoint import Checkpoint
 from kvtransfer.rpc.server import check_port
 from kvtransfer.rpc.trust import Address
@@ -28,9 +26,8 @@ from kvtransfer_services.router.dispatch import Dispatcher
 from kvtransfer_services.router.fleet.discovery import Target
 from kvtransfer_services.router.fleet.fleet import Fleet
 from kvtransfer_services.router.http.connection import ClientConnection
-from kvtransfer_services.router.http.errors import ErrorBody, api_error
+from kvtransfer_services.router.http.errors import api_error
 from kvtransfer_services.router.http.requests import GuardMiddleware
-from kvtransfer_services.router.http.responses import Json, OpenAnswers
 from kvtransfer_services.router.http.tls import client_context, server_context
 from kvtransfer_services.router.openai.routes import embedded_routes, vllm_routes
 from kvtransfer_services.router.openai.tokenizer import Tokenizer
@@ -47,10 +44,17 @@ _LAST_READ_SECONDS = 2
 """The time for a client to read that the shutdown has ended its request."""
 
 
-def create_app(settings: RouterSettings, answers: OpenAnswers) -> FastAPI:
+def create_app(settings: RouterSettings) -> FastAPI:
     checkpoint = Checkpoint.open(settings.model, settings.revision)
     uses_https = any(target.scheme == "https" for _, target in settings.listings)
-    dial = partial(_dial, settings, client_context(settings.trust) if uses_https else None)
+    tls = client_context(settings.trust) if uses_https else None
+
+    def dial(target: Target) -> AsyncWorkerClient:
+        trust, timeout = settings.trust, settings.peer_timeout
+        if target.scheme:
+            return VllmClient(target, trust, timeout, tls)
+        return AsyncWorkerClient(str(target), trust=trust, peer_timeout=timeout)
+
     fleet = Fleet(settings.listings, checkpoint.config, dial)
     dispatcher = Dispatcher(fleet, settings)
 
@@ -68,19 +72,11 @@ def create_app(settings: RouterSettings, answers: OpenAnswers) -> FastAPI:
     app.add_middleware(GuardMiddleware, key=settings.api_key, trust=settings.trust)
     app.add_middleware(RecordMiddleware, metrics=dispatcher.metrics)
     if settings.drives_vllm:
-        openai = vllm_routes(dispatcher, answers)
+        app.include_router(vllm_routes(dispatcher))
     else:
-        openai = embedded_routes(dispatcher, answers, Tokenizer(checkpoint))
-    errors: dict[int | str, Json] = {status: {"model": ErrorBody} for status in ("4XX", "5XX")}
-    app.include_router(openai, prefix="/v1", responses=errors)
+        app.include_router(embedded_routes(dispatcher, Tokenizer(checkpoint)))
     app.include_router(status_routes(settings.names[0], fleet, dispatcher.metrics))
     return app
-
-
-def _dial(settings: RouterSettings, tls: SSLContext | None, target: Target) -> AsyncWorkerClient:
-    if target.scheme:
-        return VllmClient(target, settings.trust, settings.peer_timeout, tls)
-    return AsyncWorkerClient(str(target), trust=settings.trust, peer_timeout=settings.peer_timeout)
 
 
 class RouterServer(uvicorn.Server):
@@ -88,11 +84,14 @@ class RouterServer(uvicorn.Server):
     finish get an error object."""
 
     def __init__(self, settings: RouterSettings) -> None:
-        self._answers, self._grace = OpenAnswers(), settings.shutdown_timeout
+        self._grace = settings.shutdown_timeout
         cert, key = settings.ssl_certfile, settings.ssl_keyfile
         tls = server_context(cert, key, settings.ssl_ca_certs) if cert and key else None
+        app = create_app(settings)
+        self._answers = app.state.answers = set[asyncio.Timeout]()
+        """One timeout for each answer in progress. Shutting down makes them expire."""
         config = uvicorn.Config(
-            create_app(settings, self._answers),
+            app,
             http=cast(type[ClientConnection], partial(ClientConnection, {})),
             ws="none",
             log_config=None,

@@ -1,24 +1,19 @@
 """The one loop that every prompt passes through: choose workers, call them, retry, and record."""
 
 import asyncio
-import logging
 from collections.abc import Iterator
 from typing import Any
 
-from kvtransfer.errors import InvalidRequestError, KVTransferError
+from kvtransfer import InvalidRequestError, KVTransferError
 from kvtransfer_services.router.backends.base import Attempt, EngineBackend, PrefillFailedError
-from kvtransfer_services.router.fleet.fleet import ROLES, Fleet
+from kvtransfer_services.router.fleet.fleet import Fleet
 from kvtransfer_services.router.fleet.worker import RemoteWorker, Reservation
 from kvtransfer_services.router.http.errors import WorkerRefusedError
 from kvtransfer_services.router.scheduling.admission import Admission, GroupAffinity
 from kvtransfer_services.router.scheduling.policy import Balancer, Pick, policy_named
-from kvtransfer_services.router.scheduling.request import WorkerRequest
 from kvtransfer_services.router.scheduling.stored import StoredPrefixes
 from kvtransfer_services.router.settings import RouterSettings
-from kvtransfer_services.router.status.metrics import RouterMetrics
-from kvtransfer_services.router.status.record import RECORD, RequestRecord
-
-log = logging.getLogger(__name__)
+from kvtransfer_services.router.status.metrics import RECORD, RequestRecord, RouterMetrics
 
 BACKOFF = (0.0, 0.05, 0.25)
 """The seconds before each retry. A new token starts the count again."""
@@ -26,14 +21,13 @@ PREFILL_TRIES = 2
 
 
 class Dispatcher:
-    """Serves prompts on a fleet's workers, whatever engine they run."""
-
     def __init__(self, fleet: Fleet, settings: RouterSettings) -> None:
         self.fleet, self.settings = fleet, settings
         self._admission = Admission(
             fleet, settings.max_queued, settings.queue_timeout, settings.peer_timeout
         )
-        self._balancers = {role: Balancer(policy_named(settings.policy)) for role in ROLES}
+        policy = policy_named(settings.policy)
+        self._to_prefill, self._to_decode = Balancer(policy), Balancer(policy)
         self.store = StoredPrefixes(settings.store, settings.trust) if settings.store else None
         self.metrics = RouterMetrics(fleet, self._admission)
 
@@ -63,22 +57,24 @@ class Dispatcher:
                 request.max_length, affinity, is_new=is_new and not failed, is_retry=bool(failed)
             )
             workers = [worker for worker in vacant if worker not in failed] or vacant
-            attempt.decode = self._pick("decode", workers, request, attempt)
-            attempt.record.on_decode_chosen((worker := attempt.decode.worker).address)
+            pick = self._to_decode.pick(workers, request.chains, len(request), attempt.stored)
+            attempt.decode, worker = pick, pick.worker
+            attempt.record.on_decode_chosen(worker.address)
             try:
                 with Reservation(worker, len(request)), affinity.calling(worker):
                     return await self._call(backend, attempt)
             except PrefillFailedError as prefill:
-                self._record_failure(attempt, prefill.worker, prefill.error)
+                attempt.on_failure(prefill.worker, prefill.error)
             except InvalidRequestError:
                 raise
             except KVTransferError as error:
-                if (rest := backend.remainder() if attempt.has_output else [backend]) == []:
+                rest = backend.remainder() if attempt.has_output else [backend]
+                if rest == []:  # It failed only after the whole answer.
                     return None
                 pause = 0 if attempt.has_output else next(pauses, None)
                 if rest is None or pause is None:
                     raise type(error)(f"decode worker {worker.address}: {error}") from None
-                self._record_failure(attempt, worker, error)
+                attempt.on_failure(worker, error)
                 await asyncio.sleep(pause)
         try:
             async with asyncio.TaskGroup() as samples:
@@ -94,8 +90,9 @@ class Dispatcher:
         async with attempt.prefill_leg as leg:
             for worker, cached, *_ in self._prefill_picks(backend, attempt):
                 attempt.record.on_prefill_called(worker.address)
-                chain, uncached = request.chains[worker.space], request.uncached(cached)
-                load = leg.enter_context(worker.prefilling(chain, uncached))
+                worker.computed += (uncached := request.uncached(cached))
+                leg.callback(worker.expect(request.chains[worker.space]))
+                load = leg.enter_context(Reservation(worker, uncached))
                 try:
                     offer = await backend.prefill(attempt, load, cached)
                     break
@@ -104,10 +101,10 @@ class Dispatcher:
                     break
                 except KVTransferError as error:
                     await leg.aclose()
-                    self._record_failure(attempt, worker, error)
+                    attempt.on_failure(worker, error)
             await backend.decode(attempt, offer)
         if attempt.refusal:
-            self._record_failure(attempt, *attempt.refusal)
+            attempt.on_failure(*attempt.refusal)
 
     def _prefill_picks(
         self, backend: EngineBackend[Any], attempt: Attempt
@@ -120,17 +117,4 @@ class Dispatcher:
         for _ in range(PREFILL_TRIES):
             group = attempt.affinity.among(self.fleet.ready["prefill"])
             if vacant := [w for w in group if w.has_room(len(request)) and w not in attempt.failed]:
-                yield self._pick("prefill", vacant, request, attempt)
-
-    def _pick(
-        self, role: str, workers: list[RemoteWorker], request: WorkerRequest, attempt: Attempt
-    ) -> Pick[RemoteWorker]:
-        return self._balancers[role].pick(workers, request.chains, len(request), attempt.stored)
-
-    def _record_failure(
-        self, attempt: Attempt, worker: RemoteWorker, error: KVTransferError
-    ) -> None:
-        log.warning("leaving %s worker %s: %s", worker.role, worker.address, error)
-        self.metrics.failovers.labels(worker.role, error.reason).inc()
-        attempt.record.failovers += 1
-        attempt.failed.add(worker)
+                yield self._to_prefill.pick(vacant, request.chains, len(request), attempt.stored)

@@ -11,7 +11,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from kvtransfer import Handoff, Trust, errors
-from kvtransfer_services.router.status import record
+from kvtransfer_services.router.status import metrics
 from tests.cluster import Program, environment, reserved_port
 from tests.router.requests import begin, chunks
 from tests.waiting import wait_until
@@ -37,10 +37,10 @@ def test_the_phases_split_the_time_to_the_first_token(
     monkeypatch, prefilled, alone, phases, transfer
 ):
     def at(seconds):
-        monkeypatch.setattr(record, "monotonic", lambda: 100.0 + seconds)
+        monkeypatch.setattr(metrics, "monotonic", lambda: 100.0 + seconds)
         return noted
 
-    noted = record.RequestRecord("id", began=100.0)
+    noted = metrics.RequestRecord("id", began=100.0)
     at(1).on_decode_chosen("d")
     at(1).on_prefill_called("p")
     at(2).on_decode_called(alone=alone)

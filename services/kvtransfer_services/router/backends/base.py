@@ -1,20 +1,72 @@
 """The contract between the dispatch loop and the code for one kind of engine."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from contextlib import AsyncExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Protocol, Self, TypeVar
 
-from kvtransfer.errors import KVTransferError
-from kvtransfer_services.router.fleet.index import KeySpace
+from kvtransfer import KVTransferError, Prompt, Sampling
+from kvtransfer_services.router.fleet.index import Chains, KeySpace
 from kvtransfer_services.router.fleet.worker import RemoteWorker, Reservation
 from kvtransfer_services.router.scheduling.admission import GroupAffinity
 from kvtransfer_services.router.scheduling.policy import Pick
-from kvtransfer_services.router.scheduling.request import WorkerRequest
-from kvtransfer_services.router.status.metrics import RouterMetrics
-from kvtransfer_services.router.status.record import RequestRecord
+from kvtransfer_services.router.status.metrics import RequestRecord, RouterMetrics
+
+log = logging.getLogger(__name__)
 
 _Offer = TypeVar("_Offer")
+
+
+@dataclass(frozen=True)
+class WorkerRequest:
+    """Asks the workers for one prompt's `n` samples. Its length is that of its context."""
+
+    id: str
+    prompt: Prompt
+    sampling: Sampling | None
+    """Has a seed and max_tokens, so that any worker gives the same tokens. None only scores."""
+    n: int = 1
+    prompt_logprobs: int | None = None
+    generated: tuple[int, ...] = ()
+
+    def __len__(self) -> int:
+        return len(self.prompt) + len(self.generated)
+
+    @cached_property
+    def context(self) -> Prompt:
+        """The tokens whose KV is needed: the prompt, and what another worker has generated."""
+        if not self.generated:
+            return self.prompt
+        return replace(self.prompt, tokens=(*self.prompt.tokens, *self.generated))
+
+    @cached_property
+    def chains(self) -> Chains:
+        return Chains(self.context)
+
+    @property
+    def max_length(self) -> int:
+        return len(self.prompt) + ((self.sampling and self.sampling.max_tokens) or 0)
+
+    @property
+    def is_scored(self) -> bool:
+        return self.prompt_logprobs is not None
+
+    def uncached(self, cached: int) -> int:
+        """Count the tokens left to compute. Scores need logits, which no cache holds."""
+        return len(self) - (0 if self.is_scored else cached)
+
+    def resumed(self, sample: int, tokens: Sequence[int]) -> Self:
+        """Return the request that carries one sample on from the tokens that it has."""
+        return replace(
+            self,
+            id=f"{self.id}-{sample}" if self.n > 1 else self.id,
+            sampling=self.sampling and replace(self.sampling, sample=sample),
+            n=1,
+            prompt_logprobs=None if tokens else self.prompt_logprobs,
+            generated=tuple(tokens),
+        )
 
 
 @dataclass(eq=False)
@@ -39,6 +91,12 @@ class Attempt:
     """Closing this frees all that the prefill worker holds. It closes after each try."""
     has_output: bool = False
     """Set by the backend with its first output. From then on the prompt cannot start over."""
+
+    def on_failure(self, worker: RemoteWorker, error: KVTransferError) -> None:
+        log.warning("leaving %s worker %s: %s", worker.role, worker.address, error)
+        self.metrics.failovers.labels(worker.role, error.reason).inc()
+        self.record.failovers += 1
+        self.failed.add(worker)
 
 
 @dataclass(eq=False)

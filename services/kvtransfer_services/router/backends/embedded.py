@@ -5,13 +5,16 @@ from collections.abc import Callable
 from contextlib import AsyncExitStack, aclosing, closing, suppress
 from dataclasses import replace
 
-from kvtransfer.client import AsyncPrefill, Handoff, Logprobs, Step
-from kvtransfer.errors import KVTransferError, PeerUnavailableError
+from kvtransfer import AsyncPrefill, Handoff, KVTransferError, Logprobs, PeerUnavailableError, Step
 from kvtransfer.layout.canonical import ENTRY_TOKENS
 from kvtransfer.model.fingerprint import mismatch
-from kvtransfer_services.router.backends.base import Attempt, EngineBackend, PrefillFailedError
+from kvtransfer_services.router.backends.base import (
+    Attempt,
+    EngineBackend,
+    PrefillFailedError,
+    WorkerRequest,
+)
 from kvtransfer_services.router.fleet.worker import RemoteWorker, Reservation
-from kvtransfer_services.router.scheduling.request import WorkerRequest
 from kvtransfer_services.router.settings import RouterSettings
 
 OnStep = Callable[[Step], bool]

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
-from kvtransfer.errors import TransferError
-from kvtransfer.layout import KVLayout
+from kvtransfer import KVLayout, TransferError
 from kvtransfer.model.fingerprint import DRAFTER, Fingerprint, Side, difference
 from kvtransfer.plan import Planner
 

@@ -5,12 +5,10 @@ import logging
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import aclosing, suppress
-from dataclasses import dataclass
 from statistics import fmean
 from typing import Self
 
-from kvtransfer.client import AsyncWorkerClient
-from kvtransfer.errors import KVTransferError, PeerUnavailableError
+from kvtransfer import AsyncWorkerClient, KVTransferError, PeerUnavailableError
 from kvtransfer.model.fingerprint import Fingerprint, Side, difference, fields_of
 from kvtransfer_services.router.fleet.compatibility import incompatibilities
 from kvtransfer_services.router.fleet.discovery import Target
@@ -26,23 +24,7 @@ DESCRIBE_TIMEOUT = 2.0
 Listing = tuple[str, Target]
 """A role, and an address or a name."""
 Dial = Callable[[Target], AsyncWorkerClient]
-
-
-@dataclass(frozen=True)
-class ModelGroup:
-    """The workers with one fingerprint. KV, and an answer that has begun, stay within it."""
-
-    fingerprint: str
-    prefill: list[RemoteWorker]
-    decode: list[RemoteWorker]
-    reason: str | None
-    """Why its prefill workers wait, if it has no decode worker."""
-
-    @property
-    def state(self) -> str:
-        if not self.decode:
-            return "waiting"
-        return "disaggregated" if self.prefill else "decode-only"
+ByRole = dict[str, list[RemoteWorker]]
 
 
 class Fleet:
@@ -54,7 +36,6 @@ class Fleet:
         self._dial = dial
         self._model = Side("in the router", str(Fingerprint.of(config, "")), fields_of(config))
         self._found: dict[Listing, list[Target]] = {listing: [] for listing in listings}
-        self._listed: set[Listing] = set()
         self._workers: dict[Listing, RemoteWorker] = {}
         self._watches: dict[RemoteWorker, asyncio.Task[None]] = {}
         self._lookups: list[asyncio.Task[None]] = []
@@ -64,8 +45,9 @@ class Fleet:
         """The roles under which anything is listed."""
         self.unresolved: dict[Listing, str] = {}
         """The names that stand for no worker, and why."""
-        self.ready: dict[str, list[RemoteWorker]] = {role: [] for role in ROLES}
-        self.groups: list[ModelGroup] = []
+        self.ready = _by_role([])
+        self.groups: dict[str, ByRole] = {}
+        """The fit workers by fingerprint. KV, and an answer that has begun, stay in one group."""
         self.changed = asyncio.Event()
         """Set whenever a request that waits for a decode worker should look again."""
         self.no_decode_since: float | None = time.monotonic()
@@ -105,7 +87,7 @@ class Fleet:
     async def refresh(self, worker: RemoteWorker) -> None:
         """Fetch a worker's counters, without waiting long for a frozen worker."""
         # One that is no longer listed may be closed at any moment, and must not be kept from it.
-        if worker.info and not worker.watch_error and worker.listing in self._listed:
+        if worker.info and not worker.watch_error and worker.is_listed:
             with suppress(TimeoutError, KVTransferError):
                 async with asyncio.timeout(DESCRIBE_TIMEOUT):
                     with Reservation(worker, requests=0):
@@ -137,13 +119,14 @@ class Fleet:
     async def _reconcile(self) -> None:
         """Watch each listed address, and let go of the others once their requests have ended."""
         listed = [(role, at) for (role, _), found in self._found.items() for at in found]
-        self._listed = set(listed)
+        unlisted = self._workers.keys() - listed
+        for listing, worker in self._workers.items():
+            worker.is_listed = listing not in unlisted
         for role, target in listed:
             if (role, target) not in self._workers:
                 worker = RemoteWorker(target, role, self._dial(target), on_room=self.changed.set)
                 self._workers[role, target] = worker
                 self._watches[worker] = asyncio.create_task(self._watch(worker))
-        unlisted = self._workers.keys() - self._listed
         gone = [self._workers.pop(each) for each in unlisted if not self._workers[each].open_calls]
         self._update_states()
         for worker in gone:
@@ -183,7 +166,7 @@ class Fleet:
                 continue
             elif worker.draining:
                 worker.set_state("draining", "it was told to stop")
-            elif worker.listing not in self._listed:
+            elif not worker.is_listed:
                 worker.set_state("draining", "its name no longer resolves to it")
             else:
                 live[worker] = worker.role, worker.spec
@@ -199,13 +182,16 @@ class Fleet:
 
     def _update_ready(self, fit: list[RemoteWorker]) -> None:
         """Group the workers that are fit to serve, and publish those that are ready."""
-        self.groups, roles = _groups(fit), {worker.role for worker in fit}
-        for group in self.groups:
+        models, roles = dict.fromkeys(w.model for w in fit), {w.role for w in fit}
+        self.groups = {model: _by_role([w for w in fit if w.model == model]) for model in models}
+        decoder = next((worker for worker in fit if worker.role == "decode"), None)
+        for worker in fit:
             # With no decode worker at all, it is not prefill that is out of step.
-            reason = group.reason if "decode" in roles else None
-            for worker in (*group.prefill, *group.decode):
-                worker.set_state("waiting" if reason else "ready", reason)
-        self.ready = {r: [w for w in fit if (w.role, w.state) == (r, "ready")] for r in ROLES}
+            if decoder and not self.groups[worker.model]["decode"]:
+                worker.set_state("waiting", _why_unpaired(worker, decoder))
+            else:
+                worker.set_state("ready")
+        self.ready = _by_role([worker for worker in fit if worker.state == "ready"])
         self._was_complete = self._was_complete or roles.issuperset(self.roles)
         limits = [worker.info.max_model_len for worker in self.ready["decode"] if worker.info]
         self._max_model_len = min(limits, default=0)
@@ -213,21 +199,12 @@ class Fleet:
         self.changed.set()
 
 
-def _groups(workers: Sequence[RemoteWorker]) -> list[ModelGroup]:
-    decoders, groups = [worker for worker in workers if worker.role == "decode"], []
-    for model in dict.fromkeys(worker.model for worker in workers):
-        prefill = [each for each in workers if (each.model, each.role) == (model, "prefill")]
-        decode = [each for each in decoders if each.model == model]
-        reason = None if decode else _why_unpaired(prefill[0], decoders)
-        groups.append(ModelGroup(model, prefill, decode, reason))
-    return groups
+def _by_role(workers: list[RemoteWorker]) -> ByRole:
+    return {role: [worker for worker in workers if worker.role == role] for role in ROLES}
 
 
-def _why_unpaired(prefill: RemoteWorker, decoders: Sequence[RemoteWorker]) -> str:
-    def side(where: str, worker: RemoteWorker) -> Side:
-        return Side(where, worker.model, worker.info.layout.config if worker.info else {})
-
-    if not decoders:
-        return "no decode worker is ready"
-    differs = difference(side("here", prefill), side("there", decoders[0]))
-    return f"no decode worker has its model; compared with {decoders[0].address}, {differs}"
+def _why_unpaired(prefill: RemoteWorker, decode: RemoteWorker) -> str:
+    assert prefill.info and decode.info
+    here = Side("here", prefill.model, prefill.info.layout.config)
+    differs = difference(here, Side("there", decode.model, decode.info.layout.config))
+    return f"no decode worker has its model; compared with {decode.address}, {differs}"

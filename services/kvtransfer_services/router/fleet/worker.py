@@ -2,11 +2,11 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 
-from kvtransfer.client import AsyncWorkerClient, Report, WorkerInfo
+from kvtransfer import AsyncWorkerClient, Report, WorkerInfo
 from kvtransfer_services.router.fleet.compatibility import WorkerSpec, spec_of
 from kvtransfer_services.router.fleet.discovery import Target
 from kvtransfer_services.router.fleet.index import Chain, KeySpace, PrefixIndex
@@ -55,6 +55,7 @@ class RemoteWorker(WorkerState):
     watch_error: str | None = None
     """Why its reports have stopped, if they have."""
     draining: bool = False
+    is_listed: bool = True
     open_calls: int = 0
     _others: tuple[int, int] = (0, 0)
     """The requests and the backlog that other routers have put on it."""
@@ -67,10 +68,6 @@ class RemoteWorker(WorkerState):
     def model(self) -> str:
         """Its fingerprint, as its reports last gave it."""
         return self.space.model
-
-    @property
-    def listing(self) -> tuple[str, Target]:
-        return self.role, self.target
 
     def on_report(self, report: Report) -> bool:
         """Apply a report, and return whether the worker's state may have changed."""
@@ -112,17 +109,6 @@ class RemoteWorker(WorkerState):
         """Count a prompt as cached here, until shortly after the result is called."""
         forget = self.index.expect(chain)
         return lambda: asyncio.get_running_loop().call_later(REPORT_DELAY, forget)
-
-    @contextmanager
-    def prefilling(self, chain: Chain, uncached: int) -> Iterator["Reservation"]:
-        """Count a prefill in the worker's load, in its share of the work, and in its cache."""
-        self.computed += uncached
-        settle = self.expect(chain)
-        try:
-            with Reservation(self, uncached) as load:
-                yield load
-        finally:
-            settle()
 
 
 class Reservation(AbstractContextManager["Reservation"]):

@@ -9,7 +9,7 @@ from fastapi.responses import JSONResponse, Response
 from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 
-from kvtransfer.errors import InvalidRequestError, KVTransferError, OverloadedError, TransferError
+from kvtransfer import InvalidRequestError, KVTransferError, OverloadedError, TransferError
 
 log = logging.getLogger(__name__)
 
@@ -19,8 +19,6 @@ RETRY_SOON = {"Retry-After": "1"}
 
 
 class ErrorObject(BaseModel):
-    """An error, in OpenAI's form."""
-
     message: str
     type: str
     param: str | None
@@ -28,8 +26,6 @@ class ErrorObject(BaseModel):
 
 
 class ErrorBody(BaseModel):
-    """The body of an error response."""
-
     error: ErrorObject
 
 

@@ -1,8 +1,5 @@
 """How much one client, and all of them together, can make a router hold."""
 
-from kvtransfer.client.values import MAX_SAMPLES
-from kvtransfer_services.router.http.errors import FieldError
-
 MAX_BODY_BYTES = 32 << 20
 """The largest body. A million tokens take 8 MB as ids, and about as much as escaped text."""
 MAX_VALUES = 1 << 22
@@ -23,11 +20,3 @@ MAX_HEAD_BYTES = 32 << 10
 MAX_HEADERS = 128
 CLIENT_SECONDS = 60.0
 """The time for a request to arrive whole, and for a client to read any of its answer."""
-
-
-def check_choices(prompts: int, n: int) -> None:
-    if n > MAX_SAMPLES:
-        raise FieldError("n", f"n is {n}; the most is {MAX_SAMPLES}")
-    if (choices := prompts * n) > MAX_CHOICES:
-        message = f"prompt and n make {choices} choices; the most is {MAX_CHOICES}"
-        raise FieldError("prompt", message)

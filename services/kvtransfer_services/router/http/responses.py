@@ -13,8 +13,6 @@ from kvtransfer_services.router.http.errors import ApiError, api_error
 Json = dict[str, Any]
 Emit = Callable[[Response | bytes], Awaitable[None]]
 """Takes one whole response, or the next events of a stream."""
-OpenAnswers = set[asyncio.Timeout]
-"""One timeout for each answer in progress. A router that stops makes them expire."""
 
 _STREAM = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
 
@@ -23,9 +21,9 @@ class AnswerResponse(Response):
     """Runs `answer` and sends what it emits. The status waits for the first output, so an error is
     never sent as a 200. Starlette's own responses notice no disconnect before a stream begins."""
 
-    def __init__(self, answers: OpenAnswers, answer: Callable[[Emit], Awaitable[None]]) -> None:
+    def __init__(self, answer: Callable[[Emit], Awaitable[None]]) -> None:
         super().__init__()
-        self._answers, self._answer = answers, answer
+        self._answer = answer
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         answer = asyncio.create_task(self._send(scope, receive, send))
@@ -52,7 +50,8 @@ class AnswerResponse(Response):
             await send({"type": "http.response.body", "body": part, "more_body": True})
 
         status, last = 200, b"data: [DONE]\n\n"
-        self._answers.add(timeout := asyncio.timeout(None))
+        answers = scope["app"].state.answers
+        answers.add(timeout := asyncio.timeout(None))
         try:
             async with timeout:
                 await self._answer(emit)
@@ -61,16 +60,20 @@ class AnswerResponse(Response):
             failure = stopping if timeout.expired() else api_error(error)
             whole, status, last = failure.response(), failure.status, event(failure.body) + last
         finally:
-            self._answers.remove(timeout)
+            answers.remove(timeout)
         if whole and not streaming:
             await whole(scope, receive, send)
         else:  # The status here is for the request's record. The client has had its 200.
             await send({"type": "http.response.body", "body": last, "status": status})
 
 
+def dump_json(body: object) -> bytes:
+    """Encode JSON in ASCII: some clients split a stream's lines at U+2028 and the like."""
+    return json.dumps(body, separators=(",", ":")).encode()
+
+
 def event(body: object) -> bytes:
-    """Encode a server-sent event, in ASCII: some clients split lines at U+2028 and the like."""
-    return f"data: {json.dumps(body, separators=(',', ':'))}\n\n".encode()
+    return b"data: %b\n\n" % dump_json(body)
 
 
 async def _disconnect(receive: Receive) -> None:

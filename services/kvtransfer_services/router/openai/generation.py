@@ -3,27 +3,22 @@
 import asyncio
 import secrets
 import weakref
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
-from fastapi.responses import JSONResponse
-
-from kvtransfer.client import Step
-from kvtransfer.errors import PeerUnavailableError
-from kvtransfer.keys import Prompt
+from kvtransfer import PeerUnavailableError, Prompt, Sampling, Step
 from kvtransfer.rpc.tracing import REQUEST_ID
+from kvtransfer_services.router.backends.base import WorkerRequest
 from kvtransfer_services.router.backends.embedded import EmbeddedBackend
 from kvtransfer_services.router.dispatch import Dispatcher
 from kvtransfer_services.router.http import limits
 from kvtransfer_services.router.http.errors import FieldError
-from kvtransfer_services.router.http.responses import Emit, event
-from kvtransfer_services.router.openai.detokenizer import ChoiceWriter, Delta
-from kvtransfer_services.router.openai.replies import ReplyBuilder
-from kvtransfer_services.router.openai.schema import GenerationRequest
+from kvtransfer_services.router.http.responses import Emit
+from kvtransfer_services.router.openai.replies import ChoiceWriter, Delta, ReplyBuilder
+from kvtransfer_services.router.openai.schema import GenerationRequest, check_choices
 from kvtransfer_services.router.openai.tokenizer import Tokenizer, TooLongError
 from kvtransfer_services.router.scheduling.admission import GroupAffinity
-from kvtransfer_services.router.scheduling.request import WorkerRequest
 
 PROMPTS_AT_ONCE = 64
 """The most calls that one request with many prompts holds open on the workers."""
@@ -46,33 +41,22 @@ class Generation:
     body: GenerationRequest
 
     async def answer(self, emit: Emit) -> None:
-        requests, model = await self._requests(), self.dispatcher.settings.names[0]
-        reply = ReplyBuilder(REQUEST_ID.get(), model, self.tokenizer, self.body, requests)
-        affinity, deltas = GroupAffinity(), list[Delta]()
-
-        async def on_delta(delta: Delta) -> None:
-            if self.body.stream:
-                await emit(b"".join(map(event, reply.chunks(delta))))
-            else:
-                deltas.append(delta)
-
+        requests, affinity = await self._requests(), GroupAffinity()
         try:
-            await self._run(requests, affinity, on_delta, is_new=True)
+            await self._run(requests, affinity, emit, is_new=True)
         except PeerUnavailableError:
             ready = self.dispatcher.fleet.ready["decode"]
             if self.body.stream or not ready or affinity.among(ready):
                 raise
-            deltas.clear()  # Their group is gone. None was sent, so another group can start over.
-            await self._run(requests, GroupAffinity(), on_delta, is_new=False)
-        if not self.body.stream:
-            await emit(JSONResponse(reply.whole(deltas)))
+            # Their group is gone. Nothing was sent, so another group can start over.
+            await self._run(requests, GroupAffinity(), emit, is_new=False)
 
     async def _requests(self) -> list[WorkerRequest]:
         """Tokenize and check every prompt before any runs, while a status can still be sent."""
         body, limit = self.body, self.dispatcher.fleet.max_model_len
         _check_ids(self.tokenizer, "stop_token_ids", body.stop_token_ids)
         _check_ids(self.tokenizer, "logit_bias", map(int, body.logit_bias))
-        limits.check_choices(len(body.prompts), body.n)
+        check_choices(len(body.prompts), body.n)
         if (characters := body.characters) > _QUICK_CHARACTERS:
             threads = _LONG_TEXTS if characters > _LONG_CHARACTERS else _SHORT_TEXTS
             # A cancelled job stays in line, where it must not keep its text.
@@ -80,24 +64,13 @@ class Generation:
             prompts = await asyncio.wrap_future(job)
         else:
             prompts = _tokenize(self.tokenizer, body, limit)
-        requests = []
-        for index, tokens in enumerate(prompts):
-            # A worker would draw a seed too, but one that took over could not know it.
-            seed = secrets.randbits(63) if body.seed is None else body.seed
-            sampling = body.sampling(limit - len(tokens), seed)
-            name, prompt = f"{REQUEST_ID.get()}-{index}", Prompt(tokens, salt=body.cache_salt)
-            n = body.n if sampling else 1
-            requests.append(WorkerRequest(name, prompt, sampling, n, body.num_prompt_logprobs))
-        return requests
+        return [_request(body, index, tokens, limit) for index, tokens in enumerate(prompts)]
 
     async def _run(
-        self,
-        requests: list[WorkerRequest],
-        affinity: GroupAffinity,
-        on_delta: Callable[[Delta], Awaitable[None]],
-        is_new: bool,
+        self, requests: list[WorkerRequest], affinity: GroupAffinity, emit: Emit, is_new: bool
     ) -> None:
-        """Pass on the deltas of all choices as they come. An error cancels every choice."""
+        """Dispatch the prompts, and emit the reply as it comes. An error cancels every choice."""
+        reply = ReplyBuilder(self.dispatcher.settings.names[0], self.tokenizer, self.body, requests)
         results: asyncio.Queue[Delta | Exception] = asyncio.Queue()
         waiting = enumerate(requests)
 
@@ -113,16 +86,15 @@ class Generation:
         for task in tasks:
             _TASKS.add(task)
             task.add_done_callback(_TASKS.discard)
-        unfinished = len(requests) * self.body.n
         try:
-            while unfinished:
+            while reply.unfinished:
                 if isinstance(result := await results.get(), Exception):
                     raise result
-                unfinished -= result.finish_reason is not None
-                await on_delta(result)
+                if part := reply.add(result):
+                    await emit(part)
         finally:
             # A finished call is read to its end: only then has the worker room for another.
-            for task in tasks if unfinished else ():
+            for task in tasks if reply.unfinished else ():
                 task.cancel()
 
     def _backend(
@@ -143,10 +115,38 @@ class Generation:
         return EmbeddedBackend(request, on_step, self.dispatcher.settings)
 
 
+def _request(body: GenerationRequest, index: int, tokens: list[int], limit: int) -> WorkerRequest:
+    """Say what the workers must do for one of the body's prompts."""
+    name, prompt = f"{REQUEST_ID.get()}-{index}", Prompt(tokens, salt=body.cache_salt)
+    # Two fields can ask for the prompt's logprobs.
+    asked = (body.prompt_logprobs, body.num_logprobs if body.echo else None)
+    prompt_logprobs = max((count for count in asked if count is not None), default=None)
+    if body.token_limit == 0:
+        return WorkerRequest(name, prompt, None, 1, prompt_logprobs)
+    default = max(body.DEFAULT_MAX_TOKENS or limit, body.min_tokens)
+    sampling = Sampling(
+        max_tokens=body.token_limit or min(default, limit - len(tokens)),
+        min_tokens=body.min_tokens,
+        temperature=body.temperature,
+        top_p=body.top_p,
+        top_k=max(body.top_k, 0),
+        # A worker would draw a seed too, but one that took over could not know it.
+        seed=secrets.randbits(63) if body.seed is None else body.seed,
+        ignore_eos=body.ignore_eos,
+        stop_token_ids=body.stop_token_ids,
+        presence_penalty=body.presence_penalty,
+        frequency_penalty=body.frequency_penalty,
+        repetition_penalty=body.repetition_penalty,
+        logit_bias={int(token): bias for token, bias in body.logit_bias.items()},
+        logprobs=body.num_logprobs,
+    )
+    return WorkerRequest(name, prompt, sampling, body.n, prompt_logprobs)
+
+
 def _tokenize(tokenizer: Tokenizer, body: GenerationRequest, limit: int) -> list[list[int]]:
     """Tokenize the prompts, and check that each fits with its answer in `limit` tokens."""
     field, prompts, room = body.PROMPT_FIELD, [], limits.MAX_VALUES
-    copies = body.n if body.echoes or body.prompt_logprobs is not None else 1
+    copies = body.n if body.echo or body.prompt_logprobs is not None else 1
     wanted = max(body.min_tokens, 1) if body.token_limit is None else body.token_limit
     if wanted < body.min_tokens:
         message = f"min_tokens is {body.min_tokens}, but max_tokens is {wanted}"

@@ -9,12 +9,11 @@ from kvtransfer.rpc.tracing import REQUEST_ID
 from kvtransfer_services.router.backends.vllm.backend import VllmBackend
 from kvtransfer_services.router.backends.vllm.request import RequestEstimator, VllmRequest
 from kvtransfer_services.router.dispatch import Dispatcher
-from kvtransfer_services.router.http.errors import MAX_QUOTED, ApiError
-from kvtransfer_services.router.http.limits import check_choices
+from kvtransfer_services.router.http.errors import MAX_QUOTED, ApiError, ErrorBody
 from kvtransfer_services.router.http.requests import BodyRoute, json_object, safe_headers
-from kvtransfer_services.router.http.responses import AnswerResponse, Emit, Json, OpenAnswers
+from kvtransfer_services.router.http.responses import AnswerResponse, Emit, Json
 from kvtransfer_services.router.openai.generation import Generation
-from kvtransfer_services.router.openai.schema import ChatRequest, CompletionRequest
+from kvtransfer_services.router.openai.schema import ChatRequest, CompletionRequest, check_choices
 from kvtransfer_services.router.openai.tokenizer import Tokenizer
 from kvtransfer_services.router.scheduling.admission import GroupAffinity
 
@@ -22,17 +21,21 @@ _TRACE_HEADERS = ("X-Request-Id", "traceparent", "tracestate")
 _VLLM_HEADERS = ("Authorization", "X-Session-ID", "X-Vllm-Priority", *_TRACE_HEADERS)
 
 
-def embedded_routes(
-    dispatcher: Dispatcher, answers: OpenAnswers, tokenizer: Tokenizer
-) -> APIRouter:
+def embedded_routes(dispatcher: Dispatcher, tokenizer: Tokenizer) -> APIRouter:
     """Build routes that check each body against our schema."""
-    routes, names = APIRouter(route_class=BodyRoute), dispatcher.settings.names
+    names = dispatcher.settings.names
     card = {"object": "model", "created": int(time.time()), "owned_by": "kvtransfer"}
+
+    async def models(request: Request) -> Json:
+        return {"object": "list", "data": [{"id": name} | card for name in dict.fromkeys(names)]}
 
     def respond(body: CompletionRequest | ChatRequest) -> Response:
         if body.model is not None:
             _check_model(body.model, names)
-        return AnswerResponse(answers, Generation(dispatcher, tokenizer, body).answer)
+        return AnswerResponse(Generation(dispatcher, tokenizer, body).answer)
+
+    routes = _model_routes(models)
+    routes.route_class = BodyRoute
 
     @routes.post("/completions")
     async def completions(body: CompletionRequest) -> Response:
@@ -42,16 +45,17 @@ def embedded_routes(
     async def chat_completions(body: ChatRequest) -> Response:
         return respond(body)
 
-    async def models(request: Request) -> Json:
-        return {"object": "list", "data": [{"id": name} | card for name in dict.fromkeys(names)]}
-
-    routes.include_router(_model_routes(models))
     return routes
 
 
-def vllm_routes(dispatcher: Dispatcher, answers: OpenAnswers) -> APIRouter:
+def vllm_routes(dispatcher: Dispatcher) -> APIRouter:
     """Build routes that pass each body on, for vLLM to check."""
-    routes, estimator = APIRouter(), RequestEstimator(dispatcher.fleet, dispatcher.settings)
+    estimator = RequestEstimator(dispatcher.fleet, dispatcher.settings)
+
+    async def models(request: Request) -> Json:
+        return await estimator.models(safe_headers(request.headers, _VLLM_HEADERS))
+
+    routes = _model_routes(models)
 
     @routes.post("/completions")
     @routes.post("/chat/completions")
@@ -67,17 +71,15 @@ def vllm_routes(dispatcher: Dispatcher, answers: OpenAnswers) -> APIRouter:
             backend = VllmBackend(await estimator.estimate(body), body, emit)
             await dispatcher.dispatch(backend, GroupAffinity())
 
-        return AnswerResponse(answers, answer)
+        return AnswerResponse(answer)
 
-    async def models(request: Request) -> Json:
-        return await estimator.models(safe_headers(request.headers, _VLLM_HEADERS))
-
-    routes.include_router(_model_routes(models))
     return routes
 
 
 def _model_routes(models: Callable[[Request], Awaitable[Json]]) -> APIRouter:
-    routes = APIRouter()
+    """Start the routes under /v1 with the two that list the models."""
+    errors: dict[int | str, Json] = {status: {"model": ErrorBody} for status in ("4XX", "5XX")}
+    routes = APIRouter(prefix="/v1", responses=errors)
     routes.add_api_route("/models", models)
 
     @routes.get("/models/{name:path}")

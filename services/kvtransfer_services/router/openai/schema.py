@@ -1,24 +1,14 @@
 """The bodies of requests. A field is honoured or refused, and never ignored."""
 
-from abc import abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
-from pydantic import (
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    ValidationError,
-    ValidatorFunctionWrapHandler,
-    field_validator,
-    model_validator,
-)
+from pydantic import BaseModel, BeforeValidator, Field, field_validator, model_validator
+from pydantic_core import ValidationError
 
-from kvtransfer.client import Sampling
 from kvtransfer.client.values import MAX_LOGPROBS, MAX_SAMPLES
 from kvtransfer_services.router.http.errors import FieldError
-from kvtransfer_services.router.http.limits import MAX_SETTING_ITEMS
+from kvtransfer_services.router.http.limits import MAX_CHOICES, MAX_SETTING_ITEMS
 from kvtransfer_services.router.openai.tokenizer import Tokenizer
 
 # A constraint also makes pydantic refuse a lone surrogate, which JSON can spell and UTF-8 cannot.
@@ -39,7 +29,7 @@ Stops = Annotated[Many[Annotated[str, Field(min_length=1)]], Field(max_length=64
 class StrictModel(BaseModel):
     """A JSON object that refuses unknown fields, unless their value asks for nothing."""
 
-    model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
+    model_config = {"extra": "forbid", "frozen": True, "strict": True, "allow_inf_nan": False}
 
     NEUTRAL: ClassVar[Mapping[str, Sequence[object]]] = {}
     """Fields that we do not support, each with the values that ask for nothing."""
@@ -55,17 +45,13 @@ class StrictModel(BaseModel):
 
 
 class StreamOptions(StrictModel):
-    """When a stream reports its usage."""
-
     NEUTRAL: ClassVar[Mapping[str, Sequence[object]]] = {"include_obfuscation": [False]}
 
     include_usage: bool = False
     continuous_usage_stats: bool = False
 
 
-class GenerationRequest(StrictModel):
-    """What completions and chats have in common."""
-
+class CommonFields(StrictModel):
     NEUTRAL: ClassVar[Mapping[str, Sequence[object]]] = {
         "best_of": [1],
         "include_stop_str_in_output": [False],
@@ -73,8 +59,6 @@ class GenerationRequest(StrictModel):
         "response_format": [{"type": "text"}],
         "skip_special_tokens": [True],
     }
-    PROMPT_FIELD: ClassVar[str]
-    DEFAULT_MAX_TOKENS: ClassVar[int | None]
 
     model: Text | None = None
     n: Annotated[int, Field(ge=1, le=MAX_SAMPLES)] = 1
@@ -104,66 +88,14 @@ class GenerationRequest(StrictModel):
     """The client's own label. It asks nothing of the answer."""
 
     @property
-    @abstractmethod
-    def prompts(self) -> Sequence[object]:
-        """The prompts as they were given."""
-
-    @property
-    @abstractmethod
-    def characters(self) -> int:
-        """How much text there is to tokenize."""
-
-    @abstractmethod
-    def tokenize(self, tokenizer: Tokenizer, most: int) -> Iterator[list[int]]:
-        """Yield each prompt's tokens. One with far more than `most` raises TooLongError."""
-
-    @property
-    @abstractmethod
-    def num_logprobs(self) -> int | None:
-        """How many alternatives the answer's logprobs list, if it has any."""
-
-    @property
-    def echoes(self) -> bool:
-        return False
-
-    @property
-    def num_prompt_logprobs(self) -> int | None:
-        """How many alternatives the prompt's logprobs list. Two fields can ask for them."""
-        asked = (self.prompt_logprobs, self.num_logprobs if self.echoes else None)
-        return max((count for count in asked if count is not None), default=None)
-
-    @property
     def token_limit(self) -> int | None:
         return self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
 
-    def sampling(self, room: int, seed: int) -> Sampling | None:
-        """Return the sampling for a prompt with `room` tokens after it, or None to only score."""
-        if self.token_limit == 0:
-            return None
-        default = max(self.DEFAULT_MAX_TOKENS or room, self.min_tokens)
-        return Sampling(
-            max_tokens=self.token_limit or min(default, room),
-            min_tokens=self.min_tokens,
-            temperature=self.temperature,
-            top_p=self.top_p,
-            top_k=max(self.top_k, 0),
-            seed=seed,
-            ignore_eos=self.ignore_eos,
-            stop_token_ids=self.stop_token_ids,
-            presence_penalty=self.presence_penalty,
-            frequency_penalty=self.frequency_penalty,
-            repetition_penalty=self.repetition_penalty,
-            logit_bias={int(token): bias for token, bias in self.logit_bias.items()},
-            logprobs=self.num_logprobs,
-        )
 
-
-class CompletionRequest(GenerationRequest):
-    """The body of /v1/completions."""
-
-    NEUTRAL = {**GenerationRequest.NEUTRAL, "add_special_tokens": [True], "suffix": [""]}
-    PROMPT_FIELD = "prompt"
-    DEFAULT_MAX_TOKENS = 16
+class CompletionRequest(CommonFields):
+    NEUTRAL = {**CommonFields.NEUTRAL, "add_special_tokens": [True], "suffix": [""]}
+    PROMPT_FIELD: ClassVar[str] = "prompt"
+    DEFAULT_MAX_TOKENS: ClassVar[int | None] = 16
 
     # The first that fits is taken, where the default would try a long prompt against them all.
     prompt: Text | Many[Token] | Many[Text] | Many[Many[Token]] = Field(union_mode="left_to_right")
@@ -172,7 +104,7 @@ class CompletionRequest(GenerationRequest):
 
     @field_validator("prompt", mode="wrap")
     @classmethod
-    def _one_message(cls, prompt: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+    def _one_message(cls, prompt: Any, validate: Callable[[Any], Any]) -> Any:
         try:
             return validate(prompt)
         except ValidationError:
@@ -189,21 +121,17 @@ class CompletionRequest(GenerationRequest):
         return sum(len(each) for each in self.prompts if isinstance(each, str))
 
     def tokenize(self, tokenizer: Tokenizer, most: int) -> Iterator[list[int]]:
+        """Yield each prompt's tokens. One with far more than `most` raises TooLongError."""
         for each in self.prompts:
             yield tokenizer.encode(each, most) if isinstance(each, str) else each
 
     @property
     def num_logprobs(self) -> int | None:
+        """How many alternatives the answer's logprobs list, if it has any."""
         return self.logprobs
-
-    @property
-    def echoes(self) -> bool:
-        return self.echo
 
 
 class TextPart(StrictModel):
-    """A piece of a message's content."""
-
     type: Literal["text"]
     text: Text
 
@@ -213,8 +141,6 @@ def _as_parts(content: object) -> object:
 
 
 class ChatMessage(StrictModel):
-    """One turn of a chat."""
-
     NEUTRAL: ClassVar[Mapping[str, Sequence[object]]] = {"annotations": [[]], "tool_calls": [[]]}
 
     role: Literal["system", "developer", "user", "assistant"]
@@ -227,11 +153,9 @@ class ChatMessage(StrictModel):
         return {"role": role, "content": content} | ({"name": self.name} if self.name else {})
 
 
-class ChatRequest(GenerationRequest):
-    """The body of /v1/chat/completions."""
-
+class ChatRequest(CommonFields):
     NEUTRAL = {
-        **GenerationRequest.NEUTRAL,
+        **CommonFields.NEUTRAL,
         "add_generation_prompt": [True],
         "add_special_tokens": [False],
         "echo": [False],
@@ -245,8 +169,9 @@ class ChatRequest(GenerationRequest):
         "tool_choice": ["auto", "none"],
         "tools": [[]],
     }
-    PROMPT_FIELD = "messages"
-    DEFAULT_MAX_TOKENS = None
+    PROMPT_FIELD: ClassVar[str] = "messages"
+    DEFAULT_MAX_TOKENS: ClassVar[int | None] = None
+    echo: ClassVar[bool] = False
 
     messages: Annotated[Many[ChatMessage], Field(min_length=1)]
     logprobs: bool = False
@@ -277,3 +202,14 @@ class ChatRequest(GenerationRequest):
 
     def tokenize(self, tokenizer: Tokenizer, most: int) -> Iterator[list[int]]:
         yield tokenizer.encode_chat([message.for_template() for message in self.messages], most)
+
+
+GenerationRequest = CompletionRequest | ChatRequest
+
+
+def check_choices(prompts: int, n: int) -> None:
+    if n > MAX_SAMPLES:
+        raise FieldError("n", f"n is {n}; the most is {MAX_SAMPLES}")
+    if (choices := prompts * n) > MAX_CHOICES:
+        message = f"prompt and n make {choices} choices; the most is {MAX_CHOICES}"
+        raise FieldError("prompt", message)

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import cache
 from itertools import accumulate
 
@@ -12,7 +12,7 @@ import jinja2
 from transformers import PreTrainedTokenizerFast
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from kvtransfer.errors import ConfigError
+from kvtransfer import ConfigError
 from kvtransfer.model.checkpoint import Checkpoint
 from kvtransfer_services.router.http.errors import FieldError
 from kvtransfer_services.router.settings import TOKENIZER_FILES
@@ -64,14 +64,12 @@ class Tokenizer:
         [encoding] = self._codec.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         return list(encoding.ids)
 
-    def encode_chat(
-        self, messages: Sequence[Mapping[str, str]], most: float = math.inf
-    ) -> list[int]:
+    def encode_chat(self, messages: list[dict[str, str]], most: float = math.inf) -> list[int]:
         if not self._templates.chat_template:
             raise FieldError("messages", "the model has no chat template; use /v1/completions")
         try:
             text = self._templates.apply_chat_template(
-                [dict(message) for message in messages], add_generation_prompt=True, tokenize=False
+                messages, add_generation_prompt=True, tokenize=False
             )
         except jinja2.TemplateError as error:
             raise FieldError("messages", f"the chat template refuses messages: {error}") from None
@@ -95,6 +93,5 @@ class Tokenizer:
         piece = self._codec.id_to_token(token)
         if byte := _BYTE_TOKEN.fullmatch(piece):
             return bytes.fromhex(byte[1])
-        return (
-            bytes(map(_BYTE_OF.__getitem__, piece)) if {*piece} <= {*_BYTE_OF} else alone.encode()
-        )
+        is_byte_level = {*piece} <= {*_BYTE_OF}
+        return bytes(map(_BYTE_OF.__getitem__, piece)) if is_byte_level else alone.encode()

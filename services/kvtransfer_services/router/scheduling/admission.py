@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
-from kvtransfer.errors import OverloadedError, PeerUnavailableError
+from kvtransfer import OverloadedError, PeerUnavailableError
 from kvtransfer_services.router.fleet.fleet import Fleet
 from kvtransfer_services.router.fleet.worker import RemoteWorker
 

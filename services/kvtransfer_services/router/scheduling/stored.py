@@ -5,9 +5,7 @@ import logging
 import time
 from typing import Self
 
-from kvtransfer.client import AsyncStoreClient
-from kvtransfer.errors import KVTransferError
-from kvtransfer.keys import Prompt
+from kvtransfer import AsyncStoreClient, KVTransferError, Prompt
 from kvtransfer.layout.canonical import ENTRY_TOKENS, EntryFormat
 from kvtransfer.rpc.channel import dial_async
 from kvtransfer.rpc.trust import Address, Trust
@@ -77,7 +75,5 @@ class StoredPrefixes:
 
 
 async def _close_later(client: AsyncStoreClient) -> None:
-    await asyncio.sleep(
-        4 * LOOKUP_TIMEOUT
-    )  # Closing would cancel the requests that still wait for it.
+    await asyncio.sleep(4 * LOOKUP_TIMEOUT)  # Closing would cancel the lookups in progress.
     await client.close()

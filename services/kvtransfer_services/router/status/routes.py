@@ -9,7 +9,7 @@ from fastapi import APIRouter
 from fastapi.responses import HTMLResponse, JSONResponse, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
-from kvtransfer_services.router.fleet.fleet import Fleet, ModelGroup
+from kvtransfer_services.router.fleet.fleet import ByRole, Fleet
 from kvtransfer_services.router.fleet.worker import RemoteWorker
 from kvtransfer_services.router.http.responses import Json
 from kvtransfer_services.router.status.metrics import RouterMetrics
@@ -59,7 +59,8 @@ def status_routes(model: str, fleet: Fleet, metrics: RouterMetrics) -> APIRouter
         for (role, name), reason in fleet.unresolved.items():
             named = {"address": str(name), "role": role, "state": "unreachable", "reason": reason}
             rows.append(named | dict.fromkeys(_UNKNOWN))
-        return {"model": model, "workers": rows, "groups": list(map(_group, fleet.groups))}
+        groups = [_group(fingerprint, group) for fingerprint, group in fleet.groups.items()]
+        return {"model": model, "workers": rows, "groups": groups}
 
     @routes.get("/requests")
     async def requests() -> Json:
@@ -86,14 +87,13 @@ def _row(worker: RemoteWorker) -> Json:
     }
 
 
-def _group(group: ModelGroup) -> Json:
-    return {
-        "fingerprint": group.fingerprint,
-        "state": group.state,
-        "reason": group.reason,
-        "prefill": [worker.address for worker in group.prefill],
-        "decode": [worker.address for worker in group.decode],
-    }
+def _group(fingerprint: str, group: ByRole) -> Json:
+    if group["decode"]:
+        state, reason = "disaggregated" if group["prefill"] else "decode-only", None
+    else:
+        state, reason = "waiting", group["prefill"][0].reason or "no decode worker is ready"
+    addresses = {role: [worker.address for worker in group[role]] for role in group}
+    return {"fingerprint": fingerprint, "state": state, "reason": reason, **addresses}
 
 
 def _status_page() -> tuple[str, str]:

@@ -1,22 +1,20 @@
 """Sends a request's two legs to vLLM workers, one after the other, and relays the reply."""
 
 import asyncio
-import json
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass
 
 from fastapi.responses import Response
 
-from kvtransfer.errors import PeerUnavailableError
-from kvtransfer_services.router.backends.base import Attempt, EngineBackend
+from kvtransfer import PeerUnavailableError
+from kvtransfer_services.router.backends.base import Attempt, EngineBackend, WorkerRequest
 from kvtransfer_services.router.backends.vllm.client import VllmReply, client_of, parse_reply
 from kvtransfer_services.router.backends.vllm.request import VllmRequest, without_peers
 from kvtransfer_services.router.fleet.worker import Reservation
 from kvtransfer_services.router.http.errors import WorkerRefusedError
-from kvtransfer_services.router.http.responses import Emit, Json, event
-from kvtransfer_services.router.scheduling.request import WorkerRequest
-from kvtransfer_services.router.status.record import total_handoff
+from kvtransfer_services.router.http.responses import Emit, Json, dump_json, event
+from kvtransfer_services.router.status.metrics import total_handoff
 
 
 @dataclass
@@ -71,8 +69,7 @@ class VllmBackend(EngineBackend[Json]):
         async with sending as reply, AsyncExitStack() as stack:
             if not reply.is_stream:
                 whole = without_peers(await reply.json()) | await kv_transfer()
-                text = json.dumps(whole, separators=(",", ":"))
-                await self.emit(Response(text, media_type="application/json"))
+                await self.emit(Response(dump_json(whole), media_type="application/json"))
                 return
             stack.push_async_callback((events := _events(reply, kv_transfer)).aclose)
             async for part in events:

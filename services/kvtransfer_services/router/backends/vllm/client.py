@@ -6,14 +6,13 @@ import secrets
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import aclosing, asynccontextmanager, suppress
 from ssl import SSLContext
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import aiohttp
 from fastapi.responses import Response
 
-from kvtransfer.client import AsyncWorkerClient, Handoff, Report
+from kvtransfer import AsyncWorkerClient, Handoff, KVTransferError, PeerUnavailableError, Report
 from kvtransfer.client.worker import REQUEST_TIMEOUT
-from kvtransfer.errors import KVTransferError, PeerUnavailableError
 from kvtransfer.rpc.status import typed_errors
 from kvtransfer.rpc.trust import Address, Trust
 from kvtransfer.rpc.v1.vllm_pb2 import VllmCall
@@ -166,24 +165,23 @@ class VllmClient(AsyncWorkerClient):
 
     async def handoffs(self, name: str) -> tuple[list[Handoff], float, float]:
         """Ask how a call's KV arrived, and after how many seconds it and the first token did."""
-        with suppress(KVTransferError), typed_errors(self._address):
-            told = await self._start(self._vllm.GetHandoffs, VllmCall(name=name), self._timeout)
-            handoffs = list(map(Handoff.from_proto, told.handoffs))
-            return handoffs, told.kv_seconds, told.first_token_seconds
-        return [], 0.0, 0.0
+        if (told := await self._ask(self._vllm.GetHandoffs, name)) is None:
+            return [], 0.0, 0.0
+        handoffs = list(map(Handoff.from_proto, told.handoffs))
+        return handoffs, told.kv_seconds, told.first_token_seconds
 
     def abandon(self, name: str) -> None:
         """Have a call's offer freed, in the background. Failing that, its lease expires."""
-
-        async def abandon() -> None:
-            with suppress(KVTransferError), typed_errors(self._address):
-                await self._start(self._vllm.Abandon, VllmCall(name=name), self._timeout)
-
-        self._release_later(abandon())
+        self._release_later(self._ask(self._vllm.Abandon, name))
 
     async def close(self) -> None:
         await self._http.close()
         await super().close()
+
+    async def _ask(self, rpc: Any, name: str) -> Any:
+        """Ask the connector about a call. A failure gives None."""
+        with suppress(KVTransferError), typed_errors(self._address):
+            return await self._start(rpc, VllmCall(name=name), self._timeout)
 
     async def _reports(self) -> AsyncGenerator[Report, None]:
         try:

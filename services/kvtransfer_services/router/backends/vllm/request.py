@@ -4,7 +4,6 @@ vLLM judges the request, so nothing here refuses a field, however wrong its type
 """
 
 import asyncio
-import json
 import secrets
 from collections.abc import Mapping
 from contextlib import suppress
@@ -12,17 +11,15 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from kvtransfer.client import Sampling
+from kvtransfer import KVTransferError, PeerUnavailableError, Prompt, Sampling
 from kvtransfer.client.values import CALL_FIELD
-from kvtransfer.errors import KVTransferError, PeerUnavailableError
-from kvtransfer.keys import Prompt
 from kvtransfer.rpc.tracing import REQUEST_ID
+from kvtransfer_services.router.backends.base import WorkerRequest
 from kvtransfer_services.router.backends.vllm.client import client_of
 from kvtransfer_services.router.fleet.fleet import ROLES, Fleet
 from kvtransfer_services.router.fleet.worker import RemoteWorker, Reservation
 from kvtransfer_services.router.http.errors import WorkerRefusedError
-from kvtransfer_services.router.http.responses import Json
-from kvtransfer_services.router.scheduling.request import WorkerRequest
+from kvtransfer_services.router.http.responses import Json, dump_json
 from kvtransfer_services.router.settings import RouterSettings
 
 _PEER_FIELDS = ("kv_transfer_params", "ec_transfer_params")
@@ -52,8 +49,6 @@ def without_peers(body: Mapping[str, Any]) -> Json:
 
 @dataclass(frozen=True)
 class VllmRequest:
-    """A request as the client sent it."""
-
     path: str
     body: Json
     headers: Mapping[str, str]
@@ -71,8 +66,8 @@ class VllmRequest:
         """Build the body for /tokenize, without media: they would be fetched a third time."""
         body = {name: self.body[name] for name in _TEMPLATE_FIELDS if name in self.body}
         if not self._is_chat:
-            return _dump(body | {"prompt": self.prompts[0]})
-        return _dump(body | {"messages": [_text_of(each) for each in self._messages]})
+            return dump_json(body | {"prompt": self.prompts[0]})
+        return dump_json(body | {"messages": [_text_of(each) for each in self._messages]})
 
     @cached_property
     def prompts(self) -> list[Any]:
@@ -201,8 +196,4 @@ def _text_of(message: Any) -> Any:
 
 def _leg(body: Json, params: Json, call: str) -> bytes:
     # Never empty, so it also displaces what a client slipped into `vllm_xargs`.
-    return _dump(without_peers(body) | {"kv_transfer_params": params | {CALL_FIELD: call}})
-
-
-def _dump(body: Json) -> bytes:
-    return json.dumps(body, separators=(",", ":")).encode()
+    return dump_json(without_peers(body) | {"kv_transfer_params": params | {CALL_FIELD: call}})
