@@ -13,8 +13,7 @@ from functools import partial
 from kvtransfer.adapter.base import AdapterConfig, Request, SchedulerBlocks, Tables
 from kvtransfer.adapter.policy import Adapter, Load
 from kvtransfer.adapter.ranks import GroupOffer, RankGroup, RankInfo, StepPlan, StepReport
-from kvtransfer.adapter.service import StatusService
-from kvtransfer.adapter.status import Counters
+from kvtransfer.adapter.status import Counters, StatusService
 from kvtransfer.adapter.store import MAX_CALLS, whole_entries
 from kvtransfer.client import Handoff, WorkerInfo
 from kvtransfer.connector import Receipt

@@ -94,7 +94,6 @@ def _what_is_cached(
 
 
 def _axis_names(axes: Axes, part: str, view: Tensor) -> list[str]:
-    """Return the name of each of a view's axes."""
     text = axes.get(part) if isinstance(axes, Mapping) else axes
     names = text.lower().replace(",", " ").split() if isinstance(text, str) else []
     known = {"token", "head", "channel"} if "token" in names else set(Strides._fields)

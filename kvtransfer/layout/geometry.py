@@ -262,7 +262,6 @@ class KVLayout:
 
     @cached_property
     def tensors(self) -> dict[int, list[Plane]]:
-        """The planes in each tensor."""
         tensors: dict[int, list[Plane]] = {}
         for plane in sorted(self.planes, key=lambda plane: plane.tensor):
             tensors.setdefault(plane.tensor, []).append(plane)

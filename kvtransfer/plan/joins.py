@@ -136,7 +136,6 @@ def _compile(pairs: Sequence[tuple[Selection, Selection]], src: Ints, dst: Ints)
 
 
 def _spans(theirs: Selection, ours: Selection, src: Ints, dst: Ints, slots: int) -> list[_Span]:
-    """One span for each plane."""
     row, strides = ours.row, (theirs.like.strides, ours.like.strides)
     sizes, width = (_VARIES, slots, row.heads, row.channels), row.itemsize
     if ours.like.opaque:

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 from aiohttp import web
 
 from kvtransfer import Trust
-from kvtransfer.adapter.service import StatusService
+from kvtransfer.adapter.status import StatusService
 from kvtransfer.client import Handoff, WorkerInfo
 from kvtransfer.client.values import CALL_FIELD
 from kvtransfer.integrations.vllm.events import EventTap, EventThread, EventTranslator

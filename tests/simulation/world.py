@@ -192,7 +192,7 @@ class Loader:
     model = SimpleNamespace(num_hidden_layers=LAYERS)
 
     def __init__(self, settings):
-        self.layout = KVLayout.from_parts("m@1", PARTS, block_size=settings.block_size)
+        self.layout = KVLayout.from_parts("m", PARTS, block_size=settings.block_size)
         self.num_blocks = settings.num_blocks
 
     def load(self):

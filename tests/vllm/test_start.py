@@ -21,8 +21,7 @@ from kvtransfer.errors import ConfigError
 from kvtransfer.integrations.vllm import pages, startup
 from kvtransfer.integrations.vllm.identity import LoraNames, PromptBuilder
 from kvtransfer.integrations.vllm.layouts import group_of
-from kvtransfer.integrations.vllm.settings import Settings
-from kvtransfer.integrations.vllm.startup import check_supported
+from kvtransfer.integrations.vllm.startup import Settings, check_supported
 from kvtransfer.layout import Sharding
 from kvtransfer.transport.ucx import rdma
 from tests.checkpoints import random_prompt, write_checkpoint

@@ -26,7 +26,7 @@ from kvtransfer.integrations.vllm.layouts import translate
 from kvtransfer.integrations.vllm.memory import SharedAllocation
 from kvtransfer.integrations.vllm.metrics import Metrics, Stats
 from kvtransfer.integrations.vllm.scheduler import VllmAdapter
-from kvtransfer.integrations.vllm.settings import Settings
+from kvtransfer.integrations.vllm.startup import Settings
 
 # vLLM imports this module as it checks its arguments, which is before it starts anything on Ray.
 startup.pass_variables_to_ray()

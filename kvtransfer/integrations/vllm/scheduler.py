@@ -19,8 +19,7 @@ from kvtransfer.integrations.vllm import updates
 from kvtransfer.integrations.vllm.events import EventTap, EventThread, EventTranslator
 from kvtransfer.integrations.vllm.identity import LoraNames, PromptBuilder
 from kvtransfer.integrations.vllm.metrics import StatsBuffer
-from kvtransfer.integrations.vllm.settings import Settings
-from kvtransfer.integrations.vllm.startup import warn_of_costs
+from kvtransfer.integrations.vllm.startup import Settings, warn_of_costs
 from kvtransfer.plan.selection import ABSENT
 from kvtransfer.rpc.ticket import Ticket
 from kvtransfer.rpc.trust import Trust

@@ -43,8 +43,6 @@ _Whole = Annotated[int, BeforeValidator(_number)]
 
 
 class Arrival(BaseModel):
-    """One request of a trace."""
-
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
     timestamp: Annotated[float, BeforeValidator(_number)]

@@ -270,7 +270,6 @@ class Engine:
 
 
 def _append(request: Request, output: Output) -> Step:
-    """Give a request its new token."""
     assert request.sampling is not None and output.token is not None
     request.tokens.append(output.token)
     reason = finish_reason(request.tokens[request.prompt_len :], request.sampling)

@@ -51,8 +51,6 @@ class ApiError(Exception):
 
 
 class FieldError(ApiError, InvalidRequestError):
-    """A request is wrong in one field."""
-
     def __init__(self, field: str, message: str, code: str | None = None) -> None:
         super().__init__(400, message, code, field)
 
