@@ -11,7 +11,9 @@ from kvtransfer import errors as errors
 
 if TYPE_CHECKING:
     from kvtransfer.cache import *
-    from kvtransfer.client import *
+    from kvtransfer.client.store import *
+    from kvtransfer.client.values import *
+    from kvtransfer.client.worker import *
     from kvtransfer.connector import *
     from kvtransfer.errors import *
     from kvtransfer.keys import Prompt as Prompt

@@ -17,7 +17,7 @@ from kvtransfer.adapter.status import STORE_COUNTS, Counters
 from kvtransfer.adapter.store import StoreCache, StoreHit, whole_entries
 from kvtransfer.client import Handoff, WorkerInfo
 from kvtransfer.connector import Offer, Pull, Receipt
-from kvtransfer.connector.hosted import HostedConnector
+from kvtransfer.connector.connector import HostedConnector
 from kvtransfer.errors import (
     InvalidTicketError,
     KVTransferError,

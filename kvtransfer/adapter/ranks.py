@@ -19,7 +19,7 @@ from kvtransfer.adapter.base import Tables
 from kvtransfer.adapter.status import Counters
 from kvtransfer.cache import PagedCache
 from kvtransfer.connector import Offer, Pull, Readers, Receipt
-from kvtransfer.connector.hosted import HostedConnector
+from kvtransfer.connector.connector import HostedConnector
 from kvtransfer.errors import KVTransferError
 from kvtransfer.keys import Prompt
 from kvtransfer.layout import Group, KVLayout

@@ -3,20 +3,3 @@
 from kvtransfer.client.store import AsyncStoreClient, StoreClient, StoreStats, TierStats
 from kvtransfer.client.values import Handoff, Logprobs, Report, Sampling, Step, WorkerInfo
 from kvtransfer.client.worker import AsyncPrefill, AsyncWorkerClient, Prefill, WorkerClient
-
-__all__ = [
-    "AsyncPrefill",
-    "AsyncStoreClient",
-    "AsyncWorkerClient",
-    "Handoff",
-    "Logprobs",
-    "Prefill",
-    "Report",
-    "Sampling",
-    "Step",
-    "StoreClient",
-    "StoreStats",
-    "TierStats",
-    "WorkerClient",
-    "WorkerInfo",
-]

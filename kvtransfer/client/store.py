@@ -1,17 +1,17 @@
 """The clients of a store, blocking and asyncio."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from operator import attrgetter
 from typing import Any, Generic, TypeVar
 
 from kvtransfer.client.base import AsyncioClient, Awaited, BlockingClient, Client
 from kvtransfer.errors import InvalidRequestError
-from kvtransfer.keys import Prompt, PromptLike
+from kvtransfer.keys import PromptLike
 from kvtransfer.layout import KVLayout
 from kvtransfer.layout.canonical import ENTRY_TOKENS, EntryFormat
 from kvtransfer.rpc.channel import PEER_TIMEOUT
-from kvtransfer.rpc.codec import layout_to_proto, prompt_to_proto
+from kvtransfer.rpc.codec import decode, layout_to_proto, prompt_to_proto
 from kvtransfer.rpc.ticket import Ticket
 from kvtransfer.rpc.trust import Trust
 from kvtransfer.rpc.v1 import store_pb2 as pb
@@ -28,8 +28,6 @@ _Stats = TypeVar("_Stats")
 
 @dataclass(frozen=True)
 class TierStats:
-    """The size and the counters of one tier of a store."""
-
     entries: int
     bytes: int
     limit_bytes: int
@@ -40,8 +38,6 @@ class TierStats:
 
 @dataclass(frozen=True)
 class StoreStats:
-    """The counters of a store."""
-
     tiers: Mapping[str, TierStats]
     """The tiers, by the name "memory", "disk" or "backend"."""
     misses: int
@@ -49,11 +45,8 @@ class StoreStats:
 
 
 def _stats(message: pb.StoreStats) -> StoreStats:
-    tiers = {
-        name: TierStats(*(getattr(tier, field.name) for field in fields(TierStats)))
-        for name, tier in message.tiers.items()
-    }
-    return StoreStats(tiers, message.misses, message.leases)
+    tiers = {name: decode(TierStats, tier) for name, tier in message.tiers.items()}
+    return decode(StoreStats, message, tiers=tiers)
 
 
 def _ticket(reply: pb.GetReply) -> Ticket | None:
@@ -67,8 +60,6 @@ def _checked(start: int, prompt: PromptLike) -> int:
 
 
 class _StoreCalls(Client, Generic[_Tokens, _Found, _Nothing, _Stats]):
-    """The calls of store.proto."""
-
     def __init__(self, address: str, layout: KVLayout, *, trust: Trust | None = None) -> None:
         super().__init__(address, trust)
         self._stub = StoreStub(self._channel)
@@ -93,7 +84,7 @@ class _StoreCalls(Client, Generic[_Tokens, _Found, _Nothing, _Stats]):
         """Have the store pull an offer of the prompt. Return how many tokens are stored now."""
 
         def start() -> Any:
-            sent = prompt_to_proto(Prompt.of(prompt))
+            sent = prompt_to_proto(prompt)
             request = pb.PutRequest(form=self._form, prompt=sent, ticket=ticket.to_proto())
             return self._start(self._stub.Put, request, timeout)
 
@@ -105,7 +96,7 @@ class _StoreCalls(Client, Generic[_Tokens, _Found, _Nothing, _Stats]):
         """Return a ticket for the prompt's first `ticket.tokens` tokens, if more than `start`."""
 
         def begin() -> Any:
-            sent = prompt_to_proto(Prompt.of(prompt))
+            sent = prompt_to_proto(prompt)
             request = pb.GetRequest(form=self._form, prompt=sent, start=_checked(start, prompt))
             return self._start(self._stub.Get, request, timeout)
 

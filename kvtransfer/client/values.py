@@ -2,12 +2,11 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields
-from typing import Any
+from dataclasses import dataclass, field
 
 from kvtransfer.errors import InvalidRequestError
 from kvtransfer.layout import KVLayout
-from kvtransfer.rpc.codec import layout_from_proto, layout_to_proto
+from kvtransfer.rpc.codec import decode, encode, layout_from_proto, layout_to_proto
 from kvtransfer.rpc.v1 import worker_pb2 as pb
 
 MAX_LOGPROBS = 20
@@ -29,11 +28,6 @@ def check_logprobs(name: str, count: int | None) -> None:
 def short_key(key: bytes) -> int:
     """Shorten a block's key for a report. That is enough to route by, but never to serve by."""
     return int.from_bytes(key[:8], "little")
-
-
-def _read(kind: Any, holder: object, **instead: object) -> dict[str, Any]:
-    """Return the fields of a value or of its message, which have the same names."""
-    return {each.name: getattr(holder, each.name) for each in fields(kind)} | instead
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -94,11 +88,7 @@ class Sampling:
 
     @classmethod
     def from_proto(cls, message: pb.Sampling) -> "Sampling":
-        values = _read(cls, message)
-        for name in ("max_tokens", "top_p", "seed", "repetition_penalty", "logprobs"):
-            if not message.HasField(name):
-                del values[name]
-        return cls(**values)
+        return decode(cls, message)
 
 
 @dataclass(frozen=True)
@@ -141,7 +131,7 @@ class Handoff:
 
     @classmethod
     def from_proto(cls, message: pb.Handoff) -> "Handoff":
-        return cls(**_read(cls, message, transport=message.transport or None))
+        return decode(cls, message, transport=message.transport or None)
 
 
 @dataclass(frozen=True)
@@ -227,16 +217,12 @@ class WorkerInfo:
 
     def to_proto(self) -> pb.WorkerInfo:
         first, *others = map(layout_to_proto, self.layouts)
-        return pb.WorkerInfo(**_read(self, self, layout=first, other_ranks=others))
+        return encode(pb.WorkerInfo, self, layout=first, other_ranks=others)
 
     @classmethod
     def from_proto(cls, message: pb.WorkerInfo) -> "WorkerInfo":
         first, *others = map(layout_from_proto, (message.layout, *message.other_ranks))
-        values = _read(cls, message, layout=first, other_ranks=tuple(others))
-        values.update(
-            {name: dict(values[name]) for name in ("pull_failures", "fallbacks", "store")}
-        )
-        return cls(**values)
+        return decode(cls, message, layout=first, other_ranks=tuple(others))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -255,9 +241,9 @@ class Report:
     draining: bool = False
 
     def to_proto(self) -> pb.Report:
-        return pb.Report(**_read(self, self, info=self.info and self.info.to_proto()))
+        return encode(pb.Report, self, info=self.info and self.info.to_proto())
 
     @classmethod
     def from_proto(cls, message: pb.Report) -> "Report":
         info = WorkerInfo.from_proto(message.info) if message.HasField("info") else None
-        return cls(**_read(cls, message, info=info))
+        return decode(cls, message, info=info)

@@ -39,8 +39,6 @@ _Nothing = TypeVar("_Nothing")
 
 
 class _WorkerCalls(Client, Generic[_Info, _Reports, _Steps, _Nothing]):
-    """The calls of worker.proto."""
-
     def __init__(
         self, address: str, *, trust: Trust | None = None, peer_timeout: float = PEER_TIMEOUT
     ) -> None:
@@ -89,17 +87,10 @@ class _WorkerCalls(Client, Generic[_Info, _Reports, _Steps, _Nothing]):
         """
 
         def start() -> Any:
-            check_logprobs("prompt_logprobs", prompt_logprobs)
+            shared = _request_fields(prompt, ticket, prompt_logprobs, request_id)
             try:
-                request = pb.DecodeRequest(
-                    request_id=request_id,
-                    prompt=_encode(prompt),
-                    sampling=sampling.to_proto() if sampling else None,
-                    ticket=ticket.to_proto() if ticket else None,
-                    prompt_logprobs=prompt_logprobs,
-                    n=n,
-                    generated=generated,
-                )
+                sent = sampling.to_proto() if sampling else None
+                request = pb.DecodeRequest(**shared, sampling=sent, n=n, generated=generated)
             except (TypeError, ValueError) as error:
                 raise InvalidRequestError(f"n or generated cannot be sent: {error}") from None
             return self._start(self._worker.Decode, request, timeout)
@@ -117,23 +108,8 @@ class _WorkerCalls(Client, Generic[_Info, _Reports, _Steps, _Nothing]):
             lambda: self._start(self._worker.OfferCached, request, timeout), Ticket.from_proto
         )
 
-    def _prefill(
-        self,
-        prompt: PromptLike,
-        ticket: Ticket | None,
-        prompt_logprobs: int | None,
-        to_store: bool,
-        request_id: str,
-        timeout: float,
-    ) -> Any:
-        check_logprobs("prompt_logprobs", prompt_logprobs)
-        request = pb.PrefillRequest(
-            request_id=request_id,
-            prompt=_encode(prompt),
-            ticket=ticket.to_proto() if ticket else None,
-            prompt_logprobs=prompt_logprobs,
-            to_store=to_store,
-        )
+    def _prefill(self, shared: dict[str, Any], to_store: bool, timeout: float) -> Any:
+        request = pb.PrefillRequest(**shared, to_store=to_store)
         return self._start(self._worker.Prefill, request, timeout)
 
     def _release(self, ticket: Ticket) -> _Nothing:
@@ -142,6 +118,19 @@ class _WorkerCalls(Client, Generic[_Info, _Reports, _Steps, _Nothing]):
             raise InvalidTicketError("release a ticket of several ranks through a Connector")
         request = ticket.sources[0].reader()
         return self._call(lambda: self._start(self._connector.Release, request, self._timeout))
+
+
+def _request_fields(
+    prompt: PromptLike, ticket: Ticket | None, prompt_logprobs: int | None, request_id: str
+) -> dict[str, Any]:
+    """Return the fields that the requests to prefill and to decode share."""
+    check_logprobs("prompt_logprobs", prompt_logprobs)
+    return {
+        "request_id": request_id,
+        "prompt": _encode(prompt),
+        "ticket": ticket.to_proto() if ticket else None,
+        "prompt_logprobs": prompt_logprobs,
+    }
 
 
 def _encode(prompt: PromptLike) -> pb.Prompt:
@@ -229,7 +218,8 @@ class WorkerClient(
         With a `ticket` from `offer_cached`, the worker pulls that much instead of computing it.
         With `to_store`, `wait` returns only once the worker's store has had the prompt.
         """
-        events = self._prefill(prompt, ticket, prompt_logprobs, to_store, request_id, timeout)
+        shared = _request_fields(prompt, ticket, prompt_logprobs, request_id)
+        events = self._prefill(shared, to_store, timeout)
         prefill = None
         try:
             with typed_errors(self._address):
@@ -268,7 +258,8 @@ class AsyncWorkerClient(
         request_id: str = "",
         timeout: float = REQUEST_TIMEOUT,
     ) -> AsyncIterator[AsyncPrefill]:
-        events = self._prefill(prompt, ticket, prompt_logprobs, to_store, request_id, timeout)
+        shared = _request_fields(prompt, ticket, prompt_logprobs, request_id)
+        events = self._prefill(shared, to_store, timeout)
         opening, spent = asyncio.create_task(self._open(events)), False
         try:
             prefill = await asyncio.shield(opening)

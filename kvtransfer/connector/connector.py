@@ -8,20 +8,20 @@ import threading
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
 from numbers import Real
-from typing import Self
+from typing import Any, Self
 
 from kvtransfer.cache import PagedCache
 from kvtransfer.connector.reader.manager import PullManager, PullSpec
 from kvtransfer.connector.reader.pull import Pull, Readers
 from kvtransfer.connector.source.service import LeaseService, Offer
-from kvtransfer.errors import ConfigError, InvalidRequestError
+from kvtransfer.errors import ConfigError, InvalidRequestError, KVTransferError
 from kvtransfer.kernels import kernel_for
 from kvtransfer.keys import PromptLike, digest_of
 from kvtransfer.plan import Blocks, block_tables
 from kvtransfer.rpc import shortcut
 from kvtransfer.rpc.channel import PEER_TIMEOUT
 from kvtransfer.rpc.server import Server, Service
-from kvtransfer.rpc.ticket import Ticket
+from kvtransfer.rpc.ticket import Source, Ticket
 from kvtransfer.rpc.trust import Address, Trust
 from kvtransfer.rpc.v1 import connector_pb2 as pb
 from kvtransfer.transport import TransportContext
@@ -44,19 +44,9 @@ log = logging.getLogger(__name__)
 class Connector:
     """Offers a cache's blocks to others, and pulls KV into it. Safe to share among threads.
 
-    Args:
-        listen: `host:port` for the control plane. Only a source needs it. Port 0 picks a free one.
-        advertise_host: The host that tickets name, if not that of `listen`.
-        data_port: The port for packed chunks. 0 picks a free one.
-        transport: What pulls use. "auto" takes the fastest that works; a name never falls back.
-        ucx_devices: Such as "mlx5_0:1,mlx5_1:1". Beyond loopback, the default is UCX's own.
-        nixl_backend: What carries the `ucx` transport: "UCX", or "LIBFABRIC" for AWS's EFA.
-        allow_lossy: Accept KV whose conversion to this cache's dtype loses precision.
-        verify_checksums: Compare what each pull landed with the source's blocks, by checksum.
-        trust: The cluster token and TLS. Defaults to `Trust.from_environment()`.
-        threads: For copies in host memory. Defaults to the cores, up to 8.
-        peer_timeout: Seconds of silence after which a peer is given up.
-        lease_ttl: Seconds for which a lease outlives its last renewal.
+    Only a source needs `listen`, the `host:port` of its control plane. Port 0 picks a free one.
+    `trust` defaults to `Trust.from_environment()`, and `threads` to the cores, up to 8. Each other
+    option means the same as a worker's flag of that name, in docs/configuration.md.
     """
 
     _services: Sequence[Service] = ()
@@ -87,7 +77,6 @@ class Connector:
         devices = resolve_ucx_devices(ucx_devices, bind, trust)
         backend = resolve_nixl_backend(nixl_backend, trust)
         self.cache, self._closed = cache, threading.Event()
-        self._address: Address | None = None
         self._server: Server | None = None
         with ExitStack() as opened:
             kernel = opened.enter_context(closing(kernel_for(cache.device, threads)))
@@ -123,7 +112,7 @@ class Connector:
         if shortcut.SUPPORTED:
             nearby = opened.enter_context(closing(shortcut.ShortcutServer(service)))
             leases.description.shortcut.CopyFrom(nearby.endpoint)
-        self._address = _advertised(bind, host, self._server.port)
+        leases.advertise(_advertised(bind, host, self._server.port))
         self._server.start()
 
     def _sweep(self) -> None:
@@ -137,7 +126,8 @@ class Connector:
     @property
     def address(self) -> str | None:
         """The address that this connector's tickets name, if it listens."""
-        return str(self._address) if self._address else None
+        source = self._lease_service.source
+        return str(source.address) if source else None
 
     @property
     def leases(self) -> int:
@@ -162,27 +152,9 @@ class Connector:
         `filled` says how many tokens are written so far, if not all; see `Offer.advance`.
         However often it is renewed, the lease ends after `timeout` seconds.
         """
-        return self._offer(secrets.token_bytes(16), prompt, blocks, filled, timeout)
-
-    def _offer(
-        self,
-        lease: bytes,
-        prompt: PromptLike,
-        blocks: Blocks,
-        filled: int | None = None,
-        timeout: float = _TIMEOUT,
-    ) -> Offer:
-        if self._address is None or self._closed.is_set():
-            raise ConfigError("only an open connector with a `listen` address can offer")
-        filled = len(prompt) if filled is None else filled
-        if not 0 <= filled <= len(prompt):
-            raise InvalidRequestError(f"cannot fill {filled} of {len(prompt)} offered tokens")
         _check_timeout(timeout)
-        offer = self._lease_service.offer(self._address, lease, prompt, blocks, timeout)
-        offer.advance(filled)
-        if self._closed.is_set():  # It closed meanwhile, perhaps before this lease was opened.
-            offer.revoke()
-        return offer
+        filled = len(prompt) if filled is None else filled
+        return self._lease_service.offer(secrets.token_bytes(16), prompt, blocks, filled, timeout)
 
     def pull(
         self,
@@ -242,6 +214,55 @@ class Connector:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+class HostedConnector(Connector):
+    """A connector inside a daemon or an engine of ours. None of it is public.
+
+    Args:
+        services: They share its gRPC port.
+        fence_pulls: Whether a pull waits for the device's queued work. Pass False only if the
+            engine never gives a pull blocks that such work may still read or write.
+    """
+
+    def __init__(
+        self,
+        cache: PagedCache,
+        services: Sequence[Service] = (),
+        fence_pulls: bool = True,
+        **options: Any,
+    ) -> None:
+        self._services, self._fence_pulls = services, fence_pulls
+        super().__init__(cache, **options)
+
+    @property
+    def source(self) -> Source | None:
+        """This connector's part of every ticket, less lease and signature, if it listens."""
+        return self._lease_service.source
+
+    def offer_under(self, lease: bytes, prompt: PromptLike, blocks: Blocks) -> Offer:
+        """Offer under a lease id of the scheduler's, which writes the ticket before its ranks run.
+
+        The id is 16 random bytes, and is never used again.
+        """
+        return self._lease_service.offer(lease, prompt, blocks, len(prompt), _TIMEOUT)
+
+    def rename(self, model: str) -> None:
+        """Offer and pull under this fingerprint from now on, as the engine has new weights."""
+        self._pull_manager.model = model
+        self._lease_service.rename(model)
+
+    def log_mismatch(self, warning: str, ticket: Ticket) -> None:
+        """Log how a ticket's model differs from ours. It may have to ask the ticket's source."""
+        try:
+            self._pull_manager.check_model(ticket)
+        except KVTransferError as error:
+            log.warning("%s (%s): %s", warning, error.reason, error)
+
+    def drain(self) -> None:
+        """Fail gRPC health checks from now on. Offers and pulls go on as before."""
+        if self._server:
+            self._server.drain()
 
 
 def _check_timeout(seconds: float) -> None:

@@ -1,11 +1,13 @@
 """Layouts, prompts and arrays to and from the wire. Decoding checks them."""
 
+from collections.abc import Mapping
 from dataclasses import fields
+from typing import Any, TypeVar
 
 import numpy as np
 
 from kvtransfer.errors import InvalidRequestError, LayoutError
-from kvtransfer.keys import Prompt
+from kvtransfer.keys import Prompt, PromptLike
 from kvtransfer.layout import Group, Ints, KVLayout, Plane, Strides
 from kvtransfer.plan import Watermark
 from kvtransfer.rpc.v1 import connector_pb2, layout_pb2, worker_pb2
@@ -15,37 +17,35 @@ MAX_PLANES = 1 << 14
 _PLAIN = ("layer", "part", "dtype", "scale", "channels", "group", "tensor", "offset", "opaque")
 """The fields that a plane and its message have in the same form."""
 
+_Kind = TypeVar("_Kind")
+
+
+def encode(kind: type[_Kind], value: Any, **given: object) -> _Kind:
+    """Make a message from a dataclass with the same fields. `given` has those of another form."""
+    return kind(**{each.name: getattr(value, each.name) for each in fields(value)} | given)
+
+
+def decode(kind: type[_Kind], message: Any, **given: object) -> _Kind:
+    """Do the reverse of `encode`. An optional field that is not set keeps its default."""
+    for field in message.DESCRIPTOR.fields:
+        if field.name not in given and (not field.has_presence or message.HasField(field.name)):
+            value = getattr(message, field.name)
+            given[field.name] = dict(value) if isinstance(value, Mapping) else value
+    return kind(**given)
+
 
 def layout_to_proto(layout: KVLayout) -> layout_pb2.Layout:
-    return layout_pb2.Layout(
-        model=layout.model,
-        groups=[layout_pb2.Group(**vars(group)) for group in layout.groups],
-        planes=[_plane_to_proto(plane) for plane in layout.planes],
-        replica=layout.replica,
-        replicas=layout.replicas,
-        config=layout.config,
-    )
+    groups = [encode(layout_pb2.Group, group) for group in layout.groups]
+    planes = [_plane_to_proto(plane) for plane in layout.planes]
+    return encode(layout_pb2.Layout, layout, groups=groups, planes=planes)
 
 
 def layout_from_proto(message: layout_pb2.Layout) -> KVLayout:
     if (count := max(len(message.planes), len(message.groups))) > MAX_PLANES:
         raise LayoutError(f"a layout has {count:,} planes or groups; the most is {MAX_PLANES:,}")
-    groups = tuple(_group_from_proto(group) for group in message.groups)
+    groups = tuple(decode(Group, group, window=group.window or None) for group in message.groups)
     planes = tuple(_plane_from_proto(plane) for plane in message.planes)
-    return KVLayout(
-        message.model,
-        groups,
-        planes,
-        replica=message.replica,
-        replicas=message.replicas,
-        config=dict(message.config),
-    )
-
-
-def _group_from_proto(message: layout_pb2.Group) -> Group:
-    values = {field.name: getattr(message, field.name) for field in fields(Group)}
-    values["window"] = message.window or None
-    return Group(**values)
+    return decode(KVLayout, message, groups=groups, planes=planes)
 
 
 def _plane_to_proto(plane: Plane) -> layout_pb2.Plane:
@@ -62,11 +62,10 @@ def _plane_from_proto(message: layout_pb2.Plane) -> Plane:
     )
 
 
-def prompt_to_proto(prompt: Prompt) -> worker_pb2.Prompt:
+def prompt_to_proto(prompt: PromptLike) -> worker_pb2.Prompt:
+    prompt = Prompt.of(prompt)
     try:
-        return worker_pb2.Prompt(
-            tokens=prompt.tokens, salt=prompt.salt, adapter=prompt.adapter, media=prompt.media
-        )
+        return encode(worker_pb2.Prompt, prompt)
     except (TypeError, ValueError) as error:
         raise InvalidRequestError(f"the prompt cannot be sent: {error}") from None
 

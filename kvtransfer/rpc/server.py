@@ -95,8 +95,6 @@ def _trace(context: grpc.ServicerContext) -> None:
 
 
 class Server:
-    """A gRPC server for some services, with one thread for each call."""
-
     def __init__(self, listen: Address, trust: Trust, services: list[Service]) -> None:
         check_port(listen, trust)  # gRPC's own error would not say why.
         credentials = server_credentials(trust)

@@ -26,8 +26,6 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Address:
-    """A host and a port."""
-
     host: str
     port: int
 

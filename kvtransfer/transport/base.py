@@ -1,7 +1,7 @@
 """The contract of a transport. Transports move bytes, and know no model."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -52,26 +52,20 @@ class SourceInfo:
         return ChunkLink(context.chunks, self.address.host, self.data, sender)
 
 
-class Link(ABC):
+@dataclass(frozen=True)
+class Link:
     """A lasting connection to one source rank. Several pulls may read through it at once."""
 
-    notice = ""
+    read: Callable[[Sequence[Move], Claim, Sink], None]
+    """Lands every byte through the sink, or raises. It calls `sink.check` often while it waits."""
+    close: Callable[[], None]
+    """Is called once no read is in progress."""
+    ping: Callable[[], None] = lambda: None
+    """Raises unless every port that a read would use answers."""
+    alive: Callable[[], bool] = lambda: True
+    """False once the source is known to be gone. It must not block."""
+    notice: str = ""
     """Why the link works less well than it should, if so. Such a link counts as a fallback."""
-
-    @abstractmethod
-    def read(self, moves: Sequence[Move], claim: Claim, sink: Sink) -> None:
-        """Land every byte through the sink, or raise. Call `sink.check` often while waiting."""
-
-    def ping(self) -> None:  # noqa: B027
-        """Raise unless every port that a read would use answers."""
-
-    def alive(self) -> bool:
-        """False once the source is known to be gone. It must not block."""
-        return True
-
-    @abstractmethod
-    def close(self) -> None:
-        """Free the link. It is called once no read is in progress."""
 
 
 class Transport(ABC):

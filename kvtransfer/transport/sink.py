@@ -88,7 +88,6 @@ class Sink:
                 self.kernel.run([self._toward(move, source)])
 
     def copy(self, copies: Sequence[Copy]) -> None:
-        """Run copies into the pull's blocks."""
         self.check()
         with self.writing():
             self.kernel.run(copies)

@@ -6,6 +6,7 @@ A message for each page would be several times slower than packing.
 import ctypes
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import zmq
@@ -24,8 +25,6 @@ _STAGING_BYTES = 64 << 20
 
 
 class ZmqTransport(Transport):
-    """Sends packed chunks over the data port itself."""
-
     name = "zmq"
 
     def prepare(self, named: bool) -> None:
@@ -38,7 +37,8 @@ class ZmqTransport(Transport):
         return b""
 
     def connect(self, remote: SourceInfo, endpoint: bytes, named: bool) -> Link:
-        return _ZmqLink(remote.chunks(self.context, self.name))
+        chunks = remote.chunks(self.context, self.name)
+        return Link(partial(_read, chunks), chunks.close, chunks.ping)
 
 
 @dataclass(eq=False)
@@ -79,27 +79,17 @@ class ZmqSender(ChunkSender):
         return self._buffers[-1]
 
 
-class _ZmqLink(Link):
-    """A link that asks for chunks and scatters each as it arrives."""
+def _read(link: ChunkLink, moves: Sequence[Move], claim: Claim, sink: Sink) -> None:
+    """Ask for the chunks, and scatter each as it arrives."""
 
-    def __init__(self, chunks: ChunkLink) -> None:
-        self._chunks = chunks
+    def land(chunk: Move, payload: memoryview) -> None:
+        if len(payload) != chunk.nbytes:
+            raise CorruptDataError(f"a chunk has {len(payload)} bytes, not {chunk.nbytes}")
+        address = np.frombuffer(payload, np.uint8).ctypes.data
+        if sink.cache.device.type == "cuda":
+            pinned = staging(len(payload), sink.cache.device)
+            address = ctypes.memmove(pinned.data_ptr(), address, len(payload))
+        sink.unpack(chunk, address)
 
-    def read(self, moves: Sequence[Move], claim: Claim, sink: Sink) -> None:
-        def land(chunk: Move, payload: memoryview) -> None:
-            if len(payload) != chunk.nbytes:
-                raise CorruptDataError(f"a chunk has {len(payload)} bytes, not {chunk.nbytes}")
-            address = np.frombuffer(payload, np.uint8).ctypes.data
-            if sink.cache.device.type == "cuda":
-                pinned = staging(len(payload), sink.cache.device)
-                address = ctypes.memmove(pinned.data_ptr(), address, len(payload))
-            sink.unpack(chunk, address)
-
-        chunks = (chunk for move in moves for chunk in move.chunks(_CHUNK_BYTES))
-        self._chunks.fetch(chunks, claim, sink.check, land)
-
-    def ping(self) -> None:
-        self._chunks.ping()
-
-    def close(self) -> None:
-        self._chunks.close()
+    chunks = (chunk for move in moves for chunk in move.chunks(_CHUNK_BYTES))
+    link.fetch(chunks, claim, sink.check, land)

@@ -17,7 +17,7 @@ from kvtransfer import KVLayout, PagedCache, Part, Prompt, Sharding, Trust
 from kvtransfer.adapter.base import AdapterConfig
 from kvtransfer.adapter.ranks import RankCache, RankRunner, StepReport
 from kvtransfer.adapter.steps import StepAdapter
-from kvtransfer.connector.hosted import HostedConnector
+from kvtransfer.connector.connector import HostedConnector
 from kvtransfer.rpc.trust import Address
 from kvtransfer.settings import TransferSettings
 from tests.waiting import wait_until

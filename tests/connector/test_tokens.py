@@ -13,7 +13,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection_pb2
 
 from kvtransfer import Trust, errors
-from kvtransfer.connector.hosted import HostedConnector
+from kvtransfer.connector.connector import HostedConnector
 from kvtransfer.rpc.v1 import connector_pb2 as pb
 from kvtransfer.rpc.v1 import transport_pb2
 from kvtransfer.transport.chunks.client import ChunkClient, ChunkLink

@@ -117,7 +117,7 @@ class Blocks(BlockPool):
                 self.memory.free(block, cached=block in self._key_of)
 
 
-class Connector(product.module("connector.hosted").HostedConnector):
+class Connector(product.connector.HostedConnector):
     def pull(self, ticket, prompt, blocks, *, rank=0, **options):
         def check(pull):
             confirmed = {(source.lease, rank) for source in ticket.sources}

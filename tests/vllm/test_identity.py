@@ -12,7 +12,6 @@ from unittest import mock
 import pytest
 from vllm.lora.request import LoRARequest
 
-from kvtransfer.connector import hosted
 from kvtransfer.errors import ConfigError
 from kvtransfer.integrations.vllm import connector, updates
 from kvtransfer.integrations.vllm.identity import LoraNames, identify
@@ -41,7 +40,7 @@ def stored(engine, store):
 
 def refusal(prefill, decode):
     """What decode logs of prefill's ticket."""
-    with mock.patch.object(hosted, "log") as log:
+    with mock.patch("kvtransfer.connector.connector.log") as log:
         assert decode.decode(PROMPT, prefill.prefill(PROMPT))["route"] == "recomputed"
         decode.until(lambda: log.warning.called)
     return str(log.warning.call_args[0][-1])

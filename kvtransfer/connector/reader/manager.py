@@ -195,16 +195,12 @@ class _LeaseShare:
     def claim(self) -> Claim:
         return Claim(self.reader.lease, self.reader.pull, self.tables)
 
+    def verify(self, sink: Sink) -> None:
+        verify(self.peer.checksums, self.rank, self.landed, self.claim, sink)
 
-def _release(share: _LeaseShare) -> None:
-    with suppress(KVTransferError):
-        share.peer.call("Release", share.reader, pb.Ack, patient=False)
-
-
-def _verify(share: _LeaseShare, sink: Sink) -> None:
-    hashes = (sink.converted or {}).items()
-    converted = {move: digest for move, digest in hashes if move.source == share.rank}
-    verify(share.peer.checksums, share.landed, converted, share.claim, sink)
+    def release(self) -> None:
+        with suppress(KVTransferError):
+            self.peer.call("Release", self.reader, pb.Ack, patient=False)
 
 
 class PullTask:
@@ -229,38 +225,32 @@ class PullTask:
         self._renewing = threading.Lock()
 
     def run(self, planner: Planner, cache: PagedCache, kernel: Kernel, began: float) -> Receipt:
-        tokens, shares = self._spec.tokens, self._shares
-        sink = Sink(
-            cache,
-            kernel,
-            self._spec.tables,
-            self._state.writing,
-            self._check,
-            self._state.fail,
-            {} if self._verifies else None,
-        )
+        spec, state, shares = self._spec, self._state, self._shares
+        hashes: dict[Move, bytes] | None = {} if self._verifies else None
+        sink = Sink(cache, kernel, spec.tables, state.writing, self._check, state.fail, hashes)
         # Every rank is claimed and confirmed, even one that this reader needs nothing from.
         try:
             self._each(self._claim, shares)
         except TicketReplayedError:  # Two pulls that race may each have won some ranks.
-            self._each(_release, [share for share in shares if share.tables])
+            self._each(_LeaseShare.release, [share for share in shares if share.tables])
             raise
         moved = 0
-        while behind := [share for share in shares if share.read.tokens < tokens.stop]:
+        while behind := [share for share in shares if share.read.tokens < spec.tokens.stop]:
             moved += self._plan(planner, behind)
             if ready := [share for share in behind if share.moves]:
                 self._each(lambda share: self._read(share, sink), ready)
-            elif slow := [share for share in behind if share.read.tokens < tokens.stop]:
+            elif slow := [share for share in behind if share.read.tokens < spec.tokens.stop]:
                 waiting, seen = time.monotonic(), slow[0].filled
                 self._check()
                 self._renew(slow[0], seen, wait=self._interval)
                 began += time.monotonic() - waiting
         if self._verifies:
-            self._each(lambda share: _verify(share, sink), shares)
-        self._state.check()
+            self._each(lambda share: share.verify(sink), shares)
+        state.check()
         self._each(lambda share: share.peer.call("Confirm", share.reader, pb.Ack), shares)
         transport = "+".join(sorted({share.peer.transport for share in shares}))
-        return Receipt(transport, len(tokens), moved, time.monotonic() - began, planner.converts)
+        seconds = time.monotonic() - began
+        return Receipt(transport, len(spec.tokens), moved, seconds, planner.converts)
 
     def _each(self, work: Callable[[_LeaseShare], object], shares: Sequence[_LeaseShare]) -> None:
         _run_all(self._threads, work, shares, self._state.fail)

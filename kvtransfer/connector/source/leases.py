@@ -27,8 +27,6 @@ _REMEMBERED = 4096
 
 
 class LeaseState(StrEnum):
-    """Where a lease is in its life. The module's docstring shows the transitions."""
-
     FILLING = "filling"
     LEASED = "leased"
     RELEASED = "released"

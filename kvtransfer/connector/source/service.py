@@ -7,13 +7,13 @@ import time
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from functools import partial
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from kvtransfer.connector.source.leases import Lease, LeaseTable
-from kvtransfer.errors import InvalidRequestError, LeaseLostError
+from kvtransfer.errors import ConfigError, InvalidRequestError, LeaseLostError
 from kvtransfer.keys import PromptLike, digest_of
 from kvtransfer.layout import Ints
 from kvtransfer.plan import Blocks, Watermark, block_tables
@@ -34,15 +34,9 @@ _LONGEST_WAIT = 2.0
 class Offer:
     """A handle on offered blocks. Until it is done, neither free them nor change a filled token."""
 
-    def __init__(
-        self,
-        ticket: Ticket,
-        ended: Future[str],
-        advance: Callable[[int, int | None], None],
-        revoke: Callable[[], None],
-    ) -> None:
+    def __init__(self, ticket: Ticket, ended: Future[str], service: "LeaseService") -> None:
         self.ticket = ticket
-        self._ended, self._advance, self._revoke = ended, advance, revoke
+        self._ended, self._service, self._lease_id = ended, service, ticket.sources[0].lease
 
     def advance(self, tokens: int, *, layers: int | None = None) -> None:
         """Say that the first `tokens` tokens are written, or queued on the current CUDA stream.
@@ -51,15 +45,12 @@ class Offer:
         """
         if layers is not None and not 0 <= layers < 1 << 31:
             raise InvalidRequestError(f"layers is {layers}; it must be 0 or more")
-        if not 0 <= tokens <= self.ticket.tokens:
-            raise InvalidRequestError(
-                f"cannot fill {tokens} of {self.ticket.tokens} offered tokens"
-            )
-        self._advance(tokens, layers)
+        _check_filled(tokens, self.ticket.tokens)
+        self._service.advance(self._lease_id, tokens, layers)
 
     def revoke(self) -> None:
         """Take the blocks back. From this call's return, no pull of them can be confirmed."""
-        self._revoke()
+        self._service.revoke(self._lease_id)
 
     def done(self) -> bool:
         return self._ended.done()
@@ -79,23 +70,33 @@ class Offer:
         return asyncio.shield(asyncio.wrap_future(self._ended)).__await__()
 
 
+def _check_filled(filled: int, offered: int) -> None:
+    if not 0 <= filled <= offered:
+        raise InvalidRequestError(f"cannot fill {filled} of {offered} offered tokens")
+
+
 class LeaseService:
     """Puts the lease table behind a clock and a lock, and serves connector.proto from it."""
 
     def __init__(self, transports: TransportManager, ttl: float) -> None:
         cache, kernel = transports.context.cache, transports.context.kernel
         self._cache, self._kernel, self._trust = cache, kernel, transports.context.trust
-        self._transports, self._ttl = transports, ttl
+        self._transports, self._ttl, self._closed = transports, ttl, False
         self._depth = 1 + max(plane.layer for plane in cache.layout.planes)
         self.description = pb.Description(
             incarnation=secrets.token_bytes(16),
             layout=layout_to_proto(cache.layout),
             blocks=cache.blocks,
         )
+        self.source: Source | None = None
+        """Its part of every ticket, less lease and signature, once it listens."""
         self._table = LeaseTable(cache.layout.model, ttl)
         self._changed = threading.Condition()
         self._endings: dict[bytes, Future[str]] = {}
         self._publisher = ThreadPoolExecutor(1, "kvtransfer-publish", kernel.attach_thread)
+
+    def advertise(self, address: Address) -> None:
+        self.source = Source(address, self.description.incarnation, b"", self._ttl)
 
     def __len__(self) -> int:
         return len(self._table)
@@ -116,9 +117,6 @@ class LeaseService:
             for lease in ended:
                 self._endings.pop(lease.id).set_result(lease.state.value)
 
-    def source(self, address: Address, lease_id: bytes = b"") -> Source:
-        return Source(address, self.description.incarnation, lease_id, self._ttl)
-
     def rename(self, model: str) -> None:
         """Use this fingerprint for later offers. Earlier ones keep theirs, since their KV does."""
         description = pb.Description()
@@ -128,14 +126,12 @@ class LeaseService:
             table.model, self.description = model, description
 
     def offer(
-        self,
-        address: Address,
-        lease_id: bytes,
-        prompt: PromptLike,
-        blocks: Blocks,
-        timeout: float,
+        self, lease_id: bytes, prompt: PromptLike, blocks: Blocks, filled: int, timeout: float
     ) -> Offer:
+        if self.source is None or self._closed:
+            raise ConfigError("only an open connector with a `listen` address can offer")
         layout, tokens, digest = self._cache.layout, len(prompt), digest_of(prompt)
+        _check_filled(filled, tokens)
         if not 0 < tokens <= MAX_TOKENS:
             raise InvalidRequestError(
                 f"an offer has {tokens:,} tokens; it needs 1 to {MAX_TOKENS:,}"
@@ -144,20 +140,20 @@ class LeaseService:
         tables = block_tables(
             layout, self._cache.blocks, blocks, range(tokens), tokens - 1, self._cache.sharing
         )
-        deadline = time.monotonic() + timeout
-        lease = Lease(lease_id, digest, tokens, tables, deadline)
+        lease = Lease(lease_id, digest, tokens, tables, deadline=time.monotonic() + timeout)
         ended = Future[str]()
         if self._endings.setdefault(lease.id, ended) is not ended:
             raise InvalidRequestError("that lease is in use; draw a new one for each offer")
         with self._leases() as table:
             table.open(lease)
-        source = self.source(address, lease.id)
-        ticket = Ticket(lease.model, digest, tokens, (source,)).signed(self._trust)
-        return Offer(
-            ticket, ended, partial(self._advance, lease.id), partial(self._revoke, lease.id)
-        )
+        self.advance(lease_id, filled, None)
+        if self._closed:  # It closed meanwhile, perhaps before this lease was opened.
+            self.revoke(lease_id)
+        source = replace(self.source, lease=lease_id)
+        ticket = Ticket(lease.model, digest, tokens, (source,))
+        return Offer(ticket.signed(self._trust), ended, self)
 
-    def _advance(self, lease_id: bytes, tokens: int, layers: int | None) -> None:
+    def advance(self, lease_id: bytes, tokens: int, layers: int | None) -> None:
         """Raise the watermark, once the device has done the writes that are queued now."""
         if layers is not None and layers >= self._depth:
             layers = None
@@ -174,7 +170,7 @@ class LeaseService:
         else:
             self._publisher.submit(publish, fence)
 
-    def _revoke(self, lease_id: bytes) -> None:
+    def revoke(self, lease_id: bytes) -> None:
         with self._leases() as table:
             table.revoke(lease_id, time.monotonic())
 
@@ -189,8 +185,9 @@ class LeaseService:
             return lease.tables, lease.filled
 
     def close(self) -> None:
+        self._closed = True
         for lease_id in list(self._endings):
-            self._revoke(lease_id)
+            self.revoke(lease_id)
 
     def _lease_id(self, reader: pb.Reader) -> bytes:
         if reader.incarnation != self.description.incarnation:

@@ -19,7 +19,7 @@ from vllm.distributed.parallel_state import get_pp_group, get_tp_group
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
 
 from kvtransfer.adapter.ranks import RankInfo, RankRunner, StepPlan, StepReport
-from kvtransfer.connector.hosted import HostedConnector
+from kvtransfer.connector.connector import HostedConnector
 from kvtransfer.integrations.vllm import startup
 from kvtransfer.integrations.vllm.identity import identify
 from kvtransfer.integrations.vllm.layouts import translate

@@ -4,7 +4,7 @@ Each side packs the same chunks from its own pool and hashes them, and only the 
 check shares no buffer and no address with the transfer, and serves every transport.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from kvtransfer.errors import CorruptDataError
@@ -35,14 +35,10 @@ class ChecksumSender(ChunkSender):
         return _hash(self.kernel, chunk.selection, chunk.runs, chunk.source)
 
 
-def verify(
-    link: ChunkLink,
-    moves: Sequence[Move],
-    converted: Mapping[Move, bytes],
-    claim: Claim,
-    sink: Sink,
-) -> None:
-    """Compare landed moves with their source. `converted` has the hashes from before conversion."""
+def verify(link: ChunkLink, rank: int, moves: Sequence[Move], claim: Claim, sink: Sink) -> None:
+    """Compare one source rank's landed moves with it, or if converted, their hashes from before."""
+    hashes = (sink.converted or {}).items()
+    converted = {move: before for move, before in hashes if move.source == rank}
 
     def compare(chunk: Move, theirs: memoryview) -> None:
         sink.check()

@@ -20,6 +20,7 @@ from kvtransfer.errors import PeerUnavailableError, TransportUnavailableError
 from kvtransfer.layout import Ints
 from kvtransfer.plan import Copy, End, Joiner, Move, Row
 from kvtransfer.transport.chunks.credit import POLL_SECONDS
+from kvtransfer.transport.chunks.wire import Claim
 from kvtransfer.transport.sink import Sink
 
 _IOV_MAX = 1024
@@ -76,23 +77,21 @@ class PrivateMemory:
         self._readers = ThreadPoolExecutor(threads, "kvtransfer-read")
         self._own = threading.local()
 
-    def read(
-        self, sink: Sink, moves: Sequence[Move], joiner: Joiner, tables: Sequence[Ints]
-    ) -> None:
+    def read(self, joiner: Joiner, moves: Sequence[Move], claim: Claim, sink: Sink) -> None:
         """Land moves as `Sink.read` does, but through this process's buffers."""
 
         def copy(part: Copy) -> None:
             sink.copy([replace(part, src=self._stage(part.src, part.counts, part.row))])
 
         def convert(chunk: Move) -> None:
-            source = chunk.src.locate(chunk.runs, joiner.src, tables)
+            source = chunk.src.locate(chunk.runs, joiner.src, claim.tables)
             sink.land(chunk, self._stage(source, chunk.runs.counts, chunk.src.row))
 
-        for _, copies in joiner.join(moves, tables, sink.tables):
+        for _, copies in joiner.join(moves, claim.tables, sink.tables):
             for each in copies:
                 self._share(copy, each.parts(_limit(each.src, each.counts, each.row)), sink)
         for move in (move for move in moves if move.converts):
-            source = move.src.locate(move.runs, joiner.src, tables)
+            source = move.src.locate(move.runs, joiner.src, claim.tables)
             self._share(convert, move.chunks(_limit(source, move.runs.counts, move.src.row)), sink)
 
     def _share(self, land: Callable[[_Part], None], parts: Iterable[_Part], sink: Sink) -> None:

@@ -4,7 +4,7 @@ Host memory that we did not allocate cannot be mapped, so the operating system r
 """
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
@@ -22,8 +22,6 @@ from kvtransfer.transport.chunks.server import ChunkServer
 from kvtransfer.transport.chunks.wire import Claim
 from kvtransfer.transport.local.process_vm import PrivateMemory
 from kvtransfer.transport.sink import Sink
-
-_Read = Callable[[Sink, Sequence[Move], Joiner, Sequence[Ints]], None]
 
 _served: dict[str, PagedCache] = {}
 """This process's own sources, by beacon. They need no mapping, and CUDA would refuse one."""
@@ -66,18 +64,18 @@ class LocalTransport(Transport):
             layout = replace(remote.layout, model=own.layout.model)  # Its weights may be new.
             if (own.layout, own.blocks) != (layout, remote.blocks):
                 raise TransportUnavailableError("it names a pool of ours, and describes another")
-            held = ExitStack()
-            held.callback([own].clear)  # Keeps its memory until the link closes.
-            return _LocalLink(Joiner(own.addresses, ours), Sink.read, alive, held)
+            # The list keeps the pool's memory until the link closes.
+            return Link(partial(_read, Joiner(own.addresses, ours)), [own].clear, alive=alive)
         with ExitStack() as mappings:
             segments = [self._map(source.pid, segment, mappings) for segment in source.segments]
             addresses = _addresses(remote, segments, source.tensors)
-            read: _Read = Sink.read
+            joiner = Joiner(addresses, ours)
+            read = partial(_read, joiner)
             if any(segment.HasField("private") for segment in source.segments):
                 memory = PrivateMemory(source.pid, int(addresses[0]), self.context.kernel.threads)
                 mappings.callback(memory.close)
-                read = memory.read
-            return _LocalLink(Joiner(addresses, ours), read, alive, mappings.pop_all())
+                read = partial(memory.read, joiner)
+            return Link(read, mappings.pop_all().close, alive=alive)
 
     def _map(self, pid: int, segment: pb.Segment, mappings: ExitStack) -> tuple[int, int]:
         """Map a segment. Return its address, as our reads must name it, and its size."""
@@ -108,6 +106,10 @@ class LocalTransport(Transport):
         if self._beacon is not None:
             _served.pop(self._beacon.name, None)
             self._beacon.close()
+
+
+def _read(joiner: Joiner, moves: Sequence[Move], claim: Claim, sink: Sink) -> None:
+    sink.read(moves, joiner, claim.tables)
 
 
 def _export(cache: PagedCache, endpoint: pb.LocalEndpoint) -> None:
@@ -145,21 +147,3 @@ def _addresses(
     if not fits:
         raise TransportUnavailableError("its pool is smaller than its layout says")
     return np.array([segments[place.segment][0] + place.offset for place in places], np.int64)
-
-
-class _LocalLink(Link):
-    """A link to a pool on this host."""
-
-    def __init__(
-        self, joiner: Joiner, read: _Read, alive: Callable[[], bool], mappings: ExitStack
-    ) -> None:
-        self._joiner, self._read, self._alive, self._mappings = joiner, read, alive, mappings
-
-    def read(self, moves: Sequence[Move], claim: Claim, sink: Sink) -> None:
-        self._read(sink, moves, self._joiner, claim.tables)
-
-    def alive(self) -> bool:
-        return self._alive()
-
-    def close(self) -> None:
-        self._mappings.close()

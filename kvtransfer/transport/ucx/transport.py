@@ -106,26 +106,26 @@ class UcxTransport(Transport):
                 "give both sides one --nixl-backend"
             )
         chunks = remote.chunks(self.context, self.name)
-        link = None
+        reader = None
         try:
-            link = _UcxLink(self._started, source, chunks, self.context.peer_timeout)
-            link.probe(remote.layout.extent(0, remote.blocks))
+            reader = _UcxReader(self._started, source, chunks, self.context.peer_timeout)
+            reader.probe(remote.layout.extent(0, remote.blocks))
         except PeerUnavailableError as error:
-            if link is not None:
-                link.close()
+            if reader is not None:
+                reader.close()
             raise TransportUnavailableError(f"{error}; check --ucx-devices on both sides") from None
         # UCX falls back to TCP without a word, so look where the probe's bytes came in.
         received = rdma.tcp_received(unless_from=self.context.chunks.ports)
         if sum(received[inode] for inode in received.keys() - before) >= _PROBE_BYTES:
-            link.notice = (
+            reader.notice = (
                 "UCX chose TCP, not RDMA; check that both hosts have an active RDMA device on one "
                 "fabric, that --ucx-devices names it, and that NIXL's libibverbs has its provider"
             )
             if not named:
-                link.close()
-                raise TransportUnavailableError(link.notice)
-            log.warning("reading %s: %s", remote.address, link.notice)
-        return link
+                reader.close()
+                raise TransportUnavailableError(reader.notice)
+            log.warning("reading %s: %s", remote.address, reader.notice)
+        return Link(reader.read, reader.close, chunks.ping, notice=reader.notice)
 
     def close(self) -> None:
         if self._started is not None:
@@ -137,13 +137,14 @@ def _expects_rdma(devices: str) -> bool:
     return devices == "all" or devices[0] == "^" or any(at in listed for at in rdma.active_ports())
 
 
-class _UcxLink(Link):
-    """A link that reads large fragments where they lie, and small ones from the source's slots."""
+class _UcxReader:
+    """Reads a source's large fragments where they lie, and small ones from its slots."""
 
     def __init__(
         self, ours: _Resources, source: pb.UcxEndpoint, chunks: ChunkLink, timeout: float
     ) -> None:
         self._ours, self._source, self._chunks, self._timeout = ours, source, chunks, timeout
+        self.notice = ""
         self._joiner = Joiner(np.array(source.tensors, np.int64), ours.tensors)
         self._peer = ours.agent.add_peer(source.metadata)
         self._landings = Credit(_LANDINGS // 2, timeout)  # A frozen peer must not hold them all.
@@ -217,17 +218,12 @@ class _UcxLink(Link):
                 failed = True
                 sink.fail(error)
 
-        theirs, ours = (
-            Regions(self._source.device, src, sizes),
-            Regions(self._ours.device, dst, sizes),
-        )
+        theirs = Regions(self._source.device, src, sizes)
+        ours = Regions(self._ours.device, dst, sizes)
         try:
             self._ours.agent.read(self._peer, theirs, ours, waiting)
         except PeerUnavailableError as error:
             raise PeerUnavailableError(f"{self._chunks.address} is unavailable: {error}") from None
-
-    def ping(self) -> None:
-        self._chunks.ping()
 
     def close(self) -> None:
         self._chunks.close()

@@ -9,7 +9,7 @@ from kvtransfer import Offer, Prompt, Receipt
 from kvtransfer.adapter.base import AdapterConfig, Tables
 from kvtransfer.adapter.policy import Adapter, Load
 from kvtransfer.adapter.status import Counters
-from kvtransfer.connector.hosted import HostedConnector
+from kvtransfer.connector.connector import HostedConnector
 from kvtransfer.errors import PullCancelledError, QuarantinedError
 from kvtransfer.layout.canonical import ENTRY_TOKENS
 from kvtransfer_services.daemon.pulls import Pulls

@@ -9,7 +9,7 @@ from prometheus_client.core import Metric
 
 from kvtransfer import WorkerInfo
 from kvtransfer.adapter.status import STORE_COUNTS, Reporter
-from kvtransfer.connector.hosted import HostedConnector
+from kvtransfer.connector.connector import HostedConnector
 from kvtransfer.rpc.server import Service
 from kvtransfer.rpc.trust import Address
 from kvtransfer.rpc.v1 import worker_pb2 as pb
