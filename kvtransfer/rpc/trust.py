@@ -141,16 +141,7 @@ class Certificates(NamedTuple):
 class Trust:
     """The cluster token and TLS. Beyond loopback, a process needs a token or `insecure`.
 
-    Args:
-        token: The cluster token.
-        token_file: Holds the token instead, and is read again whenever it changes. Of two lines,
-            the first is sent and both are accepted.
-        insecure: Listen on, and dial, addresses beyond loopback without a token.
-        tls_cert: With `tls_key`, this process's certificate. Whatever listens needs one.
-        tls_ca: The authority that signed the peers' certificates. Defaults to the public ones.
-        tls_name: The name in the peers' certificates, if not the host that is dialled.
-        tls_mutual: Refuse callers without a certificate from `tls_ca`.
-
+    Each option means the same as a daemon's flag of that name, in docs/configuration.md.
     Any `tls_` value makes encryption a requirement, for calls and for KV.
     """
 

@@ -104,10 +104,6 @@ class SourceConnection:
             self.lost = True
             raise
 
-    @property
-    def gone(self) -> bool:
-        return self.lost or (self.connected and not self.link.alive())
-
     def close(self) -> None:
         self._open.close()
 
@@ -151,7 +147,8 @@ class SourceConnections:
             replaced = {*connected} - {*{peer.address: peer for peer in connected}.values()}
             for key, peer in list(self._known.items()):
                 idle = not peer.users and peer.last_used < idle_since
-                if everyone or peer.gone or idle or peer in replaced:
+                gone = peer.lost or (peer.connected and not peer.link.alive())
+                if everyone or gone or idle or peer in replaced:
                     self._retired.append(self._known.pop(key))
             unused = [peer for peer in self._retired if not peer.users]
             self._retired = [peer for peer in self._retired if peer.users]

@@ -1,4 +1,4 @@
-"""Runs pulls. `PullManager` gives each a thread and a connection, and `PullTask` does the steps."""
+"""Runs pulls. `PullManager` gives each a thread and cleans up, and `PullTask` does the steps."""
 
 import threading
 import time
@@ -56,8 +56,6 @@ class PullSpec:
 
 
 class PullManager:
-    """Runs each pull on a thread, and cleans up after it however it ends."""
-
     def __init__(self, transports: TransportManager, allow_lossy: bool, verify: bool) -> None:
         context, kernel = transports.context, transports.context.kernel
         self._cache, self._kernel, self._trust = context.cache, kernel, context.trust

@@ -70,8 +70,6 @@ class ChunkSender(ABC):
 
 
 class ChunkServer:
-    """A source's data port: a ZMQ socket, and one thread that answers requests for chunks."""
-
     def __init__(
         self,
         cache: PagedCache,

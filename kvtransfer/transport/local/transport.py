@@ -28,8 +28,6 @@ _served: dict[str, PagedCache] = {}
 
 
 class LocalTransport(Transport):
-    """Exports this pool to readers on this host, and maps the pools of sources."""
-
     name = "local"
     _beacon: memfd.SharedFile | None = None
     """An empty file. A reader that can see it in /proc shares our host, and knows that we live."""

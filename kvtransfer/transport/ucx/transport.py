@@ -59,8 +59,6 @@ class _Resources:
 
 
 class UcxTransport(Transport):
-    """Registers this pool with NIXL, and connects to the pools of sources."""
-
     name = "ucx"
     cleartext = True
 
@@ -138,8 +136,6 @@ def _expects_rdma(devices: str) -> bool:
 
 
 class _UcxReader:
-    """Reads a source's large fragments where they lie, and small ones from its slots."""
-
     def __init__(
         self, ours: _Resources, source: pb.UcxEndpoint, chunks: ChunkLink, timeout: float
     ) -> None:
