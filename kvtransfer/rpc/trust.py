@@ -141,8 +141,9 @@ class Certificates(NamedTuple):
 class Trust:
     """The cluster token and TLS. Beyond loopback, a process needs a token or `insecure`.
 
-    Each option means the same as a daemon's flag of that name, in docs/configuration.md.
-    Any `tls_` value makes encryption a requirement, for calls and for KV.
+    Each option means the same as a daemon's flag of that name, in docs/configuration.md. Any `tls_`
+    value makes encryption a requirement, for calls and for KV. Whatever listens then needs
+    `tls_cert` and `tls_key`. Without `tls_ca`, the public authorities are trusted.
     """
 
     token: str | None = field(default=None, repr=False)

@@ -36,8 +36,8 @@ class ChecksumSender(ChunkSender):
 
 
 def verify(link: ChunkLink, rank: int, moves: Sequence[Move], claim: Claim, sink: Sink) -> None:
-    """Compare one source rank's landed moves with it, or if converted, their hashes from before."""
-    hashes = (sink.converted or {}).items()
+    """Compare the moves that landed from one source rank with that rank's blocks."""
+    hashes = (sink.converted or {}).items()  # They were taken before the conversion.
     converted = {move: before for move, before in hashes if move.source == rank}
 
     def compare(chunk: Move, theirs: memoryview) -> None:
