@@ -35,7 +35,7 @@ from kvtransfer.rpc.trust import Address, Trust
 LAST_PORT = 65_535
 _NUMBER = r"([0-9]{1,18}(?:\.[0-9]+)?) ?"
 _SECONDS = {"ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600}
-_MENTION = re.compile(r"(?<![\w-])(?:--([a-z][a-z-]*)|KVTRANSFER_([A-Z_]+))")
+_MENTION = re.compile(r"(?<![\w'-])(?:--([a-z][a-z-]*)|KVTRANSFER_([A-Z_]+))")
 _PASSWORD = re.compile(r"[^\s/'@]+:[^\s@]*@")
 """What precedes the host in a URL with credentials."""
 
@@ -72,15 +72,15 @@ def _number(text: str) -> float | str:
     return text
 
 
-def _seconds(text: str) -> float | str:
+def parse_seconds(text: str) -> float | str:
     match = re.fullmatch(f"{_NUMBER}({'|'.join(_SECONDS)})", text.lower())
     return float(match[1]) * _SECONDS[match[2]] if match else text
 
 
 def _split(items: Sequence[str]) -> list[str]:
-    """Split each item at its commas. An item that is blank is kept, to be refused."""
-    parts = ((item, part.strip()) for item in items for part in item.split(","))
-    return [part for item, part in parts if part or not item.strip()]
+    """Split each item at its commas. An item with no parts gives a blank one, to be refused."""
+    parts = ([part.strip() for part in item.split(",") if part.strip()] for item in items)
+    return [part for each in parts for part in each or [""]]
 
 
 def from_text(parse: Callable[[str], object]) -> BeforeValidator:
@@ -95,9 +95,9 @@ def checked_by(check: Callable[[Any], object]) -> AfterValidator:
 
 Integer = Annotated[int, Field(ge=0, le=1 << 40), from_text(_number)]
 Rate = Annotated[float, Field(gt=0), from_text(_number)]
-Count = Annotated[Integer, Field(ge=1, le=1 << 31)]
+Count = Annotated[int, Field(ge=1, le=1 << 31), from_text(_number)]
 Port = Annotated[int, Field(ge=0, le=LAST_PORT)]
-SecondsOrZero = Annotated[float, Field(ge=0, le=86_400), from_text(_seconds)]
+SecondsOrZero = Annotated[float, Field(ge=0, le=86_400), from_text(parse_seconds)]
 Seconds = Annotated[SecondsOrZero, Field(ge=0.001)]
 Size = Annotated[int, Field(ge=1, le=1 << 56), from_text(_size)]
 Text = Annotated[str, Field(min_length=1)]
@@ -157,6 +157,8 @@ class BaseSettings(BaseModel):
         field = cls.model_fields[key := str(info.field_name)]
         name = flag(field.alias or key)
         tidy = value.strip() if isinstance(value, str) else value
+        if field.annotation is bool and tidy == "":
+            tidy = False
         if get_origin(field.annotation) is Literal:
             tidy = str(tidy).lower()
         try:

@@ -57,12 +57,18 @@ def test_an_unknown_key_is_refused_without_its_value():
         ("--transport is x; or pass --insecure", "key transport is x; or pass KVTRANSFER_INSECURE"),
         ("check --ucx-devices and --store-x", "check KVTRANSFER_UCX_DEVICES and --store-x"),
         ("cannot listen on here:1", "cannot listen on here:1 (here is from key host)"),
+        ("start it with '--transport'", "start it with '--transport'"),
         ("there is no room for 2 tokens", "there is no room for 2 tokens"),
     ],
 )
 def test_a_later_error_names_the_origin(monkeypatch, message, explained):
     monkeypatch.setenv("KVTRANSFER_UCX_DEVICES", "lo")
     assert sources(transport="x", host="here", threads=2).explain(message) == explained
+
+
+def test_a_blank_switch_is_off(monkeypatch):
+    monkeypatch.setenv("KVTRANSFER_ALLOW_LOSSY", " ")
+    assert sources().build(TransferSettings).allow_lossy is False
 
 
 def test_changed_settings_are_checked_again():

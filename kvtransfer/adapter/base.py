@@ -22,6 +22,9 @@ class AdapterConfig:
     max_model_len: int
     max_requests: int
     pull_timeout: float = 600.0
+    store_gets: int = 64
+    """The most gets at once. More wait their turn."""
+    store_writers: int = 64
 
 
 class BlockManager(Protocol):

@@ -74,7 +74,7 @@ class WeightsVersion:
 
 
 class Adapter:
-    """One engine instance: its blocks, its connector, its counters, and its store's `writers`."""
+    """One engine instance: its blocks, its connector, its store and its counters."""
 
     def __init__(
         self,
@@ -83,14 +83,11 @@ class Adapter:
         blocks: BlockManager,
         connector: HostedConnector | RankGroup,
         counters: Counters,
-        writers: int,
     ) -> None:
         self.config, self.layouts, self.counters = config, layouts, counters
         self._pool, self.connector = blocks, connector
         self.weights, self._incarnation = WeightsVersion(layouts[0].model), secrets.token_hex(16)
-        self.store = (
-            StoreCache(config, layouts, counters, writers) if config.settings.store else None
-        )
+        self.store = StoreCache(config, layouts, counters) if config.settings.store else None
 
     def may_share(self, load: "Load") -> bool:
         """Whether the request's KV is what any instance with this fingerprint would compute."""
@@ -149,13 +146,14 @@ class Load:
     """One request's way to its prompt's KV.
 
     The engine calls `accept` once. It then calls `match`, `start` and `finish` for as long as
-    `match` leaves a ticket to pull, and at last `close`. Only `finish` ever waits.
+    `match` leaves a ticket to pull, or `skip` in place of a pull that it does not want. At last it
+    calls `close`. Only `finish` ever waits, and `cancel` ends that wait.
     """
 
     adapter: Adapter
     prompt: Prompt | None
     """None if the request's KV has no name. It is then never loaded, offered or stored."""
-    warning: str
+    log_prefix: str
     """The start of the log line that says why a ticket gave no KV."""
     may_ask_store: bool = True
     last_tokens: int = 1
@@ -171,6 +169,8 @@ class Load:
     pull: Pull | GroupPull | None = None
     tokens: range = range(0)
     """The tokens that the next pull, or the current one, copies."""
+    timeout: float = 0.0
+    """The seconds that the pull may take. A store's lookup and pull share one timeout."""
     stored: int = 0
     """How many tokens the store offered. From then on, pulls are from the store."""
     handoff: Handoff = field(default_factory=lambda: Handoff("local"))
@@ -179,7 +179,6 @@ class Load:
     ended: bool = False
     _offered: Prompt | None = None
     _rejected: Ticket | None = None
-    _timeout: float = 0.0
     _lookup_seconds: float = 0.0
 
     def accept(self, read_ticket: Callable[[], Ticket | None], *, prefix: bool = False) -> None:
@@ -191,7 +190,7 @@ class Load:
                 offered = offered.prefix(ticket.tokens) if offered and prefix else offered
                 ticket.check_matches(adapter.weights.model, offered.digest if offered else b"")
                 self.ticket, self._offered = ticket, offered
-                self._timeout = adapter.config.pull_timeout
+                self.timeout = adapter.config.pull_timeout
         except InvalidTicketError as error:
             self._rejected = ticket
             self._fail(error)
@@ -222,7 +221,7 @@ class Load:
             if hit:
                 self.ticket, self._lookup_seconds = hit
                 self.stored, self._offered = hit.ticket.tokens, prompt.prefix(hit.ticket.tokens)
-                self._timeout = max(store.timeout - hit.seconds, 0)
+                self.timeout = max(store.timeout - hit.seconds, 0)
         if not (self.ticket and self._offered and prompt):
             return range(0)
         stop = min(len(self._offered), len(prompt) - self.last_tokens)
@@ -233,7 +232,7 @@ class Load:
         """Start to pull `tokens`. `pull` is `Connector.pull`, with the blocks filled in."""
         ticket, self.ticket = self.ticket, None
         start, stop = self.tokens.start, self.tokens.stop
-        self.pull = pull(ticket, self._offered, start=start, stop=stop, timeout=self._timeout)
+        self.pull = pull(ticket, self._offered, start=start, stop=stop, timeout=self.timeout)
 
     def skip(self) -> None:
         """Go on without a pull, because the prefix cache has the tokens or the engine says so."""
@@ -245,7 +244,7 @@ class Load:
         """Wait for the pull, and count its result. After an error, its tokens must be computed."""
         assert self.pull
         try:
-            receipt = self.pull.result(self._timeout)
+            receipt = self.pull.result(self.timeout)
         except KVTransferError as error:
             if not (self.ended and isinstance(error, PullCancelledError)):
                 self._fail(error)
@@ -301,9 +300,9 @@ class Load:
             self.adapter.store.fail(error)
             return
         if isinstance(error, ModelMismatchError) and self._rejected:
-            self.adapter.connector.log_mismatch(self.warning, self._rejected)
+            self.adapter.connector.log_mismatch(self.log_prefix, self._rejected)
         elif not isinstance(error, QuarantinedError):  # That one fails the request.
-            log.warning("%s (%s): %s", self.warning, error.reason, error)
+            log.warning("%s (%s): %s", self.log_prefix, error.reason, error)
         self.adapter.counters.add("pull_failures", error.reason)
         self._record(Handoff("recomputed"))
 

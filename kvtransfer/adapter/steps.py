@@ -14,7 +14,7 @@ from kvtransfer.adapter.base import AdapterConfig, Request, SchedulerBlocks, Tab
 from kvtransfer.adapter.policy import Adapter, Load
 from kvtransfer.adapter.ranks import GroupOffer, RankGroup, RankInfo, StepPlan, StepReport
 from kvtransfer.adapter.status import Counters, StatusService
-from kvtransfer.adapter.store import MAX_CALLS, whole_entries
+from kvtransfer.adapter.store import whole_entries
 from kvtransfer.client import Handoff, WorkerInfo
 from kvtransfer.connector import Receipt
 from kvtransfer.errors import ConfigError
@@ -58,7 +58,7 @@ class StepAdapter(Adapter):
         layouts, counters = [rank.layout for rank in ranks], Counters()
         _check_one_model(layouts)
         group, self._blocks = RankGroup(ranks, config.trust, counters), blocks
-        super().__init__(config, layouts, blocks, group, counters, writers=MAX_CALLS)
+        super().__init__(config, layouts, blocks, group, counters)
         self._groups = {number: each for rank in ranks for number, each in rank.groups.items()}
         self._spans = {n: each.block_size * each.ranks for n, each in self._groups.items()}
         """The tokens in a block of each group, over all the ranks that share its sequence."""
@@ -99,7 +99,10 @@ class StepAdapter(Adapter):
         """Take a new request. `offers` asks for a ticket, and `call` is a router's name for it."""
         self.counters.add("requests")
         self.status.on_request(request, call, prefills=offers)
-        load = Load(self, prompt, f"request {request.request_id} got no KV", is_current=is_current)
+        # A client may have written part of the id, so it is escaped.
+        load = Load(
+            self, prompt, f"request {request.request_id!r} got no KV", is_current=is_current
+        )
         load.on_handoff = partial(self.status.on_handoff, request)
         offers = offers and self.config.role != "decode"
         state = self._requests[request.request_id] = _RequestState(request, load, offers)
@@ -132,6 +135,8 @@ class StepAdapter(Adapter):
             load.skip()
             return
         load.tokens = load.tokens[:tokens]
+        if load.stored and self.store:  # Some engines fail a request whose load times out.
+            load.timeout = self.store.timeout
         load.start(partial(self.connector.pull, request_id, self._tables(state.request)))
         self._pulling.add(state)
 

@@ -25,8 +25,8 @@ from kvtransfer.layout import KVLayout
 from kvtransfer.layout.canonical import ENTRY_TOKENS, EntryFormat
 from kvtransfer.rpc.ticket import Ticket
 
-MAX_CALLS = 64
-"""The most gets at once, and unfinished writes. More gets wait, and more writes are dropped."""
+_MAX_WRITES = 64
+"""The most unfinished writes. More are dropped."""
 _PROBE_SECONDS = 0.2
 _SILENCES = DeadlineExceededError, PeerUnavailableError, QuarantinedError
 
@@ -46,13 +46,13 @@ def whole_entries(tokens: int) -> int:
 
 
 class StoreCache:
-    """Gets and puts entries for one engine, on `writers` threads. Safe to share among threads.
+    """Gets and puts entries for one engine in the background. Safe to share among threads.
 
     Once the store has been silent, no request asks it until it has answered a probe.
     """
 
     def __init__(
-        self, config: AdapterConfig, layouts: Sequence[KVLayout], counters: Counters, writers: int
+        self, config: AdapterConfig, layouts: Sequence[KVLayout], counters: Counters
     ) -> None:
         address, self.timeout = str(config.settings.store), config.settings.store_timeout
         entries = EntryFormat.of(*layouts).layout
@@ -61,9 +61,9 @@ class StoreCache:
         self.model: str | None = entries.model
         """The fingerprint whose entries are used, or None if none are."""
         self._has_windows = any(group.window for layout in layouts for group in layout.groups)
-        self._gets = ThreadPoolExecutor(MAX_CALLS, "kvtransfer-get")
+        self._gets = ThreadPoolExecutor(config.store_gets, "kvtransfer-get")
         self._writes = Queue[Callable[[], object] | None]()
-        self._writers = threading.Semaphore(writers)
+        self._writers = threading.Semaphore(config.store_writers)
         self._probing, self._closed = threading.Lock(), threading.Event()
         _start(partial(self._check_health, connect(), address))
 
@@ -110,7 +110,7 @@ class StoreCache:
 
     def admits_write(self, queued: bool = True) -> bool:
         """Whether a write may start, or be queued. One that may not is counted as dropped."""
-        if dropped := self.down or (queued and self._writes.unfinished_tasks >= MAX_CALLS):
+        if dropped := self.down or (queued and self._writes.unfinished_tasks >= _MAX_WRITES):
             self._counters.add("store_events", "dropped_write")
         return not dropped
 

@@ -79,7 +79,8 @@ def _what_is_cached(
     options = cast(Options, {name: value for name, value in options.items() if value is not None})
     allowed = () if isinstance(model, KVLayout) else Options.__annotations__
     if extra := [name for name in options if name not in allowed]:
-        raise LayoutError(f"{extra[0]}= has no effect beside these views and this model; drop it")
+        others = ", ".join(allowed) or "none"
+        raise LayoutError(f"{extra[0]}= has no effect here; the options are {others}")
     if isinstance(model, KVLayout):
         return model
     if "rank" not in options and (ranks := options.get("sharding", Sharding()).ranks) > 1:

@@ -8,7 +8,7 @@ import pytest
 from kvtransfer import Connector, Prompt, Readers, WorkerClient
 from kvtransfer.adapter.policy import Adapter, Load
 from kvtransfer.adapter.status import Counters
-from tests.adapter.fake_engine import FakeEngine
+from tests.adapter.fake_engine import FakeEngine, FakeRequest
 from tests.checkpoints import random_prompt
 from tests.store.stores import store as start_store
 
@@ -87,7 +87,7 @@ def test_a_ticket_for_another_prompt_is_counted_and_given_back(engine, caplog):
     request = decode.decode(PROMPT, prefill.prefill(PROMPT[:50]))
     assert path(request) == ("recomputed", None, 0, 100)
     assert decode.counts("pull_failures") == {"prompt_mismatch": 1}
-    assert f"request {request.request_id} got no KV (prompt_mismatch)" in caplog.text
+    assert f"request {request.request_id!r} got no KV (prompt_mismatch)" in caplog.text
     decode.step()
     prefill.drain()
 
@@ -201,7 +201,7 @@ def test_ranks_with_a_scheduler_each_poll_one_pull_of_every_token(engine, opened
     prefill, decode, readers, loads = engine(), engine(tp=2), Readers.new(2), []
     for cache in decode.caches:
         connector, config = opened(Connector(cache, threads=1)), decode.adapter.config
-        adapter = Adapter(config, [cache.layout], decode.blocks, connector, Counters(), writers=1)
+        adapter = Adapter(config, [cache.layout], decode.blocks, connector, Counters())
         loads.append(Load(adapter, Prompt(PROMPT), "no KV", last_tokens=0))
     assert [load.match(0) for load in loads] == [range(0)] * 2
     ticket = prefill.prefill(PROMPT)
@@ -216,3 +216,18 @@ def test_ranks_with_a_scheduler_each_poll_one_pull_of_every_token(engine, opened
         ours, theirs = cache.view(0, "k")[6, 3, 0], prefill.caches[0].view(0, "k")[6, 3, rank]
         assert ours.equal(theirs) and ours.all()
     prefill.drain()
+
+
+def test_a_clients_request_id_is_escaped_in_the_log(engine, caplog):
+    request = FakeRequest(PROMPT, "\x1b[2J\nERROR forged")
+    engine().adapter.add(request, Prompt(PROMPT), lambda: engine().prefill(PROMPT[:50]))
+    assert [message.isprintable() for message in caplog.messages if "forged" in message] == [True]
+
+
+def test_a_slow_lookup_leaves_a_scheduled_load_its_whole_timeout(engine, store, monkeypatch):
+    save(engine(store=store), LONG)
+    reader, timeouts = engine(store=store), []
+    get, pull = reader.adapter.store._get, reader.adapter.connector.pull
+    monkeypatch.setattr(reader.adapter.store, "_get", lambda *a: get(*a)._replace(seconds=59.999))
+    reader.adapter.connector.pull = lambda *a, **k: timeouts.append(k["timeout"]) or pull(*a, **k)
+    assert (reader.decode(LONG).handoff.tokens, timeouts) == (256, [60])

@@ -100,6 +100,8 @@ def test_settings_reach_a_child_with_no_secret_among_its_arguments(run, served, 
         ("store --port 0 --http-port 70000", "--http-port is 70000"),
         ("up --model m --decode 0", "--decode is 0"),
         ("up --model m --port 70000", "--port is 70000"),
+        ("decode --model m --port 0 --max-num-seqs -1", "greater than or equal to 1"),
+        ("router --model m --prefill , --decode 127.0.0.1:1", "--prefill"),
         ("demo --max-tokens 0", "--max-tokens is 0"),
     ],
 )

@@ -1,5 +1,6 @@
 import json
 import logging
+import subprocess
 import sys
 from contextvars import copy_context
 
@@ -7,6 +8,7 @@ import pytest
 
 from kvtransfer.rpc import tracing
 from kvtransfer_services.daemon import logs
+from tests.cluster import environment
 
 HOSTILE = "a\n12:00:00 ERROR forged\r\x1b[2J\u2028\u202e%s é"
 
@@ -45,3 +47,11 @@ def test_any_id_is_fit_for_a_header(given):
     context.run(tracing.adopt, given)
     adopted = context[tracing.REQUEST_ID]
     assert adopted.isascii() and adopted.isprintable() and 0 < len(adopted) <= 128
+
+
+def test_a_script_in_the_working_folder_cannot_replace_the_relays_modules(tmp_path):
+    (tmp_path / "token.py").write_text("raise SystemExit('the wrong module')")
+    arguments = ["store", "--port", "0", "--memory", "x", "--log-format", "json"]
+    command = [sys.executable, "-P", "-m", "kvtransfer_services", *arguments]
+    ended = subprocess.run(command, cwd=tmp_path, env=environment(), capture_output=True, text=True)
+    assert ended.returncode == 2 and "--memory" in json.loads(ended.stderr)["message"]

@@ -125,6 +125,24 @@ def test_a_load_from_the_store_that_never_ends_is_only_a_miss(start, llama, open
     stuck_write.open()
 
 
+def test_a_failed_ticket_is_not_pulled_again_when_the_store_then_hangs(
+    start, llama, opened, request
+):
+    shared, prompt = {"store": opened(store(memory="4MiB")).address}, random_prompt(300)
+    ticket = (prefill := start("prefill", **shared)).prefill(prompt)
+    eventually(lambda: prefill.info.store["saved_tokens"])
+    prefill.close()
+    stuck_write = request.getfixturevalue("stuck_write")
+    decode = start("decode", num_blocks=40, store_timeout=2, **shared)
+    answer = decode.decode(prompt, ticket)
+    assert (answer.tokens, answer.handoff.route) == (
+        reference_tokens(llama, prompt, 8),
+        "recomputed",
+    )
+    assert (stuck_write.arrivals, decode.info.pull_failures) == (1, {"peer_unavailable": 1})
+    stuck_write.open()
+
+
 def test_a_call_that_outlives_its_worker_takes_the_store_for_a_miss(start, opened):
     node = start("decode", store=opened(store()).address)
     node.close()

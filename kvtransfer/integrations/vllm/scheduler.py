@@ -127,7 +127,7 @@ class VllmAdapter(StepAdapter):
         """End a request, and return its reply's `kv_transfer_params`."""
         # A token that is still in flight, or was only drafted, has no final KV.
         settled = request.num_computed_tokens - request.num_in_flight_tokens
-        tokens = request.all_token_ids[: min(settled, request.num_tokens - 1)]
+        tokens = request.all_token_ids[: min(settled, request.num_tokens - 1)] if self.store else []
         completed = request.status in _COMPLETED
         handoff, ticket = self.finish(request.request_id, tokens if completed else None)
         params: dict[str, Any] = {"kv_transfer": dict(vars(handoff))}

@@ -4,7 +4,7 @@ import logging
 import os
 import sys
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
 import torch
 import vllm
@@ -14,13 +14,21 @@ from vllm.utils.network_utils import get_ip
 
 from kvtransfer.errors import ConfigError
 from kvtransfer.layout import KVLayout
+from kvtransfer.rpc.channel import PEER_TIMEOUT
 from kvtransfer.rpc.trust import Address
-from kvtransfer.settings import LAST_PORT, Seconds, Sources, TransferSettings
+from kvtransfer.settings import (
+    LAST_PORT,
+    Sources,
+    TransferSettings,
+    from_text,
+    parse_seconds,
+)
 from kvtransfer.transport.ucx import rdma
 
 VERSION = vllm.__version_tuple__[:2]
 _NEWEST = (0, 36)
 """The last release of vLLM whose pages and scheduler were checked against this code."""
+_Timeout = Annotated[float, Field(gt=0, lt=1e6), from_text(parse_seconds)]
 _MULTI = "vllm.distributed.kv_transfer.kv_connector.v1.multi_connector"
 """vLLM imports it only for MultiConnector, and gives a child no other sign of that."""
 _RAY_PREFIXES = "VLLM_RAY_EXTRA_ENV_VAR_PREFIXES_TO_COPY"
@@ -31,7 +39,9 @@ log = logging.getLogger(__name__)
 class Settings(TransferSettings):
     """The connector's options. Trust is not among them, since a command line is public."""
 
-    lease_ttl: Seconds = 30.0
+    peer_timeout: _Timeout = PEER_TIMEOUT
+    store_timeout: _Timeout = 5.0
+    lease_ttl: _Timeout = 30.0
     """Longer than a worker's, since nobody renews a lease while decode fetches a prompt's media."""
     adapter_ids: dict[str, str] | Json[dict[str, str]] = Field(default_factory=dict)
     """For a LoRA adapter's name, the id that takes the place of its files' hash."""

@@ -135,7 +135,7 @@ def _relay(daemon: str, streams: Sequence[int]) -> TextIO:
     A thread would not do: it would lose the last words of a crash, and deadlock with a writer that
     holds the GIL. The relay has its own session, so no signal for the daemon ends it first.
     """
-    command = [sys.executable, "-m", __name__, daemon]
+    command = [sys.executable, "-P", "-m", __name__, daemon]
     relay = subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)
     real, os.environ[RELAYED] = os.dup(2), "1"
     with cast(IO[bytes], relay.stdin) as pipe:

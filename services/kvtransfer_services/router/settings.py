@@ -124,5 +124,5 @@ class RouterSettings(DaemonSettings, ModelSettings):
             ):
                 raise ConfigError(
                     f"the cluster requires TLS, but {target} would get prompts in the clear; "
-                    "start vLLM with --ssl-certfile and --ssl-keyfile, and write https://"
+                    "start vLLM with '--ssl-certfile' and '--ssl-keyfile', and write https://"
                 )

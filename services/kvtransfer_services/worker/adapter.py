@@ -51,16 +51,18 @@ class WorkerAdapter(Adapter):
             engine.limits.max_model_len,
             settings.max_requests,
             pull_timeout=settings.stall_timeout,
+            store_gets=settings.max_requests,
+            store_writers=1,
         )
         blocks, layouts = EngineBlocks(engine), [engine.cache.layout]
-        super().__init__(config, layouts, blocks, connector, Counters(), writers=1)
+        super().__init__(config, layouts, blocks, connector, Counters())
         self.engine, self._timeout = engine, settings.stall_timeout
         self.pulls = Pulls()
 
     @contextmanager
     def loading(self, call: Call, job: Job, prompt: Prompt, use_store: bool) -> Iterator[Load]:
         """Give a job its load. Leaving the block closes the job, once no pull can write to it."""
-        load = Load(self, prompt, "recomputing the prompt", use_store and self.store is not None)
+        load = Load(self, prompt, "recomputing the prompt", use_store)
         try:
             call.watch(job)
             yield load
@@ -85,9 +87,10 @@ class WorkerAdapter(Adapter):
             match result := load.finish():
                 case Receipt():
                     self.pulls.count(result)
-                    if keep_converted or not load.converted:
+                    if load.converted and not keep_converted:
+                        load.converted = False  # The engine will compute those tokens again.
+                    else:
                         filled += result.tokens
-                    load.converted &= keep_converted
                 case QuarantinedError() if load.stored:
                     raise StoreQuarantinedError from result
                 case QuarantinedError() | PullCancelledError():

@@ -19,21 +19,24 @@ def decode(
     prompt: Prompt,
     sampling: Sampling,
     ticket: connector_pb2.Ticket | None,
-    *,
     n: int,
     generated: Sequence[int],
     prompt_logprobs: int | None,
-    use_store: bool,
+    *,
+    retry: bool,
 ) -> Generator[Step, None, None]:
     """Stream `n` samples that continue the prompt and what was `generated` elsewhere."""
     began, answers = time.monotonic(), defaultdict[int, list[int]](list)
+    use_store = bool(adapter.store) and prompt_logprobs is None and not retry  # Scores need logits.
     loads = ticket is not None or use_store
     job = adapter.engine.submit(
         prompt, sampling, n=n, generated=generated, prompt_logprobs=prompt_logprobs, paused=loads
     )
     context = replace(prompt, tokens=(*prompt.tokens, *generated))
     with adapter.loading(call, job, context, use_store) as load:
-        if ticket is not None:
+        if ticket is not None and retry:  # Its pull failed before the store was asked.
+            load.handoff = Handoff("recomputed")
+        elif ticket is not None:
             load.accept(partial(Ticket.from_proto, ticket))
             load.release_rejected()
         if loads:

@@ -21,15 +21,16 @@ def prefill(
     call: Call,
     prompt: Prompt,
     prefix: Ticket | None,
-    *,
     prompt_logprobs: int | None,
     to_store: bool,
-    use_store: bool,
+    *,
+    retry: bool,
 ) -> Generator[PrefillEvent, None, None]:
     """Stream a ticket, then the progress. `prefix` is a peer's offer of the prompt's start."""
     job = adapter.engine.submit(prompt, None, prompt_logprobs=prompt_logprobs, paused=True)
+    use_store = prompt_logprobs is None and not retry  # Scores need logits, which no store holds.
     with adapter.loading(call, job, prompt, use_store) as load:
-        load.accept(lambda: prefix, prefix=True)
+        load.accept(lambda: None if retry else prefix, prefix=True)
         load.release_rejected()
         if not isinstance(reserved := job.wait(_PREFIX_WAIT if prefix else 0), Reserved):
             load.release()

@@ -4,7 +4,6 @@ import logging
 import threading
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager, suppress
-from functools import partial
 from typing import TYPE_CHECKING, TypeVar
 
 import grpc
@@ -60,8 +59,8 @@ class WorkerService:
             self._admit("prefill", request, context) as call,
         ):
             prefix = None if message is None else Ticket.from_proto(message)
-            role = partial(prefill, self._worker.adapter, call, _prompt(request.prompt), prefix)
-            yield from self._run(partial(role, to_store=request.to_store), scored)
+            adapter, prompt = self._worker.adapter, _prompt(request.prompt)
+            yield from _run(prefill, adapter, call, prompt, prefix, scored, request.to_store)
 
     def Decode(self, request: pb.DecodeRequest, context: grpc.ServicerContext) -> Iterator[pb.Step]:
         scored, generates = _prompt_logprobs(request), request.HasField("sampling")
@@ -71,17 +70,9 @@ class WorkerService:
         ):
             adapter, prompt = self._worker.adapter, _prompt(request.prompt)
             if generates:
-                role = partial(
-                    decode,
-                    adapter,
-                    call,
-                    prompt,
-                    Sampling.from_proto(request.sampling),
-                    ticket,
-                    n=request.n if request.HasField("n") else 1,
-                    generated=list(request.generated),
-                )
-                steps = self._run(role, scored)
+                sampling = Sampling.from_proto(request.sampling)
+                n, generated = request.n if request.HasField("n") else 1, list(request.generated)
+                steps = _run(decode, adapter, call, prompt, sampling, ticket, n, generated, scored)
             else:
                 steps = score(adapter, call, prompt, scored)
             with closing(steps):
@@ -110,17 +101,6 @@ class WorkerService:
                     offer.wait()
         finally:
             self._offers.release()
-
-    def _run(
-        self, role: Callable[..., Iterator[_Event]], prompt_logprobs: int | None
-    ) -> Generator[_Event, None, None]:
-        """Run a role. If the store leaves its blocks in quarantine, run it again in others."""
-        # Scores need logits, which no store holds.
-        use_store = bool(self._worker.adapter.store) and prompt_logprobs is None
-        try:
-            yield from role(prompt_logprobs=prompt_logprobs, use_store=use_store)
-        except StoreQuarantinedError:  # It has yielded nothing yet.
-            yield from role(prompt_logprobs=prompt_logprobs, use_store=False)
 
     @contextmanager
     def _ticket(self, request: _Request, usable: bool) -> Iterator[connector_pb2.Ticket | None]:
@@ -155,6 +135,16 @@ class WorkerService:
             worker.adapter.counters.add("requests")
             worker.reporter.wake()
             yield call
+
+
+def _run(
+    role: Callable[..., Iterator[_Event]], *arguments: object
+) -> Generator[_Event, None, None]:
+    """Run a role. If the store leaves its blocks in quarantine, retry in others without loads."""
+    try:
+        yield from role(*arguments, retry=False)
+    except StoreQuarantinedError:  # It has yielded nothing yet.
+        yield from role(*arguments, retry=True)
 
 
 def _prompt_logprobs(request: _Request) -> int | None:

@@ -45,7 +45,7 @@ class Child:
         self.name = name
         self._tail: deque[str] = deque(maxlen=30)
         self.process = subprocess.Popen(
-            [sys.executable, "-m", "kvtransfer_services", *arguments],
+            [sys.executable, "-P", "-m", "kvtransfer_services", *arguments],
             env={**environment, _PARENT: str(os.getpid()), RELAYED: "1"},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
