@@ -1,7 +1,7 @@
 """Layouts, prompts and arrays to and from the wire. Decoding checks them."""
 
-from collections.abc import Mapping
 from dataclasses import fields
+from functools import cache
 from typing import Any, TypeVar
 
 import numpy as np
@@ -27,11 +27,17 @@ def encode(kind: type[_Kind], value: Any, **given: object) -> _Kind:
 
 def decode(kind: type[_Kind], message: Any, **given: object) -> _Kind:
     """Do the reverse of `encode`. An optional field that is not set keeps its default."""
-    for field in message.DESCRIPTOR.fields:
-        if field.name not in given and (not field.has_presence or message.HasField(field.name)):
-            value = getattr(message, field.name)
-            given[field.name] = dict(value) if isinstance(value, Mapping) else value
+    for name, optional, is_map in _fields_of(message.DESCRIPTOR):
+        if name not in given and (not optional or message.HasField(name)):
+            given[name] = dict(getattr(message, name)) if is_map else getattr(message, name)
     return kind(**given)
+
+
+@cache
+def _fields_of(message: Any) -> list[tuple[str, bool, bool]]:
+    """Read a message's descriptor once, since that takes longer than decoding does."""
+    maps = [kind for kind in message.nested_types if kind.GetOptions().map_entry]
+    return [(each.name, each.has_presence, each.message_type in maps) for each in message.fields]
 
 
 def layout_to_proto(layout: KVLayout) -> layout_pb2.Layout:
@@ -65,7 +71,9 @@ def _plane_from_proto(message: layout_pb2.Plane) -> Plane:
 def prompt_to_proto(prompt: PromptLike) -> worker_pb2.Prompt:
     prompt = Prompt.of(prompt)
     try:
-        return encode(worker_pb2.Prompt, prompt)
+        return worker_pb2.Prompt(
+            tokens=prompt.tokens, salt=prompt.salt, adapter=prompt.adapter, media=prompt.media
+        )
     except (TypeError, ValueError) as error:
         raise InvalidRequestError(f"the prompt cannot be sent: {error}") from None
 
