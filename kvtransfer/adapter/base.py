@@ -30,11 +30,8 @@ class AdapterConfig:
 class BlockManager(Protocol):
     """The engine's pool of KV blocks."""
 
-    @property
-    def total(self) -> int: ...
-
-    @property
-    def in_use(self) -> int: ...
+    def usage(self) -> tuple[int, int]:
+        """Return how many blocks cannot be evicted, and how many there are."""
 
     def pin(self, tables: Tables) -> Callable[[], object]:
         """Take a reference to each block, and return the function that drops them.

@@ -116,14 +116,15 @@ class Adapter:
         """Return what the instance tells a router of itself."""
         config, counters, layouts = self.config, self.counters, self.layouts
         pulled = counters["pull_tokens"]
+        in_use, total = self._pool.usage()
         stored = {name: counters[metric][label] for name, (metric, label) in STORE_COUNTS.items()}
         return WorkerInfo(
             role=config.role,
             layout=layouts[0],
             other_ranks=tuple(layouts[1:]),
             max_model_len=config.max_model_len,
-            blocks_total=self._pool.total,
-            blocks_in_use=self._pool.in_use,
+            blocks_total=total,
+            blocks_in_use=in_use,
             leases=self.connector.leases,
             requests_total=counters["requests"].total(),
             prompt_tokens_computed=prompt_tokens_computed,

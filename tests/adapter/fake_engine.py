@@ -54,6 +54,9 @@ class FakeBlocks:
     def in_use(self):
         return len(+self.users)
 
+    def usage(self):
+        return self.in_use, self.total
+
     def pin(self, tables):
         self.users.update(blocks := list(tables[0]))
         return partial(self.users.subtract, blocks)

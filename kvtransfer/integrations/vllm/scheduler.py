@@ -37,13 +37,9 @@ class VllmBlocks:
     def __init__(self, manager: Any) -> None:
         self._manager, self._pool = manager, manager.block_pool
 
-    @property
-    def total(self) -> int:
-        return int(self._pool.num_gpu_blocks - 1)  # One is the null block.
-
-    @property
-    def in_use(self) -> int:
-        return self.total - int(self._pool.get_num_free_blocks())
+    def usage(self) -> tuple[int, int]:
+        total = self._pool.num_gpu_blocks - 1  # One is the null block.
+        return total - self._pool.get_num_free_blocks(), total
 
     def pin(self, tables: Tables) -> Callable[[], object]:
         blocks = [self._pool.blocks[each] for table in tables for each in table if each != ABSENT]

@@ -154,8 +154,12 @@ class Engine:
         self._call_soon(self._hold, request, job)
         return job
 
-    def pin(self, blocks: Sequence[int]) -> Callable[[], None]:
+    def usage(self) -> tuple[int, int]:
+        return self.pool.in_use, self.pool.total
+
+    def pin(self, tables: Sequence[Sequence[int]]) -> Callable[[], None]:
         """Take a reference to each of an open job's blocks. Returns what drops them."""
+        [blocks] = tables
         table, tokens = list[int](), len(blocks) * self.pool.block_size
         self._call_soon(partial(self.pool.extend, shared=blocks), table, tokens)
         return partial(self._call_soon, self.pool.release, table)

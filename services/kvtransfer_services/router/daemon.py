@@ -26,8 +26,8 @@ from kvtransfer_services.router.dispatch import Dispatcher
 from kvtransfer_services.router.fleet.discovery import Target
 from kvtransfer_services.router.fleet.fleet import Fleet
 from kvtransfer_services.router.http.connection import ClientConnection
-from kvtransfer_services.router.http.errors import api_error
 from kvtransfer_services.router.http.requests import GuardMiddleware
+from kvtransfer_services.router.http.responses import api_error
 from kvtransfer_services.router.http.tls import client_context, server_context
 from kvtransfer_services.router.openai.routes import embedded_routes, vllm_routes
 from kvtransfer_services.router.openai.tokenizer import Tokenizer

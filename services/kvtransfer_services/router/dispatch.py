@@ -8,7 +8,7 @@ from kvtransfer import InvalidRequestError, KVTransferError
 from kvtransfer_services.router.backends.base import Attempt, EngineBackend, PrefillFailedError
 from kvtransfer_services.router.fleet.fleet import Fleet
 from kvtransfer_services.router.fleet.worker import RemoteWorker, Reservation
-from kvtransfer_services.router.http.errors import WorkerRefusedError
+from kvtransfer_services.router.http.responses import WorkerRefusedError
 from kvtransfer_services.router.scheduling.admission import Admission, GroupAffinity
 from kvtransfer_services.router.scheduling.policy import Balancer, Pick, policy_named
 from kvtransfer_services.router.scheduling.stored import StoredPrefixes

@@ -19,6 +19,7 @@ from kvtransfer import (
     Ticket,
     host,
 )
+from kvtransfer.adapter.status import Counters
 from kvtransfer.kernels.cpu import CpuKernel
 from kvtransfer.layout.canonical import ENTRY_TOKENS
 from kvtransfer.rpc.codec import prompt_from_proto
@@ -34,7 +35,7 @@ from kvtransfer.store.tier import Tier
 from kvtransfer_services.daemon.metrics import counter, gauge, publish
 from kvtransfer_services.daemon.monitor import Monitor
 from kvtransfer_services.daemon.process import POLL_SECONDS, until_signal
-from kvtransfer_services.daemon.pulls import Pulls
+from kvtransfer_services.daemon.pulls import count_pull, pull_metrics
 from kvtransfer_services.daemon.startup import check_network, use_threads
 from kvtransfer_services.store.settings import StoreSettings
 
@@ -55,7 +56,7 @@ class StoreService:
     """Answers the store's gRPC calls, and collects its metrics for Prometheus."""
 
     def __init__(self, store: Store) -> None:
-        self._store, self._pulls = store, Pulls()
+        self._store, self._counters = store, Counters()
 
     def collect(self) -> Iterator[Metric]:
         for kind, name, meaning in _TIER_METRICS:
@@ -63,13 +64,13 @@ class StoreService:
             yield kind(f"store_{name}", meaning, values, "tier")
         yield counter("store_misses", "Gets that found nothing new.", self._store.misses)
         yield gauge("leases", "Offers that have not ended.", self._store.pools.leases)
-        yield from self._pulls.collect()
+        yield from pull_metrics(self._counters)
 
     def _count(self, pull: Pull) -> None:
         try:
-            self._pulls.count(pull.result())
+            count_pull(self._counters, pull.result())
         except KVTransferError as error:
-            self._pulls.fail(error)
+            self._counters.add("pull_failures", error.reason)
 
     def Lookup(self, request: pb.LookupRequest, context: object) -> pb.LookupReply:
         return pb.LookupReply(tokens=self._store.lookup(_keys(request.keys)) * ENTRY_TOKENS)

@@ -1,18 +1,18 @@
 """Runs the adapter's policy for the embedded engine, on the thread of each call."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 from kvtransfer import Offer, Prompt, Receipt
-from kvtransfer.adapter.base import AdapterConfig, Tables
+from kvtransfer.adapter.base import AdapterConfig
 from kvtransfer.adapter.policy import Adapter, Load
 from kvtransfer.adapter.status import Counters
 from kvtransfer.connector.connector import HostedConnector
 from kvtransfer.errors import PullCancelledError, QuarantinedError
 from kvtransfer.layout.canonical import ENTRY_TOKENS
-from kvtransfer_services.daemon.pulls import Pulls
+from kvtransfer_services.daemon.pulls import count_pull
 from kvtransfer_services.engine.engine import Engine, Job, Reserved
 from kvtransfer_services.worker.call import Call
 from kvtransfer_services.worker.settings import WorkerSettings
@@ -20,20 +20,6 @@ from kvtransfer_services.worker.settings import WorkerSettings
 
 class StoreQuarantinedError(Exception):
     """A load from the store may still write to the job's blocks, so the call needs others."""
-
-
-class EngineBlocks:
-    """The embedded engine's pool, as the adapter's `BlockManager`."""
-
-    def __init__(self, engine: Engine) -> None:
-        self._engine, self.total = engine, engine.pool.total
-
-    @property
-    def in_use(self) -> int:
-        return self._engine.pool.in_use
-
-    def pin(self, tables: Tables) -> Callable[[], object]:
-        return self._engine.pin(tables[0])
 
 
 class WorkerAdapter(Adapter):
@@ -54,10 +40,8 @@ class WorkerAdapter(Adapter):
             store_gets=settings.max_requests,
             store_writers=1,
         )
-        blocks, layouts = EngineBlocks(engine), [engine.cache.layout]
-        super().__init__(config, layouts, blocks, connector, Counters())
+        super().__init__(config, [engine.cache.layout], engine, connector, Counters())
         self.engine, self._timeout = engine, settings.stall_timeout
-        self.pulls = Pulls()
 
     @contextmanager
     def loading(self, call: Call, job: Job, prompt: Prompt, use_store: bool) -> Iterator[Load]:
@@ -86,7 +70,7 @@ class WorkerAdapter(Adapter):
             call.on_end(load.cancel)
             match result := load.finish():
                 case Receipt():
-                    self.pulls.count(result)
+                    count_pull(self.counters, result)
                     if load.converted and not keep_converted:
                         load.converted = False  # The engine will compute those tokens again.
                     else:

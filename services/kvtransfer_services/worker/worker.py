@@ -15,6 +15,7 @@ from kvtransfer.rpc.trust import Address
 from kvtransfer.rpc.v1 import worker_pb2 as pb
 from kvtransfer.transport import TRANSPORTS
 from kvtransfer_services.daemon.metrics import counter, gauge
+from kvtransfer_services.daemon.pulls import pull_metrics
 from kvtransfer_services.daemon.startup import check_network
 from kvtransfer_services.engine.engine import Engine
 from kvtransfer_services.worker.adapter import WorkerAdapter
@@ -94,7 +95,7 @@ class Worker(ExitStack):
         yield counter(
             "store_events", "Uses of it that came to nothing.", store["store_events"], "event"
         )
-        yield from self.adapter.pulls.collect(info.pull_failures)
+        yield from pull_metrics(self.adapter.counters)
 
     def drain(self, seconds: float) -> int:
         """Take no new work, and wait for the calls and leases to end. Returns how many did not."""

@@ -7,8 +7,7 @@ from tokenizers import decoders
 from transformers import PreTrainedTokenizerFast
 
 from kvtransfer.model.checkpoint import Checkpoint
-from kvtransfer_services.router.openai.detokenizer import Detokenizer, StopScanner
-from kvtransfer_services.router.openai.tokenizer import Tokenizer
+from kvtransfer_services.router.openai.tokenizer import Detokenizer, StopScanner, Tokenizer
 
 
 def written(tokenizer, prompt, tokens):

@@ -6,9 +6,15 @@ import torch
 from torch import Tensor, nn
 
 from kvtransfer_services.engine.attention import Batch
-from kvtransfer_services.engine.models.attention import GroupedQueryAttention, LatentAttention
 from kvtransfer_services.engine.models.config import ModelConfig
-from kvtransfer_services.engine.models.layers import MLP, GegeluMLP, Linear, MixtureOfExperts
+from kvtransfer_services.engine.models.layers import (
+    MLP,
+    GegeluMLP,
+    GroupedQueryAttention,
+    LatentAttention,
+    Linear,
+    MixtureOfExperts,
+)
 from kvtransfer_services.engine.models.rope import RotaryEmbedding
 
 _MASKED_LOGIT = -1e30

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from kvtransfer_services.router.http import limits
-from kvtransfer_services.router.http.errors import RETRY_SOON, ApiError
+from kvtransfer_services.router.http.responses import RETRY_SOON, ApiError
 
 
 class ClientConnection(HttpToolsProtocol):

@@ -16,7 +16,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from kvtransfer.rpc.trust import Trust
 from kvtransfer_services.router.http import limits
-from kvtransfer_services.router.http.errors import MAX_QUOTED, RETRY_SOON, ApiError, api_error
+from kvtransfer_services.router.http.responses import MAX_QUOTED, RETRY_SOON, ApiError, api_error
 
 _OPEN_PATHS = ("/", "/health", "/ready", "/metrics", "/openapi.json")
 """The paths that need no key. Probes carry none, and none of these shows an address or a prompt.

@@ -13,8 +13,7 @@ from kvtransfer_services.router.backends.base import WorkerRequest
 from kvtransfer_services.router.backends.embedded import EmbeddedBackend
 from kvtransfer_services.router.dispatch import Dispatcher
 from kvtransfer_services.router.http import limits
-from kvtransfer_services.router.http.errors import FieldError
-from kvtransfer_services.router.http.responses import Emit
+from kvtransfer_services.router.http.responses import Emit, FieldError
 from kvtransfer_services.router.openai.replies import ChoiceWriter, Delta, ReplyBuilder
 from kvtransfer_services.router.openai.schema import GenerationRequest, check_choices
 from kvtransfer_services.router.openai.tokenizer import Tokenizer, TooLongError

@@ -11,9 +11,8 @@ from kvtransfer import Handoff, Logprobs, Step
 from kvtransfer.rpc.tracing import REQUEST_ID
 from kvtransfer_services.router.backends.base import WorkerRequest
 from kvtransfer_services.router.http.responses import Json, event
-from kvtransfer_services.router.openai.detokenizer import Detokenizer, StopScanner
 from kvtransfer_services.router.openai.schema import ChatRequest, GenerationRequest
-from kvtransfer_services.router.openai.tokenizer import Tokenizer
+from kvtransfer_services.router.openai.tokenizer import Detokenizer, StopScanner, Tokenizer
 from kvtransfer_services.router.status.metrics import total_handoff
 
 _IMPOSSIBLE = -9999.0

@@ -9,9 +9,15 @@ from kvtransfer.rpc.tracing import REQUEST_ID
 from kvtransfer_services.router.backends.vllm.backend import VllmBackend
 from kvtransfer_services.router.backends.vllm.request import RequestEstimator, VllmRequest
 from kvtransfer_services.router.dispatch import Dispatcher
-from kvtransfer_services.router.http.errors import MAX_QUOTED, ApiError, ErrorBody
 from kvtransfer_services.router.http.requests import BodyRoute, json_object, safe_headers
-from kvtransfer_services.router.http.responses import AnswerResponse, Emit, Json
+from kvtransfer_services.router.http.responses import (
+    MAX_QUOTED,
+    AnswerResponse,
+    ApiError,
+    Emit,
+    ErrorBody,
+    Json,
+)
 from kvtransfer_services.router.openai.generation import Generation
 from kvtransfer_services.router.openai.schema import ChatRequest, CompletionRequest, check_choices
 from kvtransfer_services.router.openai.tokenizer import Tokenizer

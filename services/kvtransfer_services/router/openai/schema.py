@@ -7,8 +7,8 @@ from pydantic import BaseModel, BeforeValidator, Field, field_validator, model_v
 from pydantic_core import ValidationError
 
 from kvtransfer.client.values import MAX_LOGPROBS, MAX_SAMPLES
-from kvtransfer_services.router.http.errors import FieldError
 from kvtransfer_services.router.http.limits import MAX_CHOICES, MAX_SETTING_ITEMS
+from kvtransfer_services.router.http.responses import FieldError
 from kvtransfer_services.router.openai.tokenizer import Tokenizer
 
 # A constraint also makes pydantic refuse a lone surrogate, which JSON can spell and UTF-8 cannot.

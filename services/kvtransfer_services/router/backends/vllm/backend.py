@@ -12,8 +12,13 @@ from kvtransfer_services.router.backends.base import Attempt, EngineBackend, Wor
 from kvtransfer_services.router.backends.vllm.client import VllmReply, client_of, parse_reply
 from kvtransfer_services.router.backends.vllm.request import VllmRequest, without_peers
 from kvtransfer_services.router.fleet.worker import Reservation
-from kvtransfer_services.router.http.errors import WorkerRefusedError
-from kvtransfer_services.router.http.responses import Emit, Json, dump_json, event
+from kvtransfer_services.router.http.responses import (
+    Emit,
+    Json,
+    WorkerRefusedError,
+    dump_json,
+    event,
+)
 from kvtransfer_services.router.status.metrics import total_handoff
 
 

@@ -19,9 +19,8 @@ from kvtransfer.rpc.v1.vllm_pb2 import VllmCall
 from kvtransfer.rpc.v1.vllm_pb2_grpc import VllmCallsStub
 from kvtransfer_services.router.fleet.discovery import Target
 from kvtransfer_services.router.fleet.worker import RemoteWorker
-from kvtransfer_services.router.http.errors import WorkerRefusedError
 from kvtransfer_services.router.http.requests import safe_headers
-from kvtransfer_services.router.http.responses import Json
+from kvtransfer_services.router.http.responses import Json, WorkerRefusedError
 
 _KEEP_ALIVE_SECONDS = 2
 """vLLM closes an idle connection after 5, and we must not send just as it does."""

@@ -18,8 +18,7 @@ from kvtransfer_services.router.backends.base import WorkerRequest
 from kvtransfer_services.router.backends.vllm.client import client_of
 from kvtransfer_services.router.fleet.fleet import ROLES, Fleet
 from kvtransfer_services.router.fleet.worker import RemoteWorker, Reservation
-from kvtransfer_services.router.http.errors import WorkerRefusedError
-from kvtransfer_services.router.http.responses import Json, dump_json
+from kvtransfer_services.router.http.responses import Json, WorkerRefusedError, dump_json
 from kvtransfer_services.router.settings import RouterSettings
 
 _PEER_FIELDS = ("kv_transfer_params", "ec_transfer_params")
