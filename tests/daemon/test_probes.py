@@ -34,7 +34,7 @@ class Finder:
             from kvtransfer.model import weights
             gated(weights, "_hash_chunk", "hash")
             gated(Engine, "_warm_up", "model")
-            gated(Worker, "close", "close")
+            gated(Worker, "__exit__", "close")
             remove = Engine._remove
             def faulty(engine, requests):
                 if requests and requests[0].prompt_len == 3:

@@ -16,13 +16,7 @@ from kvtransfer.errors import ConfigError
 from kvtransfer.layout import KVLayout
 from kvtransfer.rpc.channel import PEER_TIMEOUT
 from kvtransfer.rpc.trust import Address
-from kvtransfer.settings import (
-    LAST_PORT,
-    Sources,
-    TransferSettings,
-    from_text,
-    parse_seconds,
-)
+from kvtransfer.settings import LAST_PORT, Sources, TransferSettings, from_text, parse_seconds
 from kvtransfer.transport.ucx import rdma
 
 VERSION = vllm.__version_tuple__[:2]

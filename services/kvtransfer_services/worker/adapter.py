@@ -43,10 +43,14 @@ class WorkerAdapter(Adapter):
         super().__init__(config, [engine.cache.layout], engine, connector, Counters())
         self.engine, self._timeout = engine, settings.stall_timeout
 
+    def uses_store(self, call: Call) -> bool:
+        """Whether the call may load from the store. Scores need logits, which no store holds."""
+        return bool(self.store) and call.prompt_logprobs is None and not call.is_retry
+
     @contextmanager
-    def loading(self, call: Call, job: Job, prompt: Prompt, use_store: bool) -> Iterator[Load]:
+    def loading(self, call: Call, job: Job, prompt: Prompt) -> Iterator[Load]:
         """Give a job its load. Leaving the block closes the job, once no pull can write to it."""
-        load = Load(self, prompt, "recomputing the prompt", use_store)
+        load = Load(self, prompt, "recomputing the prompt", self.uses_store(call))
         try:
             call.watch(job)
             yield load

@@ -4,11 +4,12 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import grpc
 
-from kvtransfer.errors import KVTransferError, OverloadedError, PeerUnavailableError
+from kvtransfer import KVTransferError, OverloadedError, PeerUnavailableError, Prompt
+from kvtransfer.rpc.v1 import connector_pb2
 from kvtransfer_services.engine.engine import Computed, Event, Job, Reserved
 
 
@@ -19,15 +20,18 @@ class Call:
     request_id: str
     context: grpc.ServicerContext
     timeout: float
-    backlog: int
-    """The tokens that the call adds to the worker's load."""
+    prompt: Prompt
+    ticket: connector_pb2.Ticket | None
+    prompt_logprobs: int | None
+    is_retry: bool = False
+    """Whether it has started again in other blocks. It then pulls nothing."""
     drop: Callable[[int], None] = lambda sample: None
     """Ends one of its samples."""
-    peer: str = field(init=False)
-    """The connection that it came over."""
 
     def __post_init__(self) -> None:
         self.peer = self.context.peer()
+        self.backlog = len(self.prompt)
+        """The tokens that the call adds to the worker's load."""
 
     def on_end(self, callback: Callable[[], None]) -> None:
         """Run the callback once the call has ended, for whatever reason. It must not block."""

@@ -6,38 +6,28 @@ from collections.abc import Generator, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
-from kvtransfer import Handoff, Prompt, Sampling, Step, Ticket
-from kvtransfer.rpc.v1 import connector_pb2
+from kvtransfer import Handoff, Sampling, Step, Ticket
 from kvtransfer_services.engine.engine import Job
 from kvtransfer_services.worker.adapter import WorkerAdapter
 from kvtransfer_services.worker.call import Call
 
 
 def decode(
-    adapter: WorkerAdapter,
-    call: Call,
-    prompt: Prompt,
-    sampling: Sampling,
-    ticket: connector_pb2.Ticket | None,
-    n: int,
-    generated: Sequence[int],
-    prompt_logprobs: int | None,
-    *,
-    retry: bool,
+    adapter: WorkerAdapter, call: Call, sampling: Sampling, n: int, generated: Sequence[int]
 ) -> Generator[Step, None, None]:
     """Stream `n` samples that continue the prompt and what was `generated` elsewhere."""
     began, answers = time.monotonic(), defaultdict[int, list[int]](list)
-    use_store = bool(adapter.store) and prompt_logprobs is None and not retry  # Scores need logits.
-    loads = ticket is not None or use_store
+    prompt, logprobs = call.prompt, call.prompt_logprobs
+    loads = call.ticket is not None or adapter.uses_store(call)
     job = adapter.engine.submit(
-        prompt, sampling, n=n, generated=generated, prompt_logprobs=prompt_logprobs, paused=loads
+        prompt, sampling, n=n, generated=generated, prompt_logprobs=logprobs, paused=loads
     )
     context = replace(prompt, tokens=(*prompt.tokens, *generated))
-    with adapter.loading(call, job, context, use_store) as load:
-        if ticket is not None and retry:  # Its pull failed before the store was asked.
+    with adapter.loading(call, job, context) as load:
+        if call.ticket is not None and call.is_retry:  # Its pull failed before the store's did.
             load.handoff = Handoff("recomputed")
-        elif ticket is not None:
-            load.accept(partial(Ticket.from_proto, ticket))
+        elif call.ticket is not None:
+            load.accept(partial(Ticket.from_proto, call.ticket))
             load.release_rejected()
         if loads:
             reserved = call.reserve(job, load.renew, load.renewal_interval)
@@ -52,15 +42,13 @@ def decode(
                 adapter.save(load, replace(context, tokens=(*context.tokens, *answer[:-1])))
 
 
-def score(
-    adapter: WorkerAdapter, call: Call, prompt: Prompt, prompt_logprobs: int | None
-) -> Generator[Step, None, None]:
+def score(adapter: WorkerAdapter, call: Call) -> Generator[Step, None, None]:
     """Compute a prompt, and generate nothing."""
-    job = adapter.engine.submit(prompt, None, prompt_logprobs=prompt_logprobs)
+    job = adapter.engine.submit(call.prompt, None, prompt_logprobs=call.prompt_logprobs)
     try:
         call.watch(job)
         cached = call.reserve(job).cached
-        *_, last = call.progress(job, len(prompt))
+        *_, last = call.progress(job, len(call.prompt))
     finally:
         job.close()
     yield Step((), "length", Handoff("local"), (), last.prompt_logprobs, cached)

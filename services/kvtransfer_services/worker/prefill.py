@@ -1,9 +1,9 @@
 """The prefill role: reserve blocks, offer them at once, and fill them behind a watermark."""
 
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from functools import partial
 
-from kvtransfer import Offer, Prompt, Ticket
+from kvtransfer import Offer, Ticket
 from kvtransfer.errors import LeaseLostError
 from kvtransfer.rpc.v1.connector_pb2 import Watermark
 from kvtransfer.rpc.v1.worker_pb2 import PrefillEvent
@@ -16,21 +16,13 @@ _PREFIX_WAIT = 1.0
 that wait for that worker's blocks, so a longer wait could be for ever."""
 
 
-def prefill(
-    adapter: WorkerAdapter,
-    call: Call,
-    prompt: Prompt,
-    prefix: Ticket | None,
-    prompt_logprobs: int | None,
-    to_store: bool,
-    *,
-    retry: bool,
-) -> Generator[PrefillEvent, None, None]:
-    """Stream a ticket, then the progress. `prefix` is a peer's offer of the prompt's start."""
-    job = adapter.engine.submit(prompt, None, prompt_logprobs=prompt_logprobs, paused=True)
-    use_store = prompt_logprobs is None and not retry  # Scores need logits, which no store holds.
-    with adapter.loading(call, job, prompt, use_store) as load:
-        load.accept(lambda: None if retry else prefix, prefix=True)
+def prefill(adapter: WorkerAdapter, call: Call, to_store: bool) -> Iterator[PrefillEvent]:
+    """Stream a ticket, then the progress. The call's own ticket may be for the prompt's start."""
+    prompt = call.prompt
+    prefix = None if call.ticket is None or call.is_retry else Ticket.from_proto(call.ticket)
+    job = adapter.engine.submit(prompt, None, prompt_logprobs=call.prompt_logprobs, paused=True)
+    with adapter.loading(call, job, prompt) as load:
+        load.accept(lambda: prefix, prefix=True)
         load.release_rejected()
         if not isinstance(reserved := job.wait(_PREFIX_WAIT if prefix else 0), Reserved):
             load.release()
@@ -41,7 +33,7 @@ def prefill(
         offer = adapter.offer(prompt, reserved, filled=cached)
         try:
             # A prompt that is being scored must be finished, whatever becomes of its lease.
-            if prompt_logprobs is None:
+            if call.prompt_logprobs is None:
                 offer.add_done_callback(partial(_interrupt, job))
             # Each layer may leave while the next is computed, so only the last transfer shows.
             job.resume(pulled, lambda tokens, layers: offer.advance(tokens, layers=layers))

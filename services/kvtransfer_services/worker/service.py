@@ -4,6 +4,7 @@ import logging
 import threading
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager, suppress
+from functools import partial
 from typing import TYPE_CHECKING, TypeVar
 
 import grpc
@@ -53,28 +54,19 @@ class WorkerService:
     def Prefill(
         self, request: pb.PrefillRequest, context: grpc.ServicerContext
     ) -> Iterator[pb.PrefillEvent]:
-        scored = _prompt_logprobs(request)
-        with (
-            self._ticket(request, usable=scored is None) as message,
-            self._admit("prefill", request, context) as call,
-        ):
-            prefix = None if message is None else Ticket.from_proto(message)
-            adapter, prompt = self._worker.adapter, _prompt(request.prompt)
-            yield from _run(prefill, adapter, call, prompt, prefix, scored, request.to_store)
+        with self._admit("prefill", request, context) as call:
+            yield from _run(call, partial(prefill, self._worker.adapter, call, request.to_store))
 
     def Decode(self, request: pb.DecodeRequest, context: grpc.ServicerContext) -> Iterator[pb.Step]:
-        scored, generates = _prompt_logprobs(request), request.HasField("sampling")
-        with (
-            self._ticket(request, usable=generates and scored is None) as ticket,
-            self._admit("decode", request, context) as call,
-        ):
-            adapter, prompt = self._worker.adapter, _prompt(request.prompt)
-            if generates:
+        with self._admit("decode", request, context) as call:
+            adapter = self._worker.adapter
+            if request.HasField("sampling"):
                 sampling = Sampling.from_proto(request.sampling)
                 n, generated = request.n if request.HasField("n") else 1, list(request.generated)
-                steps = _run(decode, adapter, call, prompt, sampling, ticket, n, generated, scored)
+                steps = _run(call, partial(decode, adapter, call, sampling, n, generated))
             else:
-                steps = score(adapter, call, prompt, scored)
+                self._release(call.ticket)
+                steps = score(adapter, call)
             with closing(steps):
                 yield from (step.to_proto() for step in steps)
 
@@ -102,53 +94,45 @@ class WorkerService:
         finally:
             self._offers.release()
 
-    @contextmanager
-    def _ticket(self, request: _Request, usable: bool) -> Iterator[connector_pb2.Ticket | None]:
-        """Yield the ticket to pull. KV holds no logits, so a call that scores cannot use one."""
-        ticket = request.ticket if request.HasField("ticket") else None
-        if ticket is not None and not usable:
-            self._release(ticket)
-            ticket = None
-        try:
-            yield ticket
-        except BaseException:
-            # Refused or cancelled, perhaps before its pull: the source need not wait for expiry.
-            if ticket is not None:
-                self._release(ticket)
-            raise
-
-    def _release(self, ticket: connector_pb2.Ticket) -> None:
-        with suppress(InvalidTicketError):
-            self._worker.connector.release(Ticket.from_proto(ticket))
+    def _release(self, ticket: connector_pb2.Ticket | None) -> None:
+        if ticket is not None:
+            with suppress(InvalidTicketError):
+                self._worker.connector.release(Ticket.from_proto(ticket))
 
     @contextmanager
     def _admit(self, role: str, request: _Request, context: grpc.ServicerContext) -> Iterator[Call]:
-        worker = self._worker
-        if role != worker.settings.role:
-            raise InvalidRequestError(
-                f"this worker's role is {worker.settings.role}; send the request to a {role} worker"
-            )
-        tracing.adopt(tracing.REQUEST_ID.get() or request.request_id)
-        log.debug("%s of %d tokens", role, len(request.prompt.tokens))
-        timeout, backlog = worker.settings.stall_timeout, len(request.prompt.tokens)
-        with worker.active.admit(call := Call(request.request_id, context, timeout, backlog)):
-            worker.adapter.counters.add("requests")
-            worker.reporter.wake()
-            yield call
+        worker, settings = self._worker, self._worker.settings
+        ticket = request.ticket if request.HasField("ticket") else None
+        logprobs = request.prompt_logprobs if request.HasField("prompt_logprobs") else None
+        if logprobs is not None:  # KV holds no logits, so a call that scores has no use for it.
+            self._release(ticket)
+            ticket = None
+        try:
+            if role != settings.role:
+                raise InvalidRequestError(
+                    f"this worker's role is {settings.role}; send the request to a {role} worker"
+                )
+            tracing.adopt(tracing.REQUEST_ID.get() or request.request_id)
+            log.debug("%s of %d tokens", role, len(request.prompt.tokens))
+            prompt, timeout = _prompt(request.prompt), settings.stall_timeout
+            call = Call(request.request_id, context, timeout, prompt, ticket, logprobs)
+            with worker.active.admit(call):
+                worker.adapter.counters.add("requests")
+                worker.reporter.wake()
+                yield call
+        except BaseException:
+            # Refused or cancelled, perhaps before its pull: the source need not wait for expiry.
+            self._release(ticket)
+            raise
 
 
-def _run(
-    role: Callable[..., Iterator[_Event]], *arguments: object
-) -> Generator[_Event, None, None]:
-    """Run a role. If the store leaves its blocks in quarantine, retry in others without loads."""
+def _run(call: Call, role: Callable[[], Iterator[_Event]]) -> Generator[_Event, None, None]:
+    """Run a role. If the store leaves its blocks in quarantine, run it again in others."""
     try:
-        yield from role(*arguments, retry=False)
+        yield from role()
     except StoreQuarantinedError:  # It has yielded nothing yet.
-        yield from role(*arguments, retry=True)
-
-
-def _prompt_logprobs(request: _Request) -> int | None:
-    return request.prompt_logprobs if request.HasField("prompt_logprobs") else None
+        call.is_retry = True
+        yield from role()
 
 
 def _prompt(message: pb.Prompt) -> Prompt:

@@ -74,6 +74,7 @@ def test_requests_are_counted_timed_and_listed(stage, engine, caplog):
         *_, last = chunks(pending)
     router.complete("one two three", max_tokens=1)
     router.http.post("/v1/completions", json={"prompt": "a", "n": 999})
+    wait_until(lambda: router.metric("load_requests", role="decode") == 0)
     decode.hang_after = 1
     with begin(router, stream=True) as pending:
         next(chunks(pending))

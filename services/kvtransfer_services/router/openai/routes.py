@@ -6,8 +6,11 @@ from collections.abc import Awaitable, Callable, Collection
 from fastapi import APIRouter, Request, Response
 
 from kvtransfer.rpc.tracing import REQUEST_ID
-from kvtransfer_services.router.backends.vllm.backend import VllmBackend
-from kvtransfer_services.router.backends.vllm.request import RequestEstimator, VllmRequest
+from kvtransfer_services.router.backends.vllm.backend import (
+    RequestEstimator,
+    VllmBackend,
+    VllmRequest,
+)
 from kvtransfer_services.router.dispatch import Dispatcher
 from kvtransfer_services.router.http.requests import BodyRoute, json_object, safe_headers
 from kvtransfer_services.router.http.responses import (
