@@ -232,8 +232,8 @@ class Load:
     def start(self, pull: Callable[..., Pull | GroupPull]) -> None:
         """Start to pull `tokens`. `pull` is `Connector.pull`, with the blocks filled in."""
         ticket, self.ticket = self.ticket, None
-        start, stop = self.tokens.start, self.tokens.stop
-        self.pull = pull(ticket, self._offered, start=start, stop=stop, timeout=self.timeout)
+        part = {"start": self.tokens.start, "stop": self.tokens.stop}
+        self.pull = pull(ticket=ticket, prompt=self._offered, timeout=self.timeout, **part)
 
     def skip(self) -> None:
         """Go on without a pull, because the prefix cache has the tokens or the engine says so."""

@@ -12,6 +12,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from queue import SimpleQueue
+from typing import Any
 
 import numpy as np
 
@@ -62,19 +63,6 @@ class RankInfo:
     """The rank's part of every ticket, if it listens."""
 
 
-@dataclass(frozen=True)
-class PlannedPull:
-    """The arguments of one pull, for every rank."""
-
-    request_id: str
-    ticket: Ticket
-    prompt: Prompt
-    tables: Tables
-    tokens: range
-    readers: Readers
-    timeout: float
-
-
 @dataclass
 class StepPlan:
     """What the scheduler asks of its ranks in one step."""
@@ -83,7 +71,8 @@ class StepPlan:
     """The fingerprint of the weights that the step runs on."""
     offers: list[tuple[bytes, Prompt, Tables]] = field(default_factory=list)
     revocations: list[bytes] = field(default_factory=list)
-    pulls: list[PlannedPull] = field(default_factory=list)
+    pulls: list[tuple[str, Tables, dict[str, Any]]] = field(default_factory=list)
+    """Each request, its blocks, and the other keywords of `Connector.pull`."""
     renewals: list[Ticket] = field(default_factory=list)
     releases: list[Ticket] = field(default_factory=list)
     mismatches: list[tuple[str, Ticket]] = field(default_factory=list)
@@ -176,20 +165,9 @@ class RankGroup:
         offer = self._offers[lease] = GroupOffer(ticket, lambda: self._revocations.put(lease))
         return offer
 
-    def pull(
-        self,
-        request_id: str,
-        tables: Tables,
-        ticket: Ticket,
-        prompt: Prompt,
-        *,
-        start: int,
-        stop: int,
-        timeout: float,
-    ) -> GroupPull:
-        readers, tokens = Readers.new(self._size), range(start, stop)
-        planned = PlannedPull(request_id, ticket, prompt, tables, tokens, readers, timeout)
-        self._plan.pulls.append(planned)
+    def pull(self, request_id: str, tables: Tables, **keywords: object) -> GroupPull:
+        readers = Readers.new(self._size)
+        self._plan.pulls.append((request_id, tables, keywords | {"readers": readers}))
         return self._pulls.setdefault(readers.pull_id, GroupPull())
 
     def renew(self, ticket: Ticket) -> None:
@@ -262,8 +240,8 @@ class RankRunner:
         self._plan = plan
         if plan.model != self._model:
             self._rename(plan.model)
-        for pull in plan.pulls:
-            self._pulls[pull.request_id] = pull.readers.pull_id, self._start_pull(pull)
+        for request_id, tables, keywords in plan.pulls:
+            self._pulls[request_id] = keywords["readers"].pull_id, self._pull(tables, keywords)
         if self._rank == 0:
             for ticket in plan.renewals:  # A renewal that fails leaves its pull to say why.
                 self._renewals.submit(self._connector.renew, ticket)
@@ -272,18 +250,11 @@ class RankRunner:
             for mismatch in plan.mismatches:
                 self._renewals.submit(self._connector.log_mismatch, *mismatch)
 
-    def _start_pull(self, pull: PlannedPull) -> Pull | Future[Receipt]:
+    def _pull(self, tables: Tables, keywords: dict[str, Any]) -> Pull | Future[Receipt]:
+        """Start a pull. One that is refused at once is reported like any that fails."""
         try:
-            return self._connector.pull(
-                pull.ticket,
-                pull.prompt,
-                self._cache.tables(pull.tables),
-                start=pull.tokens.start,
-                stop=pull.tokens.stop,
-                readers=pull.readers,
-                rank=self._rank,
-                timeout=pull.timeout,
-            )
+            blocks = self._cache.tables(tables)
+            return self._connector.pull(blocks=blocks, rank=self._rank, **keywords)
         except KVTransferError as error:
             refused = Future[Receipt]()
             refused.set_exception(error)

@@ -1,7 +1,7 @@
 """Runs the adapter's policy for the embedded engine, on the thread of each call."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from functools import partial
 from typing import Any
 
@@ -96,12 +96,10 @@ class WorkerAdapter(Adapter):
 
         Leaving the block revokes the offer.
         """
-        job, offer = self.engine.hold(prompt), None
-        try:
+        offer = None
+        with closing(self.engine.hold(prompt)) as job:
             if isinstance(held := job.wait(self._timeout), Reserved) and held.cached >= least:
                 offer = self.offer(prompt.prefix(held.cached), held, timeout=self._timeout)
-        finally:
-            job.close()
         try:
             yield offer
         finally:

@@ -3,6 +3,7 @@
 import time
 from collections import defaultdict
 from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
 
@@ -45,12 +46,10 @@ def decode(
 def score(adapter: WorkerAdapter, call: Call) -> Generator[Step, None, None]:
     """Compute a prompt, and generate nothing."""
     job = adapter.engine.submit(call.prompt, None, prompt_logprobs=call.prompt_logprobs)
-    try:
+    with closing(job):
         call.watch(job)
         cached = call.reserve(job).cached
         *_, last = call.progress(job, len(call.prompt))
-    finally:
-        job.close()
     yield Step((), "length", Handoff("local"), (), last.prompt_logprobs, cached)
 
 
