@@ -96,7 +96,7 @@ class ChunkLink:
             conn.socket.close()  # Replies are still on their way, and must reach no other read.
             raise
         last_ack = pb.ChunkRequest(transport=self._transport, landed=conn.landed)
-        with suppress(PeerUnavailableError):  # Every chunk has landed. The next read will hear.
+        with suppress(PeerUnavailableError):  # Every chunk has landed. The next read finds out.
             self._send(conn, last_ack.SerializeToString())
         if len(self._idle) < _IDLE_CONNECTIONS:
             self._idle.append(conn)
