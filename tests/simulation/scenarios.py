@@ -89,7 +89,7 @@ def cluster(seed):
     prefills, decodes = _nodes(TRANSPORTS[seed % len(TRANSPORTS)], 2, random)
     network.current.faults = random.choice([0, 0.01, 0.05])
     clock.current.stalls = random.choice([0, 0.002, 0.01])
-    tickets = []
+    tickets, stalled_copies = [], random.choice([0, 0.1])
 
     def perhaps_cancelled(call):
         if random.random() < 0.15:
@@ -117,6 +117,16 @@ def cluster(seed):
             _check_answer(call, tokens)
         prefill.wait()
 
+    def stall_a_copy(what):
+        """A copy outlasts its lease, and meanwhile other requests want the source's blocks."""
+        if what == "a copy lands" and random.random() < stalled_copies:
+            network.current.seen["stalled copy"] += 1
+            clock.current.note("the copy stalls")
+            sleep(1.5 * network.TIMEOUT)
+            for node in prefills:
+                _prefill(node, [45] * (MAX_LENGTH - _ANSWER))
+            sleep(0.5 * network.TIMEOUT)
+
     def accidents():
         for _ in range(random.randrange(3)):
             sleep(random.expovariate(2))
@@ -130,6 +140,7 @@ def cluster(seed):
                 node.start()
                 network.current.seen["restart"] += 1
 
+    network.current.hook = stall_a_copy
     _together(accidents, *[request] * 8)
     _settle([*prefills, *decodes])
     _serves_again(prefills[0], decodes[0])

@@ -13,7 +13,7 @@ EVERY_ORDER = {
     " < ".join(order)
     for order in itertools.permutations(["abort", "expiry", "restart", "completion"])
 }
-FAULTS = {"delay", "drop", "duplicate", "flip", "freeze", "restart"}
+FAULTS = {"delay", "drop", "duplicate", "flip", "freeze", "restart", "stalled copy"}
 ENDINGS = {"disaggregated", "recomputed", "cancelled", "corrupt_data", "lease_expired"}
 
 
