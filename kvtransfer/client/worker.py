@@ -87,12 +87,13 @@ class _WorkerCalls(Client, Generic[_Info, _Reports, _Steps, _Nothing]):
         """
 
         def start() -> Any:
-            shared = _request_fields(prompt, ticket, prompt_logprobs, request_id)
             try:
+                shared = _request_fields(prompt, ticket, prompt_logprobs, request_id)
                 sent = sampling.to_proto() if sampling else None
                 request = pb.DecodeRequest(**shared, sampling=sent, n=n, generated=generated)
             except (TypeError, ValueError) as error:
-                raise InvalidRequestError(f"n or generated cannot be sent: {error}") from None
+                names = "prompt, n, generated, prompt_logprobs or request_id"
+                raise InvalidRequestError(f"{names} cannot be sent: {error}") from None
             return self._start(self._worker.Decode, request, timeout)
 
         return self._stream(start, Step.from_proto)

@@ -140,3 +140,9 @@ def test_a_long_prompt_is_not_kept_after_its_call():
     del prompt
     gc.collect()
     assert kept() is None
+
+
+@pytest.mark.parametrize("prompt", [None, 5, [[1, 2]], torch.ones(1, 3, dtype=torch.long).numpy()])
+def test_decode_refuses_a_prompt_that_is_no_list_of_tokens(workers, prompt):
+    with WorkerClient(workers[1]) as worker, pytest.raises(InvalidRequestError, match="prompt"):
+        next(worker.decode(prompt, GREEDY))

@@ -45,6 +45,8 @@ class StrictModel(BaseModel):
 
 
 class StreamOptions(StrictModel):
+    """When a stream reports its usage."""
+
     NEUTRAL: ClassVar[Mapping[str, Sequence[object]]] = {"include_obfuscation": [False]}
 
     include_usage: bool = False
@@ -93,6 +95,8 @@ class CommonFields(StrictModel):
 
 
 class CompletionRequest(CommonFields):
+    """The body of /v1/completions."""
+
     NEUTRAL = {**CommonFields.NEUTRAL, "add_special_tokens": [True], "suffix": [""]}
     PROMPT_FIELD: ClassVar[str] = "prompt"
     DEFAULT_MAX_TOKENS: ClassVar[int | None] = 16
@@ -132,6 +136,8 @@ class CompletionRequest(CommonFields):
 
 
 class TextPart(StrictModel):
+    """A piece of a message's content."""
+
     type: Literal["text"]
     text: Text
 
@@ -141,6 +147,8 @@ def _as_parts(content: object) -> object:
 
 
 class ChatMessage(StrictModel):
+    """One turn of a chat."""
+
     NEUTRAL: ClassVar[Mapping[str, Sequence[object]]] = {"annotations": [[]], "tool_calls": [[]]}
 
     role: Literal["system", "developer", "user", "assistant"]
@@ -154,6 +162,8 @@ class ChatMessage(StrictModel):
 
 
 class ChatRequest(CommonFields):
+    """The body of /v1/chat/completions."""
+
     NEUTRAL = {
         **CommonFields.NEUTRAL,
         "add_generation_prompt": [True],
