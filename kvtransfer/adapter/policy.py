@@ -171,7 +171,7 @@ class Load:
     tokens: range = range(0)
     """The tokens that the next pull, or the current one, copies."""
     timeout: float = 0.0
-    """The seconds that the pull may take. A store's lookup uses some, unless they are set anew."""
+    """The seconds that the pull may take. From a store, those left after the lookup by default."""
     stored: int = 0
     """How many tokens the store offered. From then on, pulls are from the store."""
     handoff: Handoff = field(default_factory=lambda: Handoff("local"))
