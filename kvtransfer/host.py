@@ -1,4 +1,4 @@
-"""The cores and the memory that this process may use. In a container those are its cgroup's.
+"""The cores, memory and files that this process may use. In a container, its cgroup limits them.
 
 Linux shows a container the whole host's, so threads sized from them would spend their quota
 waiting for each other, and a pool sized from them would get the process killed.
@@ -26,6 +26,17 @@ def free_memory() -> int:
     with suppress(OSError, ValueError):
         bounds.append(_total(_PROC / "meminfo", "MemAvailable:") << 10)
     return max(min([*bounds, *_bounds("memory", _room_v1, _room_v2)]), 0)
+
+
+def spare_descriptors(most: int) -> int:
+    """Count how many more files this process may open, up to `most`."""
+    opened: list[int] = []
+    with suppress(OSError):
+        while len(opened) < most:
+            opened.append(os.open(os.devnull, os.O_RDONLY))
+    for fd in opened:
+        os.close(fd)
+    return len(opened)
 
 
 def _bounds(controller: str, *readers: Callable[[Path], int]) -> Iterator[int]:

@@ -15,7 +15,7 @@ from tests.waiting import wait_until
 
 # Children fork from a server that has done the slow imports, and has started no thread.
 _processes = multiprocessing.get_context("forkserver")
-_processes.set_forkserver_preload(["tests.ranks", "kvtransfer.kernels.cpu"])
+_processes.set_forkserver_preload(["tests.ranks"])
 
 
 RDMA_PORT = os.environ.get("TEST_RDMA_PORT")

@@ -10,6 +10,9 @@ import os
 import secrets
 import weakref
 from contextlib import suppress
+from typing import IO
+
+from kvtransfer.native.pipes import link_of
 
 _MADV_POPULATE_READ, _MADV_POPULATE_WRITE = 22, 23
 _PREFIX = "kvtransfer-"
@@ -29,37 +32,41 @@ class SharedFile:
         fcntl.fcntl(self.fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
 
     def map(self) -> mmap.mmap:
-        return _populate(mmap.mmap(self.fd, 0), _MADV_POPULATE_WRITE)
+        memory = mmap.mmap(self.fd, 0)
+        return populate(memory, len(memory), write=True)
 
 
 def is_held(pid: int | str, fd: int, name: str) -> bool:
     """Whether that process, as seen from here, has that file open. The name is unguessable."""
-    try:
-        target = os.readlink(f"/proc/{pid}/fd/{fd}")
-    except OSError:
-        return False
-    return name.startswith(_PREFIX) and target == f"/memfd:{name} (deleted)"
+    return (
+        name.startswith(_PREFIX) and link_of(f"/proc/{pid}/fd/{fd}") == f"/memfd:{name} (deleted)"
+    )
 
 
-def map_remote(pid: int, fd: int, name: str) -> mmap.mmap:
-    """Map another process's SharedFile, read-only."""
+def open_remote(pid: int, fd: int, name: str, mode: str) -> IO[bytes]:
+    """Open another process's SharedFile."""
     # O_PATH opens nothing, so a peer that names a device or a pipe causes no side effect.
     handle = os.open(f"/proc/{pid}/fd/{fd}", os.O_PATH | os.O_CLOEXEC)
     try:
         if not is_held("self", handle, name):
             raise OSError(errno.ESTALE, f"process {pid} no longer holds its pool")
-        with open(f"/proc/self/fd/{handle}", "rb") as file:
-            memory = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
+        return open(f"/proc/self/fd/{handle}", mode)
     finally:
         os.close(handle)
-    return _populate(memory, _MADV_POPULATE_READ)
 
 
-def _populate(memory: mmap.mmap, advice: int) -> mmap.mmap:
-    """Take every page fault now. Before Linux 5.14 this fails, and they come one by one."""
+def map_remote(pid: int, fd: int, name: str) -> mmap.mmap:
+    """Map another process's SharedFile, read-only."""
+    with open_remote(pid, fd, name, "rb") as file:
+        memory = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
+    return populate(memory, len(memory), write=False)
+
+
+def populate(memory: mmap.mmap, size: int, write: bool) -> mmap.mmap:
+    """Take the page faults of the first bytes now. Before Linux 5.14 they come one by one."""
     # Python's own madvise holds the GIL throughout, so go in steps that starve no other thread.
-    step = 32 << 20
+    step, advice = 32 << 20, _MADV_POPULATE_WRITE if write else _MADV_POPULATE_READ
     with suppress(OSError):
-        for start in range(0, len(memory), step):
-            memory.madvise(advice, start, min(step, len(memory) - start))
+        for start in range(0, size, step):
+            memory.madvise(advice, start, min(step, size - start))
     return memory

@@ -4,38 +4,39 @@ import logging
 import math
 import secrets
 import socket
-import threading
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
+from functools import partial
 from numbers import Real
 from typing import Any, Self
 
 from kvtransfer.cache import PagedCache
-from kvtransfer.connector.reader.manager import PullManager, PullSpec
+from kvtransfer.connector.reader.leases import SWEEP_SECONDS
+from kvtransfer.connector.reader.manager import PullManager
 from kvtransfer.connector.reader.pull import Pull, Readers
-from kvtransfer.connector.source.service import LeaseService, Offer
-from kvtransfer.errors import ConfigError, InvalidRequestError, KVTransferError
-from kvtransfer.kernels import kernel_for
+from kvtransfer.connector.reader.task import PullSpec
+from kvtransfer.connector.source.service import NOT_A_SOURCE, LeaseService, Offer
+from kvtransfer.errors import ConfigError, InvalidRequestError, KVTransferError, OverloadedError
+from kvtransfer.host import spare_descriptors
+from kvtransfer.kernels import thread_count
 from kvtransfer.keys import PromptLike, digest_of
 from kvtransfer.plan import Blocks, block_tables
-from kvtransfer.rpc import shortcut
 from kvtransfer.rpc.channel import PEER_TIMEOUT
 from kvtransfer.rpc.server import Server, Service
 from kvtransfer.rpc.ticket import Source, Ticket
 from kvtransfer.rpc.trust import Address, Trust
 from kvtransfer.rpc.v1 import connector_pb2 as pb
 from kvtransfer.transport import TransportContext
-from kvtransfer.transport.chunks.checksums import CHECKSUMS, ChecksumSender
-from kvtransfer.transport.chunks.client import ChunkClient
-from kvtransfer.transport.chunks.server import ChunkServer
+from kvtransfer.transport.chunks import checksums
+from kvtransfer.transport.chunks.port import DataPort
 from kvtransfer.transport.manager import (
     TransportManager,
     check_transport,
     resolve_nixl_backend,
     resolve_ucx_devices,
 )
+from kvtransfer.transport.table import OwnTable
 
-_SWEEP_SECONDS = 0.2
 _TIMEOUT = 600.0
 
 log = logging.getLogger(__name__)
@@ -76,63 +77,75 @@ class Connector:
         bind = None if listen is None else Address.parse(listen)
         devices = resolve_ucx_devices(ucx_devices, bind, trust)
         backend = resolve_nixl_backend(nixl_backend, trust)
-        self.cache, self._closed = cache, threading.Event()
+        self.cache = cache
         self._server: Server | None = None
+        self._lease_service: LeaseService | None = None
         with ExitStack() as opened:
-            kernel = opened.enter_context(closing(kernel_for(cache.device, threads)))
-            client = opened.enter_context(closing(ChunkClient(peer_timeout)))
-            context = TransportContext(cache, kernel, client, trust, peer_timeout, devices, backend)
-            self._transports = TransportManager(context, transport)
-            self._lease_service = LeaseService(self._transports, lease_ttl)
+            _check_descriptors(thread_count(threads))
+            context = TransportContext.open(
+                opened, cache, threads, trust, peer_timeout, devices, backend
+            )
+            self._loop, self._transports = context.loop, TransportManager(context, transport)
             self._pull_manager = PullManager(self._transports, allow_lossy, verify_checksums)
+            table = opened.enter_context(closing(OwnTable())) if bind else None
             opened.callback(self._pull_manager.close)
-            if bind is None:
-                self._transports.start(None)
+            if bind and table:
+                self._lease_service = leases = LeaseService(self._transports, table, lease_ttl)
+                self._listen(opened, leases, table, bind, advertise_host, data_port)
             else:
-                self._listen(opened, bind, advertise_host, data_port)
-            opened.callback(self._lease_service.close)
-            sweeper = threading.Thread(target=self._sweep, name="kvtransfer-sweep", daemon=True)
-            sweeper.start()
-            opened.callback(sweeper.join)
+                self._transports.start(None)
+            self._loop.post(self._sweep)
             self._opened = opened.pop_all()
 
-    def _listen(self, opened: ExitStack, bind: Address, host: str | None, data_port: int) -> None:
-        """Become a source: open the gRPC port, the data port and the Unix socket."""
-        context, leases = self._transports.context, self._lease_service
+    def _listen(
+        self,
+        opened: ExitStack,
+        leases: LeaseService,
+        table: OwnTable,
+        bind: Address,
+        host: str | None,
+        data_port: int,
+    ) -> None:
+        """Become a source: open the gRPC port and the data port."""
+        context = self._transports.context
         service = Service(pb.DESCRIPTOR.services_by_name["Connector"], leases)
         self._server = Server(bind, context.trust, [service, *self._services])
         opened.callback(self._server.stop)
-        data, timeout = Address(bind.host, data_port), context.peer_timeout
-        chunks = ChunkServer(
-            self.cache, context.kernel, data, leases.authorize, timeout, context.encrypts
-        )
-        chunks.senders[CHECKSUMS] = ChecksumSender(context.kernel)
-        leases.description.data.CopyFrom(chunks.port)
-        self._transports.start(opened.enter_context(closing(chunks)))
-        if shortcut.SUPPORTED:
-            nearby = opened.enter_context(closing(shortcut.ShortcutServer(service)))
-            leases.description.shortcut.CopyFrom(nearby.endpoint)
+        listening = Address(bind.host, data_port), context.peer_timeout, context.encrypts
+        port = DataPort(self.cache, context.kernel, table, leases.authorize, *listening)
+        opened.callback(port.close)
+        opened.callback(leases.close)
+        for native, name in checksums.SENDERS.items():
+            port.chunks.senders[name] = checksums.ChecksumSender(context.kernel, native)
+        leases.description.data.CopyFrom(port.endpoint)
+        leases.on_change = port.wake
+        self._loop.post(partial(self._loop.watch, table.ended.reader, leases.reap))
+        self._transports.start(port)
         leases.advertise(_advertised(bind, host, self._server.port))
         self._server.start()
 
     def _sweep(self) -> None:
-        while not self._closed.wait(_SWEEP_SECONDS):
-            try:
-                self._lease_service.expire()
-                self._pull_manager.sweep()
-            except Exception:  # Without this thread, no abandoned lease would ever expire.
-                log.exception("could not sweep the leases and pulls")
+        self._loop.later(SWEEP_SECONDS, self._sweep)
+        if self._lease_service is not None:
+            self._lease_service.expire()
+        self._pull_manager.sweep()
+
+    @property
+    def _source(self) -> LeaseService:
+        if self._lease_service is None:
+            raise ConfigError(NOT_A_SOURCE)
+        return self._lease_service
 
     @property
     def address(self) -> str | None:
         """The address that this connector's tickets name, if it listens."""
-        source = self._lease_service.source
+        source = None if self._lease_service is None else self._lease_service.source
         return str(source.address) if source else None
 
     @property
     def leases(self) -> int:
         """How many offers are not done yet."""
-        return len(self._lease_service)
+        return len(self._lease_service or ())
 
     @property
     def fallbacks(self) -> Mapping[str, int]:
@@ -154,7 +167,7 @@ class Connector:
         """
         _check_timeout(timeout)
         filled = len(prompt) if filled is None else filled
-        return self._lease_service.offer(secrets.token_bytes(16), prompt, blocks, filled, timeout)
+        return self._source.offer(secrets.token_bytes(16), prompt, blocks, filled, timeout)
 
     def pull(
         self,
@@ -198,7 +211,7 @@ class Connector:
 
     def renew(self, ticket: Ticket) -> None:
         """Keep a ticket alive until its pull starts. Call it every `ticket.ttl / 3` seconds."""
-        self._pull_manager.renew(ticket)
+        self._loop.run(self._pull_manager.renew(ticket))
 
     def release(self, ticket: Ticket) -> None:
         """Give back a ticket that will not be pulled, so that its source frees it at once."""
@@ -206,7 +219,6 @@ class Connector:
 
     def close(self) -> None:
         """Revoke the offers, and cancel and drain the pulls."""
-        self._closed.set()
         self._opened.close()
 
     def __enter__(self) -> Self:
@@ -238,24 +250,25 @@ class HostedConnector(Connector):
     @property
     def source(self) -> Source | None:
         """This connector's part of every ticket, less lease and signature, if it listens."""
-        return self._lease_service.source
+        return None if self._lease_service is None else self._lease_service.source
 
     def offer_under(self, lease: bytes, prompt: PromptLike, blocks: Blocks) -> Offer:
         """Offer under a lease id of the scheduler's, which writes the ticket before its ranks run.
 
         The id is 16 random bytes, and is never used again.
         """
-        return self._lease_service.offer(lease, prompt, blocks, len(prompt), _TIMEOUT)
+        return self._source.offer(lease, prompt, blocks, len(prompt), _TIMEOUT)
 
     def rename(self, model: str) -> None:
         """Offer and pull under this fingerprint from now on, as the engine has new weights."""
         self._pull_manager.model = model
-        self._lease_service.rename(model)
+        if self._lease_service is not None:
+            self._lease_service.rename(model)
 
     def log_mismatch(self, warning: str, ticket: Ticket) -> None:
         """Log how a ticket's model differs from ours. It may have to ask the ticket's source."""
         try:
-            self._pull_manager.check_model(ticket)
+            self._loop.run(self._pull_manager.check_model(ticket))
         except KVTransferError as error:
             log.warning("%s (%s): %s", warning, error.reason, error)
 
@@ -263,6 +276,15 @@ class HostedConnector(Connector):
         """Fail gRPC health checks from now on. Offers and pulls go on as before."""
         if self._server:
             self._server.drain()
+
+
+def _check_descriptors(threads: int) -> None:
+    """Refuse to start without the descriptors for it, since libzmq would abort the process."""
+    if (spare := spare_descriptors(needed := 48 + 8 * threads)) < needed:
+        raise OverloadedError(
+            f"a connector needs {needed} file descriptors, and this process has {spare} to spare; "
+            "raise its limit (ulimit -n)"
+        )
 
 
 def _check_timeout(seconds: float) -> None:

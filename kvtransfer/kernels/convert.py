@@ -1,28 +1,43 @@
 """Convert packed rows from one encoding to another, with torch, on whichever device they are."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
-from kvtransfer.model.dtypes import DS_MLA_LATENT, DS_MLA_SCALES_END, SCALE_TILE
+from kvtransfer.model.dtypes import DS_MLA_LATENT, DS_MLA_SCALES_END, ITEMSIZE, SCALE_TILE
 from kvtransfer.plan import Selection
 
 
-def convert(packed: Tensor, src: Selection, dst: Selection) -> Tensor:
+class Encoding(NamedTuple):
+    """How some planes store the values of one head and token."""
+
+    dtype: str
+    channels: int
+    scales: tuple[float, ...]
+    """One for each plane."""
+
+    @classmethod
+    def of(cls, selection: Selection) -> "Encoding":
+        scales = tuple(selection.layout.planes[index].scale for index in selection.planes)
+        return cls(selection.like.dtype, selection.like.channels, scales)
+
+
+def convert(packed: Tensor, src: Encoding, dst: Encoding) -> Tensor:
     """Convert bytes to bytes, both [plane][token][head][channel], by way of float32."""
-    cells = packed.view(len(src), -1, src.like.channels * src.like.itemsize)
-    values = _decode(cells, src.like.dtype)
+    cells = packed.view(len(src.scales), -1, src.channels * ITEMSIZE[src.dtype])
+    values = _decode(cells, src.dtype)
     if (scales := _scales(src, packed.device)) is not None:
         values = values * scales
     if (scales := _scales(dst, packed.device)) is not None:
         values = values / scales
-    return _encode(values, dst.like.dtype).flatten()
+    return _encode(values, dst.dtype).flatten()
 
 
-def _scales(selection: Selection, device: torch.device) -> Tensor | None:
-    scales = [selection.layout.planes[index].scale for index in selection.planes]
-    if set(scales) == {1}:
+def _scales(encoding: Encoding, device: torch.device) -> Tensor | None:
+    if set(encoding.scales) == {1}:
         return None
-    return torch.tensor(scales, dtype=torch.float32, device=device)[:, None, None]
+    return torch.tensor(encoding.scales, dtype=torch.float32, device=device)[:, None, None]
 
 
 def _decode(cells: Tensor, dtype: str) -> Tensor:

@@ -1,36 +1,34 @@
 """Gather-to-scatter in device memory: one Triton launch for all layers of a copy.
 
 Every size and stride is a run-time argument, so five variants, one for each alignment, serve all
-layouts and can be compiled at start-up.
+layouts and can be compiled at start-up. native/device.py writes their tables and launches them.
 """
 
-import math
 import threading
-from collections.abc import Sequence
 from contextlib import AbstractContextManager, suppress
+from typing import Any
 
 import numpy as np
 import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from kvtransfer.kernels import Kernel
-from kvtransfer.kernels.driver import driver_of
-from kvtransfer.layout import Ints
-from kvtransfer.plan import Copy
+from kvtransfer.kernels.driver import DriverError, driver_of
+from kvtransfer.native import device, host, wire
+from kvtransfer.native.machine import size_of
+from kvtransfer.native.pipes import address_of
 
-_TILE = 512
-"""Vectors per program."""
-_TABLE = 1 << 19
-"""Entries in the index table of one launch."""
 _VECTORS = {
-    16: (tl.int32, 4),
-    8: (tl.int32, 2),
-    4: (tl.int32, 1),
-    2: (tl.int16, 1),
     1: (tl.int8, 1),
+    2: (tl.int16, 1),
+    4: (tl.int32, 1),
+    8: (tl.int32, 2),
+    16: (tl.int32, 4),
 }
-_HEADER = tl.constexpr(16)
+_HEADER = tl.constexpr(device.HEADER)
+_MIXER_0, _MIXER_1 = map(tl.constexpr, host.MIXERS)
 
 
 @triton.jit
@@ -50,7 +48,7 @@ def _copy(
     BYTES: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    """Copy one tile, by a table from `_tables`. Vectors count as [run][token][outer][inner][]."""
+    """Copy `TILE` vectors, or add up their checksum. They count as [run][token][outer][inner][]."""
     runs, planes = tl.load(table + 14), tl.load(table + 15)
     index = (tl.program_id(0) * TILE + tl.arange(0, TILE)).to(tl.uint32)
     index, column = _divide(index, table)
@@ -68,68 +66,72 @@ def _copy(
 
     words = tl.arange(0, WORDS)[None, :]
     source = tl.multiple_of(src.to(tl.pointer_type(WORD)), BYTES)[:, None] + words
-    target = tl.multiple_of(dst.to(tl.pointer_type(WORD)), BYTES)[:, None] + words
-    tl.store(target, tl.load(source, mask=keep[:, None]), mask=keep[:, None])
-
-
-def _tables(copy: Copy) -> list[tuple[list[Ints], int, tuple[int, int]]]:
-    """The launches of a copy: each one's table in pieces, its vector's bytes, and its grid."""
-    src, dst, (outer, inner, width, _) = copy.src, copy.dst, copy.loops()
-    strides = [inner.src_stride, outer.src_stride, src.token_stride]
-    strides += [inner.dst_stride, outer.dst_stride, dst.token_stride]
-    places = np.concatenate([src.planes, dst.planes, src.runs, dst.runs])
-    vector = math.gcd(16, width, *strides, int(np.bitwise_or.reduce(places)))
-    sizes = [width // vector, inner.size, outer.size, int(copy.counts.max())]
-    divisors = [number for size in sizes for number in (size, 0xFFFFFFFF // size)]
-    per_run, planes = math.prod(sizes), len(src.planes)
-    step = max(min((_TABLE - _HEADER.value - 2 * planes) // 3, (1 << 30) // per_run), 1)
-    launches = []
-    for first in range(0, len(copy.counts), step):
-        runs = [array[first : first + step] for array in (src.runs, dst.runs, copy.counts)]
-        header = np.array([*divisors, *strides, len(runs[0]), planes])
-        grid = -(-len(runs[0]) * per_run // _TILE), planes
-        launches.append(([header, src.planes, dst.planes, *runs], vector, grid))
-    return launches
+    values = tl.load(source, mask=keep[:, None], other=0)
+    if tl.load(table + 16) == 0:
+        target = tl.multiple_of(dst.to(tl.pointer_type(WORD)), BYTES)[:, None] + words
+        tl.store(target, values, mask=keep[:, None])
+    else:
+        place = dst[:, None] + 4 * words
+        mixed = (place >> 2).to(tl.uint32) * tl.full((), _MIXER_0, tl.uint32)
+        key = (mixed ^ (mixed >> 15)) * tl.full((), _MIXER_1, tl.uint32) | 1
+        bits = values.to(tl.int32).to(tl.uint32, bitcast=True)
+        if BYTES < 4:
+            bits = (bits & ((1 << 8 * BYTES) - 1)) << (8 * (place & 3)).to(tl.uint32)
+        total = tl.sum(bits.to(tl.uint64) * key.to(tl.uint64))
+        tl.atomic_add(table + 17, total.to(tl.int64, bitcast=True), sem="relaxed")
 
 
 class CudaKernel(Kernel):
-    """Copies on a GPU with Triton, on a stream of its own."""
+    """Copies on a GPU with Triton, on streams of its own."""
 
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
+    tile_bytes = 512 << 20
+    """The most in one launch, and so the most that a cancelled pull has to drain."""
+
+    def __init__(self, where: torch.device, threads: int) -> None:
+        super().__init__(threads)
+        self.device, self._driver = where, driver_of(where.index)
         # A high priority lets a copy in between the blocks of the engine's long kernels.
-        self._stream = torch.cuda.Stream(device, priority=-1)
-        self._host = torch.empty(_TABLE, dtype=torch.int64, pin_memory=True).numpy()
+        self._stream = torch.cuda.Stream(where, priority=-1)
         with self.stream():
-            self._table = torch.zeros(_TABLE, dtype=torch.int64, device=device)
-            # A table of zeros copies nothing. Later launches skip Triton's slow look-up.
-            self._compiled = {
-                size: _copy[1, 1](self._table, *_VECTORS[size], size, _TILE) for size in _VECTORS
-            }
+            table = torch.zeros(2 * device.HEADER, dtype=torch.int64, device=where)
+            # A table of zeros copies nothing.
+            self._compiled = [
+                _copy[1, 1](table, *vector, size, device.VECTORS)
+                for size, vector in _VECTORS.items()
+            ]
         self._stream.synchronize()
-        self._driver, self._lock = driver_of(device.index), threading.Lock()
-        self._raw = self._stream.cuda_stream, self._host.ctypes.data, self._table.data_ptr()
+        launches = [
+            (k.function, 32 * k.metadata.num_warps, k.metadata.shared) for k in self._compiled
+        ]
+        self._launches = np.array(launches, np.int64)
+        self._handles: list[int] = []
+        self._memory: list[Any] = []
+        self._own_stream = self._describe(self._stream.cuda_stream, staged=False)
+        self._own_lock = threading.Lock()
 
     def attach_thread(self) -> None:
         torch.cuda.set_device(self.device)
 
-    def run(self, copies: Sequence[Copy]) -> None:
-        launches = [launch for copy in copies for launch in _tables(copy)]
-        (stream, host, table), used = self._raw, 0
-        with self._lock, self._driver as driver:
-            try:
-                for pieces, vector, grid in launches:
-                    size = sum(map(len, pieces))
-                    if used + size > _TABLE:
-                        driver.synchronize(stream)
-                        used = 0
-                    np.concatenate(pieces, out=self._host[used : used + size])
-                    driver.copy(table + 8 * used, host + 8 * used, 8 * size, stream)
-                    launch = self._compiled[vector][*grid, 1]
-                    launch(table + 8 * used, *_VECTORS[vector], vector, _TILE, stream=stream)
-                    used += size + size % 2  # The kernel was compiled for an aligned table.
-            finally:
-                driver.synchronize(stream)
+    def new_stream(self, staged: bool = False) -> int:
+        with self._driver as driver:  # torch has only 32 streams, which it hands out in turn.
+            self._handles.append(driver.new_stream(priority=-1))
+        return self._describe(self._handles[-1], staged)
+
+    def _describe(self, handle: int, staged: bool) -> int:
+        """Make a `device.Stream`, and return its address."""
+        memory, host_table = bytearray(size_of(device.Stream)), self.staging(8 * device.TABLE)
+        staging = self.staging(wire.CHUNK_BYTES if staged else 0)
+        with self.stream():  # Memory freed on the engine's stream may still be in use there.
+            table = torch.empty(device.TABLE, dtype=torch.int64, device=self.device)
+        self._memory += memory, host_table, staging, table
+        stream = device.Stream(address_of(memory))
+        stream.context, stream.handle = self._driver.context, handle
+        stream.kernels, stream.table = self._launches.ctypes.data, table.data_ptr()
+        stream.host_table, stream.staging = host_table.data_ptr(), staging.data_ptr()
+        return address_of(memory)
+
+    def staging(self, size: int) -> Tensor:
+        return torch.empty(size, dtype=torch.uint8, pin_memory=True)
 
     def fence(self) -> torch.cuda.Event | None:
         stream = torch.cuda.current_stream(self.device)
@@ -139,5 +141,7 @@ class CudaKernel(Kernel):
         return torch.cuda.stream(self._stream)
 
     def close(self) -> None:
-        with suppress(RuntimeError):  # A context that has failed runs nothing more.
-            self._stream.synchronize()
+        with suppress(RuntimeError, DriverError), self._driver as driver:
+            self._stream.synchronize()  # A context that has failed runs nothing more.
+            while self._handles:
+                driver.destroy_stream(self._handles.pop())

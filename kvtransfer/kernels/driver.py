@@ -1,14 +1,13 @@
 """The few CUDA driver calls that we make without torch.
 
-torch shares memory through reference counts in files, which outlive a killed process. And its
-dispatcher takes longer to queue a small upload than a GPU takes to copy a whole prompt's KV.
+torch shares memory through reference counts in files, which outlive a killed process.
 """
 
 import ctypes
 from ctypes import byref, c_size_t, c_uint64, c_void_p
 from functools import cache
 
-_LAZY_PEER_ACCESS = 1
+_LAZY_PEER_ACCESS = _NON_BLOCKING = 1
 
 
 class DriverError(OSError):
@@ -43,12 +42,17 @@ class Driver:
             self._library.cuGetErrorString(status, byref(text))
             raise DriverError(f"{name} failed: {(text.value or b'?').decode()}")
 
-    def copy(self, dst: int, src: int, size: int, stream: int) -> None:
-        """Queue a contiguous copy. Either side may be pinned host memory."""
-        self._call("cuMemcpyAsync", c_uint64(dst), c_uint64(src), c_size_t(size), c_void_p(stream))
+    @property
+    def context(self) -> int:
+        return self._context.value or 0
 
-    def synchronize(self, stream: int) -> None:
-        self._call("cuStreamSynchronize", c_void_p(stream))
+    def new_stream(self, priority: int) -> int:
+        stream = c_void_p()
+        self._call("cuStreamCreateWithPriority", byref(stream), _NON_BLOCKING, priority)
+        return stream.value or 0
+
+    def destroy_stream(self, stream: int) -> None:
+        self._call("cuStreamDestroy_v2", c_void_p(stream))
 
     def allocation(self, address: int) -> tuple[int, int]:
         """The start and the size of the allocation that holds an address."""

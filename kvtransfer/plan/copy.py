@@ -53,6 +53,10 @@ class End:
     staging: bool = False
     """The bytes are read again at once, so they had best stay in the processor's cache."""
 
+    @property
+    def strides(self) -> tuple[int, int, int]:
+        return self.token_stride, self.head_stride, self.channel_stride
+
     @classmethod
     def packed(cls, address: int, planes: int, counts: Ints, row: Row) -> "End":
         """A dense buffer: [plane][token][head][channel]."""
@@ -75,6 +79,11 @@ class Copy:
     def nbytes(self) -> int:
         return len(self.src.planes) * int(self.counts.sum()) * self.row.nbytes
 
+    @cached_property
+    def longest(self) -> int:
+        """The most rows in one run."""
+        return int(self.counts.max())
+
     def parts(self, limit: int) -> Iterator["Copy"]:
         """Split the copy into copies of at most `limit` bytes, or of one run of one plane."""
         if self.nbytes <= limit:
@@ -84,7 +93,7 @@ class Copy:
         plane_step = max(limit * planes // self.nbytes, 1)
         run_step = runs
         if self.nbytes > limit * planes:
-            run_step = max(limit // (int(self.counts.max()) * self.row.nbytes), 1)
+            run_step = max(limit // (self.longest * self.row.nbytes), 1)
         for plane, run in product(range(0, planes, plane_step), range(0, runs, run_step)):
             some = slice(run, run + run_step)
             src, dst = (
@@ -114,7 +123,7 @@ class Copy:
     @property
     def _single_rows(self) -> bool:
         """Whether each run is a single row, such as a whole page."""
-        return bool(self.counts.max() == 1)
+        return self.longest == 1
 
     @cached_property
     def _stretches(self) -> tuple[Ints, Ints, Ints]:

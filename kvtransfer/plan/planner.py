@@ -108,7 +108,7 @@ class Planner:
             if not holders[plane.key]:
                 raise _missing(plane, sources, destination)
             for heads, holder in _cover(destination, plane, holders[plane.key]):
-                converts = _needs_conversion(holder.plane, plane, allow_lossy)
+                converts = needs_conversion(holder.plane, plane, allow_lossy)
                 alike = likeness(holder.plane), likeness(plane)
                 pairs[holder.source, heads, converts, alike].append((holder.position, position))
 
@@ -226,7 +226,7 @@ def values_per_head(plane: Plane) -> int:
     return DS_MLA_LATENT + DS_MLA_ROPE if packed else plane.channels
 
 
-def _needs_conversion(src: Plane, dst: Plane, allow_lossy: bool) -> bool:
+def needs_conversion(src: Plane, dst: Plane, allow_lossy: bool) -> bool:
     """Whether the encodings differ. Raise if that is impossible, or a loss that is not allowed."""
     if (theirs := values_per_head(src)) != (ours := values_per_head(dst)):
         raise IncompatibleLayoutsError(

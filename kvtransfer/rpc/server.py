@@ -47,9 +47,10 @@ def check_port(address: Address, trust: Trust) -> None:
     """Raise a ConfigError unless we may, and can, listen there."""
     trust.check_bind(address)
     try:
-        with socket.socket(address.family) as probe:
+        numeric = address.resolved()
+        with socket.socket(numeric.family) as probe:
             probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            probe.bind((address.host, address.port))
+            probe.bind((numeric.host, address.port))
     except (OSError, OverflowError) as error:
         cause = getattr(error, "strerror", error)
         raise ConfigError(

@@ -48,6 +48,11 @@ class Address:
     def family(self) -> socket.AddressFamily:
         return socket.AF_INET6 if ":" in self.host else socket.AF_INET
 
+    def resolved(self) -> "Address":
+        """Return the numeric address to listen on. A name's IPv4 address comes first."""
+        found = socket.getaddrinfo(self.host, None, type=socket.SOCK_STREAM)
+        return Address(str(min(found, key=lambda each: each[0])[4][0]), self.port)
+
     @property
     def is_loopback(self) -> bool:
         try:

@@ -1,34 +1,55 @@
 """The contract of a transport. Transports move bytes, and know no model."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import ClassVar
 
 from kvtransfer.cache import PagedCache
-from kvtransfer.errors import TransportUnavailableError
-from kvtransfer.kernels import Kernel
 from kvtransfer.layout import KVLayout
 from kvtransfer.plan import Move
 from kvtransfer.rpc.trust import Address, Trust
-from kvtransfer.rpc.v1.transport_pb2 import DataPort
-from kvtransfer.transport.chunks.client import ChunkClient, ChunkLink
-from kvtransfer.transport.chunks.server import ChunkServer
-from kvtransfer.transport.chunks.wire import Claim
-from kvtransfer.transport.sink import Sink
+from kvtransfer.transport.chunks.connection import DataClient, DataConnection
+from kvtransfer.transport.chunks.port import DataPort
+from kvtransfer.transport.sink import Destination, Sink
+from kvtransfer.transport.table import Claim, SharedTable
 
 
 @dataclass(frozen=True)
-class TransportContext:
+class TransportContext(Destination):
     """What the transports of one connector share."""
 
-    cache: PagedCache
-    kernel: Kernel
-    chunks: ChunkClient
+    client: DataClient
     trust: Trust
     peer_timeout: float
     ucx_devices: str
     nixl_backend: str
+
+    @classmethod
+    def open(
+        cls,
+        opened: ExitStack,
+        cache: PagedCache,
+        threads: int | None,
+        trust: Trust,
+        peer_timeout: float,
+        ucx_devices: str,
+        nixl_backend: str,
+    ) -> "TransportContext":
+        """Start the threads, which end when `opened` closes."""
+        to = Destination.start(opened, cache, threads)
+        client = DataClient(to.loop, to.kernel.threads, peer_timeout)
+        opened.callback(client.close)
+        opened.callback(to.loop.close)
+        return cls(
+            **vars(to),
+            client=client,
+            trust=trust,
+            peer_timeout=peer_timeout,
+            ucx_devices=ucx_devices,
+            nixl_backend=nixl_backend,
+        )
 
     @property
     def encrypts(self) -> bool:
@@ -43,27 +64,22 @@ class SourceInfo:
     address: Address
     layout: KVLayout
     blocks: int
-    data: DataPort
-
-    def chunks(self, context: TransportContext, sender: str) -> ChunkLink:
-        """Make a new link to its data port, for the chunks of the named sender."""
-        if context.encrypts and not self.data.curve_key:
-            raise TransportUnavailableError("its data port does not encrypt")
-        return ChunkLink(context.chunks, self.address.host, self.data, sender)
+    port: DataConnection
+    """Its data port, which whoever needs it opens."""
 
 
 @dataclass(frozen=True)
 class Link:
     """A lasting connection to one source rank. Several pulls may read through it at once."""
 
-    read: Callable[[Sequence[Move], Claim, Sink], None]
-    """Lands every byte through the sink, or raises. It calls `sink.check` often while it waits."""
-    close: Callable[[], None]
+    read: Callable[[Sequence[Move], Claim, Sink], Awaitable[None]]
+    """Lands every byte through the sink, or raises. It runs on the progress loop."""
+    close: Callable[[], None] = lambda: None
     """Is called once no read is in progress."""
-    ping: Callable[[], None] = lambda: None
-    """Raises unless every port that a read would use answers."""
     alive: Callable[[], bool] = lambda: True
     """False once the source is known to be gone. It must not block."""
+    table: SharedTable | None = None
+    """The source's leases, if the link has mapped them."""
     notice: str = ""
     """Why the link works less well than it should, if so. Such a link counts as a fallback."""
 
@@ -86,7 +102,7 @@ class Transport(ABC):
         """Do any slow set-up, once. It comes before `serve` and `connect`."""
 
     @abstractmethod
-    def serve(self, chunks: ChunkServer) -> bytes:
+    def serve(self, port: DataPort) -> bytes:
         """Become a source, once, and return the endpoint that readers pass to `connect`."""
 
     @abstractmethod

@@ -12,7 +12,7 @@ from google.protobuf.message import DecodeError
 from kvtransfer.errors import ConfigError, TransportUnavailableError
 from kvtransfer.rpc.trust import NEEDS_TOKEN, Address, Trust
 from kvtransfer.transport.base import Link, SourceInfo, Transport, TransportContext
-from kvtransfer.transport.chunks.server import ChunkServer
+from kvtransfer.transport.chunks.port import DataPort
 from kvtransfer.transport.local.transport import LocalTransport
 from kvtransfer.transport.ucx import rdma
 from kvtransfer.transport.ucx.nixl import BACKENDS
@@ -66,13 +66,13 @@ class TransportManager:
         self.fallbacks = Counter[str]()
         self.context, self._choice = context, choice
         self._by_name = {name: kind(context) for name, kind in TRANSPORTS.items()}
-        self._chunks: ChunkServer | None = None
+        self._port: DataPort | None = None
         self._endpoints: dict[str, bytes] = {}
         self._lock = threading.Lock()
 
-    def start(self, chunks: ChunkServer | None) -> None:
+    def start(self, port: DataPort | None) -> None:
         """Set up now whatever will probably be used, so that no request pays for it."""
-        self._chunks = chunks
+        self._port = port
         if self.context.encrypts and getattr(self._by_name.get(self._choice), "cleartext", False):
             log.warning("transport %s sends KV unencrypted, although TLS is set", self._choice)
         for name in self._by_name:
@@ -83,7 +83,7 @@ class TransportManager:
                     raise ConfigError(f"transport {name} cannot be used: {error}") from None
                 continue
             try:
-                if chunks is not None:
+                if port is not None:
                     self.endpoint(name, named=name == self._choice)
             except TransportUnavailableError as error:
                 log.warning("no peer can read this pool over %s, since %s", name, error)
@@ -100,12 +100,12 @@ class TransportManager:
 
     def endpoint(self, name: str, named: bool) -> bytes:
         """Serve a transport if not yet done, and return what a reader needs to connect to it."""
-        if name not in self._by_name or self._chunks is None:
+        if name not in self._by_name or self._port is None:
             raise TransportUnavailableError("it does not serve that transport")
         with self._lock:
             if name not in self._endpoints:
                 self._prepare(name, named)
-                self._endpoints[name] = self._by_name[name].serve(self._chunks)
+                self._endpoints[name] = self._by_name[name].serve(self._port)
             return self._endpoints[name]
 
     def connect(

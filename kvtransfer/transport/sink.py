@@ -1,27 +1,69 @@
 """Where a pull's bytes land. Nothing writes to the destination's blocks except through here."""
 
-import threading
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from concurrent.futures import Executor, ThreadPoolExecutor
+from contextlib import AbstractContextManager, ExitStack, closing
+from ctypes import c_int64
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Protocol
 
-import numpy as np
 import torch
-import xxhash
 from torch import Tensor
 
 from kvtransfer.cache import PagedCache
-from kvtransfer.kernels import Kernel
-from kvtransfer.kernels.convert import convert
+from kvtransfer.kernels import Kernel, kernel_for
+from kvtransfer.kernels.convert import Encoding, convert
 from kvtransfer.layout import Ints
-from kvtransfer.plan import Copy, End, Joiner, Move, Runs, Selection, batches
+from kvtransfer.native import jobs, status
+from kvtransfer.native.tiles import flatten
+from kvtransfer.plan import Copy, End, Joiner, Move, Runs, Selection
+from kvtransfer.transport.progress import Loop
+from kvtransfer.transport.workers import Job, Workers
 
-_STEP_BYTES = 512 << 20
-"""The most bytes in one write, and so the most that a cancelled pull has to drain."""
 _CONVERT_BYTES = 4 << 20
 """The most that one conversion should take in. Its float32 temporaries are a few times that."""
+_LANE_TILES = 8
+"""The tiles that are worth waking one more thread for."""
 
-_converting = threading.Lock()  # One at a time, so that the temporaries stay bounded.
+
+class Outcome(Protocol):
+    """What a transport knows of its pull."""
+
+    ended: c_int64
+    """Is 1 once the pull has ended, for native code to read."""
+
+    def check(self) -> None:
+        """Raise if the pull has ended."""
+
+    def writing(self) -> AbstractContextManager[None]:
+        """Hold this around every write. It refuses once the pull has ended, which waits for it."""
+
+    def fail(self, error: BaseException) -> None:
+        """End the pull, for a transport that cannot raise because a write is still in flight."""
+
+
+@dataclass(frozen=True)
+class Destination:
+    """A pool, and the threads that write to it."""
+
+    cache: PagedCache
+    kernel: Kernel
+    loop: Loop
+    workers: Workers
+    torch_thread: Executor
+    """One thread for torch's work, so that the temporaries of conversions stay bounded."""
+
+    @staticmethod
+    def start(opened: ExitStack, cache: PagedCache, threads: int | None) -> "Destination":
+        """Start the threads, which end when `opened` closes."""
+        kernel = opened.enter_context(closing(kernel_for(cache.device, threads)))
+        torch_thread = ThreadPoolExecutor(1, "kvtransfer-torch", kernel.attach_thread)
+        opened.callback(torch_thread.shutdown)
+        loop = opened.enter_context(closing(Loop(kernel.attach_thread)))
+        workers = opened.enter_context(closing(Workers(kernel, loop)))
+        opened.callback(loop.close)  # It ends first, since its last tasks may need the workers.
+        return Destination(cache, kernel, loop, workers, torch_thread)
 
 
 def pack(selection: Selection, runs: Runs, source: End, address: int) -> Copy:
@@ -30,68 +72,82 @@ def pack(selection: Selection, runs: Runs, source: End, address: int) -> Copy:
     return Copy(source, packed, runs.counts, selection.row)
 
 
-def staging(size: int, device: torch.device) -> Tensor:
-    """Allocate host memory that the device's kernel can address. Freed buffers are reused."""
-    if device.type == "cuda":
-        return torch.empty(size, dtype=torch.uint8, pin_memory=True)
-    # torch would align it, and glibc does not reuse an aligned buffer.
-    return torch.from_numpy(np.empty(size, np.uint8))
+def gather(kernel: Kernel, selection: Selection, runs: Runs, source: End, pid: int = 0) -> Tensor:
+    """Gather `source` into a new tensor on the device. Call it inside `kernel.stream()`."""
+    packed = torch.empty(selection.nbytes(runs), dtype=torch.uint8, device=kernel.device)
+    kernel.run([pack(selection, runs, source, packed.data_ptr())], pid)
+    return packed
 
 
-def digest(packed: Tensor) -> bytes:
-    return xxhash.xxh3_64_digest(packed.cpu().numpy().data)
-
-
-@dataclass(frozen=True)
+@dataclass
 class Sink:
-    """Writes one pull's bytes into its blocks, and converts them if the dtypes differ."""
+    """Writes one source rank's bytes into a pull's blocks, and converts them if they need it."""
 
-    cache: PagedCache
-    kernel: Kernel
+    to: Destination
     tables: Sequence[Ints]
-    writing: Callable[[], AbstractContextManager[None]]
-    """Held around every write. It refuses once the pull has ended, which waits for it."""
-    check: Callable[[], None]
-    """Raises once the pull has ended, and renews its leases when they are due."""
-    fail: Callable[[BaseException], None]
-    """Ends the pull, for a transport that cannot raise because a write is still in flight."""
-    converted: dict[Move, bytes] | None = None
-    """If given, it gets the digest of the source's bytes for each move that is converted."""
+    pull: Outcome
+    narrows: bool = False
+    """Whether there is a wire, and the source can convert before it."""
+    digest: Callable[[Tensor], bytes] | None = None
+    digests: dict[Move, bytes] = field(default_factory=dict)
+    """With `digest`, that of the source's bytes for each move that is converted here."""
 
-    def read(self, moves: Sequence[Move], joiner: Joiner, tables: Sequence[Ints]) -> None:
-        """Land moves from a pool that this device can address. `tables` are the source's."""
+    async def read(
+        self, moves: Sequence[Move], joiner: Joiner, tables: Sequence[Ints], pid: int = 0
+    ) -> None:
+        """Land moves from a pool that this device can address, or from that process's memory."""
         joined = joiner.join(moves, tables, self.tables)
-        for batch in batches((copy for _, copies in joined for copy in copies), _STEP_BYTES):
-            self.copy(batch)
+        if copies := [copy for _, copies in joined for copy in copies]:
+            await self.copy(copies, pid)
         for move in moves:
             for chunk in move.chunks(_CONVERT_BYTES) if move.converts else ():
-                self.land(chunk, chunk.src.locate(chunk.runs, joiner.src, tables))
+                await self._convert(chunk, chunk.src.locate(chunk.runs, joiner.src, tables), pid)
 
-    def unpack(self, move: Move, address: int) -> None:
-        """Land a move whose source was packed into memory that this device can address."""
-        self.land(move, End.packed(address, len(move.src), move.runs.counts, move.src.row))
+    def converts_at_source(self, move: Move) -> bool:
+        """Whether the source converts a move, as it does where that leaves fewer bytes to send."""
+        return self.narrows and move.dst.row.nbytes < move.src.row.nbytes
 
-    def land(self, move: Move, source: End) -> None:
-        """Land a move from where its source lies, and convert it if need be."""
-        if not move.converts:
-            self.copy([self._toward(move, source)])
-            return
-        self.check()
-        with _converting, self.kernel.stream():
-            packed = torch.empty(move.nbytes, dtype=torch.uint8, device=self.cache.device)
-            self.kernel.run([pack(move.src, move.runs, source, packed.data_ptr())])
-            if self.converted is not None:
-                self.converted[move] = digest(packed)
-            packed = convert(packed, move.src, move.dst)
-            source = End.packed(packed.data_ptr(), len(move.dst), move.runs.counts, move.dst.row)
-            with self.writing():
-                self.kernel.run([self._toward(move, source)])
+    def sent(self, move: Move) -> Selection:
+        """Return the side of a move in whose dtype its source packs it."""
+        return move.dst if self.converts_at_source(move) else move.src
 
-    def copy(self, copies: Sequence[Copy]) -> None:
-        self.check()
-        with self.writing():
-            self.kernel.run(copies)
+    async def unpack(self, move: Move, address: int) -> None:
+        """Land a move that its source has packed, from memory that this device can address."""
+        sent = self.sent(move)
+        source = End.packed(address, len(sent), move.runs.counts, sent.row)
+        if move.converts and sent is move.src:
+            await self._convert(move, source, 0)
+        else:
+            await self.copy([self.toward(move, source)])
 
-    def _toward(self, move: Move, source: End) -> Copy:
-        target = move.dst.locate(move.runs, self.cache.addresses, self.tables)
+    async def copy(self, copies: Sequence[Copy], pid: int = 0) -> None:
+        kernel, workers = self.to.kernel, self.to.workers
+        flat, tiles = flatten(copies, kernel.tile_bytes)
+        lanes = [(0, 0)] * min(-(-tiles // _LANE_TILES), kernel.threads)
+        job = Job(self.pull.ended, lanes, flat, kind=jobs.COPY, tiles=tiles, pid=pid)
+        async with workers.room:
+            with self.pull.writing():
+                await workers.submit(job)
+        status.check(job.fields.status, f"process {pid}")
+
+    def toward(self, move: Move, source: End) -> Copy:
+        """Return the copy from `source` to the move's place in the pull's blocks."""
+        target = move.dst.locate(move.runs, self.to.cache.addresses, self.tables)
         return Copy(source, target, move.runs.counts, move.dst.row)
+
+    async def _convert(self, move: Move, source: End, pid: int) -> None:
+        await self.to.loop.offload(
+            self.to.torch_thread, partial(self._converted, move, source, pid)
+        )
+
+    def _converted(self, move: Move, source: End, pid: int) -> None:
+        self.pull.check()
+        kernel = self.to.kernel
+        with kernel.stream():
+            packed = gather(kernel, move.src, move.runs, source, pid)
+            if self.digest is not None:
+                self.digests[move] = self.digest(packed)
+            packed = convert(packed, Encoding.of(move.src), Encoding.of(move.dst))
+            source = End.packed(packed.data_ptr(), len(move.dst), move.runs.counts, move.dst.row)
+            with self.pull.writing():
+                kernel.run([self.toward(move, source)])

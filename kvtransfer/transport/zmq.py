@@ -1,4 +1,4 @@
-"""Between any hosts: the source packs chunks and sends them, and the reader scatters them.
+"""Between any hosts: the source packs tiles and sends them over TCP, and the reader scatters them.
 
 A message for each page would be several times slower than packing.
 """
@@ -13,13 +13,20 @@ import zmq
 from torch import Tensor
 
 from kvtransfer.errors import CorruptDataError, OverloadedError
+from kvtransfer.kernels import Kernel
+from kvtransfer.native import jobs, wire
 from kvtransfer.plan import Move
-from kvtransfer.transport.base import Link, SourceInfo, Transport, TransportContext
-from kvtransfer.transport.chunks.client import ChunkLink
-from kvtransfer.transport.chunks.server import Chunk, ChunkSender, ChunkServer
-from kvtransfer.transport.chunks.wire import Claim
-from kvtransfer.transport.sink import Sink, staging
+from kvtransfer.transport.base import Link, SourceInfo, Transport
+from kvtransfer.transport.chunks.client import fetch_chunks, run_tiles
+from kvtransfer.transport.chunks.connection import DataConnection
+from kvtransfer.transport.chunks.port import DataPort
+from kvtransfer.transport.chunks.server import Chunk, ChunkSender
+from kvtransfer.transport.sink import Sink
+from kvtransfer.transport.table import Claim
 
+_SMALLEST_TILE = 256 << 10
+_TILES_PER_THREAD = 8
+"""A small read has smaller tiles, so that its packing, sending and scattering still overlap."""
 _CHUNK_BYTES = 4 << 20
 _STAGING_BYTES = 64 << 20
 
@@ -27,18 +34,37 @@ _STAGING_BYTES = 64 << 20
 class ZmqTransport(Transport):
     name = "zmq"
 
-    def prepare(self, named: bool) -> None:
-        # ZMQ allocates each message, and glibc would hand each back to the kernel, whose page
-        # faults cost more than the network. It keeps up to twice the largest block ever freed.
-        np.empty(30 << 20, np.uint8)
-
-    def serve(self, chunks: ChunkServer) -> bytes:
-        chunks.senders[self.name] = ZmqSender(self.context)
+    def serve(self, port: DataPort) -> bytes:
+        port.chunks.senders[self.name] = ZmqSender(self.context.kernel)
         return b""
 
     def connect(self, remote: SourceInfo, endpoint: bytes, named: bool) -> Link:
-        chunks = remote.chunks(self.context, self.name)
-        return Link(partial(_read, chunks), chunks.close, chunks.ping)
+        remote.port.open()
+        return Link(partial(_read, remote.port))
+
+
+async def _read(port: DataConnection, moves: Sequence[Move], claim: Claim, sink: Sink) -> None:
+    async def land(chunk: Move, payload: memoryview) -> None:
+        if len(payload) != (size := sink.sent(chunk).nbytes(chunk.runs)):
+            raise CorruptDataError(f"a chunk has {len(payload)} bytes, not {size}")
+        address = np.frombuffer(payload, np.uint8).ctypes.data
+        if sink.to.kernel.device.type == "cuda":
+            pinned = sink.to.kernel.staging(size)
+            address = ctypes.memmove(pinned.data_ptr(), address, size)
+        await sink.unpack(chunk, address)
+
+    tiled, chunks = list[Move](), list[Move]()
+    for move in moves:
+        if move.converts or not port.native or move.src.row.nbytes > wire.CHUNK_BYTES:
+            chunks += move.chunks(_CHUNK_BYTES)
+        elif move.src.row.nbytes * move.src.group.block_size > wire.CHUNK_BYTES:
+            tiled += move.chunks(wire.CHUNK_BYTES)  # A tile never cuts a run.
+        else:
+            tiled.append(move)
+    even = sum(move.nbytes for move in tiled) // (_TILES_PER_THREAD * port.client.threads)
+    limit = min(max(even, _SMALLEST_TILE), wire.CHUNK_BYTES)
+    await run_tiles(port, jobs.FETCH, tiled, limit, claim, sink)
+    await fetch_chunks(port, ZmqTransport.name, chunks, claim, sink, land)
 
 
 @dataclass(eq=False)
@@ -56,13 +82,13 @@ class _SendBuffer:
 class ZmqSender(ChunkSender):
     """Packs a chunk into a reused buffer, which ZMQ sends without a copy."""
 
-    def __init__(self, context: TransportContext) -> None:
-        self._context = context
+    def __init__(self, kernel: Kernel) -> None:
+        self._kernel = kernel
         self._buffers: list[_SendBuffer] = []
 
     def deliver(self, chunk: Chunk) -> zmq.Frame:
         slot = self._free_buffer(max(chunk.nbytes, _CHUNK_BYTES))
-        self._context.kernel.run([chunk.into(slot.buffer.data_ptr())])
+        chunk.pack(slot.buffer.data_ptr())
         frame = zmq.Frame(slot.buffer.numpy()[: chunk.nbytes], track=True)
         slot.sent = frame.tracker
         return frame
@@ -75,21 +101,5 @@ class ZmqSender(ChunkSender):
         self._buffers = [slot for slot in self._buffers if not slot.free]
         if size + sum(len(slot.buffer) for slot in self._buffers) > _STAGING_BYTES:
             raise OverloadedError("every staging buffer is in use")
-        self._buffers.append(_SendBuffer(staging(size, self._context.cache.device)))
+        self._buffers.append(_SendBuffer(self._kernel.staging(size)))
         return self._buffers[-1]
-
-
-def _read(link: ChunkLink, moves: Sequence[Move], claim: Claim, sink: Sink) -> None:
-    """Ask for the chunks, and scatter each as it arrives."""
-
-    def land(chunk: Move, payload: memoryview) -> None:
-        if len(payload) != chunk.nbytes:
-            raise CorruptDataError(f"a chunk has {len(payload)} bytes, not {chunk.nbytes}")
-        address = np.frombuffer(payload, np.uint8).ctypes.data
-        if sink.cache.device.type == "cuda":
-            pinned = staging(len(payload), sink.cache.device)
-            address = ctypes.memmove(pinned.data_ptr(), address, len(payload))
-        sink.unpack(chunk, address)
-
-    chunks = (chunk for move in moves for chunk in move.chunks(_CHUNK_BYTES))
-    link.fetch(chunks, claim, sink.check, land)

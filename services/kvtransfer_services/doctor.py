@@ -19,16 +19,14 @@ from rich.table import Table
 from rich.text import Text
 
 from kvtransfer import Connector, KVLayout, PagedCache, Part
-from kvtransfer.connector.reader.connections import SourceConnection
+from kvtransfer.connector.reader.connections import SourceChannel, SourceConnection
 from kvtransfer.errors import KVTransferError, PeerUnavailableError, UnauthenticatedError
-from kvtransfer.kernels import kernel_for
 from kvtransfer.rpc.channel import PEER_TIMEOUT
 from kvtransfer.rpc.ticket import Source
 from kvtransfer.rpc.trust import Address, Trust
 from kvtransfer.rpc.v1 import connector_pb2 as pb
 from kvtransfer.settings import TransportSettings
 from kvtransfer.transport import TRANSPORTS, TransportContext
-from kvtransfer.transport.chunks.client import ChunkClient
 from kvtransfer.transport.manager import TransportManager, resolve_nixl_backend, resolve_ucx_devices
 from kvtransfer.transport.ucx import rdma
 from kvtransfer_services.daemon.logs import escape
@@ -62,27 +60,27 @@ def towards(
     except (PeerUnavailableError, UnauthenticatedError) as error:
         return [Finding("gRPC", False, str(error))]
     cache = PagedCache.allocate(_LAYOUT, 1, device)
-    with closing(kernel_for(cache.device)) as kernel, closing(ChunkClient(PEER_TIMEOUT)) as chunks:
-        context = TransportContext(cache, kernel, chunks, trust, PEER_TIMEOUT, devices, backend)
+    with ExitStack() as opened:
+        context = TransportContext.open(opened, cache, 1, trust, PEER_TIMEOUT, devices, backend)
         return [_try(name, context, source) for name in TRANSPORTS]
 
 
 def _describe(address: Address, trust: Trust) -> Source:
     """Ask who listens at the address."""
-    source = Source(address, b"", b"", 0)
-    with closing(SourceConnection(source, trust, PEER_TIMEOUT)) as peer:
-        described = peer.call("Describe", pb.DescribeRequest(), pb.Description)
-    return replace(source, incarnation=described.incarnation)
+    with closing(SourceChannel(address, trust, PEER_TIMEOUT)) as channel:
+        return Source(address, channel.call("Describe", pb.DescribeRequest()).incarnation, b"", 0)
 
 
 def _try(name: str, context: TransportContext, source: Source) -> Finding:
-    peer = SourceConnection(source, context.trust, PEER_TIMEOUT)
-    with closing(TransportManager(context, name)) as transports, closing(peer):
+    with closing(TransportManager(context, name)) as transports:
+        peer = SourceConnection(source, transports)
         try:
-            peer.connect(transports)
-            peer.link.ping()
+            peer.connect(needs_port=name != "local")
         except KVTransferError as error:
             return Finding(name, False, str(error).partition(f" over {name}: ")[2] or str(error))
+        finally:
+            context.loop.post(peer.close_port)
+            peer.close()
         return Finding(name, True, peer.link.notice or "works")
 
 

@@ -2,8 +2,5 @@
 
 from importlib import import_module
 
-from kvtransfer.kernels.cpu import CpuKernel
-
 for name in ("cli", "router.daemon", "store.daemon", "worker.daemon"):
     import_module(f"kvtransfer_services.{name}")
-CpuKernel(1).close()

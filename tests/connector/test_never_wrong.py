@@ -6,9 +6,9 @@ from dataclasses import replace
 
 import pytest
 import torch
+from kvtransfer.kernels.cpu import CpuKernel
 
 from kvtransfer import Prompt, Readers, errors
-from kvtransfer.kernels.cpu import CpuKernel
 from tests.connector.conftest import TABLES, TOKENS
 from tests.ranks import holds, write
 from tests.waiting import wait_until

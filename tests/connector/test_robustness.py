@@ -7,13 +7,13 @@ from unittest import mock
 
 import numpy as np
 import pytest
+from kvtransfer.kernels.cpu import CpuKernel
+from kvtransfer.transport.chunks.credit import Credit
 
 from kvtransfer import Ticket, Trust, errors
 from kvtransfer.connector.reader.connections import SourceConnection, SourceConnections
 from kvtransfer.connector.reader.manager import PullTask
-from kvtransfer.kernels.cpu import CpuKernel
 from kvtransfer.plan import Copy, End, Row
-from kvtransfer.transport.chunks.credit import Credit
 from kvtransfer.transport.manager import TransportManager
 from tests.connector.conftest import TABLES, TOKENS
 from tests.ranks import holds

@@ -8,10 +8,10 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
     ProtoReflectionDescriptorDatabase,
 )
+from kvtransfer.rpc.shortcut import ShortcutClient
 
 from kvtransfer import Ticket, errors
 from kvtransfer.connector.reader.connections import SourceConnection
-from kvtransfer.rpc.shortcut import ShortcutClient
 from kvtransfer.rpc.trust import Address, Trust
 from kvtransfer.rpc.v1 import connector_pb2 as pb
 from kvtransfer.rpc.v1.transport_pb2 import Shortcut

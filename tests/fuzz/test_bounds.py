@@ -5,11 +5,11 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from kvtransfer.kernels.cpu import CpuKernel
 
 from kvtransfer import Connector, KVLayout, PagedCache, Part
 from kvtransfer.connector.reader.connections import SourceConnection
 from kvtransfer.errors import PeerUnavailableError, TransportUnavailableError
-from kvtransfer.kernels.cpu import CpuKernel
 from kvtransfer.rpc.codec import ints_to_bytes
 from kvtransfer.rpc.v1 import connector_pb2, transport_pb2
 from kvtransfer.transport.local import transport as local

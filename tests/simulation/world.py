@@ -13,9 +13,9 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 from greenlet import getcurrent
+from kvtransfer.kernels.cpu import CpuKernel
 
 from kvtransfer import KVLayout, PagedCache, Part
-from kvtransfer.kernels.cpu import CpuKernel
 from kvtransfer_services.engine.request import Limits
 from kvtransfer_services.engine.runner import Output
 from kvtransfer_services.engine.scheduler import BlockPool

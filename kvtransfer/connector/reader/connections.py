@@ -1,17 +1,16 @@
-"""A reader's connections to source ranks: a gRPC channel, a layout and a link for each."""
+"""A reader's connections to source ranks: a gRPC channel, a layout, a link and leases for each."""
 
-import logging
-import threading
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from typing import TypeVar
+from concurrent.futures import Executor
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from typing import Any
 
 from google.protobuf.message import Message
 
+from kvtransfer.connector.reader.leases import Leases, MappedLeases, PortLeases, RpcLeases
 from kvtransfer.errors import LeaseLostError, PeerUnavailableError
-from kvtransfer.plan import Move
-from kvtransfer.rpc import shortcut
 from kvtransfer.rpc.channel import dial
 from kvtransfer.rpc.codec import layout_from_proto
 from kvtransfer.rpc.status import typed_errors
@@ -20,15 +19,42 @@ from kvtransfer.rpc.tracing import metadata
 from kvtransfer.rpc.trust import Address, Trust
 from kvtransfer.rpc.v1 import connector_pb2 as pb
 from kvtransfer.rpc.v1.connector_pb2_grpc import ConnectorStub
-from kvtransfer.transport import Claim, Link, Sink, SourceInfo
-from kvtransfer.transport.chunks.checksums import CHECKSUMS
-from kvtransfer.transport.chunks.client import ChunkLink
-from kvtransfer.transport.manager import TransportManager
+from kvtransfer.transport import Link, SourceInfo, TransportManager
+from kvtransfer.transport.chunks.connection import DataConnection
+from kvtransfer.transport.progress import Credit, Loop, Task
 
 _IDLE_SECONDS = 600
-_Reply = TypeVar("_Reply", bound=Message)
+_CALLS = 512
+"""The most gRPC calls at once to one source, which takes 1,024 in all."""
 
-log = logging.getLogger(__name__)
+
+class SourceChannel:
+    """The gRPC channel to one source rank."""
+
+    def __init__(self, address: Address, trust: Trust, timeout: float) -> None:
+        self.address, self.timeout, self.lost, self._trust = address, timeout, False, trust
+        self._channel = dial(address, trust, timeout)
+        self._stub = ConnectorStub(self._channel)
+
+    def begin(self, method: str, request: Message, patient: bool = True) -> Any:
+        """Start a call of connector.proto, and return gRPC's future."""
+        timeout = self.timeout if patient else self.timeout / 4
+        invoke = getattr(self._stub, method).future
+        return invoke(request, timeout=timeout, metadata=metadata(self._trust))
+
+    def reply(self, call: Any) -> Any:
+        try:
+            with typed_errors(self.address):
+                return call.result()
+        except PeerUnavailableError:
+            self.lost = True
+            raise
+
+    def call(self, method: str, request: Message) -> Any:
+        return self.reply(self.begin(method, request))
+
+    def close(self) -> None:
+        self._channel.close()
 
 
 class SourceConnection:
@@ -37,120 +63,131 @@ class SourceConnection:
     remote: SourceInfo
     transport: str
     link: Link
-    checksums: ChunkLink
+    leases: Leases
 
-    def __init__(self, source: Source, trust: Trust, timeout: float) -> None:
+    def __init__(self, source: Source, transports: TransportManager) -> None:
+        context = transports.context
         self.address, self.incarnation = source.address, source.incarnation
-        self.timeout, self.connected, self.lost = timeout, False, False
-        self.users, self.last_used = 0, time.monotonic()
-        self._trust = trust
-        self._channel = dial(self.address, trust, timeout)
-        self._stub = ConnectorStub(self._channel)
-        self._shortcut: shortcut.ShortcutClient | None = None
-        self._connecting = threading.Lock()
+        self.channel = SourceChannel(self.address, context.trust, context.peer_timeout)
+        self.connected, self.users, self.last_used = False, 0, time.monotonic()
+        self.connecting: Task[None] | None = None
+        self.ask = partial(_ask, context.loop, Credit(context.loop, _CALLS), self.channel)
+        self._transports = transports
+        self._port: DataConnection | None = None
         self._open = ExitStack()
-        self._open.callback(self._channel.close)
+        self._open.callback(self.channel.close)
 
-    def call(
-        self, method: str, request: Message, reply: type[_Reply], patient: bool = True
-    ) -> _Reply:
-        """Make a call of connector.proto, over the Unix socket if there is one."""
-        timeout = self.timeout if patient else self.timeout / 4
-        try:
-            if self._shortcut is not None:
-                return reply.FromString(self._shortcut.call(method, request, timeout))
-            with typed_errors(self.address):
-                invoke = getattr(self._stub, method)
-                answer: _Reply = invoke(request, timeout=timeout, metadata=metadata(self._trust))
-                return answer
-        except PeerUnavailableError:
-            self.lost = True
-            raise
+    @property
+    def lost(self) -> bool:
+        return self.channel.lost or not (self._port is None or self._port.alive)
 
-    def connect(self, transports: TransportManager) -> None:
-        """Learn the geometry, and take the first transport that works."""
-        # The call is outside the lock, so that pulls from a silent peer all give up together.
-        described = self.call("Describe", pb.DescribeRequest(), pb.Description)
+    def connect(self, needs_port: bool) -> None:
+        """Learn the geometry, and take the first transport that works. It blocks."""
+        context, described = (
+            self._transports.context,
+            self.channel.call("Describe", pb.DescribeRequest()),
+        )
         if described.incarnation != self.incarnation:
-            self.lost = True
             raise LeaseLostError(f"{self.address} has restarted since it issued the ticket")
-        with self._connecting:
-            if not self.connected:
-                layout = layout_from_proto(described.layout)
-                self.remote = SourceInfo(self.address, layout, described.blocks, described.data)
-                self.checksums = self.remote.chunks(transports.context, CHECKSUMS)
-                self._open.callback(self.checksums.close)
-                self.transport, self.link = transports.connect(self.remote, self._endpoint)
-                self._open.callback(self.link.close)
-                self._take_shortcut(described)
-                self.connected = True
+        layout = layout_from_proto(described.layout)
+        port = DataConnection(context.client, self.address.host, described.data, context.encrypts)
+        self.remote, self._port = SourceInfo(self.address, layout, described.blocks, port), port
+        self.transport, self.link = self._transports.connect(self.remote, self._endpoint)
+        self._open.callback(self.link.close)
+        if needs_port:
+            port.open()
+        self.leases = rpc = RpcLeases(self.ask)
+        if table := self.link.table:
+            self.leases = MappedLeases(
+                rpc, table, self.link.alive, context.workers, context.peer_timeout
+            )
+        elif port.native and port.is_open:
+            self.leases = PortLeases(rpc, port)
+        self.connected = True
 
     def _endpoint(self, transport: str, named: bool) -> bytes:
         request = pb.ConnectRequest(transport=transport, named=named)
-        return self.call("Connect", request, pb.ConnectReply).endpoint
+        return bytes(self.channel.call("Connect", request).endpoint)
 
-    def _take_shortcut(self, described: pb.Description) -> None:
-        if self.transport == "local" and described.HasField("shortcut"):
-            try:
-                self._shortcut = shortcut.ShortcutClient(described.shortcut, self.address)
-                self._open.callback(self._shortcut.close)
-            except OSError as error:
-                log.debug("lease calls to %s stay on gRPC: %s", self.address, error)
-
-    def read(self, moves: Sequence[Move], claim: Claim, sink: Sink) -> None:
-        try:
-            self.link.read(moves, claim, sink)
-        except PeerUnavailableError:
-            self.lost = True
-            raise
+    def close_port(self) -> None:
+        """Close what belongs to the loop: on its thread, or once it has ended."""
+        if self._port is not None:
+            self._port.close()
 
     def close(self) -> None:
+        """Close the rest. To unmap a large pool takes long."""
         self._open.close()
 
 
-class SourceConnections:
-    """Keeps connections between pulls. Closing an unused one unmaps its source's pool."""
+async def _ask(
+    loop: Loop,
+    calls: Credit,
+    channel: SourceChannel,
+    method: str,
+    request: Message,
+    patient: bool = True,
+) -> Any:
+    async with calls:
+        if channel.lost:  # Those that waited give up together with the first.
+            raise PeerUnavailableError(f"{channel.address} is unavailable")
+        await loop.signal_of(call := channel.begin(method, request, patient))
+    return channel.reply(call)
 
-    def __init__(self, trust: Trust, timeout: float) -> None:
-        self._trust, self._timeout = trust, timeout
+
+class SourceConnections:
+    """Keeps connections between pulls. Only the progress loop uses it."""
+
+    def __init__(self, transports: TransportManager, threads: Executor, verifies: bool) -> None:
+        self._transports, self._threads, self._verifies = transports, threads, verifies
         self._known: dict[tuple[Address, bytes], SourceConnection] = {}
         self._retired: list[SourceConnection] = []
-        self._lock = threading.Lock()
 
     @contextmanager
     def use(self, sources: Sequence[Source]) -> Iterator[list[SourceConnection]]:
-        with self._lock:
-            peers = [self._find(source) for source in sources]
-            for peer in peers:
-                peer.users += 1
+        peers = [self._find(source) for source in sources]
+        for peer in peers:
+            peer.users += 1
         try:
             yield peers
         finally:
-            with self._lock:
-                for peer in peers:
-                    peer.users, peer.last_used = peer.users - 1, time.monotonic()
+            for peer in peers:
+                peer.users, peer.last_used = peer.users - 1, time.monotonic()
 
     def _find(self, source: Source) -> SourceConnection:
         key = source.address, source.incarnation
-        if key in self._known and self._known[key].lost:  # One failure condemns no later pull.
-            self._retired.append(self._known.pop(key))
-        if key not in self._known:
-            self._known[key] = SourceConnection(source, self._trust, self._timeout)
-        return self._known[key]
+        if (peer := self._known.get(key)) and peer.lost:  # One failure condemns no later pull.
+            self._retired.append(peer)
+        if peer is None or peer.lost:
+            peer = self._known[key] = SourceConnection(source, self._transports)
+        return peer
+
+    def connect(self, peer: SourceConnection) -> Task[None]:
+        """Connect a peer that is in use. All the pulls that wait for it share one thread."""
+        loop = self._transports.context.loop
+
+        async def connect() -> None:
+            try:
+                await loop.offload(self._threads, partial(peer.connect, self._verifies))
+            except Exception:
+                peer.channel.lost = True
+                raise
+
+        peer.connecting = peer.connecting or loop.spawn(connect())
+        return peer.connecting
 
     def sweep(self, everyone: bool = False) -> None:
         """Retire the connections that are lost, replaced or idle, and close those not in use."""
         idle_since = time.monotonic() - _IDLE_SECONDS
-        with self._lock:
-            # Read once, since a peer connects outside this lock.
-            connected = [peer for peer in self._known.values() if peer.connected]
-            replaced = {*connected} - {*{peer.address: peer for peer in connected}.values()}
-            for key, peer in list(self._known.items()):
-                idle = not peer.users and peer.last_used < idle_since
-                gone = peer.lost or (peer.connected and not peer.link.alive())
-                if everyone or gone or idle or peer in replaced:
-                    self._retired.append(self._known.pop(key))
-            unused = [peer for peer in self._retired if not peer.users]
-            self._retired = [peer for peer in self._retired if peer.users]
-        for peer in unused:
-            peer.close()
+        # Read once, since a peer connects on another thread.
+        connected = [peer for peer in self._known.values() if peer.connected]
+        replaced = {*connected} - {*{peer.address: peer for peer in connected}.values()}
+        for key, peer in list(self._known.items()):
+            idle = not peer.users and peer.last_used < idle_since
+            gone = peer.lost or (peer.connected and not peer.link.alive())
+            if everyone or gone or idle or peer in replaced:
+                self._retired.append(self._known.pop(key))
+        for peer in [peer for peer in self._retired if not peer.users]:
+            self._retired.remove(peer)
+            peer.close_port()
+            with suppress(RuntimeError):  # No thread could start, but the call stays queued.
+                self._threads.submit(peer.close)

@@ -15,6 +15,7 @@ import threading
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
+from ctypes import c_int64
 from dataclasses import dataclass
 from typing import Any
 
@@ -71,6 +72,9 @@ class PullState:
         self.drained: Future[Receipt | KVTransferError] = Future()
         self.decided: Future[None] = Future()
         self.outcome: Receipt | KVTransferError | None = None
+        self.ended = c_int64()
+        self.assist: Callable[[], object] = lambda: None
+        """Works on the pull, on a thread that would otherwise only wait for it."""
         self._writers = 0
         self._lock = threading.Lock()
 
@@ -80,6 +84,7 @@ class PullState:
             if self.outcome is not None:
                 return
             self.outcome, drained = outcome, not self._writers
+            self.ended.value = 1
         if drained:
             self.drained.set_result(outcome)
         self.decided.set_result(None)
@@ -123,6 +128,7 @@ class Pull:
         """
         try:
             if not self.done():  # A done callback may call this before `decided` is set.
+                self._state.assist()
                 self._state.decided.result(timeout)
         except TimeoutError:
             self._state.decide(DeadlineExceededError(f"the pull took more than {timeout:g} s"))

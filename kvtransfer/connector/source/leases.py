@@ -1,29 +1,32 @@
-"""The lease table. It is pure: every call is told the time, and nothing here blocks.
+"""The owner's side of the lease table. It is pure: every call is told the time, and none blocks.
 
     FILLING -> LEASED -> RELEASED | EXPIRED | REVOKED
 
 While a lease is in one of the first two states, no byte below its watermark changes. The other
-three are final.
+three are final. Readers claim, renew and release in shared memory, as native/leases.py says, and
+the owner finds out when it next looks. Only the owner fills, expires and revokes.
 """
 
-from collections import OrderedDict
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections import OrderedDict, defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from enum import StrEnum
+from itertools import accumulate
+from typing import Any
 
-from kvtransfer.errors import (
-    InvalidRequestError,
-    LeaseExpiredError,
-    LeaseLostError,
-    LeaseRevokedError,
-    TicketReplayedError,
-)
+import numpy as np
+
+from kvtransfer.errors import InvalidRequestError, OverloadedError
 from kvtransfer.layout import Ints
+from kvtransfer.native import leases, pipes, status
 from kvtransfer.plan import Watermark
 from kvtransfer.rpc.ticket import check_binding
+from kvtransfer.transport.table import SharedTable, mark_to_word, pack_reader
 
+MAX_LEASES = leases.BUCKETS * leases.WAYS // 2
+"""The most that are open at once. With half of the slots taken, a bucket is almost never full."""
 _REMEMBERED = 4096
-"""How many ended leases are kept, only so that a late caller learns why it is refused."""
+"""How many confirmations are kept, so that a repeated one gets the same answer."""
 
 
 class LeaseState(StrEnum):
@@ -34,9 +37,17 @@ class LeaseState(StrEnum):
     REVOKED = "revoked"
 
 
+_ENDINGS = {
+    status.USED: LeaseState.RELEASED,
+    status.GIVEN_BACK: LeaseState.RELEASED,
+    status.EXPIRED: LeaseState.EXPIRED,
+    status.REVOKED: LeaseState.REVOKED,
+}
+
+
 @dataclass(eq=False)
 class Lease:
-    """A source's promise to keep one prompt's blocks unchanged, and who is reading them."""
+    """A source's promise to keep one prompt's blocks unchanged."""
 
     id: bytes
     prompt_digest: bytes
@@ -49,36 +60,101 @@ class Lease:
     expires: float = float("inf")
     state: LeaseState = LeaseState.FILLING
     filled: Watermark = Watermark()
-    pull: bytes = b""
-    readers: int = 0
-    claimed: set[int] = field(default_factory=set)
-    confirmed: set[int] = field(default_factory=set)
-    left: set[int] = field(default_factory=set)
+    slot: int = 0
+    """Its slot's offset in the shared table, until it has ended."""
+    word: int = 0
+    extent: range = range(0)
+    renewals: int = 0
+    """The slot's count of them, when the owner last looked."""
 
 
 class LeaseTable:
     """All of one source's leases. The caller holds the lock and gives the time."""
 
-    def __init__(self, model: str, ttl: float) -> None:
-        self.model, self._ttl = model, ttl
+    def __init__(self, shared: SharedTable, model: str, ttl: float) -> None:
+        self.model, self._shared, self._ttl = model, shared, ttl
         self._live: dict[bytes, Lease] = {}
-        self._past: OrderedDict[bytes, Lease] = OrderedDict()
+        self._by_slot: dict[int, Lease] = {}
         self._ended: list[Lease] = []
+        self._confirmed = OrderedDict[tuple[bytes, bytes, int], None]()
+        self._generation, self._unused = 0, leases.EXTENTS
+        self._extents = defaultdict[int, list[range]](list)
 
     def __len__(self) -> int:
-        return len(self._live)
+        return sum(self.ending(lease) is None for lease in list(self._live.values()))
+
+    def ending(self, lease: Lease) -> LeaseState | None:
+        """Return how a lease has ended, if it has. This call alone needs no lock."""
+        word = self._shared[lease.slot + leases.WORD]
+        return lease.state if lease.state in _ENDINGS.values() else _ENDINGS.get(lease.word - word)
 
     def open(self, lease: Lease) -> None:
-        lease.model, self._live[lease.id] = self.model, lease
+        if lease.id in self._live:
+            raise InvalidRequestError("that lease is in use; draw a new one for each offer")
+        # The tables follow a list of where each begins.
+        starts = [*accumulate(map(len, lease.tables), initial=len(lease.tables))]
+        lease.model, lease.extent = self.model, self._allocate(length := starts.pop())
+        first = (lease.extent.start + leases.SHARES) // 8
+        self._shared.words[first : first + length] = np.concatenate([starts, *lease.tables])
+        name = bytearray(
+            pack_reader(lease.id, binding=(lease.model, lease.prompt_digest), length=length)
+        )
+        self._generation += 1
+        table = self._shared.address
+        slot = leases.open_slot(table, pipes.address_of(name), self._generation, lease.extent.start)
+        if not slot:
+            self._extents[len(lease.extent)].append(lease.extent)
+            raise OverloadedError("the lease table is full; retry")
+        lease.slot = slot - table
+        lease.word = self._generation * (leases.STATE + 1) + leases.HELD
+        lease.renewals = self._shared[lease.slot + leases.RENEWALS]
+        self._live[lease.id] = self._by_slot[lease.slot] = lease
+
+    def _allocate(self, length: int) -> range:
+        """Take an extent. It is only ever reused whole, so a late reader finds shares there."""
+        size = leases.SHARES + max(8 << length.bit_length(), 512)
+        if len(self._live) < MAX_LEASES:
+            if self._extents[size]:
+                return self._extents[size].pop()
+            if self._unused + size <= leases.BYTES:
+                self._unused += size
+                return range(self._unused - size, self._unused)
+        raise OverloadedError(
+            f"the lease table is full, with {len(self._live):,} offers that have not ended; "
+            f"it holds {MAX_LEASES:,}, and {leases.BYTES >> 20} MiB of their block tables"
+        )
 
     def advance(self, lease_id: bytes, tokens: int, layers: int | None, now: float) -> None:
         """Raise the watermark. An unclaimed lease starts to age only once it is full."""
         if lease := self._current(lease_id, now):
             lease.filled = lease.filled.raised(tokens, layers)
+            self._publish(lease.slot + leases.MARK, mark_to_word(lease.filled))
             if lease.filled.tokens == lease.tokens and lease.state is LeaseState.FILLING:
                 lease.state = LeaseState.LEASED
-                if not lease.pull:
+                if not self._is_claimed(lease):
                     lease.expires = now + self._ttl
+
+    def revoke(self, lease_id: bytes, now: float) -> None:
+        if lease := self._current(lease_id, now):
+            self._end(lease, status.REVOKED)
+
+    def expire(self, now: float) -> None:
+        """Look at every lease, and show readers on this host that its owner still runs."""
+        self._publish(leases.SWEEPS, self._shared[leases.SWEEPS] + 1)
+        for lease_id in list(self._live):
+            self._current(lease_id, now)
+
+    def look_at(self, slots: Iterable[int], now: float) -> None:
+        for slot in slots:
+            if lease := self._by_slot.get(slot):
+                self._current(lease.id, now)
+
+    def take_ended(self) -> list[Lease]:
+        """Return the leases that have ended since the last call. Their blocks are free."""
+        ended, self._ended = self._ended, []
+        return ended
+
+    # What a reader does, for those that ask the source's Python.
 
     def claim(
         self,
@@ -90,89 +166,70 @@ class LeaseTable:
         now: float,
     ) -> Lease:
         """Give a reader its share of the lease. The first claim fixes the pull and its readers."""
-        if not pull or not 0 <= reader < readers:
-            raise InvalidRequestError(f"a claim needs a pull id and a reader below {readers}")
-        lease = self._held(lease_id, now)
-        check_binding((lease.model, lease.prompt_digest), binding)
-        taken = lease.pull and (lease.pull, lease.readers) != (pull, readers)
-        if taken or reader in lease.claimed or reader in lease.left:
-            raise TicketReplayedError("the ticket was already claimed; it is good for one pull")
-        lease.pull, lease.readers, lease.expires = pull, readers, now + self._ttl
-        lease.claimed.add(reader)
-        return lease
+        if not pull or not 0 <= reader < readers <= leases.MAX_READERS:
+            raise InvalidRequestError(
+                f"a claim needs a pull id, and a reader below {readers}, "
+                f"of at most {leases.MAX_READERS:,}"
+            )
+        if lease := self._current(lease_id, now):
+            check_binding((lease.model, lease.prompt_digest), binding)
+        return self._held(leases.CLAIM, now, lease_id, pull, reader, readers, binding)
 
     def renew(self, lease_id: bytes, pull: bytes, now: float) -> Lease:
-        """Extend a lease, for the pull that claimed it or, without a pull id, before any claim."""
-        lease = self.reading(lease_id, pull, now) if pull else self._held(lease_id, now)
-        if lease.pull or lease.state is LeaseState.LEASED:
-            lease.expires = now + self._ttl
-        return lease
+        """Extend a lease, for the pull that claimed it or, without a pull id, for its ticket."""
+        return self._held(leases.RENEW, now, lease_id, pull)
 
     def reading(self, lease_id: bytes, pull: bytes, now: float) -> Lease:
         """Return the lease, if it holds and this pull claimed it."""
-        lease = self._held(lease_id, now)
-        if not pull or lease.pull != pull:
-            raise TicketReplayedError("the ticket was not claimed by this pull")
-        return lease
+        return self._held(leases.CHECK, now, lease_id, pull)
 
     def confirm(self, lease_id: bytes, pull: bytes, reader: int, now: float) -> None:
         """Release a share, or raise if the lease has ended. If it holds now, it always has."""
-        known = self._live.get(lease_id) or self._past.get(lease_id)
-        if known and known.pull == pull and reader in known.confirmed:
-            return
-        lease = self.reading(lease_id, pull, now)
-        if reader not in lease.claimed or reader in lease.left:
-            raise LeaseLostError(f"reader {reader} holds no share of the lease")
-        lease.confirmed.add(reader)
-        self.release(lease_id, pull, reader, now)
+        if (share := (lease_id, pull, reader)) not in self._confirmed:
+            self._held(leases.CONFIRM, now, *share)
+            self._confirmed[share] = None
+            if len(self._confirmed) > _REMEMBERED:
+                self._confirmed.popitem(last=False)
 
     def release(self, lease_id: bytes, pull: bytes, reader: int, now: float) -> None:
         """Give back a share. Before a claim anyone may do so, and after it only the readers."""
-        if lease := self._current(lease_id, now):
-            if lease.pull == pull and 0 <= reader < lease.readers:
-                lease.left.add(reader)
-            if len(lease.left) == lease.readers:
-                self._end(lease, LeaseState.RELEASED)
-
-    def revoke(self, lease_id: bytes, now: float) -> None:
-        if lease := self._current(lease_id, now):
-            self._end(lease, LeaseState.REVOKED)
-
-    def expire(self, now: float) -> None:
-        for lease_id in list(self._live):
+        if self._current(lease_id, now):
+            self._shared.call(leases.RELEASE, pack_reader(lease_id, pull, reader))
             self._current(lease_id, now)
 
-    def take_ended(self) -> list[Lease]:
-        """Return the leases that have ended since the last call. Their blocks are free."""
-        ended, self._ended = self._ended, []
-        return ended
+    def _held(self, operation: int, now: float, lease_id: bytes, *reader: Any) -> Lease:
+        lease = self._current(lease_id, now)
+        status.check(self._shared.call(operation, pack_reader(lease_id, *reader)), "the source")
+        assert lease
+        self._current(lease_id, now)
+        return lease
+
+    # Keeping up with the slots.
 
     def _current(self, lease_id: bytes, now: float) -> Lease | None:
-        lease = self._live.get(lease_id)
-        if lease is not None and now >= min(lease.expires, lease.deadline):
-            self._end(lease, LeaseState.EXPIRED)
+        """Return a lease if it holds, after counting its readers' renewals and the time."""
+        if (lease := self._live.get(lease_id)) is None:
+            return None
+        if (renewals := self._shared[lease.slot + leases.RENEWALS]) != lease.renewals:
+            lease.renewals = renewals
+            if lease.state is LeaseState.LEASED or self._is_claimed(lease):
+                lease.expires = now + self._ttl
+        if self.ending(lease) or now >= min(lease.expires, lease.deadline):
+            self._end(lease, status.EXPIRED)
             return None
         return lease
 
-    def _held(self, lease_id: bytes, now: float) -> Lease:
-        if lease := self._current(lease_id, now):
-            return lease
-        past = self._past.get(lease_id)
-        if past is None:
-            raise LeaseLostError("the source knows no such lease")
-        if past.state is LeaseState.EXPIRED:
-            raise LeaseExpiredError(
-                f"the lease expired; pull or renew within {self._ttl:g} s, and before its deadline"
-            )
-        if past.state is LeaseState.REVOKED:
-            raise LeaseRevokedError("the source revoked the lease")
-        if past.pull:
-            raise TicketReplayedError("the ticket was already used; it is good for one pull")
-        raise LeaseLostError("the ticket was given back")
+    def _is_claimed(self, lease: Lease) -> bool:
+        return self._shared[lease.slot + leases.PULL] < 0
 
-    def _end(self, lease: Lease, state: LeaseState) -> None:
-        lease.state, lease.tables = state, ()
-        self._past[lease.id] = self._live.pop(lease.id)
+    def _end(self, lease: Lease, ending: int) -> None:
+        """End a lease, unless its readers have, and free its slot. Its word stays until reuse."""
+        leases.end(self._shared.address + lease.slot, ending)
+        lease.state, lease.tables = self.ending(lease) or LeaseState.REVOKED, ()
+        self._publish(lease.slot + leases.EXTENT, 0)
+        self._extents[len(lease.extent)].append(lease.extent)
+        del self._live[lease.id], self._by_slot[lease.slot]
         self._ended.append(lease)
-        if len(self._past) > _REMEMBERED:
-            self._past.popitem(last=False)
+
+    def _publish(self, offset: int, value: int) -> None:
+        leases.publish(self._shared.address + offset, value)

@@ -27,16 +27,19 @@ from kvtransfer.rpc.ticket import MAX_TOKENS, Source, Ticket
 from kvtransfer.rpc.trust import Address
 from kvtransfer.rpc.v1 import connector_pb2 as pb
 from kvtransfer.transport.manager import TransportManager
+from kvtransfer.transport.table import OwnTable
 
+NOT_A_SOURCE = "only an open connector with a `listen` address can offer"
 _LONGEST_WAIT = 2.0
 
 
 class Offer:
     """A handle on offered blocks. Until it is done, neither free them nor change a filled token."""
 
-    def __init__(self, ticket: Ticket, ended: Future[str], service: "LeaseService") -> None:
-        self.ticket = ticket
-        self._ended, self._service, self._lease_id = ended, service, ticket.sources[0].lease
+    def __init__(
+        self, ticket: Ticket, lease: Lease, ended: Future[str], service: "LeaseService"
+    ) -> None:
+        self.ticket, self._lease, self._ended, self._service = ticket, lease, ended, service
 
     def advance(self, tokens: int, *, layers: int | None = None) -> None:
         """Say that the first `tokens` tokens are written, or queued on the current CUDA stream.
@@ -46,21 +49,22 @@ class Offer:
         if layers is not None and not 0 <= layers < 1 << 31:
             raise InvalidRequestError(f"layers is {layers}; it must be 0 or more")
         _check_filled(tokens, self.ticket.tokens)
-        self._service.advance(self._lease_id, tokens, layers)
+        self._service.advance(self._lease.id, tokens, layers)
 
     def revoke(self) -> None:
         """Take the blocks back. From this call's return, no pull of them can be confirmed."""
-        self._service.revoke(self._lease_id)
+        self._service.revoke(self._lease.id)
 
     def done(self) -> bool:
-        return self._ended.done()
+        return self._service.ending(self._lease) is not None
 
     def wait(self, timeout: float | None = None) -> str:
         """Wait until the blocks are free. Returns "released", "expired" or "revoked".
 
         After `timeout` it raises the built-in TimeoutError, and the offer stays as it is.
         """
-        return self._ended.result(timeout)
+        ending = self._service.ending(self._lease)
+        return ending.value if ending else self._ended.result(timeout)
 
     def add_done_callback(self, callback: Callable[["Offer"], object]) -> None:
         """Call back once the offer is done. It may be on any thread, so never block there."""
@@ -78,7 +82,7 @@ def _check_filled(filled: int, offered: int) -> None:
 class LeaseService:
     """Puts the lease table behind a clock and a lock, and serves connector.proto from it."""
 
-    def __init__(self, transports: TransportManager, ttl: float) -> None:
+    def __init__(self, transports: TransportManager, shared: OwnTable, ttl: float) -> None:
         cache, kernel = transports.context.cache, transports.context.kernel
         self._cache, self._kernel, self._trust = cache, kernel, transports.context.trust
         self._transports, self._ttl, self._closed = transports, ttl, False
@@ -90,9 +94,12 @@ class LeaseService:
         )
         self.source: Source | None = None
         """Its part of every ticket, less lease and signature, once it listens."""
-        self._table = LeaseTable(cache.layout.model, ttl)
+        self._shared, self._table = shared, LeaseTable(shared, cache.layout.model, ttl)
+        self.ending = self._table.ending
+        self.on_change: Callable[[], None] = lambda: None
+        """Tells the readers that wait at the data port to look at their leases."""
         self._changed = threading.Condition()
-        self._endings: dict[bytes, Future[str]] = {}
+        self._endings: dict[Lease, Future[str]] = {}
         self._publisher = ThreadPoolExecutor(1, "kvtransfer-publish", kernel.attach_thread)
 
     def advertise(self, address: Address) -> None:
@@ -112,10 +119,14 @@ class LeaseService:
                 finally:
                     ended = self._table.take_ended()
                     if ended:
-                        self._changed.notify_all()
+                        self._notify()
         finally:
             for lease in ended:
-                self._endings.pop(lease.id).set_result(lease.state.value)
+                self._endings.pop(lease).set_result(lease.state.value)
+
+    def _notify(self) -> None:
+        self._changed.notify_all()
+        self.on_change()
 
     def rename(self, model: str) -> None:
         """Use this fingerprint for later offers. Earlier ones keep theirs, since their KV does."""
@@ -128,8 +139,7 @@ class LeaseService:
     def offer(
         self, lease_id: bytes, prompt: PromptLike, blocks: Blocks, filled: int, timeout: float
     ) -> Offer:
-        if self.source is None or self._closed:
-            raise ConfigError("only an open connector with a `listen` address can offer")
+        assert self.source
         layout, tokens, digest = self._cache.layout, len(prompt), digest_of(prompt)
         _check_filled(filled, tokens)
         if not 0 < tokens <= MAX_TOKENS:
@@ -141,17 +151,15 @@ class LeaseService:
             layout, self._cache.blocks, blocks, range(tokens), tokens - 1, self._cache.sharing
         )
         lease = Lease(lease_id, digest, tokens, tables, deadline=time.monotonic() + timeout)
-        ended = Future[str]()
-        if self._endings.setdefault(lease.id, ended) is not ended:
-            raise InvalidRequestError("that lease is in use; draw a new one for each offer")
         with self._leases() as table:
+            if self._closed:
+                raise ConfigError(NOT_A_SOURCE)
             table.open(lease)
+            ended = self._endings[lease] = Future[str]()
         self.advance(lease_id, filled, None)
-        if self._closed:  # It closed meanwhile, perhaps before this lease was opened.
-            self.revoke(lease_id)
         source = replace(self.source, lease=lease_id)
         ticket = Ticket(lease.model, digest, tokens, (source,))
-        return Offer(ticket.signed(self._trust), ended, self)
+        return Offer(ticket.signed(self._trust), lease, ended, self)
 
     def advance(self, lease_id: bytes, tokens: int, layers: int | None) -> None:
         """Raise the watermark, once the device has done the writes that are queued now."""
@@ -163,7 +171,7 @@ class LeaseService:
                 fence.synchronize()
             with self._leases() as table:
                 table.advance(lease_id, tokens, layers, time.monotonic())
-                self._changed.notify_all()
+                self._notify()
 
         if (fence := self._kernel.fence()) is None:
             publish()
@@ -178,6 +186,11 @@ class LeaseService:
         with self._leases() as table:
             table.expire(time.monotonic())
 
+    def reap(self) -> None:
+        """Complete the offers whose readers have ended their leases."""
+        with self._leases() as table:
+            table.look_at(self._shared.ended.drain(), time.monotonic())
+
     def authorize(self, lease_id: bytes, pull: bytes) -> tuple[Sequence[Ints], Watermark]:
         """Return the block tables and the watermark that a request for a chunk may use."""
         with self._leases() as table:
@@ -185,9 +198,12 @@ class LeaseService:
             return lease.tables, lease.filled
 
     def close(self) -> None:
-        self._closed = True
-        for lease_id in list(self._endings):
-            self.revoke(lease_id)
+        with self._leases() as table:
+            self._closed = True
+            for lease in list(self._endings):
+                table.revoke(lease.id, time.monotonic())
+            self._notify()
+            self.on_change = lambda: None
 
     def _lease_id(self, reader: pb.Reader) -> bytes:
         if reader.incarnation != self.description.incarnation:

@@ -6,16 +6,26 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class LocalEndpoint(_message.Message):
-    __slots__ = ("pid", "beacon", "segments", "tensors")
+    __slots__ = ("pid", "beacon", "segments", "tensors", "leases")
     PID_FIELD_NUMBER: _ClassVar[int]
     BEACON_FIELD_NUMBER: _ClassVar[int]
     SEGMENTS_FIELD_NUMBER: _ClassVar[int]
     TENSORS_FIELD_NUMBER: _ClassVar[int]
+    LEASES_FIELD_NUMBER: _ClassVar[int]
     pid: int
     beacon: SharedFile
     segments: _containers.RepeatedCompositeFieldContainer[Segment]
     tensors: _containers.RepeatedCompositeFieldContainer[Placement]
-    def __init__(self, pid: _Optional[int] = ..., beacon: _Optional[_Union[SharedFile, _Mapping]] = ..., segments: _Optional[_Iterable[_Union[Segment, _Mapping]]] = ..., tensors: _Optional[_Iterable[_Union[Placement, _Mapping]]] = ...) -> None: ...
+    leases: LeaseTable
+    def __init__(self, pid: _Optional[int] = ..., beacon: _Optional[_Union[SharedFile, _Mapping]] = ..., segments: _Optional[_Iterable[_Union[Segment, _Mapping]]] = ..., tensors: _Optional[_Iterable[_Union[Placement, _Mapping]]] = ..., leases: _Optional[_Union[LeaseTable, _Mapping]] = ...) -> None: ...
+
+class LeaseTable(_message.Message):
+    __slots__ = ("file", "bell")
+    FILE_FIELD_NUMBER: _ClassVar[int]
+    BELL_FIELD_NUMBER: _ClassVar[int]
+    file: SharedFile
+    bell: SharedFile
+    def __init__(self, file: _Optional[_Union[SharedFile, _Mapping]] = ..., bell: _Optional[_Union[SharedFile, _Mapping]] = ...) -> None: ...
 
 class SharedFile(_message.Message):
     __slots__ = ("fd", "name")
@@ -66,17 +76,19 @@ class UcxEndpoint(_message.Message):
     def __init__(self, metadata: _Optional[bytes] = ..., device: _Optional[int] = ..., tensors: _Optional[_Iterable[int]] = ..., slots: _Optional[int] = ..., backend: _Optional[str] = ...) -> None: ...
 
 class DataPort(_message.Message):
-    __slots__ = ("port", "key", "curve_key")
+    __slots__ = ("port", "key", "curve_key", "native")
     PORT_FIELD_NUMBER: _ClassVar[int]
     KEY_FIELD_NUMBER: _ClassVar[int]
     CURVE_KEY_FIELD_NUMBER: _ClassVar[int]
+    NATIVE_FIELD_NUMBER: _ClassVar[int]
     port: int
     key: bytes
     curve_key: bytes
-    def __init__(self, port: _Optional[int] = ..., key: _Optional[bytes] = ..., curve_key: _Optional[bytes] = ...) -> None: ...
+    native: bool
+    def __init__(self, port: _Optional[int] = ..., key: _Optional[bytes] = ..., curve_key: _Optional[bytes] = ..., native: bool = ...) -> None: ...
 
 class ChunkRequest(_message.Message):
-    __slots__ = ("id", "lease", "pull", "planes", "head_start", "head_stop", "starts", "counts", "transport", "landed")
+    __slots__ = ("id", "lease", "pull", "planes", "head_start", "head_stop", "starts", "counts", "transport", "landed", "encoding")
     ID_FIELD_NUMBER: _ClassVar[int]
     LEASE_FIELD_NUMBER: _ClassVar[int]
     PULL_FIELD_NUMBER: _ClassVar[int]
@@ -87,6 +99,7 @@ class ChunkRequest(_message.Message):
     COUNTS_FIELD_NUMBER: _ClassVar[int]
     TRANSPORT_FIELD_NUMBER: _ClassVar[int]
     LANDED_FIELD_NUMBER: _ClassVar[int]
+    ENCODING_FIELD_NUMBER: _ClassVar[int]
     id: int
     lease: bytes
     pull: bytes
@@ -97,7 +110,18 @@ class ChunkRequest(_message.Message):
     counts: bytes
     transport: str
     landed: int
-    def __init__(self, id: _Optional[int] = ..., lease: _Optional[bytes] = ..., pull: _Optional[bytes] = ..., planes: _Optional[bytes] = ..., head_start: _Optional[int] = ..., head_stop: _Optional[int] = ..., starts: _Optional[bytes] = ..., counts: _Optional[bytes] = ..., transport: _Optional[str] = ..., landed: _Optional[int] = ...) -> None: ...
+    encoding: Encoding
+    def __init__(self, id: _Optional[int] = ..., lease: _Optional[bytes] = ..., pull: _Optional[bytes] = ..., planes: _Optional[bytes] = ..., head_start: _Optional[int] = ..., head_stop: _Optional[int] = ..., starts: _Optional[bytes] = ..., counts: _Optional[bytes] = ..., transport: _Optional[str] = ..., landed: _Optional[int] = ..., encoding: _Optional[_Union[Encoding, _Mapping]] = ...) -> None: ...
+
+class Encoding(_message.Message):
+    __slots__ = ("dtype", "channels", "scales")
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
+    CHANNELS_FIELD_NUMBER: _ClassVar[int]
+    SCALES_FIELD_NUMBER: _ClassVar[int]
+    dtype: str
+    channels: int
+    scales: _containers.RepeatedScalarFieldContainer[float]
+    def __init__(self, dtype: _Optional[str] = ..., channels: _Optional[int] = ..., scales: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class ChunkReply(_message.Message):
     __slots__ = ("id", "checksum", "reason")

@@ -1,38 +1,34 @@
-"""The source's data port: check each request for a chunk, and have a transport deliver it.
+"""The source's Python side of a data port: check each request for a chunk, and have it delivered.
 
-It keeps nothing between requests and takes its readers in turn, so none waits for another's
+It keeps nothing between requests and takes them as they come, so no reader waits for another's
 whole transfer.
 """
 
 import logging
-import socket
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
 import zmq
 from google.protobuf.message import DecodeError
+from torch import Tensor
 
 from kvtransfer.cache import PagedCache
-from kvtransfer.errors import ConfigError, CorruptDataError, InvalidRequestError, KVTransferError
+from kvtransfer.errors import CorruptDataError, InvalidRequestError, KVTransferError
 from kvtransfer.kernels import Kernel
+from kvtransfer.kernels.convert import Encoding, convert
 from kvtransfer.layout import Ints
-from kvtransfer.plan import Copy, End, Runs, Selection, Watermark
+from kvtransfer.model.dtypes import ITEMSIZE
+from kvtransfer.plan import Copy, End, Row, Runs, Selection, Watermark
+from kvtransfer.plan.planner import needs_conversion
 from kvtransfer.rpc.codec import ints_from_bytes
-from kvtransfer.rpc.trust import Address
 from kvtransfer.rpc.v1 import transport_pb2 as pb
-from kvtransfer.transport.chunks.wire import (
-    MAX_CHUNK_BYTES,
-    MAX_REQUEST_BYTES,
-    Authenticator,
-    checksum,
-    open_socket,
-)
-from kvtransfer.transport.sink import pack
+from kvtransfer.transport.chunks.wire import MAX_CHUNK_BYTES, checksum
+from kvtransfer.transport.sink import gather, pack
 
 Authorize = Callable[[bytes, bytes], tuple[Sequence[Ints], Watermark]]
 """From a lease id and a pull id to the lease's block tables and its watermark, or an error."""
@@ -49,13 +45,36 @@ class Chunk:
     selection: Selection
     runs: Runs
     source: End
+    kernel: Kernel
+    encoding: Encoding | None
+    """What it is converted to before it is sent, if anything."""
+
+    @property
+    def row(self) -> Row:
+        if self.encoding is None:
+            return self.selection.row
+        return Row(len(self.selection.heads), self.encoding.channels, ITEMSIZE[self.encoding.dtype])
 
     @property
     def nbytes(self) -> int:
-        return self.selection.nbytes(self.runs)
+        """The bytes that are sent."""
+        return len(self.selection) * self.runs.rows * self.row.nbytes
 
-    def into(self, address: int) -> Copy:
-        return pack(self.selection, self.runs, self.source, address)
+    def gathered(self) -> Tensor:
+        """Return it in a new tensor on the device. Call it inside `kernel.stream()`."""
+        packed = gather(self.kernel, self.selection, self.runs, self.source)
+        return (
+            convert(packed, Encoding.of(self.selection), self.encoding) if self.encoding else packed
+        )
+
+    def pack(self, address: int) -> None:
+        if self.encoding is None:
+            self.kernel.run([pack(self.selection, self.runs, self.source, address)])
+            return
+        with self.kernel.stream():
+            converted, shape = self.gathered(), (len(self.selection), self.runs.counts, self.row)
+            src, dst = End.packed(converted.data_ptr(), *shape), End.packed(address, *shape)
+            self.kernel.run([Copy(src, dst, self.runs.counts, self.row)])
 
 
 class ChunkSender(ABC):
@@ -70,41 +89,18 @@ class ChunkSender(ABC):
 
 
 class ChunkServer:
+    """Answers the requests that the data port passes to `socket`, until its context ends."""
+
     def __init__(
-        self,
-        cache: PagedCache,
-        kernel: Kernel,
-        listen: Address,
-        authorize: Authorize,
-        peer_timeout: float,
-        encrypt: bool,
+        self, cache: PagedCache, kernel: Kernel, socket: "zmq.Socket[bytes]", authorize: Authorize
     ) -> None:
-        self._cache, self._kernel, self.authorize = cache, kernel, authorize
+        self._cache, self._kernel, self._socket, self.authorize = cache, kernel, socket, authorize
         self._select = lru_cache(maxsize=256)(
             lambda planes, heads: Selection.of(
                 cache.layout, ints_from_bytes(planes).tolist(), heads
             )
         )
         self.senders: dict[str, ChunkSender] = {}
-        self._context: zmq.Context[Any] = zmq.Context()
-        self._socket = open_socket(self._context, zmq.ROUTER, listen.host, MAX_REQUEST_BYTES)
-        # Replies beyond the mark are dropped. Only a reader that ignores its credit reaches it.
-        self._socket.rcvhwm, self._socket.sndhwm = 8, 64
-        # Heartbeats drop a frozen reader, and so free the buffers that wait for it.
-        self._socket.heartbeat_ivl = max(int(peer_timeout * 250), 1)
-        self._socket.heartbeat_timeout = max(int(peer_timeout * 750), 1)
-        self._socket.handshake_ivl = max(int(peer_timeout * 1000), 1)
-        self.port = Authenticator(self._socket, encrypt).keys
-        try:
-            host = listen.host if ":" in listen.host else socket.gethostbyname(listen.host)
-            self._socket.bind(f"tcp://{Address(host, listen.port)}")
-        except (OSError, zmq.ZMQError) as error:
-            self._socket.close()
-            self._context.term()
-            raise ConfigError(
-                f"cannot listen on {listen} for data: {error.strerror}; choose another data port"
-            ) from error
-        self.port.port = int(self._socket.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
         self._thread = threading.Thread(target=self._serve, name="kvtransfer-data", daemon=True)
         self._thread.start()
 
@@ -141,11 +137,22 @@ class ChunkServer:
         runs = Runs(ints_from_bytes(request.starts), ints_from_bytes(request.counts))
         selection.check(runs, filled.at(int(selection.layers.max())))
         source = selection.locate(runs, self._cache.addresses, tables)
-        chunk = Chunk(connection, request, selection, runs, source)
-        if chunk.nbytes > MAX_CHUNK_BYTES:
-            raise InvalidRequestError(f"a chunk of {chunk.nbytes:,} bytes is too large")
-        return chunk
+        if (size := selection.nbytes(runs)) > MAX_CHUNK_BYTES:
+            raise InvalidRequestError(f"a chunk of {size:,} bytes is too large")
+        encoding = _encoding(selection, request.encoding) if request.HasField("encoding") else None
+        return Chunk(connection, request, selection, runs, source, self._kernel, encoding)
 
-    def close(self) -> None:
-        self._context.term()
+    def join(self) -> None:
         self._thread.join()
+
+
+def _encoding(selection: Selection, asked: pb.Encoding) -> Encoding:
+    """Check a reader's encoding as a plan would. Any loss is the reader's choice."""
+    planes = [
+        replace(selection.like, dtype=asked.dtype, channels=asked.channels, scale=scale)
+        for scale in {*asked.scales}
+    ]
+    if len(asked.scales) != len(selection) or planes[0].row_bytes >= selection.like.row_bytes:
+        raise InvalidRequestError("an encoding needs a scale for each plane, and narrower rows")
+    needs_conversion(selection.like, planes[0], allow_lossy=True)
+    return Encoding(planes[0].dtype, asked.channels, tuple(asked.scales))

@@ -1,7 +1,7 @@
 """What the two ends of a data port agree on: chunks, checksums and authentication.
 
-A chunk is part of a move, packed densely by the source. The reader asks for each by its planes,
-heads and tokens, never by address, so it can reach only the blocks of its own lease.
+A tile or a chunk is part of a move, packed densely by the source. The reader asks for each by its
+planes, heads and tokens, never by address, so it can reach only the blocks of its own lease.
 
 The port has a key, which only an authenticated gRPC call hands out, so the cluster token never
 crosses it. ZMQ asks us about each connection during its handshake, before any message is read.
@@ -10,9 +10,7 @@ crosses it. ZMQ asks us about each connection during its handshake, before any m
 import hmac
 import secrets
 import threading
-from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any
 
 import xxhash
@@ -21,11 +19,12 @@ from zmq.utils import z85
 from zmq.utils.monitor import recv_monitor_message
 
 from kvtransfer.errors import ConfigError, TransportUnavailableError
-from kvtransfer.layout import Ints
 from kvtransfer.rpc.v1 import transport_pb2 as pb
 
 MAX_CHUNK_BYTES = 32 << 20
 """The largest chunk. A chunk has at least one row, which for recurrent state takes megabytes."""
+MAX_REPLY_BYTES = 64 << 20
+"""The largest reply: a chunk, or the block tables of a lease."""
 MAX_REQUEST_BYTES = 1 << 20
 """The largest request, enough for a chunk's most runs and a layout's most planes."""
 MAX_CONNECTIONS = 4096
@@ -34,15 +33,6 @@ UNKNOWN, FULL = 400, 500
 
 _ZAP_ENDPOINT = "inproc://zeromq.zap.01"
 _USER = b"reader"
-
-
-@dataclass(frozen=True)
-class Claim:
-    """A pull's right to read one source rank, with the block tables that the rank sent."""
-
-    lease: bytes
-    pull: bytes
-    tables: Sequence[Ints]
 
 
 def checksum(request: bytes, payload: Any) -> int:

@@ -3,9 +3,10 @@
 Host memory that we did not allocate cannot be mapped, so the operating system reads it for us.
 """
 
+import ctypes
 import os
 from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from functools import partial
 
@@ -18,10 +19,10 @@ from kvtransfer.layout import Ints
 from kvtransfer.plan import Joiner, Move
 from kvtransfer.rpc.v1 import transport_pb2 as pb
 from kvtransfer.transport.base import Link, SourceInfo, Transport
-from kvtransfer.transport.chunks.server import ChunkServer
-from kvtransfer.transport.chunks.wire import Claim
-from kvtransfer.transport.local.process_vm import PrivateMemory
+from kvtransfer.transport.chunks.port import DataPort
+from kvtransfer.transport.progress import Work
 from kvtransfer.transport.sink import Sink
+from kvtransfer.transport.table import Claim, MappedTable
 
 _served: dict[str, PagedCache] = {}
 """This process's own sources, by beacon. They need no mapping, and CUDA would refuse one."""
@@ -32,10 +33,10 @@ class LocalTransport(Transport):
     _beacon: memfd.SharedFile | None = None
     """An empty file. A reader that can see it in /proc shares our host, and knows that we live."""
 
-    def serve(self, chunks: ChunkServer) -> bytes:
+    def serve(self, port: DataPort) -> bytes:
         if not memfd.SUPPORTED:
             raise TransportUnavailableError("it needs Linux")
-        endpoint = pb.LocalEndpoint(pid=os.getpid())
+        endpoint = pb.LocalEndpoint(pid=os.getpid(), leases=port.table.export())
         try:
             _export(self.context.cache, endpoint)
         except DriverError as error:
@@ -57,23 +58,43 @@ class LocalTransport(Transport):
                 "it is on another host, in another PID namespace, or run by another user; "
                 "containers on one host need to share their PID and IPC namespaces"
             )
-        own, ours = _served.get(source.beacon.name), self.context.cache.addresses
+        with ExitStack() as mappings:
+            addresses, pid = self._locate(remote, source, mappings)
+            read = partial(_read, Joiner(addresses, self.context.cache.addresses), pid)
+            table = None
+            if source.HasField("leases"):
+                try:
+                    table = mappings.enter_context(closing(MappedTable(source.pid, source.leases)))
+                except (OSError, ValueError) as error:
+                    raise TransportUnavailableError(
+                        f"its leases cannot be mapped: {error}"
+                    ) from error
+            return Link(read, mappings.pop_all().close, alive, table)
+
+    def _locate(
+        self, remote: SourceInfo, source: pb.LocalEndpoint, mappings: ExitStack
+    ) -> tuple[Ints, int]:
+        """Return each tensor's address, and the process in whose memory that is, or 0 for ours."""
+        own = _served.get(source.beacon.name)
         if own is not None and own.device == self.context.cache.device:
             layout = replace(remote.layout, model=own.layout.model)  # Its weights may be new.
             if (own.layout, own.blocks) != (layout, remote.blocks):
                 raise TransportUnavailableError("it names a pool of ours, and describes another")
-            # The list keeps the pool's memory until the link closes.
-            return Link(partial(_read, Joiner(own.addresses, ours)), [own].clear, alive=alive)
-        with ExitStack() as mappings:
-            segments = [self._map(source.pid, segment, mappings) for segment in source.segments]
-            addresses = _addresses(remote, segments, source.tensors)
-            joiner = Joiner(addresses, ours)
-            read = partial(_read, joiner)
-            if any(segment.HasField("private") for segment in source.segments):
-                memory = PrivateMemory(source.pid, int(addresses[0]), self.context.kernel.threads)
-                mappings.callback(memory.close)
-                read = partial(memory.read, joiner)
-            return Link(read, mappings.pop_all().close, alive=alive)
+            mappings.callback(
+                [own].clear
+            )  # The list keeps the pool's memory until the link closes.
+            return own.addresses, 0
+        segments = [self._map(source.pid, segment, mappings) for segment in source.segments]
+        addresses = _addresses(remote, segments, source.tensors)
+        if not any(segment.HasField("private") for segment in source.segments):
+            return addresses, 0
+        if failure := _read_byte(source.pid, int(addresses[0])):
+            raise TransportUnavailableError(
+                f"its pool is private memory, and process_vm_readv is refused ({failure}); "
+                "make the pool with PagedCache.allocate, set kernel.yama.ptrace_scope to 0, "
+                "or grant CAP_SYS_PTRACE"
+            )
+        return addresses, source.pid
 
     def _map(self, pid: int, segment: pb.Segment, mappings: ExitStack) -> tuple[int, int]:
         """Map a segment. Return its address, as our reads must name it, and its size."""
@@ -106,8 +127,17 @@ class LocalTransport(Transport):
             self._beacon.close()
 
 
-def _read(joiner: Joiner, moves: Sequence[Move], claim: Claim, sink: Sink) -> None:
-    sink.read(moves, joiner, claim.tables)
+def _read(joiner: Joiner, pid: int, moves: Sequence[Move], claim: Claim, sink: Sink) -> Work[None]:
+    return sink.read(moves, joiner, claim.tables, pid)
+
+
+def _read_byte(pid: int, address: int) -> str:
+    """Try to read another process's memory. Return why that fails, if it does."""
+    byte, vector = ctypes.c_byte(), ctypes.c_long * 2
+    ours, theirs, one = vector(ctypes.addressof(byte), 1), vector(address, 1), ctypes.c_long(1)
+    read = ctypes.CDLL(None, use_errno=True).process_vm_readv
+    failed = read(pid, ours, one, theirs, one, ctypes.c_long(0)) < 0
+    return os.strerror(ctypes.get_errno()) if failed else ""
 
 
 def _export(cache: PagedCache, endpoint: pb.LocalEndpoint) -> None:

@@ -13,7 +13,7 @@ import sys
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
@@ -140,7 +140,9 @@ class Agent:
             with suppress(PeerUnavailableError):
                 self._call("invalidateRemoteMD", name)
 
-    def read(self, peer: str, theirs: Regions, ours: Regions, waiting: Callable[[], None]) -> None:
+    async def read(
+        self, peer: str, theirs: Regions, ours: Regions, waiting: Callable[[float], Awaitable[None]]
+    ) -> None:
         """Read a peer's regions. Unless `waiting` raises, this ends only once nothing can land.
 
         Releasing a handle does not cancel its transfer, and neither does dropping the peer. So the
@@ -151,9 +153,8 @@ class Agent:
         self._handles.add(handle)
         began, running = time.monotonic(), self._poll("postXferReq", handle)
         while running:
-            waiting()
-            # Sleeping frees the GIL. The progress thread carries the transfer meanwhile.
-            time.sleep(min((time.monotonic() - began) / 50, 0.05))
+            # NIXL has no event to wait for. Its own thread carries the transfer meanwhile.
+            await waiting(min(max((time.monotonic() - began) / 50, 1e-5), 0.05))
             running = self._poll("getXferStatus", handle)
 
     def _poll(self, method: str, handle: int) -> bool:

@@ -5,7 +5,6 @@ that it has landed, or once its lease has ended, after which that reader can con
 """
 
 from kvtransfer.errors import InvalidRequestError, OverloadedError, TransferError
-from kvtransfer.kernels import Kernel
 from kvtransfer.transport.chunks.server import Authorize, Chunk, ChunkSender
 
 SLOTS, SLOT_BYTES = 12, 4 << 20
@@ -14,8 +13,8 @@ SLOTS, SLOT_BYTES = 12, 4 << 20
 class StagingSender(ChunkSender):
     """Packs a chunk into a free slot, and answers with the slot's number."""
 
-    def __init__(self, kernel: Kernel, address: int, authorize: Authorize) -> None:
-        self._kernel, self._address, self._authorize = kernel, address, authorize
+    def __init__(self, address: int, authorize: Authorize) -> None:
+        self._address, self._authorize = address, authorize
         self._held: dict[int, Chunk] = {}
 
     def deliver(self, chunk: Chunk) -> bytes:
@@ -28,7 +27,7 @@ class StagingSender(ChunkSender):
         slot = next((slot for slot in range(SLOTS) if slot not in self._held), None)
         if slot is None:
             raise OverloadedError("every staging slot is in use")
-        self._kernel.run([chunk.into(self._address + slot * SLOT_BYTES)])
+        chunk.pack(self._address + slot * SLOT_BYTES)
         self._held[slot] = chunk
         return slot.to_bytes(4, "little")
 

@@ -18,11 +18,12 @@ from kvtransfer.layout import Ints
 from kvtransfer.plan import Copy, Joiner, Move, batches
 from kvtransfer.rpc.v1 import transport_pb2 as pb
 from kvtransfer.transport.base import Link, SourceInfo, Transport, TransportContext
-from kvtransfer.transport.chunks.client import ChunkLink
-from kvtransfer.transport.chunks.credit import Credit
-from kvtransfer.transport.chunks.server import ChunkServer
-from kvtransfer.transport.chunks.wire import Claim
+from kvtransfer.transport.chunks.client import fetch_chunks
+from kvtransfer.transport.chunks.connection import DataConnection
+from kvtransfer.transport.chunks.port import DataPort
+from kvtransfer.transport.progress import Credit
 from kvtransfer.transport.sink import Sink
+from kvtransfer.transport.table import Claim
 from kvtransfer.transport.ucx import rdma
 from kvtransfer.transport.ucx.nixl import HOST, Agent, Regions
 from kvtransfer.transport.ucx.staging import SLOT_BYTES, SLOTS, StagingSender
@@ -48,7 +49,9 @@ class _Resources:
         size = (SLOTS + _LANDINGS) * SLOT_BYTES + _PROBE_BYTES
         self.staging = staging = torch.zeros(size, dtype=torch.uint8, device=cache.device)
         self.landings = [staging.data_ptr() + (SLOTS + i) * SLOT_BYTES for i in range(_LANDINGS)]
-        self.tensors, self.credit = cache.addresses, Credit(_LANDINGS, context.peer_timeout)
+        # A silent peer's landing comes back after the timeout, unless its read cannot be recalled.
+        self.credit = Credit(context.loop, _LANDINGS, patience=1.2 * context.peer_timeout)
+        self.tensors = cache.addresses
         self.device = cache.device.index if cache.device.type == "cuda" else HOST
         if self.device != HOST:
             torch.cuda.synchronize(self.device)  # Or the zeros could land after a first chunk.
@@ -81,10 +84,10 @@ class UcxTransport(Transport):
         with self._starting:
             self._started = self._started or _Resources(self.context)
 
-    def serve(self, chunks: ChunkServer) -> bytes:
+    def serve(self, port: DataPort) -> bytes:
         assert self._started
         slots = self._started.staging.data_ptr()
-        chunks.senders[self.name] = StagingSender(self.context.kernel, slots, chunks.authorize)
+        port.chunks.senders[self.name] = StagingSender(slots, port.chunks.authorize)
         return pb.UcxEndpoint(
             metadata=self._started.agent.metadata,
             device=self._started.device,
@@ -103,17 +106,16 @@ class UcxTransport(Transport):
                 f"its NIXL back end is {theirs}, and ours is {self.context.nixl_backend}; "
                 "give both sides one --nixl-backend"
             )
-        chunks = remote.chunks(self.context, self.name)
         reader = None
         try:
-            reader = _UcxReader(self._started, source, chunks, self.context.peer_timeout)
-            reader.probe(remote.layout.extent(0, remote.blocks))
+            reader = _UcxReader(self._started, source, remote.port)
+            self.context.loop.run(reader.probe(remote.layout.extent(0, remote.blocks)))
         except PeerUnavailableError as error:
             if reader is not None:
                 reader.close()
             raise TransportUnavailableError(f"{error}; check --ucx-devices on both sides") from None
         # UCX falls back to TCP without a word, so look where the probe's bytes came in.
-        received = rdma.tcp_received(unless_from=self.context.chunks.ports)
+        received = rdma.tcp_received(unless_from=self.context.client.ports)
         if sum(received[inode] for inode in received.keys() - before) >= _PROBE_BYTES:
             reader.notice = (
                 "UCX chose TCP, not RDMA; check that both hosts have an active RDMA device on one "
@@ -123,7 +125,11 @@ class UcxTransport(Transport):
                 reader.close()
                 raise TransportUnavailableError(reader.notice)
             log.warning("reading %s: %s", remote.address, reader.notice)
-        return Link(reader.read, reader.close, chunks.ping, notice=reader.notice)
+        try:
+            remote.port.open(self.context.peer_timeout / 4)
+        except PeerUnavailableError as error:
+            log.warning("%s; leases go over gRPC, and small fragments cannot be read", error)
+        return Link(reader.read, reader.close, notice=reader.notice)
 
     def close(self) -> None:
         if self._started is not None:
@@ -136,36 +142,33 @@ def _expects_rdma(devices: str) -> bool:
 
 
 class _UcxReader:
-    def __init__(
-        self, ours: _Resources, source: pb.UcxEndpoint, chunks: ChunkLink, timeout: float
-    ) -> None:
-        self._ours, self._source, self._chunks, self._timeout = ours, source, chunks, timeout
+    def __init__(self, ours: _Resources, source: pb.UcxEndpoint, port: DataConnection) -> None:
+        self._ours, self._source, self._port, self._loop = ours, source, port, port.client.loop
         self.notice = ""
         self._joiner = Joiner(np.array(source.tensors, np.int64), ours.tensors)
         self._peer = ours.agent.add_peer(source.metadata)
-        self._landings = Credit(_LANDINGS // 2, timeout)  # A frozen peer must not hold them all.
 
-    def probe(self, pool_bytes: int) -> None:
+    async def probe(self, pool_bytes: int) -> None:
         """Test the link on the pool, if large enough, as UCX may reach it unlike the staging.
 
         It may give up on a read in flight, since nothing ever uses what that writes to.
         """
         source = self._source.tensors[0] if pool_bytes >= _PROBE_BYTES else self._source.slots
         target = self._ours.staging.data_ptr() + len(self._ours.staging) - _PROBE_BYTES
-        self._read(*np.array([[source], [target], [_PROBE_BYTES]]), sink=None)
+        await self._read(*np.array([[source], [target], [_PROBE_BYTES]]), sink=None)
 
-    def read(self, moves: Sequence[Move], claim: Claim, sink: Sink) -> None:
+    async def read(self, moves: Sequence[Move], claim: Claim, sink: Sink) -> None:
         direct, packed = self._choose_reads(moves, claim, sink)
         packed += [move for move in moves if move.converts]
         slow = self.notice or self._ours.device == HOST
         for batch in batches(direct, _STEP_BYTES if slow else _GPU_STEP_BYTES):
             fragments = np.concatenate([copy.fragments() for copy in batch], axis=1)
-            sink.check()
-            with sink.writing():
-                self._read(*fragments, sink=sink)
-        if packed:
-            chunks = (chunk for move in packed for chunk in move.chunks(SLOT_BYTES))
-            self._chunks.fetch(chunks, claim, sink.check, partial(self._land, sink))
+            with sink.pull.writing():
+                await self._read(*fragments, sink=sink)
+        chunks = (chunk for move in packed for chunk in move.chunks(SLOT_BYTES))
+        await fetch_chunks(
+            self._port, UcxTransport.name, chunks, claim, sink, partial(self._land, sink)
+        )
 
     def _choose_reads(
         self, moves: Sequence[Move], claim: Claim, sink: Sink
@@ -183,46 +186,37 @@ class _UcxReader:
                     direct, packed = direct + its_direct, packed + its_packed
         return direct, packed
 
-    def _land(self, sink: Sink, chunk: Move, payload: memoryview) -> None:
-        slot = int.from_bytes(payload, "little")
-        if slot >= SLOTS or chunk.nbytes > SLOT_BYTES:
+    async def _land(self, sink: Sink, chunk: Move, payload: memoryview) -> None:
+        slot, size = int.from_bytes(payload, "little"), sink.sent(chunk).nbytes(chunk.runs)
+        if slot >= SLOTS or size > SLOT_BYTES:
             raise CorruptDataError(f"the source has no staging slot {slot} for that chunk")
-        with self._landings.held(sink.check), self._ours.credit.held(sink.check):
+        async with self._ours.credit:
             landing, start = self._ours.landings.pop(), self._source.slots + slot * SLOT_BYTES
             try:
-                self._read(*np.array([[start], [landing], [chunk.nbytes]]), sink=sink)
-                sink.unpack(chunk, landing)
+                await self._read(*np.array([[start], [landing], [size]]), sink=sink)
+                await sink.unpack(chunk, landing)
             finally:
                 self._ours.landings.append(landing)
 
-    def _read(self, src: Ints, dst: Ints, sizes: Ints, *, sink: Sink | None) -> None:
-        """Read and wait. A pull that fails meanwhile is told at once, but the wait goes on."""
-        deadline, failed = time.monotonic() + self._timeout, False
+    async def _read(self, src: Ints, dst: Ints, sizes: Ints, *, sink: Sink | None) -> None:
+        """Read and wait. A pull whose read is late fails at once, but the wait goes on."""
+        await self._loop.leave_caller()  # Without a NIC, the post itself makes the copy.
+        deadline, peer = time.monotonic() + self._port.client.peer_timeout, self._port.address
 
-        def waiting() -> None:
-            nonlocal failed
-            try:
-                if time.monotonic() > deadline:
-                    raise PeerUnavailableError(
-                        f"a UCX read of {self._chunks.address} did not end in time"
-                    )
-                if sink is not None and not failed:
-                    sink.check()
-            except Exception as error:
+        async def waiting(seconds: float) -> None:
+            if time.monotonic() > deadline:
+                late = PeerUnavailableError(f"a UCX read of {peer} did not end in time")
                 if sink is None:
-                    raise
-                failed = True
-                sink.fail(error)
+                    raise late
+                sink.pull.fail(self._port.lose(late))
+            await self._loop.sleep(seconds)
 
         theirs = Regions(self._source.device, src, sizes)
-        ours = Regions(self._ours.device, dst, sizes)
-        try:
-            self._ours.agent.read(self._peer, theirs, ours, waiting)
-        except PeerUnavailableError as error:
-            raise PeerUnavailableError(f"{self._chunks.address} is unavailable: {error}") from None
+        await self._ours.agent.read(
+            self._peer, theirs, Regions(self._ours.device, dst, sizes), waiting
+        )
 
     def close(self) -> None:
-        self._chunks.close()
         self._ours.agent.remove_peer(self._peer)
 
 

@@ -42,6 +42,9 @@ def transfer(
     threads: Annotated[Count, Field(le=1024), "For our copy and for the limit's."] = 2,
     tokens: Annotated[Count | None, "In place of the shape's."] = None,
     run: Annotated[Count, "Blocks come in runs of this many."] = 1,
+    load: Annotated[
+        Literal["idle", "ops", "python"], "What else both processes do: small torch calls, or Python."
+    ] = "idle",
     repeats: _Repeats = 15,
     peers: Annotated[bool, "Also run NIXL, and beside zmq Mooncake."] = False,
     verify_checksums: Annotated[bool, "Compare all pulled KV with its source."] = False,
@@ -77,7 +80,7 @@ def transfer(
     options = {"transport": transport, "threads": threads, "verify_checksums": verify_checksums}
     results = []
     for name in names:
-        results.append(result := measure(name, tokens, device, rivals, run, repeats, **options))
+        results.append(result := measure(name, tokens, device, rivals, run, repeats, load, **options))
         if link_speed and (best := iperf3_gb_per_s()):
             result["iperf3_gb_per_s"] = best
         if not as_json:

@@ -5,7 +5,7 @@ the address formula says. Pools start out poisoned, so a stray write shows as we
 """
 
 from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack
 from dataclasses import replace
 
 import numpy as np
@@ -13,11 +13,11 @@ import torch
 from torch import Tensor
 
 from kvtransfer import ConfigError, KVLayout, PagedCache, Plane, host
-from kvtransfer.kernels import kernel_for
+from kvtransfer.connector.reader.pull import PullState
 from kvtransfer.layout import Ints
 from kvtransfer.plan import Joiner, Planner
 from kvtransfer.plan.planner import values_per_head
-from kvtransfer.transport import Sink
+from kvtransfer.transport.sink import Destination, Sink
 
 _POISON = 0xA5
 Reference = dict[tuple[int, str], Tensor]
@@ -89,8 +89,6 @@ def _layer_groups(layouts: Sequence[KVLayout]) -> list[range]:
 def verify(
     sources: Sequence[KVLayout], destinations: Sequence[KVLayout], tokens: int, allow_lossy: bool
 ) -> bool:
-    kernel = kernel_for(torch.device("cpu"))
-
     def agrees(sources: list[KVLayout], destinations: list[KVLayout]) -> bool:
         _check_memory([*sources, *[destinations[0]] * 4], tokens)
         planes = [plane for layout in (*sources, *destinations) for plane in layout.planes]
@@ -100,19 +98,22 @@ def verify(
         for layout in destinations:
             ours = _random_tables(layout, tokens)
             got, wanted = _pool(layout, ours, {}, tokens), _pool(layout, ours, reference, tokens)
-            sink = Sink(got, kernel, ours, nullcontext, lambda: None, lambda _: None)
+            sink = Sink(replace(threads, cache=got), ours, PullState())
             moves = Planner(sources, layout, allow_lossy=allow_lossy).plan(0, tokens)
             for rank, source in enumerate(filled):
                 joiner = Joiner(source.addresses, got.addresses)
-                sink.read([move for move in moves if move.source == rank], joiner, theirs[rank])
+                its = [move for move in moves if move.source == rank]
+                threads.loop.run(sink.read(its, joiner, theirs[rank]))
             if not all(map(np.array_equal, got.tensors, wanted.tensors)):
                 return False
         return True
 
-    return all(
-        agrees([*_with_layers(sources, layers)], [*_with_layers(destinations, layers)])
-        for layers in _layer_groups([*sources, *destinations])
-    )
+    with ExitStack() as opened:
+        threads = Destination.start(opened, PagedCache.allocate(destinations[0], 1), None)
+        return all(
+            agrees([*_with_layers(sources, layers)], [*_with_layers(destinations, layers)])
+            for layers in _layer_groups([*sources, *destinations])
+        )
 
 
 def _check_memory(layouts: Sequence[KVLayout], tokens: int) -> None:

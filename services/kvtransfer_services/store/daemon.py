@@ -20,7 +20,6 @@ from kvtransfer import (
     host,
 )
 from kvtransfer.adapter.status import Counters
-from kvtransfer.kernels.cpu import CpuKernel
 from kvtransfer.layout.canonical import ENTRY_TOKENS
 from kvtransfer.rpc.codec import prompt_from_proto
 from kvtransfer.rpc.server import Server, Service
@@ -129,7 +128,6 @@ class StoreDaemon(ExitStack):
                 log.info("%s holds %d entries", settings.disk, disk.stats.entries)
             pools = EntryPools(settings.memory or _default_memory(), partial(_connector, settings))
             self.service = StoreService(Store(resources.enter_context(closing(pools)), tiers))
-            CpuKernel(1).close()  # It is compiled now, and not for the first request.
             served = Service(pb.DESCRIPTOR.services_by_name["Store"], self.service)
             server = Server(listen, trust, [served])
             server.start()

@@ -17,9 +17,10 @@ import torch
 from kvtransfer import Receipt
 from kvtransfer.plan import Joiner, Planner, block_tables
 from kvtransfer.settings import Names
-from kvtransfer_services.bench.harness import Figures, memory_bytes, timed
+from kvtransfer_services.bench.harness import Figures, memory_bytes
 from kvtransfer_services.bench.transfer.baselines import contiguous_copy, tcp_stream
-from kvtransfer_services.bench.transfer.pools import PoolPair
+from kvtransfer_services.bench.transfer.pools import Pace, PoolPair
+from kvtransfer_services.bench.transfer.load import Kind
 from kvtransfer_services.bench.transfer.shapes import BlockTables, Shape
 
 OURS = "kvtransfer"
@@ -32,13 +33,17 @@ _Contenders = dict[tuple[str, str], Callable[[], float]]
 
 
 def measure(
-    name: str, tokens: int | None, device: str, peers: Names, run: int, repeats: int, **options: Any
+    name: str, tokens: int | None, device: str, peers: Names, run: int, repeats: int, load: Kind, **options: Any
 ) -> Figures:
     """Time pulls from the call to the confirmed result, on random blocks in runs of `run`."""
 
     def pull(tables: BlockTables) -> float:
         ticket, blocks = pools.offer(tables), tables.ours.tolist()
-        return timed(lambda: receipts.append(pools.connector.pull(ticket, prompt, blocks).result()))
+        start = partial(pools.connector.pull, ticket, prompt, blocks)
+        return pools.beside_load(lambda: receipts.append(start().result()), paces)
+
+    def by_peer(move: Callable[[BlockTables], None], tables: BlockTables) -> float:
+        return pools.beside_load(partial(move, tables))
 
     def checked(move: Callable[[BlockTables], float], blocks: str = "random") -> float:
         tables = shape.draw(random, run if blocks == "random" else None)
@@ -48,7 +53,8 @@ def measure(
 
     random, threads = np.random.default_rng(0), options["threads"]
     with ExitStack() as stack:
-        pools = PoolPair(stack, name, tokens, device, options)
+        pools = PoolPair(stack, name, tokens, device, options, load)
+        paces = list[Pace]()
         shape, cache, source = pools.shape, pools.cache, pools.source
         prompt, receipts, checks = list(range(shape.tokens)), list[Receipt](), list[bool]()
         staging = checked(lambda tables: _peak_growth(source.process.pid, partial(pull, tables)))
@@ -59,7 +65,7 @@ def measure(
         else:
             limit, at_limit = "contiguous copy", contiguous_copy(size, cache.device, threads)
         moves: dict[str, Callable[[BlockTables], float]] = {OURS: pull}
-        moves |= {peer: partial(timed, pools.connect_peer(peer)) for peer in peers}
+        moves |= {peer: partial(by_peer, pools.connect_peer(peer)) for peer in peers}
         contenders: _Contenders = {
             (mover, blocks): partial(checked, move, blocks)
             for blocks in ["random", "contiguous"][: 2 if peers else 1]
@@ -67,6 +73,7 @@ def measure(
         }
         contenders[limit, "contiguous"] = at_limit
         ours, *others, best = _in_turns(contenders, size, repeats)
+        progress = None if load == "idle" else _progress(pools, paces[1 + _WARM_UPS :] or paces)
         kernel_ms = limit_kernel_ms = None
         if device == "cuda" and transport == "local":
             kernel_ms = _device_ms(partial(checked, pull), "_copy", repeats)
@@ -78,6 +85,8 @@ def measure(
         "run": run,
         "device": torch.cuda.get_device_name(cache.device) if device == "cuda" else "cpu",
         "threads": threads,
+        "load": load,
+        "load_progress": progress,
         "transport": transport,
         "bytes": size,
         "median_ms": ours["median_ms"],
@@ -104,6 +113,15 @@ def _in_turns(contenders: _Contenders, size: int, repeats: int) -> Iterator[Figu
         warm = times[min(_WARM_UPS, len(times) - 1) :]
         speed = {"median_ms": median(warm) * 1e3, "gb_per_s": size / median(warm) / 1e9}
         yield {"name": name, "blocks": blocks, **speed, "runs": len(warm)}
+
+
+def _progress(pools: PoolPair, during: list[Pace]) -> Figures:
+    """Return the pace of each side's other work beside our pulls, of its pace without them."""
+    alone = list[Pace]()
+    pools.beside_load(partial(time.sleep, 0.5), alone)
+    beside, without = (np.sum(paces, 0) for paces in (during, alone))
+    source, reader = beside[::2] / beside[1::2] / (without[::2] / without[1::2])
+    return {"source": source, "reader": reader}
 
 
 def _device_ms(work: Callable[[], object], kernel: str, repeats: int) -> float:

@@ -12,9 +12,13 @@ import torch
 from torch import Tensor
 
 from kvtransfer import Connector, KVLayout, PagedCache, Prompt, Ticket
-from kvtransfer_services.bench.harness import ChildObject
+from kvtransfer_services.bench.harness import ChildObject, timed
 from kvtransfer_services.bench.transfer.baselines import PEERS, Fragments, serve_stream
+from kvtransfer_services.bench.transfer.load import Kind, Load
 from kvtransfer_services.bench.transfer.shapes import SHAPES, BlockTables
+
+Pace = tuple[int, float, int, float]
+"""The steps of other work and their seconds, in the source and then in the reader."""
 
 _ODD = -0x61C8864680B583EB
 """Multiplying by an odd number keeps 64-bit words distinct, and spreads them over all bytes."""
@@ -36,8 +40,12 @@ def _rows(cache: PagedCache, plane: int) -> Tensor:
 class SourcePool:
     """The filled pool in the child process. It serves us and every baseline."""
 
-    def __init__(self, name: str, tokens: int, device: str, options: dict[str, Any]) -> None:
+    def __init__(
+        self, name: str, tokens: int, device: str, options: dict[str, Any], load: Kind
+    ) -> None:
         torch.set_num_threads(1)
+        other_work = Load(load)
+        self.start_load, self.stop_load = other_work.start, other_work.stop
         shape = self._shape = replace(SHAPES[name], tokens=tokens)
         cache = PagedCache.allocate(shape.source, shape.pool_blocks(shape.source), device)
         for index, plane in enumerate(cache.layout.planes):
@@ -64,11 +72,12 @@ class PoolPair:
     """A filled pool in a child process and an empty one here, whose connectors take `options`."""
 
     def __init__(
-        self, stack: ExitStack, name: str, tokens: int | None, device: str, options: dict[str, Any]
+        self, stack: ExitStack, name: str, tokens: int | None, device: str, options: dict[str, Any], load: Kind = "idle"
     ) -> None:
         torch.set_num_threads(1)  # torch's idle threads spin, and would slow the timed copy.
         shape = self.shape = replace(SHAPES[name], tokens=tokens or SHAPES[name].tokens)
-        self.source = ChildObject(stack, SourcePool, name, shape.tokens, device, options)
+        self.source = ChildObject(stack, SourcePool, name, shape.tokens, device, options, load)
+        self._load, self._busy = Load(load), load != "idle"
         blocks = shape.pool_blocks(shape.destination)
         self.cache = PagedCache.allocate(shape.destination, blocks, device)
         self.connector = stack.enter_context(Connector(self.cache, **options))
@@ -77,6 +86,18 @@ class PoolPair:
     def offer(self, tables: BlockTables, salt: str = "") -> Ticket:
         ticket = self.source.call("offer", tables.theirs.tolist(), salt)
         return Ticket.from_bytes(bytes.fromhex(ticket))
+
+    def beside_load(self, work: Callable[[], object], paces: list[Pace] | None = None) -> float:
+        """Time some work while both processes do their other work, and add its pace to `paces`."""
+        if not self._busy:
+            return timed(work)
+        self.source.call("start_load")
+        self._load.start()
+        seconds, ours = timed(work), self._load.stop()
+        theirs = self.source.call("stop_load")
+        if paces is not None:
+            paces.append((*theirs, *ours))
+        return seconds
 
     def connect_peer(self, name: str) -> Callable[[BlockTables], None]:
         endpoint, addresses = self.source.call("serve_peer", name)

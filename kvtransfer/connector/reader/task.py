@@ -1,0 +1,166 @@
+"""The steps of one pull: claim every source rank, read behind its watermark, and confirm."""
+
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+
+from kvtransfer.connector.reader.connections import SourceConnection
+from kvtransfer.connector.reader.leases import Share
+from kvtransfer.connector.reader.pull import PullState, Readers, Receipt
+from kvtransfer.errors import KVTransferError, PeerUnavailableError, TicketReplayedError
+from kvtransfer.layout import Ints
+from kvtransfer.native import leases
+from kvtransfer.plan import Move, Planner, Watermark, check_tables
+from kvtransfer.rpc.ticket import Ticket
+from kvtransfer.transport import Sink, TransportContext
+from kvtransfer.transport.chunks import checksums
+from kvtransfer.transport.progress import Work
+
+_RENEW_SECONDS = 0.5
+"""The longest time between renewals, which also test that a peer lives."""
+
+
+@dataclass(frozen=True)
+class PullSpec:
+    """What one destination rank was asked to pull."""
+
+    ticket: Ticket
+    prompt_digest: bytes
+    """The digest of the prompt that the reader believes it pulls."""
+    length: int
+    tokens: range
+    tables: Sequence[Ints]
+    readers: Readers
+    rank: int
+
+
+@dataclass(eq=False)
+class _Rank:
+    """One source rank's part in a pull."""
+
+    number: int
+    peer: SourceConnection
+    share: Share
+    landed: list[Move] = field(default_factory=list)
+    waited: float = 0
+    """The seconds spent waiting for its watermark."""
+    renewing: bool = False
+
+
+class PullTask:
+    """One pull from connected sources. Its coroutines run on the progress loop."""
+
+    def __init__(
+        self,
+        context: TransportContext,
+        spec: PullSpec,
+        state: PullState,
+        peers: Sequence[SourceConnection],
+        planner: Planner,
+        verifies: bool,
+    ) -> None:
+        self._context, self._spec, self._state = context, spec, state
+        self._planner, self._verifies = planner, verifies
+        reader = spec.readers.pull_id, spec.rank, spec.readers.count
+        binding = spec.ticket.model, spec.prompt_digest
+        self._ranks = [
+            _Rank(number, peer, Share(source, peer.remote.layout, spec.length, reader, binding))
+            for number, (peer, source) in enumerate(zip(peers, spec.ticket.sources, strict=True))
+        ]
+        self._plans: dict[tuple[range, range], list[Move]] = {}
+        self._interval = min(_RENEW_SECONDS, spec.ticket.ttl / 4, context.peer_timeout / 4)
+        self._renewal = context.loop.later(self._interval, self._renew)
+
+    async def run(self, began: float) -> Receipt:
+        """Every rank is claimed and confirmed, even one that this reader needs nothing from."""
+        ranks = self._ranks
+        try:
+            await self._each([self._claim(rank) for rank in ranks])
+            await self._each([self._follow(rank) for rank in ranks])
+        except TicketReplayedError:  # Two pulls that race may each have won some ranks.
+            await self._each([_release(rank) for rank in ranks if rank.share.claim.tables])
+            raise
+        finally:
+            self._renewal.callback = None
+        self._state.check()
+        await self._each([rank.peer.leases.call(leases.CONFIRM, rank.share) for rank in ranks])
+        return Receipt(
+            "+".join(sorted({rank.peer.transport for rank in ranks})),
+            len(self._spec.tokens),
+            sum(move.nbytes for rank in ranks for move in rank.landed),
+            time.monotonic() - began - max(rank.waited for rank in ranks),
+            self._planner.converts,
+        )
+
+    def _each(self, works: Sequence[Work[None]]) -> Work[None]:
+        return self._context.loop.gather(works, self._state.fail)
+
+    async def _claim(self, rank: _Rank) -> None:
+        self._state.check()
+        await rank.peer.leases.claim(rank.share)
+        remote = rank.peer.remote
+        check_tables(remote.layout, remote.blocks, rank.share.claim.tables, self._spec.length)
+
+    async def _follow(self, rank: _Rank) -> None:
+        """Read whatever one rank has filled, until that is all."""
+        peer, share, tokens = rank.peer, rank.share, self._spec.tokens
+        sink, read = Sink(self._context, self._spec.tables, self._state), Watermark(tokens.start)
+        sink.narrows = peer.remote.port.native and peer.link.table is None
+        if self._verifies:
+            sink.digest = partial(checksums.digest, self._context.kernel, peer.remote.port.native)
+        while True:
+            # Before `start` there is nothing to read, however little the source has filled.
+            filled = share.filled.raised(tokens.start)
+            if moves := self._plan(rank.number, read, filled):
+                await self._read(rank, moves, sink)
+            if (read := filled).tokens >= tokens.stop:
+                break
+            self._state.check()
+            waiting = time.monotonic()
+            await peer.leases.watch(share, self._state, self._interval)
+            rank.waited += time.monotonic() - waiting
+        if self._verifies:
+            await checksums.verify(peer.remote.port, rank.landed, share.claim, sink)
+
+    def _plan(self, number: int, read: Watermark, filled: Watermark) -> list[Move]:
+        """Return one rank's moves for what it has filled since. Ranks in step share the plan."""
+        tokens, moves = self._spec.tokens, []
+        for part in filled.since(read, tokens):
+            if part not in self._plans:
+                self._plans[part] = self._planner.plan(tokens.start, tokens.stop, *part)
+            moves += [move for move in self._plans[part] if move.source == number]
+        return moves
+
+    async def _read(self, rank: _Rank, moves: list[Move], sink: Sink) -> None:
+        try:
+            await rank.peer.link.read(moves, rank.share.claim, sink)
+        except PeerUnavailableError as error:
+            rank.peer.channel.lost = True
+            raise PeerUnavailableError(f"cannot read {rank.peer.address}: {error}") from None
+        rank.landed += moves
+
+    def _renew(self) -> None:
+        loop = self._context.loop
+        self._renewal = loop.later(self._interval, self._renew)
+        for rank in self._ranks:
+            if rank.share.claim.tables and not rank.renewing and self._state.outcome is None:
+                rank.renewing = True
+                rank.peer.users += 1  # The call may outlast the pull.
+                loop.spawn(self._renew_share(rank))
+
+    async def _renew_share(self, rank: _Rank) -> None:
+        try:
+            await rank.peer.leases.call(leases.RENEW, rank.share)
+        except KVTransferError as error:
+            if self._renewal.callback:  # Otherwise our own confirmation may have ended it.
+                self._state.fail(error)
+        finally:
+            rank.renewing = False
+            rank.peer.users -= 1
+
+
+async def _release(rank: _Rank) -> None:
+    with suppress(KVTransferError):
+        await rank.peer.leases.call(leases.RELEASE, rank.share)
