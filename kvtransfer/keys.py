@@ -9,6 +9,9 @@ from functools import cached_property
 
 from kvtransfer.errors import InvalidRequestError
 
+_HELD_BYTES = 1984
+"""hashlib gives up Python's lock for 2 KiB or more, and beside a busy thread that costs 5 ms."""
+
 
 @dataclass(frozen=True)
 class Prompt:
@@ -38,7 +41,7 @@ class Prompt:
 
     @cached_property
     def digest(self) -> bytes:
-        return _digest(self.tokens, self.salt, self.adapter, self.media)
+        return _digest(self.tokens, _context(self.salt, self.adapter, self.media))
 
 
 PromptLike = Prompt | Sequence[int]
@@ -48,12 +51,21 @@ def digest_of(prompt: PromptLike) -> bytes:
     """Hash a prompt. Plain tokens are not copied first, which would take as long again."""
     if isinstance(prompt, Prompt):
         return prompt.digest
-    return _digest(prompt.tolist() if hasattr(prompt, "tolist") else prompt, "", "", ())
+    return _digest(prompt.tolist() if hasattr(prompt, "tolist") else prompt, _NO_CONTEXT)
 
 
-def _digest(tokens: Sequence[int], *context: object) -> bytes:
-    prefix = hashlib.sha256(json.dumps(context).encode()).digest()
-    return hashlib.sha256(prefix + _pack(tokens)).digest()
+def _context(*context: object) -> bytes:
+    return hashlib.sha256(json.dumps(context).encode()).digest()
+
+
+_NO_CONTEXT = _context("", "", ())
+
+
+def _digest(tokens: Sequence[int], context: bytes) -> bytes:
+    digest, packed = hashlib.sha256(context), _pack(tokens)
+    for start in range(0, len(packed), _HELD_BYTES):
+        digest.update(packed[start : start + _HELD_BYTES])
+    return digest.digest()
 
 
 def root_key(model: str, dtype: str, prompt: Prompt) -> bytes:

@@ -1,5 +1,6 @@
 """Ranks as real processes, which a test can have offer and pull, and can freeze and kill."""
 
+import ctypes
 import hashlib
 import multiprocessing
 import os
@@ -14,8 +15,8 @@ from kvtransfer import Connector, PagedCache, Ticket, Trust
 from tests.waiting import wait_until
 
 # Children fork from a server that has done the slow imports, and has started no thread.
-_processes = multiprocessing.get_context("forkserver")
-_processes.set_forkserver_preload(["tests.ranks"])
+PROCESSES = multiprocessing.get_context("forkserver")
+PROCESSES.set_forkserver_preload(["tests.ranks"])
 
 
 RDMA_PORT = os.environ.get("TEST_RDMA_PORT")
@@ -125,6 +126,32 @@ class _Served:
         self.current = self.connector.offer(range(tokens), self.tables)
         return bytes(self.current.ticket)
 
+    def offer_many(self, tokens, count):
+        """None is filled until `fill_many`."""
+        write(self.cache, self.tables, range(tokens))
+        self.many = [
+            self.connector.offer(range(tokens), self.tables, filled=0) for _ in range(count)
+        ]
+        return [bytes(offer.ticket) for offer in self.many]
+
+    def claimed(self):
+        return sum(self.connector._lease_service._table._is_claimed(o._lease) for o in self.many)
+
+    def fill_many(self):
+        for offer in self.many:
+            offer.advance(offer.ticket.tokens)
+
+    def await_filled(self):
+        """On a GPU, the watermark rises only once the device has done the writes."""
+        wait_until(lambda: self.current._lease.filled.tokens == self.filled)
+
+    def hold_python(self, fifo):
+        """Keep Python's lock from the moment that the FIFO is opened until it is closed."""
+        library = ctypes.PyDLL(None)
+        fd = library.open(os.fsencode(fifo), os.O_RDONLY)
+        library.read(fd, ctypes.create_string_buffer(1), 1)
+        os.close(fd)
+
     def ending(self):
         return self.current.wait(30)
 
@@ -140,9 +167,9 @@ class RankProcess:
     """Offers tokens `range(n)`, filled as `write` does."""
 
     def __init__(self, layout, tokens, device="cpu", **options):
-        self._pipe, theirs = _processes.Pipe()
+        self._pipe, theirs = PROCESSES.Pipe()
         arguments = theirs, layout, tokens, device, options
-        self.process = _processes.Process(target=_serve, args=arguments, daemon=True)
+        self.process = PROCESSES.Process(target=_serve, args=arguments, daemon=True)
         self.process.start()
         theirs.close()
         self._lock = threading.Lock()

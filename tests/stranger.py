@@ -8,17 +8,29 @@ import zmq
 from zmq.utils.monitor import recv_monitor_message
 
 from kvtransfer import Trust
-from kvtransfer.connector.reader.connections import SourceConnection
-from kvtransfer.rpc.ticket import Source
+from kvtransfer.connector.reader.connections import SourceChannel
 from kvtransfer.rpc.trust import Address
 from kvtransfer.rpc.v1 import connector_pb2 as pb
-from kvtransfer.transport.chunks.client import ChunkLink
+from kvtransfer.transport.chunks.connection import DataClient, DataConnection
+from kvtransfer.transport.progress import Loop
 
 
 def described(connector, trust=None):
-    source = Source(Address.parse(connector.address), b"", b"", 1)
-    with closing(SourceConnection(source, trust or Trust(), timeout=30)) as peer:
-        return peer.call("Describe", pb.DescribeRequest(), pb.Description)
+    address = Address.parse(connector.address)
+    with closing(SourceChannel(address, trust or Trust(), timeout=30)) as channel:
+        return channel.call("Describe", pb.DescribeRequest())
+
+
+@contextmanager
+def data_connection(port, timeout=300):
+    """A reader's connection to a data port, which is not open yet."""
+    with closing(Loop(lambda: None)) as loop, closing(DataClient(loop, 1, timeout)) as client:
+        connection = DataConnection(client, "127.0.0.1", port, encrypts=False)
+        try:
+            yield connection
+        finally:
+            loop.close()
+            connection.close()
 
 
 class Stranger:
@@ -68,14 +80,14 @@ def relayed(target, change):
         yield Address(*listener.getsockname())
 
 
-def tap_next_data_connection(monkeypatch, opened, change):
-    connect = ChunkLink._connect
+def tap_data_connections(monkeypatch, opened, change):
+    """Relay every connection to a data port from now on. Returns the list of their sockets."""
+    tapped = []
 
-    def through_relay(link, check):
-        monkeypatch.setattr(ChunkLink, "_connect", connect)
-        real = link.address
-        link.address = opened(relayed((real.host, real.port), change))
-        lane, link.address = connect(link, check), real
-        return lane
+    def through_relay(connection, socket):
+        relay = opened(relayed((connection.address.host, connection.address.port), change))
+        tapped.append(socket)
+        socket.connect(f"tcp://{relay}")
 
-    monkeypatch.setattr(ChunkLink, "_connect", through_relay)
+    monkeypatch.setattr(DataConnection, "_dial", through_relay)
+    return tapped

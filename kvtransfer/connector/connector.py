@@ -1,5 +1,6 @@
 """The `Connector`, which checks its caller's arguments and ties a source and a reader together."""
 
+import itertools
 import logging
 import math
 import secrets
@@ -78,6 +79,8 @@ class Connector:
         devices = resolve_ucx_devices(ucx_devices, bind, trust)
         backend = resolve_nixl_backend(nixl_backend, trust)
         self.cache = cache
+        # They make its pulls' ids, since to draw random bytes gives up Python's lock.
+        self._id, self._pulls = secrets.token_bytes(16), itertools.count()
         self._server: Server | None = None
         self._lease_service: LeaseService | None = None
         with ExitStack() as opened:
@@ -187,7 +190,10 @@ class Connector:
         call this with the same `readers` and their own `rank`. Bad arguments raise here and leave
         the ticket alone; otherwise the pull spends it, whatever comes of it.
         """
-        readers, layout = readers or Readers.new(1), self.cache.layout
+        readers, layout = (
+            readers or Readers(self._id + next(self._pulls).to_bytes(8), 1),
+            self.cache.layout,
+        )
         stop = len(prompt) if stop is None else stop
         if not isinstance(ticket, Ticket):
             raise InvalidRequestError("pull takes a Ticket; read one with Ticket.from_bytes")
@@ -288,7 +294,7 @@ def _check_descriptors(threads: int) -> None:
 
 
 def _check_timeout(seconds: float) -> None:
-    if not (isinstance(seconds, Real) and 0 <= seconds < math.inf):
+    if not (isinstance(seconds, (float, int, Real)) and 0 <= seconds < math.inf):
         raise InvalidRequestError(f"timeout is {seconds}; it must be a number of seconds")
 
 

@@ -89,9 +89,9 @@ class CudaKernel(Kernel):
 
     def __init__(self, where: torch.device, threads: int) -> None:
         super().__init__(threads)
-        self.device, self._driver = where, driver_of(where.index)
         # A high priority lets a copy in between the blocks of the engine's long kernels.
         self._stream = torch.cuda.Stream(where, priority=-1)
+        self.device, self._driver = where, driver_of(where.index)
         with self.stream():
             table = torch.zeros(2 * device.HEADER, dtype=torch.int64, device=where)
             # A table of zeros copies nothing.
@@ -134,8 +134,12 @@ class CudaKernel(Kernel):
         return torch.empty(size, dtype=torch.uint8, pin_memory=True)
 
     def fence(self) -> torch.cuda.Event | None:
-        stream = torch.cuda.current_stream(self.device)
-        return None if stream.query() else stream.record_event(torch.cuda.Event(blocking=True))
+        # torch's own query builds a Stream and gives up Python's lock, which takes far longer.
+        if device.is_idle(
+            self._driver.context, torch._C._cuda_getCurrentRawStream(self.device.index)
+        ):
+            return None
+        return torch.cuda.current_stream(self.device).record_event(torch.cuda.Event(blocking=True))
 
     def stream(self) -> AbstractContextManager[object]:
         return torch.cuda.stream(self._stream)

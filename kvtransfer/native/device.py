@@ -3,13 +3,16 @@
 from kvtransfer.native import host, status
 from kvtransfer.native.machine import (
     Struct,
+    brief,
     cuCtxPopCurrent,
     cuCtxPushCurrent,
     cuLaunchKernel,
     cuMemcpyAsync,
+    cuStreamQuery,
     cuStreamSynchronize,
     free,
     linked,
+    malloc,
     memcpy,
     native,
     offset_of,
@@ -121,3 +124,14 @@ def checksum(stream: int, tile: int) -> int:
     pack_into(tile, 0)
     Tile(tile).mode = SUM
     return run(stream, 0, tile)
+
+
+@brief
+def is_idle(context: int, handle: int) -> bool:
+    """Whether a CUDA stream has no work left."""
+    if cuCtxPushCurrent(context):
+        return False
+    idle, popped = not cuStreamQuery(handle), malloc(8)
+    cuCtxPopCurrent(popped)
+    free(popped)
+    return idle

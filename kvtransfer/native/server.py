@@ -39,7 +39,7 @@ from kvtransfer.native.pipes import POLLIN
 from kvtransfer.native.tiles import MAX_PLANES, MAX_RUNS, ROOM, Tile, pack_into
 from kvtransfer.native.wire import DONTWAIT, MESSAGE, MORE, PAYLOAD, Reply, Request
 
-BUFFERS, BUFFER_BYTES = 32, PAYLOAD + wire.CHUNK_BYTES
+BUFFERS, BUFFER_BYTES = 24, PAYLOAD + wire.CHUNK_BYTES
 """The send buffers. One is free while its first word is 0, which ZMQ sets once it is sent."""
 WATCHERS, WATCHER_BYTES = 4096, 2 * MESSAGE + 16
 """The requests that wait for a watermark: each one's sender and message, its slot and its stamp."""

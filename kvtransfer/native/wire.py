@@ -21,7 +21,7 @@ from kvtransfer.native.machine import (
 
 MARKER = 0x01_564B_00
 """A message's first word. Its first byte is 0, with which no ChunkRequest begins."""
-CHUNK_BYTES, SUM_BYTES = 2 << 20, 512 << 20
+CHUNK_BYTES, SUM_BYTES = 4 << 20, 512 << 20
 """The most KV in a reply, and the most under one checksum."""
 MESSAGE = 64
 """The size of ZMQ's zmq_msg_t."""

@@ -10,6 +10,21 @@ import numpy as np
 
 from kvtransfer.layout import Ints
 
+FEW = 256
+"""Python goes through this many numbers faster than numpy starts, when the caches are cold."""
+
+
+def lowest(numbers: Ints) -> int:
+    return int(min(numbers.tolist()) if len(numbers) <= FEW else numbers.min())
+
+
+def highest(numbers: Ints) -> int:
+    return int(max(numbers.tolist()) if len(numbers) <= FEW else numbers.max())
+
+
+def total(numbers: Ints) -> int:
+    return int(sum(numbers.tolist()) if len(numbers) <= FEW else numbers.sum())
+
 
 class Row(NamedTuple):
     """The shape of one token in one plane."""
@@ -82,7 +97,7 @@ class Copy:
     @cached_property
     def longest(self) -> int:
         """The most rows in one run."""
-        return int(self.counts.max())
+        return highest(self.counts)
 
     def parts(self, limit: int) -> Iterator["Copy"]:
         """Split the copy into copies of at most `limit` bytes, or of one run of one plane."""

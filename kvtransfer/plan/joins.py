@@ -71,7 +71,9 @@ class _Stencil(NamedTuple):
         block, slot, head, channel, width = self.loop
 
         def end(side: int, planes: Ints, runs: Sequence[Ints]) -> End:
-            offsets = runs[0] * block[side] + runs[1] * slot[side]
+            offsets = runs[0] * block[side]
+            if slot != _ONCE:
+                offsets += runs[1] * slot[side]
             return End(planes, offsets, slot[side], head[side], channel[side])
 
         counts = np.ones_like(counts) if slot == _ONCE else counts

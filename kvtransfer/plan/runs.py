@@ -8,6 +8,7 @@ from itertools import pairwise
 import numpy as np
 
 from kvtransfer.layout import Group, Ints
+from kvtransfer.plan.copy import total
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,7 +26,7 @@ class Runs:
 
     @cached_property
     def rows(self) -> int:
-        return int(self.counts.sum())
+        return total(self.counts)
 
     def split(self, most: int, group: Group) -> "list[Runs]":
         """Split the runs into parts of at most `most` rows. `group` is that of either side."""

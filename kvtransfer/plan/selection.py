@@ -8,7 +8,7 @@ import numpy as np
 
 from kvtransfer.errors import CorruptDataError, InvalidRequestError, LeaseLostError
 from kvtransfer.layout import Group, Ints, KVLayout, Plane
-from kvtransfer.plan.copy import End, Row
+from kvtransfer.plan.copy import FEW, End, Row, highest, lowest
 from kvtransfer.plan.runs import Runs
 
 ABSENT = -1
@@ -28,7 +28,7 @@ def block_tables(
 ) -> tuple[Ints, ...]:
     """Check tables for `tokens`. Entries before them, or before `query`'s window, become absent."""
     stop = tokens.stop
-    nested = len(blocks) > 0 and np.ndim(blocks[0]) > 0
+    nested = len(blocks) > 0 and not isinstance(blocks[0], int) and np.ndim(blocks[0]) > 0
     tables = blocks if nested else [blocks] * len(layout.groups)
     if len(tables) != len(layout.groups):
         raise InvalidRequestError(
@@ -39,16 +39,17 @@ def block_tables(
         table = np.asarray(given)
         if table.ndim != 1 or (table.size and table.dtype.kind not in "iu"):
             raise InvalidRequestError("a block table must be a flat list of integers")
-        if len(table) < group.blocks(stop):
+        if len(table) < (needed := group.blocks(stop)):
             raise InvalidRequestError(
-                f"{stop} tokens need {group.blocks(stop)} blocks of {group.block_size}, "
+                f"{stop} tokens need {needed} blocks of {group.block_size}, "
                 f"but the block table has {len(table)}"
             )
-        table = table[: group.blocks(stop)].astype(np.int64)
+        table = table[:needed].astype(np.int64)
         first = group.rows(group.live(tokens.start, query).start)
         dead = first // group.block_size if first < group.rows(stop) else len(table)
-        _check_ids(np.sort(table[dead:]), pool)
-        table[:dead] = ABSENT
+        _check_ids(table[dead:], pool)
+        if dead:
+            table[:dead] = ABSENT
         checked.append(table)
     for first, second in sharing:
         if (both := np.intersect1d(checked[first], checked[second]).max(initial=ABSENT)) != ABSENT:
@@ -62,12 +63,17 @@ def check_tables(layout: KVLayout, pool: int, tables: Sequence[Ints], tokens: in
     """Refuse a source's tables unless they are whole and stay inside its pool."""
     lengths = [group.blocks(tokens) for group in layout.groups]
     if [len(table) for table in tables] != lengths or any(
-        len(table) and not ABSENT <= table.min() <= table.max() < pool for table in tables
+        len(table) and not ABSENT <= lowest(table) <= highest(table) < pool for table in tables
     ):
         raise CorruptDataError("the source sent block tables that do not fit its own pool")
 
 
 def _check_ids(ids: Ints, pool: int) -> None:
+    if 0 < len(ids) <= FEW:
+        listed = ids.tolist()
+        if min(listed) >= 0 and max(listed) < pool and len(set(listed)) == len(listed):
+            return
+    ids = np.sort(ids)
     if len(ids) and not (ids[0] >= 0 and ids[-1] < pool):
         raise InvalidRequestError(
             f"block {ids[0] if ids[0] < 0 else ids[-1]} is outside the pool of {pool} blocks"
@@ -153,7 +159,7 @@ class Selection:
         rows, size = self.group.row(runs.starts), self.group.block_size
         pages = rows // size
         blocks = tables[self.like.group][pages]
-        if blocks.min() < 0:
+        if lowest(blocks) < 0:
             raise LeaseLostError(
                 f"token {runs.starts[blocks.argmin()]} of {self.like} has left the source's window"
             )

@@ -127,5 +127,6 @@ class TransportManager:
         raise TransportUnavailableError("; ".join(refusals.values()))
 
     def close(self) -> None:
+        self._port = None
         for transport in self._by_name.values():
             transport.close()

@@ -24,8 +24,9 @@ from kvtransfer.transport.chunks.server import Chunk, ChunkSender
 from kvtransfer.transport.sink import Sink
 from kvtransfer.transport.table import Claim
 
-_SMALLEST_TILE = 256 << 10
-_TILES_PER_THREAD = 8
+_SMALLEST_TILE, _HOST_TILE = 256 << 10, 1 << 20
+"""In host memory a tile should stay in the cache. On a GPU each costs a launch, so it is larger."""
+_TILES_PER_THREAD = 4
 """A small read has smaller tiles, so that its packing, sending and scattering still overlap."""
 _CHUNK_BYTES = 4 << 20
 _STAGING_BYTES = 64 << 20
@@ -62,7 +63,8 @@ async def _read(port: DataConnection, moves: Sequence[Move], claim: Claim, sink:
         else:
             tiled.append(move)
     even = sum(move.nbytes for move in tiled) // (_TILES_PER_THREAD * port.client.threads)
-    limit = min(max(even, _SMALLEST_TILE), wire.CHUNK_BYTES)
+    most = wire.CHUNK_BYTES if sink.to.kernel.device.type == "cuda" else _HOST_TILE
+    limit = min(max(even, _SMALLEST_TILE), most)
     await run_tiles(port, jobs.FETCH, tiled, limit, claim, sink)
     await fetch_chunks(port, ZmqTransport.name, chunks, claim, sink, land)
 

@@ -14,7 +14,9 @@ pytestmark = pytest.mark.chaos
 
 NO_CHECKSUM = """
 from unittest.mock import ANY
+from kvtransfer.transport import zmq
 from kvtransfer.transport.chunks import client as chunk_client
+zmq.wire = type("NoTiles", (), {"CHUNK_BYTES": 0})
 chunk_client.checksum = lambda *_: ANY
 """
 LOST_BLOCK = """

@@ -11,7 +11,7 @@ from kvtransfer.transport.ucx import rdma
 from tests.certificates import Authority
 from tests.connector.conftest import TABLES, TOKENS
 from tests.ranks import holds
-from tests.stranger import Stranger, described, tap_next_data_connection
+from tests.stranger import Stranger, described, tap_data_connections
 
 
 @pytest.fixture
@@ -30,12 +30,19 @@ def test_kv_on_the_wire_is_legible_only_without_tls(
     make_source, make_reader, authority, opened, monkeypatch, encrypted
 ):
     trust, seen = Trust("secret", **authority.member() if encrypted else {}), bytearray()
-    source, reader = make_source(trust=trust), make_reader(trust=trust, transport="zmq")
-    tap_next_data_connection(monkeypatch, opened, lambda data, _: seen.extend(data))
-    assert move(source, reader) == "zmq"
+    source, reader = make_source(trust=trust), make_reader(trust=trust, transport="zmq", threads=3)
+    monkeypatch.setattr("kvtransfer.transport.zmq._SMALLEST_TILE", 1)
+    tapped = tap_data_connections(monkeypatch, opened, lambda data, _: seen.extend(data))
+    assert move(source, reader) == "zmq" and len(tapped) == 1 + 3
     first_token = source.cache.view(0, "k")[3, 0].numpy().tobytes()
     assert len(seen) > 40 * 4 * len(first_token)
     assert (first_token in seen) != encrypted
+    pages = [
+        tensor[block].numpy().tobytes()[:64]
+        for tensor in source.cache.tensors
+        for block in TABLES[0]
+    ]
+    assert not (encrypted and any(page in seen for page in pages))
 
 
 def test_the_control_port_speaks_tls_to_an_independent_client(make_source, authority):

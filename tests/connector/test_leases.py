@@ -1,16 +1,23 @@
-from itertools import product
+from itertools import count, product
 
+import numpy as np
 import pytest
 
 from kvtransfer import errors
 from kvtransfer.connector.source.leases import Lease, LeaseState, LeaseTable
+from kvtransfer.transport.table import OwnTable
 
 ID, PULL, BINDING = b"lease", b"pull", ("m", b"prompt")
 
 
+_shared, _generations = OwnTable(), count(step=2)
+
+
 def table_with_lease(filled=10):
-    table = LeaseTable("m", ttl=8)
-    table.open(Lease(ID, b"prompt", tokens=10, tables=(), deadline=100))
+    """All share one lease table in memory, as the leases of one source do over time."""
+    table = LeaseTable(_shared, "m", ttl=8)
+    table._generation = next(_generations)
+    table.open(Lease(ID, b"prompt", tokens=10, tables=[np.arange(1)], deadline=100))
     table.advance(ID, filled, None, now=0)
     return table
 

@@ -19,18 +19,18 @@ from kvtransfer import (
     Trust,
     errors,
 )
-from kvtransfer.connector.reader.connections import SourceConnection
+from kvtransfer.connector.reader.connections import SourceChannel
 from kvtransfer.keys import Prompt
 from kvtransfer.rpc import server
 from kvtransfer.rpc.codec import MAX_PLANES, layout_from_proto, layout_to_proto, prompt_to_proto
 from kvtransfer.rpc.ticket import MAX_SOURCES, MAX_TOKENS
 from kvtransfer.rpc.v1 import connector_pb2 as pb
+from kvtransfer.rpc.v1.transport_pb2 import DataPort
 from kvtransfer.transport.chunks import wire
-from kvtransfer.transport.chunks.client import ChunkClient, ChunkLink
 from kvtransfer.transport.chunks.wire import MAX_REQUEST_BYTES
 from tests.connector.conftest import TABLES, TOKENS
 from tests.ranks import holds, write
-from tests.stranger import Stranger, described
+from tests.stranger import Stranger, data_connection, described
 from tests.waiting import wait_until
 
 MILLION = 1 << 20
@@ -75,7 +75,7 @@ def test_too_many_tokens_sources_or_planes(make_source):
 def peer_of(opened):
     def make(source):
         [named] = source.offer(TOKENS, TABLES).ticket.sources
-        return opened(closing(SourceConnection(named, Trust(), timeout=60)))
+        return opened(closing(SourceChannel(named.address, Trust(), timeout=60)))
 
     return make
 
@@ -83,10 +83,8 @@ def peer_of(opened):
 def test_too_large_a_call(make_source, peer_of):
     peer = peer_of(make_source())
     with pytest.raises(errors.InvalidRequestError, match="larger than max"):
-        peer.call(
-            "Claim", pb.ClaimRequest(prompt_digest=bytes(server.MAX_REQUEST_BYTES)), pb.ClaimReply
-        )
-    assert peer.call("Describe", pb.DescribeRequest(), pb.Description).blocks == 4
+        peer.call("Claim", pb.ClaimRequest(prompt_digest=bytes(server.MAX_REQUEST_BYTES)))
+    assert peer.call("Describe", pb.DescribeRequest()).blocks == 4
 
 
 def test_too_many_calls_at_once(make_source, peer_of, monkeypatch):
@@ -105,7 +103,7 @@ def test_too_many_calls_at_once(make_source, peer_of, monkeypatch):
         lingering = [call.future(b"") for _ in range(2)]
         assert all(arrived.acquire(timeout=60) for _ in lingering)
         with pytest.raises(errors.OverloadedError, match="limit"):
-            peer_of(source).call("Describe", pb.DescribeRequest(), pb.Description)
+            peer_of(source).call("Describe", pb.DescribeRequest())
         leave.set()
         assert [each.result() for each in lingering] == [b"", b""]
 
@@ -114,24 +112,24 @@ def test_too_many_control_connections(make_source, peer_of, monkeypatch):
     monkeypatch.setattr(server, "MAX_CONNECTIONS", 2)
     source = make_source()
     *first, surplus = (peer_of(source) for _ in range(3))
-    assert all(peer.call("Describe", pb.DescribeRequest(), pb.Description) for peer in first)
+    assert all(peer.call("Describe", pb.DescribeRequest()) for peer in first)
     with pytest.raises(errors.PeerUnavailableError, match="is unavailable"):
-        surplus.call("Describe", pb.DescribeRequest(), pb.Description)
+        surplus.call("Describe", pb.DescribeRequest())
 
 
 def test_too_many_data_connections(make_source, opened, monkeypatch):
     monkeypatch.setattr(wire, "MAX_CONNECTIONS", 2)
     port = described(make_source()).data
-    link = ChunkLink(opened(closing(ChunkClient(peer_timeout=300))), "127.0.0.1", port, "zmq")
+    link = opened(data_connection(port))
     with ExitStack() as others:
         for _ in range(2):
             assert not others.enter_context(Stranger(port.port, port.key)).was_refused()
         with pytest.raises(errors.PeerUnavailableError, match="too many"):
-            link.ping()
+            link.open()
 
     def answers():
         with suppress(errors.PeerUnavailableError):
-            return link.ping() is None
+            return link.open() is None
 
     wait_until(answers)
 
@@ -148,7 +146,7 @@ def test_too_large_a_frame_ends_its_connection_alone(make_source, make_reader):
 
 
 def test_a_reader_may_have_more_sockets_than_zmq_allows_by_default(opened):
-    context = opened(closing(ChunkClient(peer_timeout=1))).context
+    context = opened(data_connection(DataPort())).client.context
     assert context.get(zmq.MAX_SOCKETS) > 16 * 1024
 
 

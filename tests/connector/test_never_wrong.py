@@ -3,12 +3,16 @@
 import asyncio
 import threading
 from dataclasses import replace
+from functools import partial
+from unittest import mock
 
 import pytest
 import torch
-from kvtransfer.kernels.cpu import CpuKernel
 
 from kvtransfer import Prompt, Readers, errors
+from kvtransfer.connector.reader.task import PullTask
+from kvtransfer.native import jobs
+from kvtransfer.transport.workers import Job, Workers
 from tests.connector.conftest import TABLES, TOKENS
 from tests.ranks import holds, write
 from tests.waiting import wait_until
@@ -20,16 +24,21 @@ def untouched(connector):
 
 @pytest.fixture
 def paused_write(monkeypatch):
-    """Holds the next write into a pool until `resume` is set."""
-    started, resume, run = threading.Event(), threading.Event(), CpuKernel.run
+    """A write into a pool lands, but does not end until `resume` is set."""
+    started, resume, submit = threading.Event(), threading.Event(), Workers.submit
 
-    def paused(kernel, copies):
-        if copies and not copies[0].dst.staging:
+    def paused(workers, job):
+        def end_later():
             started.set()
             assert resume.wait(30)
-        run(kernel, copies)
+            workers._loop.post(partial(Job.set, job))
 
-    monkeypatch.setattr(CpuKernel, "run", paused)
+        if job.fields.kind != jobs.WATCH and not resume.is_set():
+            job.set = threading.Thread(target=end_later).start
+        return submit(workers, job)
+
+    monkeypatch.setattr(Workers, "submit", paused)
+    monkeypatch.setattr(Workers, "assist", lambda *_: None)
     yield started, resume
     resume.set()
 
@@ -99,7 +108,7 @@ def test_a_ticket_of_another_model_gives_no_kv(make_source, make_reader, forged)
 
 @pytest.mark.parametrize("ending", ["revoked", "expired"])
 def test_a_lease_that_ends_during_the_read_is_not_confirmed(
-    make_source, make_reader, transport, paused_write, ending
+    make_source, make_reader, transport, paused_write, ending, monkeypatch
 ):
     source, reader = make_source(lease_ttl=1), make_reader(transport=transport)
     offer, (started, resume) = source.offer(TOKENS, TABLES, filled=0), paused_write
@@ -108,6 +117,7 @@ def test_a_lease_that_ends_during_the_read_is_not_confirmed(
     assert started.wait(10)
     if ending == "revoked":
         offer.revoke()
+    monkeypatch.setattr(PullTask, "_renew_share", mock.AsyncMock())  # As if they were lost.
     assert offer.wait(10) == ending
     write(source.cache, TABLES, range(40), salt="another prompt")
     resume.set()

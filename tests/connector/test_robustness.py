@@ -1,20 +1,18 @@
 """Pulls on a host that is slow or out of threads, and pulls that race."""
 
 import threading
+from contextlib import closing
 from itertools import chain, repeat
 from queue import SimpleQueue
 from unittest import mock
 
-import numpy as np
 import pytest
-from kvtransfer.kernels.cpu import CpuKernel
-from kvtransfer.transport.chunks.credit import Credit
 
-from kvtransfer import Ticket, Trust, errors
+from kvtransfer import Ticket, errors
 from kvtransfer.connector.reader.connections import SourceConnection, SourceConnections
-from kvtransfer.connector.reader.manager import PullTask
-from kvtransfer.plan import Copy, End, Row
+from kvtransfer.connector.reader.task import PullTask
 from kvtransfer.transport.manager import TransportManager
+from kvtransfer.transport.progress import Credit, Loop, Signal
 from tests.connector.conftest import TABLES, TOKENS
 from tests.ranks import holds
 from tests.waiting import wait_until
@@ -27,25 +25,9 @@ def no_thread_starts(patch):
     patch.setattr(threading.Thread, "start", refuse)
 
 
-def test_a_copy_whose_helper_cannot_start_is_whole_and_never_runs_again(monkeypatch):
-    kernel, row, counts = CpuKernel(2), Row(1, 1 << 20, 1), np.ones(8, np.int64)
-    src, dst, other = (np.full(8 << 20, value, np.uint8) for value in (7, 0, 0))
-
-    def copy(to):
-        ends = (End.packed(array.ctypes.data, 1, counts, row) for array in (src, to))
-        kernel.run([Copy(*ends, counts, row)])
-
-    with monkeypatch.context() as patch:
-        no_thread_starts(patch)
-        copy(dst)
-    assert (dst == 7).all()
-    dst[:] = 0
-    copy(other)
-    kernel.close()
-    assert other.all() and not dst.any()
-
-
-def test_a_pull_whose_thread_cannot_start_never_writes(make_source, make_reader, monkeypatch):
+def test_a_pull_that_can_start_no_thread_to_connect_never_writes(
+    make_source, make_reader, monkeypatch
+):
     source, reader = make_source(), make_reader()
     failed = source.offer(TOKENS, TABLES)
     with monkeypatch.context() as patch:
@@ -72,11 +54,12 @@ def test_a_lease_outlasts_a_slow_first_connection(make_source, make_reader, monk
 def test_a_pull_that_wins_only_some_ranks_gives_them_back(make_source, make_reader, monkeypatch):
     offers = [make_source(lease_ttl=600).offer(TOKENS, TABLES) for _ in range(2)]
     make_reader().pull(offers[1].ticket, TOKENS, TABLES).result()
-    claim, first_is_claimed = PullTask._claim, threading.Event()
+    claim, first_is_claimed = PullTask._claim, Signal()
 
-    def in_order(reading, share):
-        assert share.rank == 0 or first_is_claimed.wait(10)
-        claim(reading, share)
+    async def in_order(task, rank):
+        if rank.number:
+            await first_is_claimed
+        await claim(task, rank)
         first_is_claimed.set()
 
     monkeypatch.setattr(PullTask, "_claim", in_order)
@@ -94,12 +77,15 @@ def test_the_last_layer_completes_an_offer(make_source, make_reader):
 
 
 def test_credit_that_never_comes_back_is_not_waited_for_without_end():
-    credit = Credit(1, peer_timeout=0.1)
-    assert credit.take(None)
-    with pytest.raises(errors.DeadlineExceededError):
-        credit.take(lambda: None)
-    credit.give()
-    assert credit.take(None) and not credit.take(None)
+    async def take_twice():
+        async with credit, credit:
+            pass
+
+    with closing(Loop(lambda: None)) as loop:
+        credit = Credit(loop, 1, patience=0.1)
+        with pytest.raises(errors.DeadlineExceededError):
+            loop.run(take_twice())
+    assert credit.free == 1
 
 
 def test_a_pulls_callback_can_read_its_result(make_source, make_reader):
@@ -112,18 +98,18 @@ def test_a_pulls_callback_can_read_its_result(make_source, make_reader):
 
 def test_a_source_that_was_replaced_at_its_address_is_forgotten(make_source, make_reader):
     reader, address = make_reader(transport="zmq"), "127.0.0.1:0"
-    for _ in range(3):
-        with make_source(listen=address) as source:
-            reader.pull(source.offer(range(40), [3, 1, 2]).ticket, range(40), [3, 1, 2]).result()
-            address = source.address
+    for last in (False, False, True):
+        source = make_source(listen=address)
+        reader.pull(source.offer(range(40), [3, 1, 2]).ticket, range(40), [3, 1, 2]).result()
+        address = source.address
+        last or source.close()
     wait_until(lambda: len(reader._pull_manager._connections._known) == 1)
 
 
 def test_a_peer_that_connects_during_a_sweep_is_kept(make_source, monkeypatch):
-    peers, sources = (
-        SourceConnections(Trust(), 8),
-        make_source().offer(TOKENS, TABLES).ticket.sources,
-    )
+    source = make_source()
+    peers = SourceConnections(source._transports, source._pull_manager._threads, verifies=False)
+    sources = source.offer(TOKENS, TABLES).ticket.sources
     with peers.use(sources) as [peer]:
         peer.link, looks = mock.Mock(), chain([False], repeat(True))
         monkeypatch.setattr(

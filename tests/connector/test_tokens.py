@@ -16,10 +16,9 @@ from kvtransfer import Trust, errors
 from kvtransfer.connector.connector import HostedConnector
 from kvtransfer.rpc.v1 import connector_pb2 as pb
 from kvtransfer.rpc.v1 import transport_pb2
-from kvtransfer.transport.chunks.client import ChunkClient, ChunkLink
 from tests.connector.conftest import TABLES, TOKENS
 from tests.ranks import holds
-from tests.stranger import Stranger, described
+from tests.stranger import Stranger, data_connection, described
 
 
 def methods(*services):
@@ -90,10 +89,11 @@ def test_a_data_connection_without_the_key_is_not_heard(make_source, monkeypatch
 def test_a_reader_with_an_old_key_is_told_so(make_source):
     port = described(make_source()).data
     port.key = b"from before the restart"
-    client = ChunkClient(peer_timeout=300)
-    with pytest.raises(errors.PeerUnavailableError, match="another key"):
-        ChunkLink(client, "127.0.0.1", port, "zmq").ping()
-    client.close()
+    with (
+        data_connection(port) as link,
+        pytest.raises(errors.PeerUnavailableError, match="another key"),
+    ):
+        link.open()
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can become another user")

@@ -8,13 +8,10 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
     ProtoReflectionDescriptorDatabase,
 )
-from kvtransfer.rpc.shortcut import ShortcutClient
 
 from kvtransfer import Ticket, errors
-from kvtransfer.connector.reader.connections import SourceConnection
 from kvtransfer.rpc.trust import Address, Trust
 from kvtransfer.rpc.v1 import connector_pb2 as pb
-from kvtransfer.rpc.v1.transport_pb2 import Shortcut
 from tests.connector.conftest import TABLES, TOKENS
 
 
@@ -82,17 +79,23 @@ def test_a_busy_port_is_named(make_source):
         make_source(data_port=Address.parse(taken).port)
 
 
-def test_the_shortcut_needs_the_key_that_only_describe_gives(make_source):
-    source = make_source(trust=Trust("secret")).offer(TOKENS, TABLES).ticket.sources[0]
-    peer = SourceConnection(source, Trust("secret"), timeout=5)
-    described = peer.call("Describe", pb.DescribeRequest(), pb.Description)
-    peer.close()
-    trusted = ShortcutClient(described.shortcut, "source")
-    assert pb.Description.FromString(trusted.call("Describe", pb.DescribeRequest(), 5)) == described
-    trusted.close()
-    stranger = ShortcutClient(Shortcut(name=described.shortcut.name, key=b"guess"), "source")
-    with pytest.raises(errors.PeerUnavailableError):
-        stranger.call("Describe", pb.DescribeRequest(), 5)
+def test_a_name_with_only_an_ipv6_address_is_reached(make_source, make_reader, transport):
+    trust, name = Trust("secret"), "ip6-localhost"
+    try:
+        socket.create_server(("::1", 0), family=socket.AF_INET6).close()
+        assert {found[0] for found in socket.getaddrinfo(name, 1)} == {socket.AF_INET6}
+    except (OSError, AssertionError):
+        pytest.skip(f"{name} is not this host's name for ::1 alone")
+    options = {"trust": trust, "ucx_devices": "lo"}
+    reader = make_reader(transport=transport, verify_checksums=True, **options)
+    for where in ({"listen": "[::1]:0", "advertise_host": name}, {"listen": f"{name}:0"}):
+        ticket = make_source(**where, **options).offer(TOKENS, TABLES).ticket
+        assert reader.pull(ticket, TOKENS, TABLES).result().transport == transport
+
+
+def test_a_name_with_two_families_is_reached_at_the_one_that_listens(make_source, make_reader):
+    ticket = make_source(advertise_host="localhost").offer(TOKENS, TABLES).ticket
+    assert make_reader(transport="zmq").pull(ticket, TOKENS, TABLES).result().tokens == 40
 
 
 def test_health_and_reflection_are_served(make_source):

@@ -1,6 +1,7 @@
 """Damage to valid inputs. Most of it keeps the structure, so that it gets past the first check."""
 
 import numpy as np
+import xxhash
 from google.protobuf.descriptor import FieldDescriptor as Field
 
 _EDGES = [0, 1, 2, 3, 7, 255, 1 << 16, (1 << 31) - 1, 1 << 31, (1 << 32) - 1, 1 << 45, 1 << 62]
@@ -100,3 +101,8 @@ def message(rng, original):
 def wire(rng, original):
     data = message(rng, original).SerializeToString()
     return raw(rng, data) if rng.random() < 0.25 else data
+
+
+def sealed(body):
+    """A data port's native message, with the right marker and checksum for its body."""
+    return b"\0KV\1\0\0\0\0" + xxhash.xxh3_64_intdigest(body).to_bytes(8, "little") + body

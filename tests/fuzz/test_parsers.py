@@ -2,26 +2,27 @@
 
 import itertools
 import shutil
-import socket
-from contextlib import closing
+from contextlib import closing, suppress
 from types import SimpleNamespace
 
 import zmq
+from google.protobuf.message import DecodeError
 
 from kvtransfer import Connector, KVLayout, PagedCache, Ticket, Trust
-from kvtransfer.rpc import shortcut
+from kvtransfer.errors import KVTransferError
 from kvtransfer.rpc.codec import layout_from_proto, layout_to_proto
-from kvtransfer.rpc.server import Service
 from kvtransfer.rpc.ticket import Source
 from kvtransfer.rpc.trust import Address
 from kvtransfer.rpc.v1 import connector_pb2, transport_pb2
 from kvtransfer.store.disk import DiskTier
 from kvtransfer.store.pools import EntryPools
 from kvtransfer.store.tier import ROOT
-from kvtransfer.transport.chunks.client import ChunkClient, ChunkLink, _DataSocket
+from kvtransfer.transport.chunks.client import _ChunkExchange
+from kvtransfer.transport.chunks.connection import DataConnection, DataSocket
 from kvtransfer.transport.chunks.wire import checksum
-from tests.cells import gqa, random_parts, random_ranks
+from tests.cells import gqa, mla, random_parts, random_ranks
 from tests.fuzz import mutate
+from tests.stranger import data_connection
 
 
 def test_tickets(fuzz):
@@ -67,32 +68,61 @@ def test_the_forms_that_a_store_is_sent(fuzz):
     assert fuzz(case, 300) >= {"opened", "layout", "invalid_request"}
 
 
-def test_replies_from_a_data_port(fuzz, opened):
+def test_replies_with_a_chunk(fuzz, opened):
     request, payload = b"request", bytes(range(64))
     reply = transport_pb2.ChunkReply(id=1, checksum=checksum(request, payload))
-    client = opened(closing(ChunkClient(peer_timeout=1)))
-    link = ChunkLink(client, "127.0.0.1", transport_pb2.DataPort(port=1), "zmq")
+    port = opened(data_connection(transport_pb2.DataPort(port=1)))
 
     def case(rng):
         frames = [reply.SerializeToString(), payload]
         at = rng.randrange(2)
         frames[at] = mutate.raw(rng, payload) if at else mutate.wire(rng, reply)
         frames = rng.choice([frames, frames, frames[:1], frames[1:], frames * 2])
-        wire = SimpleNamespace(poll=bool, recv_multipart=lambda copy: [*map(zmq.Frame, frames)])
-        assert link._receive(_DataSocket(wire), request, lambda: None) == payload
+        wire = SimpleNamespace(recv_multipart=lambda *_, copy: [*map(zmq.Frame, frames)])
+        exchange = _ChunkExchange(
+            port, DataSocket(wire, 0), "zmq", None, SimpleNamespace(pull=None)
+        )
+        assert port.client.loop.run(exchange._receive(request)) == payload
         return "landed"
 
     assert fuzz(case, 2000) == {"landed", "corrupt_data"}
 
 
-def test_calls_over_the_shortcut(fuzz, opened):
+def test_replies_with_a_tile(fuzz, opened, monkeypatch):
+    """The reader's connection for KV leads to a source that answers anything, even well sealed."""
+    layout, context = KVLayout.from_parts("m", mla(1)), opened(zmq.Context())
+    source = opened(Connector(PagedCache.allocate(layout, 1), listen="127.0.0.1:0"))
+    reader = opened(Connector(PagedCache.allocate(layout, 3), transport="zmq"))
+    liar, payload = opened(context.socket(zmq.ROUTER)), bytes(range(1, 129)) * 9
+    port, liar.linger = liar.bind_to_random_port("tcp://127.0.0.1"), 0
+
+    def connect(connection):
+        made = connection.client.context.socket(zmq.DEALER)
+        made.connect(f"tcp://127.0.0.1:{port}")
+        return DataSocket(made, made.fileno())
+
+    def case(rng):
+        (pool := reader.cache.tensors[0]).zero_()
+        pull = reader.pull(source.offer([5], [0]).ticket, [5], [1])
+        peer, request = liar.recv_multipart()
+        honest = request[16:24] + bytes(40) + payload
+        body = rng.choice([honest, mutate.raw(rng, honest), honest + bytes(20_000), honest[:60]])
+        reply = mutate.sealed(body)
+        liar.send_multipart([peer, mutate.raw(rng, reply) if rng.random() < 0.3 else reply])
+        try:
+            pull.result(60)
+        finally:
+            assert not (pool[0].any() or pool[2].any() or pool[1, len(payload) :].any())
+        assert pool[1, : len(payload)].numpy().tobytes() == body[48:]
+        return "landed"
+
+    monkeypatch.setattr(DataConnection, "_connect", connect)
+    assert fuzz(case, 300) >= {"landed", "corrupt_data"}
+
+
+def test_lease_calls(fuzz, opened):
     cache = PagedCache.allocate(KVLayout.from_parts("m", gqa()), 4)
     source = opened(Connector(cache, listen="127.0.0.1:0", lease_ttl=600))
-    lease_service, service = (
-        source._lease_service,
-        connector_pb2.DESCRIPTOR.services_by_name["Connector"],
-    )
-    server = opened(closing(shortcut.ShortcutServer(Service(service, lease_service))))
 
     def case(rng):
         offer = source.offer(range(40), [3, 1, 2])
@@ -102,21 +132,14 @@ def test_calls_over_the_shortcut(fuzz, opened):
         calls |= {"Renew": connector_pb2.RenewRequest(reader=reader), "Release": reader}
         answered = 0
         for method in ["Claim", *rng.choices(list(calls), k=2)]:
-            call = transport_pb2.ShortcutCall(key=server.endpoint.key, method=method)
-            call.request = mutate.wire(rng, calls[method])
-            data = call.SerializeToString()
-            data = len(data).to_bytes(4, "little") + data
-            ours, theirs = socket.socketpair()
-            with ours:
-                ours.sendall(mutate.raw(rng, data) if rng.random() < 0.2 else data)
-                ours.shutdown(socket.SHUT_WR)
-                server._serve(theirs)
-                answered += bool(ours.recv(1 << 16))
+            with suppress(DecodeError, KVTransferError):
+                request = calls[method].FromString(mutate.wire(rng, calls[method]))
+                answered += getattr(source._lease_service, method)(request, None) is not None
         offer.revoke()
         assert source.leases == 0
         return answered
 
-    assert fuzz(case, 300) >= {1, 2, 3}
+    assert fuzz(case, 300) >= {1, 2}
 
 
 def test_disk_entries(fuzz, tmp_path):

@@ -1,8 +1,12 @@
 """Bugs that can be planted in the product, to show that each invariant can fail."""
 
+from contextlib import nullcontext
 from unittest import mock
 
-from tests.simulation.product import module
+from tests.simulation import clock, machine, network
+from tests.simulation.product import leases, module
+
+_PullTask, _readers = module("reader.task").PullTask, module("reader.leases")
 
 
 def _patch(owner, name):
@@ -12,18 +16,77 @@ def _patch(owner, name):
     return plant
 
 
-@_patch(module("reader.connections").SourceConnection, "call")
+@_patch(_readers._NativeLeases, "call")
 def no_confirmation(call):
-    """The reader gives its share back after the last byte, and does not ask."""
-    return lambda peer, method, *rest, **named: call(
-        peer, "Release" if method == "Confirm" else method, *rest, **named
+    """The reader gives its share back after the last byte, and does not read the word."""
+    return lambda self, operation, share: call(
+        self, leases.RELEASE if operation == leases.CONFIRM else operation, share
     )
 
 
-@_patch(module("source.leases").LeaseTable, "confirm")
-def empty_confirmation(confirm):
-    """The source says yes, whatever became of the lease."""
-    return lambda table, *share: table.release(*share)
+@_patch(leases, "operate")
+def empty_confirmation(operate):
+    """A confirmation succeeds, whatever became of the lease."""
+
+    def always(table, bell, operation, address):
+        result, reader = operate(table, bell, operation, address), leases.Reader(address)
+        if operation != leases.CONFIRM:
+            return result
+        network.current.confirmed.add((reader.key_0, reader.rank))
+        return 0
+
+    return always
+
+
+@_patch(_PullTask, "_read")
+def early_confirmation(read):
+    """The word is read beside the last bytes, and not after them."""
+
+    async def confirm_first(task, rank, moves, sink):
+        if rank.share.filled.tokens >= task._spec.tokens.stop and rank.peer.link.table:
+            await rank.peer.leases.call(leases.CONFIRM, rank.share)
+            rank.peer = mock.Mock(wraps=rank.peer, **vars(rank.peer) | {"leases": mock.AsyncMock()})
+        await read(task, rank, moves, sink)
+
+    return confirm_first
+
+
+@_patch(_readers.MappedLeases, "__init__")
+def dead_owner_trusted(init):
+    return lambda self, rpc, table, alive, *rest: init(self, rpc, table, lambda: True, *rest)
+
+
+@_patch(module("source.leases").LeaseTable, "_end")
+def word_ended_late(end):
+    """The owner takes its blocks back, and changes the lease's word only afterwards."""
+
+    def late(table, lease, ending):
+        if table.ending(lease):
+            return end(table, lease, ending)
+        lease.state = module("source.leases").LeaseState.REVOKED
+        del table._live[lease.id], table._by_slot[lease.slot]
+        slot = table._shared.address + lease.slot
+        clock.current.spawn(lambda: (clock.current.sleep(0.5), leases.end(slot, ending)))
+        return table._ended.append(lease)
+
+    return late
+
+
+@_patch(leases, "compare_and_swap")
+def claim_not_atomic(_):
+    def load_then_store(address, old, new):
+        if equal := machine.load(address) == old:
+            clock.current.sleep(0.001)
+            machine.store(address, new)
+        return equal
+
+    return load_then_store
+
+
+@_patch(module("reader.pull").PullState, "writing")
+def lanes_not_drained(writing):
+    """A pull that has ended is done at once, although a native thread may be in mid-tile."""
+    return lambda state: state.check() or nullcontext()
 
 
 @_patch(module("adapter.policy").Load, "close")
@@ -55,6 +118,11 @@ def no_expiry(expire):
 BUGS = {
     "no-confirmation": no_confirmation,
     "empty-confirmation": empty_confirmation,
+    "early-confirmation": early_confirmation,
+    "dead-owner-trusted": dead_owner_trusted,
+    "word-ended-late": word_ended_late,
+    "claim-not-atomic": claim_not_atomic,
+    "lanes-not-drained": lanes_not_drained,
     "no-quarantine": no_quarantine,
     "slots-not-leased": slots_not_leased,
     "table-not-emptied": table_not_emptied,

@@ -40,7 +40,7 @@ class Clock:
         self.trace.append(f"{self.now:8.3f} {getcurrent().host.name}: {what}")
 
     def spawn(self, work, host=None):
-        """It inherits the caller's host, and the blocks that the caller writes to."""
+        """It inherits the caller's host."""
 
         def run():
             try:
@@ -49,7 +49,7 @@ class Clock:
                 raise Violation(f"an error escaped its thread:\n{traceback.format_exc()}") from None
 
         task = Task(run, self._loop)
-        task.host, task.target = host or getcurrent().host, getattr(getcurrent(), "target", None)
+        task.host = host or getcurrent().host
         self.tasks.append(task)
         return task
 

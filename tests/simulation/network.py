@@ -6,17 +6,21 @@ Whatever is on its way lands, whether or not its pull has been cancelled or its 
 import ctypes
 from collections import Counter, deque
 from contextlib import closing
+from contextvars import ContextVar
 from dataclasses import dataclass
 from types import SimpleNamespace
 
 import numpy as np
+import zmq as real_zmq
 from greenlet import getcurrent
 
 from kvtransfer.errors import KVTransferError, PeerUnavailableError
-from tests.simulation import clock
+from tests.simulation import clock, stdlib
 
 TIMEOUT = 1.5
 """Every peer's, and the lease's."""
+target = ContextVar("target", default=None)
+"""In a pull: its pool, and how often each block had been freed when it began."""
 
 
 class Network:
@@ -26,6 +30,7 @@ class Network:
         current = self
         self.faults, self.host = faults, clock.Host("network")
         self.ports, self.confirmed, self.seen = {}, set(), Counter()
+        self.sockets, self.claims = {}, {}
         self.hook = lambda what: None
 
     def point(self, what):
@@ -73,7 +78,11 @@ class Channel:
     port: int
 
     def unary_unary(self, path, **_):
-        return lambda request, timeout, metadata: self._call(path.split("/")[-1], request, timeout)
+        def future(request, timeout, metadata):
+            return stdlib.ThreadPoolExecutor().submit(self._call, method, request, timeout)
+
+        method = path.split("/")[-1]
+        return SimpleNamespace(future=future)
 
     def close(self):
         pass
@@ -82,14 +91,11 @@ class Channel:
         replies = []
 
         def serve(server):
-            current.point(f"{method} arrives")
             try:
                 reply = getattr(server.leases, method)(request, None)
-                if method == "Confirm":
-                    current.confirmed.add((request.lease, request.rank))
             except KVTransferError as error:
                 reply = error
-            current.point(f"{method} is answered: {type(reply).__name__}")
+            current.point(f"the call {method} is answered: {type(reply).__name__}")
             current.send(lambda: replies.append(reply))
 
         def arrive():
@@ -153,16 +159,30 @@ class Stream:
 class Frame(np.ndarray):
     """It is read only when it leaves, as ZMQ sends without a copy."""
 
+    more = False
+
     def __new__(cls, data, track=False):
         frame = np.frombuffer(data, np.uint8).view(cls)
         frame.tracker, frame.buffer = SimpleNamespace(done=False), memoryview(data)
-        frame.bytes = bytes(data)
         return frame
+
+    @property
+    def bytes(self):
+        return self.tobytes()
+
+    def on_sent(self):
+        self.tracker.done = True
 
 
 class Socket:
-    def __init__(self):
-        self.inbox, self.outbox, self.replies, self.lanes = deque(), deque(), deque(), {}
+    """Like ZMQ's, its descriptor signals only an arrival, and any call uses the signal up."""
+
+    def __init__(self, context, kind):
+        self.context, self.kind, self.host = context, kind, getcurrent().host
+        self.inbox, self.signal, self.sending, self.closed = deque(), [], [], False
+        self.outbox, self.replies, self.lanes, self.monitor = deque(), deque(), {}, None
+        self.underlying = 1 + len(current.sockets)
+        current.sockets[self.underlying] = self
 
     def __enter__(self):
         return self
@@ -171,32 +191,90 @@ class Socket:
         self.close()
 
     def close(self, linger=0):
-        pass
+        self.closed = True
 
-    def bind(self, url):
-        self.url = url
-        current.ports[int(url.rpartition(":")[2])] = self
+    def fileno(self):
+        return self.underlying
 
     def getsockopt_string(self, _):
         return self.url
 
-    def connect(self, port):
-        self.server, self.name = current.ports[port], clock.current.random.randbytes(8)
-        self.server.lanes[self.name] = self
+    def _place(self, url):
+        return (self.context, url) if url.startswith("inproc") else int(url.rpartition(":")[2])
+
+    def bind(self, url):
+        self.url, current.ports[self._place(url)] = url, self
+
+    def connect(self, url):
+        self.peer, self.name = current.ports[self._place(url)], clock.current.random.randbytes(8)
+        self.peer.peer = self.peer.lanes[self.name] = self
+        if self.monitor:
+            self.monitor.arrive([real_zmq.EVENT_HANDSHAKE_SUCCEEDED.to_bytes(4)])
+
+    def get_monitor_socket(self, *_):
+        self.monitor = Socket(self.context, real_zmq.PAIR)
+        return self.monitor
+
+    def disable_monitor(self):
+        self.monitor = None
+
+    def hang_up(self):
+        """Tell the peers of a port whose process has died."""
+        for lane in self.lanes.values():
+            if lane.monitor:
+                lane.monitor.arrive([real_zmq.EVENT_DISCONNECTED.to_bytes(4)])
+
+    def arrive(self, frames):
+        for index, frame in enumerate(frames, 1):
+            self.inbox.append(frame if isinstance(frame, Frame) else Frame(bytearray(frame)))
+            self.inbox[-1].more = index < len(frames)
+        self.signal[:] = [True]
+
+    def take(self):
+        self._use()
+        return self.inbox.popleft() if self.inbox else None
+
+    def put(self, frame, more):
+        self._use()
+        self.sending.append(frame)
+        if more:
+            return
+        frames, self.sending = self.sending, []
+        if self.kind == real_zmq.PAIR:
+            self.peer.arrive(frames)
+        elif self.kind == real_zmq.DEALER:
+            _carry(self.outbox, frames, lambda sent: self.peer.arrive([self.name, *sent]))
+        else:
+            lane = self.lanes[frames[0].bytes]
+            _carry(lane.replies, frames[1:], lane.arrive)
+
+    def _use(self):
+        if self.closed and not clock.current.over:
+            raise clock.Violation("a socket was used after it was closed")
+        self.signal.clear()
 
     def send(self, data, flags=0):
-        _carry(self.outbox, [data], lambda sent: self.server.inbox.append([self.name, *sent]))
+        self.send_multipart([data])
 
     def send_multipart(self, frames):
-        lane = self.lanes[frames[0]]
-        _carry(lane.replies, frames[1:], lambda sent: lane.inbox.append([*map(Frame, sent)]))
+        for index, frame in enumerate(frames, 1):
+            self.put(frame if isinstance(frame, Frame) else Frame(frame), index < len(frames))
 
     def poll(self, milliseconds):
-        return clock.current.wait(lambda: self.inbox, milliseconds / 1000)
+        self._use()
+        return self.inbox or (
+            milliseconds and clock.current.wait(lambda: self.inbox, milliseconds / 1000)
+        )
 
-    def recv_multipart(self, copy=True):
-        clock.current.wait(lambda: self.inbox)
-        return self.inbox.popleft()
+    def recv_multipart(self, flags=0, copy=True):
+        if not flags:
+            clock.current.wait(lambda: self.inbox)
+        if (frame := self.take()) is None:
+            raise real_zmq.Again
+        frames = [frame]
+        while frames[-1].more:
+            frames.append(self.take())
+        return [frame.bytes for frame in frames] if copy else frames
 
 
 def _carry(queue, frames, deliver):
@@ -205,16 +283,13 @@ def _carry(queue, frames, deliver):
     def run():
         current.travel()
         clock.current.wait(lambda: queue[0] is frames)
-        sent = [bytearray(getattr(frame, "buffer", frame)) for frame in frames]
+        sent, random = [bytearray(frame.bytes) for frame in frames], clock.current.random
         for frame in frames:
-            if isinstance(frame, Frame):
-                frame.tracker.done = True
-        if (part := clock.current.random.choice(sent)) and current.strikes("flip"):
-            part[clock.current.random.randrange(len(part))] ^= 1 << clock.current.random.randrange(
-                8
-            )
+            frame.on_sent()
+        if (part := random.choice(sent)) and current.strikes("flip"):
+            part[random.randrange(len(part))] ^= 1 << random.randrange(8)
         for _ in range(0 if current.strikes("drop") else 1 + current.strikes("duplicate")):
-            deliver([*map(bytes, sent)])
+            deliver(sent)
         queue.popleft()
         current.point("a frame arrives")
 
@@ -222,17 +297,18 @@ def _carry(queue, frames, deliver):
     clock.current.spawn(run, current.host)
 
 
-zmq = SimpleNamespace(
-    Context=lambda: SimpleNamespace(
-        socket=lambda _: Socket(), term=id, destroy=id, set=max, get=int
-    ),
-    Frame=Frame,
-    MessageTracker=SimpleNamespace,
-    ContextTerminated=EOFError,
-    ZMQError=EOFError,
-    ROUTER=0,
-    DEALER=0,
-    LAST_ENDPOINT=0,
+class Context:
+    def __init__(self, io_threads):
+        self.term = self.destroy = self.set = lambda *_: None
+        self.get = int
+
+    def socket(self, kind):
+        return Socket(self, kind)
+
+
+zmq = SimpleNamespace(Context=Context, Frame=Frame, MessageTracker=SimpleNamespace)
+monitor = SimpleNamespace(
+    recv_monitor_message=lambda events: {"event": int.from_bytes(events.take().bytes)}
 )
 
 
@@ -242,7 +318,7 @@ zmq = SimpleNamespace(
 class Agent:
     """A read cannot be recalled. It takes the source's bytes at one time, and lands at another."""
 
-    check_write = staticmethod(lambda address: None)
+    check_write = staticmethod(lambda target, address: None)
 
     def __init__(self, backend, devices, memory):
         self.metadata = clock.current.random.randbytes(8)
@@ -254,7 +330,7 @@ class Agent:
     def remove_peer(self, peer):
         pass
 
-    def read(self, peer, theirs, ours, waiting):
+    async def read(self, peer, theirs, ours, waiting):
         def move(src, dst, size):
             current.travel()
             if peer.dead or current.strikes("drop"):
@@ -264,13 +340,13 @@ class Agent:
             for _ in range(1 + current.strikes("duplicate")):
                 current.travel()
                 current.point("a one-sided read lands")
-                self.check_write(dst)
+                self.check_write(pull, dst)
                 ctypes.memmove(dst, data, size)
 
-        failed, columns = [], (theirs.starts, ours.starts, ours.sizes)
+        failed, pull, columns = [], target.get(), (theirs.starts, ours.starts, ours.sizes)
         spans = np.stack(columns, 1).tolist()
         reads = [clock.current.spawn(lambda at=at: move(*at), current.host) for at in spans]
-        while not clock.current.wait(lambda: all(read.dead for read in reads), 0.05):
-            waiting()
+        while not all(read.dead for read in reads):
+            await waiting(0.02)
         if failed:
             raise PeerUnavailableError("a UCX read failed")

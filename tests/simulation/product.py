@@ -10,7 +10,7 @@ from contextlib import nullcontext
 from types import SimpleNamespace
 
 from kvtransfer.rpc.v1 import transport_pb2 as pb
-from tests.simulation import network, stdlib
+from tests.simulation import machine, network, stdlib
 
 _SIMULATED = (
     "kvtransfer.adapter",
@@ -20,7 +20,10 @@ _SIMULATED = (
     "kvtransfer_services.worker",
 )
 _zmq = importlib.import_module("zmq")
-_MODULES = stdlib.MODULES | {"zmq": SimpleNamespace(**vars(_zmq) | vars(network.zmq))}
+_MODULES = stdlib.MODULES | {
+    "zmq": SimpleNamespace(**vars(_zmq) | vars(network.zmq)),
+    "zmq.utils.monitor": network.monitor,
+}
 _real_import = builtins.__import__
 
 
@@ -37,36 +40,41 @@ builtins.__import__ = _real_import
 
 def module(name):
     return sys.modules[
-        next(full for full in sys.modules if full.endswith(f".{name}") and "kvtransfer" in full)
+        next(
+            full
+            for full in sys.modules
+            if full.endswith(f".{name}") and full.startswith("kvtransfer")
+        )
     ]
 
 
 connector, engine = module("connector.connector"), module("engine.engine")
-lanes, ucx = module("chunks.client"), module("ucx.transport")
-
-
-def _connect(link, check):
-    socket = network.Socket()
-    socket.connect(link.address.port)
-    return lanes._DataSocket(socket)
-
+ucx, zmq = module("ucx.transport"), module("transport.zmq")
+device, jobs, leases = (module(f"native.{name}") for name in ("device", "jobs", "leases"))
 
 # The edges: sockets, devices and files.
 worker.check_network = lambda *_: None
-connector.Server, connector.shortcut = network.Server, SimpleNamespace(SUPPORTED=False)
+connector.Server, connector._check_descriptors = network.Server, lambda _: None
 module("reader.connections").dial = lambda address, *_: network.Channel(address.port)
-module("chunks.server").Authenticator = lambda *_: SimpleNamespace(keys=pb.DataPort())
-lanes.ChunkLink._connect = _connect
+module("chunks.port").Authenticator = lambda *_: SimpleNamespace(keys=pb.DataPort())
+module("native.pipes").os = module("transport.table").os = machine.os
+module("native.pipes").open_remote = lambda pid, fd, name: fd
 ucx.Agent, ucx.rdma = (
     network.Agent,
     SimpleNamespace(tcp_received=lambda *_, **__: {}, active_ports=list),
 )
 engine.on_device = lambda _: nullcontext()
 connector.resolve_ucx_devices = lambda *_: "lo"
+module("kernels").thread_count = lambda _: 2
 
-# Buffers so small that a few tokens take several chunks, and compete for them.
-module("transport.sink")._STEP_BYTES = ucx._STEP_BYTES = 64
-module("transport.zmq")._CHUNK_BYTES, module("transport.zmq")._STAGING_BYTES = 64, 3 * 64
+# Buffers so small that a few tokens take several tiles or chunks, and compete for them.
+module("kernels").Kernel.tile_bytes, module("transport.sink")._LANE_TILES = 32, 2
+ucx._STEP_BYTES, ucx._PROBE_BYTES = 64, 8
+zmq._CHUNK_BYTES, zmq._STAGING_BYTES, zmq._SMALLEST_TILE, zmq._HOST_TILE = 64, 3 * 64, 32, 32
+module("chunks.client")._LANE_BYTES, module("chunks.client")._CHUNKS_PER_TURN = 3 * 32, 3
+vars(module("native.server")).update(BUFFERS=3, BUFFER_BYTES=128, WATCHERS=2)
 for _each in (ucx, module("ucx.staging")):
     _each.SLOTS, _each.SLOT_BYTES = 2, 64
-ucx._PROBE_BYTES = 8
+# A lease table so small that a slot is soon another lease's.
+vars(leases).update(BUCKETS=1, WAYS=5, EXTENTS=4096, BYTES=1 << 18)
+jobs._SPINS = 2

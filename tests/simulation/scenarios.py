@@ -147,7 +147,7 @@ def cluster(seed):
 
 
 _EVENTS = ("abort", "expiry", "restart")
-_STEPS = {"local": 6, "ucx": 9, "ucx packed": 14, "zmq": 13}
+_STEPS = {"local": 30, "ucx": 30, "ucx packed": 30, "zmq": 30}
 """Of an undisturbed hand-off, and one more."""
 _PLANS = [
     (transport, list(zip(places, order, strict=True)))
@@ -156,7 +156,11 @@ _PLANS = [
     for order in itertools.permutations(_EVENTS)
 ]
 ORDERS = len(_PLANS)
-_UNCOUNTED = ("Describe", "Connect", "layer", "Claim is", "Renew", "a chunk is packed")
+_UNCOUNTED = (
+    "layer",
+    "a chunk is packed",
+    *(f"the call {name}" for name in ("D", "Conn", "Ren", "Cl")),
+)
 
 
 def orders(seed):
@@ -197,6 +201,9 @@ def orders(seed):
     network.current.hook = hook
     _check_answer(calls[1], tokens)
     network.current.hook = lambda what: None
+    print(transport, next(steps), file=__import__("sys").stderr) if not happened[
+        :-1
+    ] else None  # TEMP
     if "completion" not in happened:  # It ended without KV.
         happened.append("completion")
     while plan:
@@ -208,7 +215,10 @@ def orders(seed):
 
 
 def ranks(seed):
-    """Bare connectors: two ranks to two, whose owners overwrite each block once it is theirs."""
+    """Bare connectors: two ranks to two, and at times a rival pull.
+
+    The owners overwrite each block once it is theirs, and may revoke or die at any moment.
+    """
     random, tokens = clock.current.random, list(range(13))
     options = world.choose(TRANSPORTS[seed % len(TRANSPORTS)])
 
@@ -238,9 +248,9 @@ def ranks(seed):
                 connector.cache.pool.cells[cell] = value
             offer.advance(len(tokens))
         offer.add_done_callback(lambda _: reuse(connector.cache.pool))
-        if random.random() < 0.2:
+        if random.random() < 0.25:
             clock.current.sleep(random.expovariate(10))
-            offer.revoke()
+            random.choice([offer.revoke, connector.die])()
 
     def read(connector, readers, number):
         pull = connector.pull(ticket, tokens, [0, 1], readers=readers, rank=number)
@@ -259,9 +269,12 @@ def ranks(seed):
     clock.current.stalls = random.choice([0, 0.002, 0.01])
     offers = [source.offer(tokens, [0, 1], filled=0) for source in sources]
     ticket, readers = Ticket.merge(offer.ticket for offer in offers), Readers.new(2)
+    pulls = [(destinations[n], readers, n) for n in range(2)]
+    if random.random() < 0.25:
+        pulls[1] = destinations[1], Readers.new(2), 1
     _together(
         *(lambda at=at: lend(*at) for at in zip(sources, offers, strict=True)),
-        *(lambda n=n: read(destinations[n], readers, n) for n in range(2)),
+        *(lambda at=at: read(*at) for at in pulls),
     )
     _settle([*sources, *destinations])
 

@@ -119,6 +119,9 @@ class Future(Generic):
         for callback in self.callbacks:
             callback(self)
 
+    def set_exception(self, error):
+        self.set_result(None, error)
+
     def add_done_callback(self, callback):
         callback(self) if self.done() else self.callbacks.append(callback)
 
@@ -158,13 +161,6 @@ def wait(futures, timeout=None):
     return SimpleNamespace(not_done=[each for each in futures if not each.done()])
 
 
-def as_completed(futures):
-    left = list(futures)
-    while left:
-        clock.current.wait(lambda: any(each.done() for each in left))
-        yield left.pop([each.done() for each in left].index(True))
-
-
 def _module(*members, **named):
     return SimpleNamespace(**{each.__name__: each for each in members}, **named)
 
@@ -172,7 +168,7 @@ def _module(*members, **named):
 MODULES = {
     "threading": _module(Lock, Condition, Semaphore, Event, Thread),
     "queue": _module(SimpleQueue, Empty, Full, Queue=None),
-    "concurrent.futures": _module(Future, ThreadPoolExecutor, wait, as_completed, Executor=None),
+    "concurrent.futures": _module(Future, ThreadPoolExecutor, wait, Executor=None),
     "time": _module(
         monotonic=lambda: clock.current.now + getcurrent().host.skew,
         sleep=lambda seconds: clock.current.sleep(seconds),

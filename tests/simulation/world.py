@@ -2,7 +2,7 @@
 
 1. Unconfirmed KV is never used, and no step reads KV that is not its own prompt's.
 2. A block that may still be written is never reused.
-3. Nothing is freed twice.
+3. Nothing is freed twice, and no ticket is granted to two pulls.
 4. Everything is freed in the end, and nothing hangs.
 """
 
@@ -13,18 +13,18 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 from greenlet import getcurrent
-from kvtransfer.kernels.cpu import CpuKernel
 
 from kvtransfer import KVLayout, PagedCache, Part
+from kvtransfer.native.tiles import Tile
 from kvtransfer_services.engine.request import Limits
 from kvtransfer_services.engine.runner import Output
 from kvtransfer_services.engine.scheduler import BlockPool
-from tests.simulation import clock, network, product
+from tests.simulation import clock, machine, network, product
 from tests.simulation.clock import Violation
 
 LAYERS, VOCABULARY, MAX_LENGTH = 2, 50, 24
 PARTS = [Part(layer, "latent", 1, 8, "uint8") for layer in range(LAYERS)]
-TRANSPORTS = ("local", "ucx", "ucx packed", "zmq")
+TRANSPORTS = ("local", "ucx", "ucx packed", "zmq", "zmq of the release")
 
 
 def kv_of(tokens, layer):
@@ -58,27 +58,74 @@ _pools = []
 """Also keeps a dead worker's memory, which a late read may still touch."""
 
 
-def check_write(address):
+def check_write(target, address):
     """The writer's pull must have held the block ever since it began."""
-    if getcurrent().target is not None:
-        pool, frees = getcurrent().target
+    if target is not None:
+        pool, frees = target
         if 0 <= (offset := address - pool.memory.data_ptr()) < pool.memory.numel():
             block = offset // pool.memory.shape[2] % len(frees)
             if pool.frees[block] != frees[block]:
                 raise Violation(f"a late write: block {block} was freed while a pull wrote to it")
 
 
-class Kernel(CpuKernel):
-    def run(self, copies):
-        for copy in copies:
-            if clock.current:
-                network.current.travel()
-                network.current.point(
-                    "a copy lands" if getcurrent().target else "a chunk is packed"
-                )
-                for address in np.add.outer(copy.dst.planes, copy.dst.runs).flat:
-                    check_write(address)
-            super().run([copy])
+def around(owner, name):
+    """Replace a function of the product's by one that is given it first."""
+
+    def replace(wrapper):
+        real = getattr(owner, name)
+        setattr(owner, name, lambda *arguments: wrapper(real, *arguments))
+
+    return replace
+
+
+_targets = {}
+"""By the address of a job's copies, the `network.target` of its pull."""
+
+
+@around(product.module("transport.workers").Workers, "submit")
+def _submit(submit, workers, job):
+    _targets[job.fields.copies] = network.target.get()
+    return submit(workers, job)
+
+
+@around(product.jobs, "cut")
+def _cut(cut, copies, index, into):
+    getcurrent().target = _targets.get(copies)
+    cut(copies, index, into)
+
+
+@around(product.device, "run")
+def _run_tile(run, stream, pid, address):
+    tile = Tile(address)
+    lands = tile.mode == product.jobs.STREAMING
+    network.current.travel()
+    network.current.point("a copy lands" if lands else "a chunk is packed")
+    for plane in machine.words(tile.dst_planes, tile.planes) if lands else ():
+        for run_offset in machine.words(tile.dst_runs, tile.runs):
+            check_write(getcurrent().target, plane + run_offset)
+    return run(stream, pid, address)
+
+
+@around(product.leases, "operate")
+def _operate(operate, table, bell, operation, address):
+    leases, wires = product.leases, network.current
+    name = {leases.CLAIM: "Claim", leases.CONFIRM: "Confirm"}.get(operation)
+    if name:
+        wires.point(f"{name} arrives")
+    result, reader = operate(table, bell, operation, address), leases.Reader(address)
+    if result >= 0 and operation == leases.CONFIRM:
+        wires.confirmed.add((reader.key_0, reader.rank))
+    granted = result >= 0 and operation == leases.CLAIM
+    if granted and wires.claims.setdefault(reader.key_0, reader.pull) != reader.pull:
+        raise Violation("a replay: one ticket was granted to two pulls")
+    return result
+
+
+@around(product.module("transport.table").SharedTable, "__init__")
+def _map_table(init, table, *arguments):
+    init(table, *arguments)
+    machine.shared.append(range(table.address, table.address + product.leases.BYTES))
+    _pools.append(table)
 
 
 class Model:
@@ -118,9 +165,19 @@ class Blocks(BlockPool):
 
 
 class Connector(product.connector.HostedConnector):
+    native = True
+    """If not, readers take it for a source of the first release."""
+
+    def __init__(self, *arguments, **options):
+        super().__init__(*arguments, **options)
+        self._lease_service.description.data.native, self.host = self.native, getcurrent().host
+
     def pull(self, ticket, prompt, blocks, *, rank=0, **options):
         def check(pull):
-            confirmed = {(source.lease, rank) for source in ticket.sources}
+            readers = (
+                product.module("transport.table").pack_reader(s.lease) for s in ticket.sources
+            )
+            confirmed = {(int.from_bytes(key[:8], "little", signed=True), rank) for key in readers}
             if not isinstance(pull._state.outcome, Exception):
                 if not confirmed <= network.current.confirmed:
                     raise Violation("unconfirmed KV: a pull succeeded without its source's yes")
@@ -128,26 +185,39 @@ class Connector(product.connector.HostedConnector):
             else:
                 network.current.seen[pull._state.outcome.reason] += 1
 
-        getcurrent().target = self.cache.pool, list(self.cache.pool.frees)
+        before = network.target.set((self.cache.pool, list(self.cache.pool.frees)))
         pull = super().pull(ticket, prompt, blocks, rank=rank, **options)
-        getcurrent().target = None
+        network.target.reset(before)
         pull.add_done_callback(check)
         return pull
 
+    def die(self):
+        """Its lease table stays as it is, while its memory, like a GPU's, is soon another's."""
+        self.host.dead = True
+        self._transports._by_name["local"].close()
+        self.cache.pool.cells[:] = -1
+        if clock.current.random.random() < 0.5:
+            network.current.ports[self._transports._port.endpoint.port].hang_up()
+
     def check_idle(self):
-        client = self._transports.context.chunks
+        port, peers = self._transports._port, self._pull_manager._connections
         held = {
-            "leases": self.leases,
+            "leases": len(self._lease_service._endings),
             "pulls": len(self._pull_manager._deadlines),
-            "credit": product.lanes._IN_ALL - client.credit._free,
+            "tasks": self._loop._tasks,
+            "jobs": len(self._transports.context.workers._jobs),
+            "connections": sum(peer.users for peer in [*peers._known.values(), *peers._retired]),
+            "watchers": port._port.watching,
+            "send buffers": port._buffers.view(3, -1)[:, :8].count_nonzero(),
         }
-        if any(held.values()):
+        if any(held.values()) and not self.host.dead:
             raise Violation(f"a leak: {held}")
 
 
 def choose(transport):
     """The connector's options for one of TRANSPORTS."""
     product.ucx.DIRECT_BYTES = 1 << 30 if transport == "ucx packed" else 0
+    Connector.native = not transport.endswith("release")
     timeouts = {"peer_timeout": network.TIMEOUT, "lease_ttl": network.TIMEOUT}
     return {"transport": transport.split()[0], **timeouts}
 
@@ -176,9 +246,7 @@ class Node:
 
     def kill(self):
         clock.current.note(f"{self.name} is killed")
-        self.host.dead = True
-        self.worker.connector._transports._by_name["local"].close()
-        self.worker.engine.cache.pool.cells[:] = -1
+        self.worker.connector.die()
 
     def check_idle(self):
         self.worker.connector.check_idle()
@@ -214,12 +282,11 @@ class _Errors(logging.Handler):
 
 def reset():
     _pools.clear()
+    _targets.clear()
     product.module("local.transport")._served.clear()
 
 
-_kernel = Kernel(1)
 logging.basicConfig(handlers=[_Errors()])
 network.Agent.check_write = staticmethod(check_write)
-product.connector.kernel_for = lambda *_: _kernel
 product.worker.HostedConnector = Connector
 product.engine.EngineLoader, product.engine.BlockPool = Loader, _blocks

@@ -1,12 +1,13 @@
 """That the benchmarks move and check what they say. How fast is not for a test to judge."""
 
 import os
+from dataclasses import replace
 from unittest import mock
 
 import numpy as np
 import pytest
 
-from kvtransfer.transport import Sink
+from kvtransfer.plan import Planner
 from kvtransfer_services.bench.transfer.shapes import SHAPES
 
 
@@ -55,10 +56,21 @@ def test_blocks_are_drawn_in_runs(run):
 
 @pytest.mark.thorough
 def test_one_lost_layer_fails_the_benchmark(kvtransfer, monkeypatch):
-    unpack = Sink.unpack
-    monkeypatch.setattr(Sink, "unpack", lambda *given: 60 in given[1].dst.layers or unpack(*given))
+    plan = Planner.plan
+
+    def lossy(*given):
+        return [replace(move, src=move.src[:60], dst=move.dst[:60]) for move in plan(*given)]
+
+    monkeypatch.setattr(Planner, "plan", lossy)
     ran = kvtransfer("bench", "transfer", "--shape=short", "--transport=zmq", "--repeats=1")
     assert ran.status == 1 and "NOT VERIFIED" in ran.out and "raw TCP stream" in ran.out
+
+
+def test_a_load_runs_in_both_processes_and_its_progress_is_reported(kvtransfer):
+    ran = kvtransfer("bench", "transfer", "--shape=short", "--load=python", "--repeats=5", "--json")
+    assert ran.json["verified"] and ran.json["load"] == "python"
+    assert ran.json["load_progress"].keys() == {"source", "reader"}
+    assert all(share > 0 for share in ran.json["load_progress"].values())
 
 
 def test_a_plan_takes_memory_in_proportion_to_its_tokens(kvtransfer):

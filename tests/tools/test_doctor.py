@@ -31,7 +31,7 @@ def test_within_this_host(kvtransfer, device):
 def test_towards_another_host_whose_data_port_is_closed(kvtransfer, peer, opened, monkeypatch):
     closed = Address("127.0.0.1", opened(reserved_port()))
     monkeypatch.setattr("kvtransfer.cache.memfd.is_held", lambda *_: False)
-    monkeypatch.setattr("kvtransfer.transport.chunks.client.Address", lambda *_: closed)
+    monkeypatch.setattr("kvtransfer.transport.chunks.connection.Address", lambda *_: closed)
     monkeypatch.setattr("kvtransfer_services.doctor.PEER_TIMEOUT", 4)
     ran = kvtransfer("doctor", "--device=cpu", "--peer", peer)
     rows = {line.split()[1]: line for line in ran.out.splitlines() if line.startswith(" ")}

@@ -1,4 +1,3 @@
-import gc
 from pathlib import Path
 
 import pytest
@@ -27,11 +26,10 @@ def _every_byte_crossed_rdma(rdma_packets, monkeypatch):
         return
     read, sizes = Agent.read, []
 
-    def counted(agent, peer, theirs, ours, waiting):
-        read(agent, peer, theirs, ours, waiting)
+    async def counted(agent, peer, theirs, ours, waiting):
+        await read(agent, peer, theirs, ours, waiting)
         sizes.append(int(ours.sizes.sum()))
 
     monkeypatch.setattr(Agent, "read", counted)
     yield
-    gc.collect()  # Each closed connector still has its staging, and the guest is small.
     assert rdma_packets() >= sum(sizes) / 4096  # RoCE's largest packet.

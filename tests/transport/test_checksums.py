@@ -1,13 +1,16 @@
 """`verify_checksums`, on every transport."""
 
+import threading
+
+import numpy as np
 import pytest
 import torch
 
 from kvtransfer import KVLayout, PagedCache, Sharding, Ticket
-from kvtransfer.connector.reader.connections import SourceConnection
-from kvtransfer.connector.reader.manager import PullTask
+from kvtransfer.connector.reader.task import PullTask
 from kvtransfer.errors import CorruptDataError
-from kvtransfer.transport import sink
+from kvtransfer.kernels import kernel_for
+from kvtransfer.transport.chunks import checksums
 from kvtransfer.transport.chunks.checksums import ChecksumSender
 from tests.cells import gqa
 from tests.ranks import connect, holds, shuffled_tables, write
@@ -42,15 +45,23 @@ def pair(opened, device, transport):
     return make
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32", "float8_e4m3fn"])
 def test_the_source_hashes_every_byte_that_was_pulled(pair, monkeypatch, transport, dtype):
-    deliver, hashed = ChecksumSender.deliver, []
+    deliver, run_tiles, hashed = ChecksumSender.deliver, checksums.run_tiles, []
+
+    async def counted(port, kind, moves, *rest):
+        await run_tiles(port, kind, moves, *rest)
+        hashed.extend(move.nbytes for move in moves)
+
+    monkeypatch.setattr(checksums, "run_tiles", counted)
     monkeypatch.setattr(
         ChecksumSender,
         "deliver",
-        lambda self, chunk: hashed.append(chunk.nbytes) or deliver(self, chunk),
+        lambda self, chunk: (
+            hashed.append(chunk.selection.nbytes(chunk.runs)) or deliver(self, chunk)
+        ),
     )
-    pull, cache, tables = pair(dtype, verify_checksums=True)
+    pull, cache, tables = pair(dtype, verify_checksums=True, allow_lossy=True)
     receipt = pull()
     assert (receipt.transport, receipt.bytes) == (transport, sum(hashed))
     assert receipt.converted == (dtype != "bfloat16")
@@ -60,14 +71,15 @@ def test_the_source_hashes_every_byte_that_was_pulled(pair, monkeypatch, transpo
 @pytest.mark.parametrize("verify", [False, True])
 def test_a_bit_that_flips_on_landing_is_caught_only_with_the_option(pair, monkeypatch, verify):
     pull, cache, tables = pair(verify_checksums=verify)
-    read = SourceConnection.read
+    read = PullTask._read
 
-    def damaged(peer, moves, claim, sink):
-        read(peer, moves, claim, sink)
+    async def damaged(task, rank, moves, sink):
+        await read(task, rank, moves, sink)
         if 3 in moves[0].dst.heads:
             cache.view(1, "v").view(torch.int16)[tables[0][-1], 3, 3, 127] ^= 1
+            cache.tensors[0].any().item()  # It waits for the device.
 
-    monkeypatch.setattr(SourceConnection, "read", damaged)
+    monkeypatch.setattr(PullTask, "_read", damaged)
     if verify:
         with pytest.raises(CorruptDataError, match="differs from its source"):
             pull()
@@ -77,24 +89,48 @@ def test_a_bit_that_flips_on_landing_is_caught_only_with_the_option(pair, monkey
 
 def test_a_bit_that_flips_before_its_conversion_is_caught(pair, monkeypatch):
     pull, *_ = pair("float32", verify_checksums=True)
-    digest = sink.digest
+    digest = checksums.digest
 
-    def damaged(packed):
-        packed[-1] ^= 1
-        return digest(packed)
+    def damaged(kernel, native, packed):
+        packed[-1] ^= threading.current_thread().name.startswith("kvtransfer-torch")
+        return digest(kernel, native, packed)
 
-    monkeypatch.setattr(sink, "digest", damaged)
+    monkeypatch.setattr(checksums, "digest", damaged)
     with pytest.raises(CorruptDataError, match="differs from its source"):
         pull()
 
 
 def test_a_long_verification_keeps_its_lease(opened, monkeypatch):
-    monkeypatch.setattr("kvtransfer.transport.chunks.checksums._CHUNK_BYTES", 64)
-    monkeypatch.setattr("kvtransfer.connector.reader.manager._RENEW_SECONDS", 0)
-    monkeypatch.setattr("kvtransfer.transport.chunks.client.POLL_SECONDS", 60)
-    layout, renew, renewals = KVLayout.from_parts("m", gqa()), PullTask._renew, []
-    monkeypatch.setattr(PullTask, "_renew", lambda *given: renewals.append(renew(*given)))
-    source = opened(connect(PagedCache.allocate(layout, 1), listen="127.0.0.1:0"))
+    layout, verify = KVLayout.from_parts("m", gqa()), checksums.verify
+    source = opened(connect(PagedCache.allocate(layout, 1), listen="127.0.0.1:0", lease_ttl=1.5))
     reader = opened(connect(PagedCache.allocate(layout, 1), verify_checksums=True))
+
+    async def after_a_whole_ttl(*arguments):
+        unrenewed = source.offer(range(16), [0])
+        while not unrenewed.done():
+            await reader._loop.sleep(0.05)
+        await verify(*arguments)
+
+    monkeypatch.setattr(checksums, "verify", after_a_whole_ttl)
     assert reader.pull(source.offer(range(16), [0]).ticket, range(16), [0]).result().tokens == 16
-    assert len(renewals) >= 16 * 4
+
+
+@pytest.mark.parametrize("size", [1, 2, 3, 6, 12, 40, 4096, (1 << 20) + 8])
+def test_the_checksum_is_the_sum_of_each_word_times_its_key(device, size):
+    data = np.random.default_rng(size).integers(0, 256, size, np.uint8)
+    words = np.pad(data, (0, -size % 4)).view("<u4").astype(np.uint64)
+    mixed = np.arange(len(words), dtype=np.uint32) * np.uint32(0x9E3779B1)
+    keys = (mixed ^ mixed >> 15) * np.uint32(0x85EBCA6B) | 1
+    there = torch.from_numpy(data).to(device)
+    assert kernel_for(there.device).checksum(there) == int((words * keys).sum()) % 2**63
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize(("theirs", "ours"), [("cpu", "cuda"), ("cuda", "cpu")])
+def test_the_host_and_a_gpu_agree_on_checksums(opened, theirs, ours, transposed):
+    layout = KVLayout.from_parts("m", gqa(channels=5, dtype="bfloat16"), transpose_k=transposed)
+    write(cache := PagedCache.allocate(layout, 3, theirs), [[2, 0, 1]], range(40))
+    source = opened(connect(cache, listen="127.0.0.1:0"))
+    reader = opened(connect(PagedCache.allocate(layout, 3, ours), verify_checksums=True))
+    assert reader.pull(source.offer(range(40), [2, 0, 1]).ticket, range(40), [0, 1, 2]).result()

@@ -2,12 +2,14 @@
 
 import ctypes
 import errno
+from types import SimpleNamespace
 
 import pytest
 
 from kvtransfer import Connector, KVLayout, PagedCache, Sharding
 from kvtransfer.errors import TransportUnavailableError
-from kvtransfer.transport.local import process_vm
+from kvtransfer.transport import Sink
+from kvtransfer.transport.local import transport as local
 from tests.cells import gqa
 from tests.ranks import RankProcess, holds, private_pool, shuffled_tables
 
@@ -20,6 +22,14 @@ SOURCE = KVLayout.from_parts("m", PARTS, block_size=16)
 def source():
     with RankProcess(SOURCE, TOKENS, allocate=private_pool) as process:
         yield process
+
+
+@pytest.fixture
+def read_from(monkeypatch):
+    """The process and the copies of each step."""
+    copy, steps = Sink.copy, []
+    monkeypatch.setattr(Sink, "copy", lambda *given: steps.append(given[:0:-1]) or copy(*given))
+    return steps
 
 
 def pull(opened, source, layout=SOURCE, device="cpu", **options):
@@ -38,32 +48,29 @@ def pull(opened, source, layout=SOURCE, device="cpu", **options):
         {"transpose_k": True, "sharding": Sharding(tp=4, dcp=2), "rank": 3},
     ],
 )
-def test_private_memory_is_read_by_the_kernel(opened, source, monkeypatch, arrangement):
-    read_spans, sizes = process_vm.read_spans, []
-
-    def counted(pid, starts, lengths, address):
-        assert pid == source.process.pid
-        sizes.append(lengths.sum())
-        read_spans(pid, starts, lengths, address)
-
-    monkeypatch.setattr(process_vm, "read_spans", counted)
+def test_private_memory_is_read_by_the_kernel(opened, source, read_from, arrangement):
     receipt, _ = pull(opened, source, KVLayout.from_parts("m", PARTS, **arrangement))
     assert receipt.transport == "local"
-    assert sum(sizes) >= receipt.bytes > 0
+    assert {pid for pid, _ in read_from} == {source.process.pid}
+    assert sum(copy.nbytes for _, copies in read_from for copy in copies) == receipt.bytes
 
 
-def test_private_k_beside_v_is_read_once(opened, monkeypatch):
-    layout, read_spans, sizes = (
-        KVLayout.from_parts("m", PARTS, order="lbnhpd"),
-        process_vm.read_spans,
-        [],
+def test_private_k_beside_v_is_read_once(opened, read_from):
+    layout = KVLayout.from_parts("m", PARTS, order="lbnhpd")
+    pull(opened, opened(RankProcess(layout, TOKENS, allocate=private_pool)), layout)
+    # A run's whole span is read, and here each span has only wanted bytes.
+    assert all(
+        copy.src.token_stride in (0, copy.row.nbytes) for _, its in read_from for copy in its
     )
-    source = opened(RankProcess(layout, TOKENS, allocate=private_pool))
-    monkeypatch.setattr(
-        process_vm, "read_spans", lambda *a: sizes.append(a[2].sum()) or read_spans(*a)
-    )
-    receipt, _ = pull(opened, source, layout)
-    assert sum(sizes) == receipt.bytes + 1  # One byte is the probe's.
+    assert read_from
+
+
+def test_private_memory_is_converted(opened, source):
+    layout = KVLayout.from_parts("m", gqa(layers=3, heads=4, channels=64, dtype="float32"))
+    blocks, tables = shuffled_tables(layout, TOKENS, seed=1)
+    reader = opened(Connector(PagedCache.allocate(layout, blocks), verify_checksums=True))
+    receipt = reader.pull(source.offer(TOKENS), range(TOKENS), tables).result()
+    assert (receipt.transport, receipt.converted) == ("local", True)
 
 
 def test_where_the_kernel_forbids_it_auto_falls_back_and_says_why(
@@ -73,7 +80,10 @@ def test_where_the_kernel_forbids_it_auto_falls_back_and_says_why(
         ctypes.set_errno(errno.EPERM)
         return -1
 
-    monkeypatch.setattr(process_vm, "_process_vm_readv", lambda: refused)
+    library = SimpleNamespace(process_vm_readv=refused)
+    monkeypatch.setattr(
+        local, "ctypes", SimpleNamespace(**vars(ctypes) | {"CDLL": lambda *_, **__: library})
+    )
     with pytest.raises(TransportUnavailableError, match="ptrace_scope"):
         pull(opened, source, transport="local")
     receipt, reader = pull(opened, source)

@@ -1,5 +1,6 @@
 """One suite for every transport, with the source in another process."""
 
+import os
 import random
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -9,8 +10,14 @@ import pytest
 import torch
 
 from kvtransfer import KVLayout, PagedCache, Readers, Ticket
-from kvtransfer.errors import LeaseLostError, PeerUnavailableError, TransportUnavailableError
-from kvtransfer.transport import Sink
+from kvtransfer.connector.reader.pull import PullState
+from kvtransfer.errors import (
+    LeaseLostError,
+    PeerUnavailableError,
+    TicketReplayedError,
+    TransportUnavailableError,
+)
+from kvtransfer.transport.chunks.server import Chunk
 from tests.cells import Rank, Truth, gqa, mla, random_parts, random_ranks
 from tests.ranks import RankProcess, connect, holds, shuffled_tables, write
 from tests.waiting import wait_until
@@ -38,14 +45,14 @@ def reader(opened, device):
 
 def on_first_write(monkeypatch, action):
     """Do something in the middle of a pull: after its claim, and before any byte lands."""
-    copy, pending = Sink.copy, [action]
+    writing, pending = PullState.writing, [action]
 
-    def interrupted(sink, moves):
+    def interrupted(state):
         while pending:
             pending.pop()()
-        copy(sink, moves)
+        return writing(state)
 
-    monkeypatch.setattr(Sink, "copy", interrupted)
+    monkeypatch.setattr(PullState, "writing", interrupted)
 
 
 def mapped_pools():
@@ -136,19 +143,70 @@ def test_a_lost_peer_is_a_typed_error(
         getattr(doomed, fault)()
     else:
         on_first_write(monkeypatch, getattr(doomed, fault))
+    pull = connector.pull(ticket, range(TOKENS), TABLES)
+    if (transport, fault, moment) == (
+        "local",
+        "freeze",
+        "reading",
+    ):  # It needs nothing of its owner.
+        assert pull.result(timeout=10) and holds(connector.cache, TABLES, range(TOKENS))
+        return
     with pytest.raises(PeerUnavailableError, match=r"127\.0\.0\.1"):
-        connector.pull(ticket, range(TOKENS), TABLES).result(timeout=10)
+        pull.result(timeout=10)
+
+
+def test_a_pull_needs_nothing_of_its_sources_python(opened, device, transport, tmp_path):
+    layout = KVLayout.from_parts("m", PARTS, block_size=32)  # Pages that `ucx` reads directly.
+    blocks, tables = shuffled_tables(layout, TOKENS, seed=0)
+    patient = {"lease_ttl": 120, "peer_timeout": 120, "transport": transport}
+    source = opened(RankProcess(layout, TOKENS, device, **patient))
+    cache = PagedCache.allocate(layout, blocks, device)
+    connector = opened(connect(cache, verify_checksums=True, **patient))
+    connector.pull(source.offer(1024), range(1024), tables).result()  # It makes the connections.
+    for tensor in cache.tensors:
+        tensor.zero_()
+    ticket = source.offer(1024)
+    source.call("await_filled")
+    os.mkfifo(fifo := tmp_path / "fifo")
+    held = opened(ThreadPoolExecutor(1)).submit(source.call, "hold_python", fifo)
+    with fifo.open("w"):
+        assert connector.pull(ticket, range(1024), tables).result(100).transport == transport
+        assert holds(cache, tables, range(1024)) and not held.done()
+        with pytest.raises(TicketReplayedError):
+            connector.pull(ticket, range(1024), tables).result(100)
+    assert source.call("ending") == "released"
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours"), [("bfloat16", "float8_e4m3fn"), ("float8_e5m2", "bfloat16")]
+)
+@pytest.mark.parametrize("transport", ["ucx", "zmq"])
+def test_the_narrower_dtype_crosses_the_wire(opened, device, monkeypatch, transport, theirs, ours):
+    layouts = (KVLayout.from_parts("m", gqa(channels=128, dtype=dtype)) for dtype in (theirs, ours))
+    source, destination = (PagedCache.allocate(layout, 8, device) for layout in layouts)
+    for plane in source.layout.planes:
+        source.view(*plane.key).copy_(torch.randn(source.view(*plane.key).shape))
+    pack, sent = Chunk.pack, []
+    monkeypatch.setattr(Chunk, "pack", lambda *given: sent.append(given[0].nbytes) or pack(*given))
+    offer = opened(connect(source, listen="127.0.0.1:0")).offer(range(128), range(8))
+    connector = opened(connect(destination, transport=transport, allow_lossy=True))
+    assert connector.pull(offer.ticket, range(128), range(8)).result().converted
+    assert sum(sent) == 8 * min(cache.layout.bytes_per_block for cache in (source, destination))
+    for plane in source.layout.planes:
+        got = destination.view(*plane.key)
+        assert got.float().equal(source.view(*plane.key).to(got.dtype).float())
 
 
 def test_one_failure_does_not_condemn_a_peer(opened, reader, device, transport):
     source = opened(RankProcess(SOURCE, TOKENS, device, transport=transport, lease_ttl=2))
     connector = reader(transport=transport, peer_timeout=1)
     connector.pull(source.offer(40), range(40), TABLES).result()
-    ticket = source.offer(40)
+    ticket = source.offer(40, filled=20)
     source.freeze()
     with pytest.raises(PeerUnavailableError):
         connector.pull(ticket, range(40), TABLES).result()
     source.thaw()
+    source.call("advance", 40)
     wait_until(lambda: source.call("leases") == 0)
     assert connector.pull(source.offer(99), range(99), TABLES).result().transport == transport
     assert holds(connector.cache, TABLES, range(99))

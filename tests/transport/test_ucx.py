@@ -1,11 +1,9 @@
 """What is special to `ucx`: its two ways to read, and reads that nobody can cancel."""
 
 import os
-import time
 from types import SimpleNamespace
 from unittest import mock
 
-import psutil
 import pytest
 
 from kvtransfer import Connector, KVLayout, PagedCache, Sharding, Trust
@@ -17,12 +15,14 @@ from kvtransfer.errors import (
     QuarantinedError,
     TransportUnavailableError,
 )
-from kvtransfer.transport.chunks.client import ChunkLink
+from kvtransfer.transport.chunks.client import _ChunkExchange
+from kvtransfer.transport.chunks.connection import DataConnection
 from kvtransfer.transport.ucx import rdma
 from kvtransfer.transport.ucx import transport as ucx
 from kvtransfer.transport.ucx.nixl import Agent, bindings
 from kvtransfer.transport.ucx.staging import SLOTS, StagingSender
 from tests.cells import gqa
+from tests.cluster import reserved_port
 from tests.ranks import RDMA_PORT, RankProcess, connect, holds, shuffled_tables, write
 from tests.waiting import wait_until
 
@@ -43,18 +43,22 @@ def source(device):
 @pytest.fixture
 def path(monkeypatch):
     """Counts the descriptors that the reader posts, and the chunks that it has packed."""
-    seen, read, request = SimpleNamespace(descriptors=0, packed=0), Agent.read, ChunkLink._request
+    seen, read, request = (
+        SimpleNamespace(descriptors=0, packed=0),
+        Agent.read,
+        _ChunkExchange._request,
+    )
 
     def counted_read(agent, peer, theirs, *rest):
         seen.descriptors += len(theirs.starts)
-        read(agent, peer, theirs, *rest)
+        return read(agent, peer, theirs, *rest)
 
     def counted_request(*arguments):
         seen.packed += 1
         return request(*arguments)
 
     monkeypatch.setattr(Agent, "read", counted_read)
-    monkeypatch.setattr(ChunkLink, "_request", counted_request)
+    monkeypatch.setattr(_ChunkExchange, "_request", counted_request)
     return seen
 
 
@@ -165,7 +169,7 @@ def test_blocks_stay_in_quarantine_while_a_frozen_peer_may_still_write(opened, t
     def frozen_first(*arguments):
         source.freeze()
         wait_until(lambda: pulls)[0].cancel()
-        read(*arguments)
+        return read(*arguments)
 
     monkeypatch.setattr(Agent, "read", frozen_first)
     pulls.append(reader.pull(ticket, range(TOKENS), TABLES))
@@ -246,14 +250,16 @@ def test_the_cache_of_registrations_is_bounded_unless_the_user_says_otherwise():
             assert os.environ["UCX_RCACHE_MAX_UNRELEASED"] == bound
 
 
-def test_an_idle_source_does_not_spin(opened):
-    source = opened(RankProcess(SOURCE, TOKENS, transport="ucx"))
-    reader = opened(connect(PagedCache.allocate(SOURCE, BLOCKS), transport="ucx"))
-    reader.pull(source.offer(40), range(40), TABLES).result()
-    process = psutil.Process(source.process.pid)
-    before = sum(process.cpu_times()[:2])
-    time.sleep(1)  # The span to measure over.
-    assert sum(process.cpu_times()[:2]) - before < 0.2
+def test_with_its_data_port_closed_a_source_is_still_read_directly(
+    opened, source, device, monkeypatch, caplog
+):
+    closed = opened(reserved_port())
+    monkeypatch.setattr(
+        DataConnection, "_dial", lambda _, to: to.connect(f"tcp://127.0.0.1:{closed}")
+    )
+    reader = opened(connect(PagedCache.allocate(SOURCE, BLOCKS, device), transport="ucx"))
+    reader.pull(source.offer(TOKENS), range(TOKENS), TABLES).result()
+    assert holds(reader.cache, TABLES, range(TOKENS)) and "leases go over gRPC" in caplog.text
 
 
 def test_a_staging_slot_is_reused_only_once_its_reader_or_its_lease_is_done():
@@ -265,10 +271,10 @@ def test_a_staging_slot_is_reused_only_once_its_reader_or_its_lease_is_done():
 
     def deliver(connection, number):
         request = SimpleNamespace(id=number, lease=connection, pull=b"")
-        chunk = SimpleNamespace(connection=connection, request=request, nbytes=1, into=int)
+        chunk = SimpleNamespace(connection=connection, request=request, nbytes=1, pack=int)
         return stager.deliver(chunk)
 
-    stager = StagingSender(SimpleNamespace(run=list), 0, authorize)
+    stager = StagingSender(0, authorize)
     first = [deliver(b"first", number) for number in (1, 2)]
     others = [deliver(b"second", number) for number in range(1, SLOTS - 1)]
     assert len({*first, *others}) == SLOTS

@@ -12,7 +12,7 @@ from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.request import RequestStatus
 
-from kvtransfer.connector.reader.manager import PullTask
+from kvtransfer.connector.reader.task import PullTask
 from kvtransfer.errors import PeerUnavailableError
 from kvtransfer.rpc.trust import Address
 from tests.checkpoints import random_prompt
@@ -31,12 +31,12 @@ def one_rank(rank, does):
     """That rank of decode does something in the middle of a write to its blocks."""
     reached, read = threading.Event(), PullTask._read
 
-    def interfere(self, share, sink):
+    async def interfere(self, *step):
         if self._spec.rank == rank:
             with self._state.writing():
                 reached.set()
-                does()
-        read(self, share, sink)
+                await self._context.loop.offload(self._context.torch_thread, does)
+        await read(self, *step)
 
     with mock.patch.object(PullTask, "_read", interfere):
         yield reached
@@ -161,7 +161,9 @@ def test_a_pull_starts_before_the_forward_pass_and_is_fenced_only_if_it_must_be(
     decode.add([1, 2, 3], max_tokens=1)
     name, pull = decode.add(PROMPT, params), connector.pull
     with (
-        mock.patch.object(connector._pull_manager._kernel, "fence", lambda: order.append("fence")),
+        mock.patch.object(
+            connector._pull_manager._context.kernel, "fence", lambda: order.append("fence")
+        ),
         mock.patch.object(connector, "pull", lambda *a, **k: order.append("pull") or pull(*a, **k)),
         mock.patch.object(decode, "_forward", wraps=decode._forward) as forward,
     ):

@@ -1,13 +1,15 @@
 """A caller may leave at any stage. The `start` fixture checks that nothing stays held."""
 
-from contextlib import contextmanager
+import threading
 
 import pytest
 
 from kvtransfer import Prompt
-from kvtransfer.connector.reader.pull import Pull, PullState
+from kvtransfer.connector.reader.pull import Pull
 from kvtransfer.errors import QuarantinedError
+from kvtransfer.native import jobs
 from kvtransfer.rpc.status import typed_errors
+from kvtransfer.transport.workers import Workers
 from tests.checkpoints import random_prompt, reference_tokens
 from tests.engine.driving import Gate, eventually
 from tests.store.stores import store
@@ -70,20 +72,25 @@ def test_decode_while_its_pull_waits_for_prefill(start):
 @pytest.fixture
 def stuck_write(monkeypatch):
     """A gate inside every write of a pull."""
-    writing = PullState.writing
+    submit = Workers.submit
 
     class Writes:
         def during(self):
             pass
 
-    @contextmanager
-    def gated(outcome):
-        with writing(outcome):
+    def gated(workers, job):
+        def later():
             writes.during()
-            yield
+            workers._loop.post(lambda: submit(workers, job))
+
+        if job.fields.kind == jobs.WATCH:
+            return submit(workers, job)
+        threading.Thread(target=later).start()
+        return job
 
     writes = Writes()
-    monkeypatch.setattr(PullState, "writing", gated)
+    monkeypatch.setattr(Workers, "submit", gated)
+    monkeypatch.setattr(Workers, "assist", lambda *_: None)
     return Gate(writes, "during")
 
 

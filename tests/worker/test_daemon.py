@@ -50,7 +50,8 @@ def test_a_daemon_serves_another_process_freezes_and_stops_cleanly(device, llama
                     os.waitpid(daemon.pid, os.WUNTRACED)
                     answer = decode.decode(PROMPT, prefill.ticket)
                     daemon.send_signal(signal.SIGCONT)
-                assert (answer.tokens, answer.handoff.route) == (expected, "recomputed")
+                # On one host, KV that is computed needs nothing more of its owner.
+                assert (answer.tokens, answer.handoff.route) == (expected, "disaggregated")
                 with client.prefill(PROMPT):
                     # Together, as from a terminal and a supervisor that both saw Ctrl-C.
                     daemon.send_signal(signal.SIGSTOP)

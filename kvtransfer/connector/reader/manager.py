@@ -50,9 +50,8 @@ class PullManager:
 
     def start(self, spec: PullSpec, timeout: float, fenced: bool) -> PullState:
         """Start a pull. If `fenced`, it writes only after the caller's queued device work."""
-        state, began = PullState(), time.monotonic()
+        state, began = PullState(partial(self._clean_up, spec)), time.monotonic()
         fence = self._context.kernel.fence() if fenced else None
-        state.drained.add_done_callback(partial(self._clean_up, spec, state))
         with self._lock:
             if self._closed:
                 raise PullCancelledError("the connector is closed")
@@ -106,7 +105,7 @@ class PullManager:
             self._loop.spawn(self.renew(ticket))
         await connecting
 
-    def _clean_up(self, spec: PullSpec, state: PullState, _: object) -> None:
+    def _clean_up(self, spec: PullSpec, state: PullState) -> None:
         # A replay has given back any share that it got, and must not end the first pull's.
         if not isinstance(state.outcome, Receipt | TicketReplayedError):
             self.release(spec.ticket, spec.readers.pull_id, spec.rank)

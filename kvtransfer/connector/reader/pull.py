@@ -15,6 +15,7 @@ import threading
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
+from copy import copy
 from ctypes import c_int64
 from dataclasses import dataclass
 from typing import Any
@@ -68,7 +69,8 @@ class Readers:
 class PullState:
     """A pull's outcome, and a count of the writes in progress that must end before it is done."""
 
-    def __init__(self) -> None:
+    def __init__(self, clean_up: Callable[["PullState"], object] | None = None) -> None:
+        self._clean_up = clean_up
         self.drained: Future[Receipt | KVTransferError] = Future()
         self.decided: Future[None] = Future()
         self.outcome: Receipt | KVTransferError | None = None
@@ -86,13 +88,21 @@ class PullState:
             self.outcome, drained = outcome, not self._writers
             self.ended.value = 1
         if drained:
-            self.drained.set_result(outcome)
+            self._finish(outcome)
         self.decided.set_result(None)
+
+    def _finish(self, outcome: Receipt | KVTransferError) -> None:
+        clean_up, self._clean_up = self._clean_up, None  # A handle must not keep its connector.
+        if clean_up is not None:
+            clean_up(self)
+        self.drained.set_result(outcome)
 
     def fail(self, error: BaseException) -> None:
         if not isinstance(error, KVTransferError):
             log.error("a pull failed unexpectedly", exc_info=error)
-        self.decide(error if isinstance(error, TransferError) else TransferError(str(error)))
+        # Its traceback would keep the pool in memory until the garbage collector runs.
+        kind = type(error) if isinstance(error, TransferError) else TransferError
+        self.decide(kind(str(error.with_traceback(None))))
 
     def check(self) -> None:
         if self.outcome is not None:
@@ -111,7 +121,7 @@ class PullState:
                 self._writers -= 1
                 outcome = None if self._writers else self.outcome
             if outcome is not None:
-                self.drained.set_result(outcome)
+                self._finish(outcome)
 
 
 class Pull:
@@ -181,5 +191,5 @@ class Pull:
 
 def _unwrap(outcome: Receipt | KVTransferError) -> Receipt:
     if isinstance(outcome, KVTransferError):
-        raise outcome
+        raise copy(outcome)
     return outcome

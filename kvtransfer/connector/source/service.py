@@ -154,6 +154,7 @@ class LeaseService:
         with self._leases() as table:
             if self._closed:
                 raise ConfigError(NOT_A_SOURCE)
+            table.look_at(self._shared.ended.drain(), time.monotonic())
             table.open(lease)
             ended = self._endings[lease] = Future[str]()
         self.advance(lease_id, filled, None)

@@ -28,8 +28,8 @@ from kvtransfer.transport.sink import Sink
 from kvtransfer.transport.table import Claim
 from kvtransfer.transport.workers import Job
 
-_TILES_PER_LANE = 64
-"""After this many tiles for each connection, a read gives them up to any that waits."""
+_LANE_BYTES = 96 << 20
+"""After this many bytes for each connection, a read gives them up to any that waits."""
 _CHUNKS_AHEAD, _CHUNKS_PER_TURN = 4, 32
 _CHECK_SECONDS = 0.05
 
@@ -49,7 +49,7 @@ async def run_tiles(
     while done < tiles:
         wanted = min(-(-(tiles - done) // 2), port.client.threads)
         async with port.sockets(wanted) as sockets, workers.room:
-            stop = min(done + _TILES_PER_LANE * len(sockets), tiles)
+            stop = min(done + max(_LANE_BYTES // limit, 1) * len(sockets), tiles)
             lanes = [(each.socket.underlying, each.fd) for each in sockets]
             steps = {"tiles": stop, "taken": done, "finished": done, "seen": next(port.ids) << 24}
             job = Job(sink.pull.ended, lanes, flat, claim.reader, kind=kind, **steps)

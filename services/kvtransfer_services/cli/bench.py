@@ -43,7 +43,8 @@ def transfer(
     tokens: Annotated[Count | None, "In place of the shape's."] = None,
     run: Annotated[Count, "Blocks come in runs of this many."] = 1,
     load: Annotated[
-        Literal["idle", "ops", "python"], "What else both processes do: small torch calls, or Python."
+        Literal["idle", "ops", "python"],
+        "What else both processes do: small torch calls, or Python.",
     ] = "idle",
     repeats: _Repeats = 15,
     peers: Annotated[bool, "Also run NIXL, and beside zmq Mooncake."] = False,
@@ -80,7 +81,9 @@ def transfer(
     options = {"transport": transport, "threads": threads, "verify_checksums": verify_checksums}
     results = []
     for name in names:
-        results.append(result := measure(name, tokens, device, rivals, run, repeats, load, **options))
+        results.append(
+            result := measure(name, tokens, device, rivals, run, repeats, load, **options)
+        )
         if link_speed and (best := iperf3_gb_per_s()):
             result["iperf3_gb_per_s"] = best
         if not as_json:

@@ -36,6 +36,11 @@ def show(result: Figures) -> None:
     if took := result["kernel_ms"]:
         share = result["limit_kernel_ms"] / took
         print(f" The kernel alone takes {took:.3f} ms, {share:.2f} of the copy's speed.")
+    if progress := result["load_progress"]:
+        print(
+            f" Beside the pulls, the load ({result['load']}) kept {progress['source']:.0%} of its "
+            f"pace in the source, and {progress['reader']:.0%} in the reader."
+        )
     checked = "Every byte verified" if result["verified"] else "NOT VERIFIED"
     staging = f"{result['staging_bytes'] / 2**20:.0f} MiB of staging"
     print(f" {result['of_limit']:.2f} of the limit, with {staging}. {checked}.")

@@ -19,8 +19,8 @@ from kvtransfer.plan import Joiner, Planner, block_tables
 from kvtransfer.settings import Names
 from kvtransfer_services.bench.harness import Figures, memory_bytes
 from kvtransfer_services.bench.transfer.baselines import contiguous_copy, tcp_stream
-from kvtransfer_services.bench.transfer.pools import Pace, PoolPair
 from kvtransfer_services.bench.transfer.load import Kind
+from kvtransfer_services.bench.transfer.pools import Pace, PoolPair
 from kvtransfer_services.bench.transfer.shapes import BlockTables, Shape
 
 OURS = "kvtransfer"
@@ -33,7 +33,14 @@ _Contenders = dict[tuple[str, str], Callable[[], float]]
 
 
 def measure(
-    name: str, tokens: int | None, device: str, peers: Names, run: int, repeats: int, load: Kind, **options: Any
+    name: str,
+    tokens: int | None,
+    device: str,
+    peers: Names,
+    run: int,
+    repeats: int,
+    load: Kind,
+    **options: Any,
 ) -> Figures:
     """Time pulls from the call to the confirmed result, on random blocks in runs of `run`."""
 

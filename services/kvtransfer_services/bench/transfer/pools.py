@@ -72,7 +72,13 @@ class PoolPair:
     """A filled pool in a child process and an empty one here, whose connectors take `options`."""
 
     def __init__(
-        self, stack: ExitStack, name: str, tokens: int | None, device: str, options: dict[str, Any], load: Kind = "idle"
+        self,
+        stack: ExitStack,
+        name: str,
+        tokens: int | None,
+        device: str,
+        options: dict[str, Any],
+        load: Kind = "idle",
     ) -> None:
         torch.set_num_threads(1)  # torch's idle threads spin, and would slow the timed copy.
         shape = self.shape = replace(SHAPES[name], tokens=tokens or SHAPES[name].tokens)
