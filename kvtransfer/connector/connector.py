@@ -5,6 +5,7 @@ import logging
 import math
 import secrets
 import socket
+import threading
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
 from functools import partial
@@ -12,6 +13,7 @@ from numbers import Real
 from typing import Any, Self
 
 from kvtransfer.cache import PagedCache
+from kvtransfer.connector.reader.interrupts import DeferredInterrupt
 from kvtransfer.connector.reader.leases import SWEEP_SECONDS
 from kvtransfer.connector.reader.manager import PullManager
 from kvtransfer.connector.reader.pull import Pull, Readers
@@ -21,6 +23,7 @@ from kvtransfer.errors import ConfigError, InvalidRequestError, KVTransferError,
 from kvtransfer.host import spare_descriptors
 from kvtransfer.kernels import thread_count
 from kvtransfer.keys import PromptLike, digest_of
+from kvtransfer.native.leases import MAX_READERS
 from kvtransfer.plan import Blocks, block_tables
 from kvtransfer.rpc.channel import PEER_TIMEOUT
 from kvtransfer.rpc.server import Server, Service
@@ -78,7 +81,8 @@ class Connector:
         bind = None if listen is None else Address.parse(listen)
         devices = resolve_ucx_devices(ucx_devices, bind, trust)
         backend = resolve_nixl_backend(nixl_backend, trust)
-        self.cache = cache
+        self.cache, self._closing = cache, threading.Lock()
+        self._sweep_seconds = min(max(lease_ttl / 20, 0.01), SWEEP_SECONDS)
         # They make its pulls' ids, since to draw random bytes gives up Python's lock.
         self._id, self._pulls = secrets.token_bytes(16), itertools.count()
         self._server: Server | None = None
@@ -128,7 +132,7 @@ class Connector:
         self._server.start()
 
     def _sweep(self) -> None:
-        self._loop.later(SWEEP_SECONDS, self._sweep)
+        self._loop.later(self._sweep_seconds, self._sweep)
         if self._lease_service is not None:
             self._lease_service.expire()
         self._pull_manager.sweep()
@@ -170,7 +174,10 @@ class Connector:
         """
         _check_timeout(timeout)
         filled = len(prompt) if filled is None else filled
-        return self._source.offer(secrets.token_bytes(16), prompt, blocks, filled, timeout)
+        offer = self._source.offer(secrets.token_bytes(16), prompt, blocks, filled, timeout)
+        if timeout < 20 * self._sweep_seconds:  # The next sweep would be late by much of that.
+            self._loop.post(partial(self._loop.later, timeout, self._source.expire))
+        return offer
 
     def pull(
         self,
@@ -204,6 +211,10 @@ class Connector:
         rank = 0 if rank is None and readers.count == 1 else rank
         if rank is None or not 0 <= rank < readers.count:
             raise InvalidRequestError(f"rank {rank} is not among the {readers.count} readers")
+        if readers.count > MAX_READERS:
+            raise InvalidRequestError(
+                f"a pull has {readers.count:,} readers; the most is {MAX_READERS:,}"
+            )
         _check_timeout(timeout)
         if stop != len(prompt) and any(group.state for group in layout.groups):
             raise InvalidRequestError(
@@ -213,10 +224,18 @@ class Connector:
         tokens = range(start, stop)
         tables = block_tables(layout, self.cache.blocks, blocks, tokens, stop, self.cache.sharing)
         spec = PullSpec(ticket, digest_of(prompt), len(prompt), tokens, tables, readers, rank)
-        return Pull(self._pull_manager.start(spec, timeout, self._fence_pulls))
+        pull = None
+        try:
+            with DeferredInterrupt():
+                return (pull := Pull(self._pull_manager.start(spec, timeout, self._fence_pulls)))
+        except KeyboardInterrupt:
+            if pull is not None:  # The caller gets no handle, so nothing may still be written.
+                pull._abandon()
+            raise
 
     def renew(self, ticket: Ticket) -> None:
         """Keep a ticket alive until its pull starts. Call it every `ticket.ttl / 3` seconds."""
+        self._loop.check_outside("renew")
         self._loop.run(self._pull_manager.renew(ticket))
 
     def release(self, ticket: Ticket) -> None:
@@ -225,7 +244,9 @@ class Connector:
 
     def close(self) -> None:
         """Revoke the offers, and cancel and drain the pulls."""
-        self._opened.close()
+        self._loop.check_outside("close")
+        with self._closing:
+            self._opened.close()
 
     def __enter__(self) -> Self:
         return self

@@ -139,7 +139,8 @@ class CudaKernel(Kernel):
             self._driver.context, torch._C._cuda_getCurrentRawStream(self.device.index)
         ):
             return None
-        return torch.cuda.current_stream(self.device).record_event(torch.cuda.Event(blocking=True))
+        (event := torch.cuda.Event(blocking=True)).record(torch.cuda.current_stream(self.device))
+        return event
 
     def stream(self) -> AbstractContextManager[object]:
         return torch.cuda.stream(self._stream)

@@ -110,11 +110,12 @@ def run(stream: int, pid: int, tile: int) -> int:
     """
     if stream:
         return _launch(stream, tile)
-    staged = host.stage(pid, tile) if pid else 0
-    if pid and not staged:
-        return status.UNREADABLE
-    result = host.run(tile)
+    staged, scratch = host.stage(pid, tile) if pid else 0, malloc(host.SCRATCH)
+    result = status.UNREADABLE if pid and not staged else status.NO_MEMORY
+    if scratch and (staged or not pid):
+        result = host.run(tile, scratch)
     free(staged)
+    free(scratch)
     return result
 
 

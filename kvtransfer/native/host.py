@@ -35,6 +35,8 @@ SUM_MASK = (1 << 63) - 1
 """Keeps a checksum apart from a status."""
 
 _BATCH = 512
+SCRATCH = 24 * _BATCH
+"""The bytes of a batch: each fragment's source, destination and size."""
 _PREFETCH_BYTES = 2048
 _IOV_MAX = 1024
 _VECTORS = 16 * (1 + _IOV_MAX)
@@ -45,16 +47,16 @@ _VECTORS = 16 * (1 + _IOV_MAX)
 def _stream(batch: Ints, count: int) -> None:
     ahead, at, lead = 0, 0, 0
     for fragment in range(count):
-        src, dst, size = batch[fragment, 0], batch[fragment, 1], batch[fragment, 2]
+        src, dst, size = batch[3 * fragment], batch[3 * fragment + 1], batch[3 * fragment + 2]
         if (dst | size) % LINE:
             memcpy(dst, src, size)
             lead -= size
             continue
         for offset in range(0, size, LINE):
             while lead < _PREFETCH_BYTES and ahead < count:
-                prefetch(batch[ahead, 0] + at)
+                prefetch(batch[3 * ahead] + at)
                 at, lead = at + LINE, lead + LINE
-                if at >= batch[ahead, 2]:
+                if at >= batch[3 * ahead + 2]:
                     ahead, at = ahead + 1, 0
             stream_line(dst + offset, src + offset)
             lead -= LINE
@@ -88,12 +90,12 @@ def _flush(batch: Ints, count: int, mode: int) -> int:
         return total
     for fragment in range(count):
         if fragment + 4 < count:
-            for offset in range(0, min(batch[fragment + 4, 2], 512), LINE):
-                prefetch(batch[fragment + 4, 0] + offset)
+            for offset in range(0, min(batch[3 * (fragment + 4) + 2], 512), LINE):
+                prefetch(batch[3 * (fragment + 4)] + offset)
         if mode == SUM:
-            total += _sum(batch[fragment, 0], batch[fragment, 1], batch[fragment, 2])
+            total += _sum(batch[3 * fragment], batch[3 * fragment + 1], batch[3 * fragment + 2])
         else:
-            memcpy(batch[fragment, 1], batch[fragment, 0], batch[fragment, 2])
+            memcpy(batch[3 * fragment + 1], batch[3 * fragment], batch[3 * fragment + 2])
     return total
 
 
@@ -111,7 +113,7 @@ def _transpose(src: int, dst: int, axis: Axis, width: int) -> None:
 
 
 @native
-def run(address: int) -> int:
+def run(address: int, scratch: int) -> int:
     """Copy a tile, or return its checksum. For that, its destination gives each byte's place."""
     tile, (outer, inner, width) = Tile(address), loops(address)
     src_planes, dst_planes = (
@@ -121,7 +123,7 @@ def run(address: int) -> int:
     src_runs, dst_runs = words(tile.src_runs, tile.runs), words(tile.dst_runs, tile.runs)
     counts, token = words(tile.counts, tile.runs), Axis(0, tile.src_token, tile.dst_token)
     fused, mode = token.src == width and token.dst == width, tile.mode
-    batch, listed, total = np.empty((_BATCH, 3), np.int64), 0, 0
+    batch, listed, total = words(scratch, 3 * _BATCH), 0, 0
     for plane in range(len(src_planes)):
         for each in range(len(counts)):
             steps, size = (1, width * counts[each]) if fused else (counts[each], width)
@@ -133,9 +135,9 @@ def run(address: int) -> int:
                         _transpose(src, dst, inner, size)
                         continue
                     for i in range(inner.size):
-                        batch[listed, 0] = src + i * inner.src
-                        batch[listed, 1] = dst + i * inner.dst
-                        batch[listed, 2] = size
+                        batch[3 * listed] = src + i * inner.src
+                        batch[3 * listed + 1] = dst + i * inner.dst
+                        batch[3 * listed + 2] = size
                         listed += 1
                         if listed == _BATCH:
                             total += _flush(batch, listed, mode)

@@ -38,7 +38,7 @@ from kvtransfer.native.wire import DONTWAIT, MESSAGE, PAYLOAD, Reply, Request
 COPY, FETCH, VERIFY, WATCH = range(4)
 """The kinds of job: copy tiles, fetch them from a data port, compare their checksums with the
 source's, or wait for a lease in a mapped table to change."""
-MAX_LANES = 4096
+MAX_LANES = 7680
 """The most lanes of one worker."""
 STOP = -1
 """Ends a worker, in place of a lane."""
@@ -63,6 +63,7 @@ class Job(Struct):
     lanes: int
     taken: int
     finished: int
+    replies: int
     status: int
 
 
@@ -154,7 +155,7 @@ def _land(address: int, stream: int, message: int) -> int:
     which = 0 if index + 1 == asked[0] else 1
     if index < 0 or index + 1 != asked[which]:
         return _fail(lane.job, status.DAMAGED)
-    failure = min(reply.result, 0)
+    failure, job.replies = min(reply.result, 0), job.replies + 1  # It only has to change.
     if failure == status.BUSY:
         asked[which] = -asked[which]
         return _SOON

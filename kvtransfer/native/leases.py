@@ -27,15 +27,21 @@ from kvtransfer.native.machine import (
 BUCKETS, WAYS = 512, 64
 """A lease's id chooses a bucket, in which it may take any slot."""
 MAX_READERS = 1024
-BYTES = 256 << 20
-"""The table's size. Only the pages that are used take memory."""
+MAX_LEASES = BUCKETS * WAYS // 2
+"""The most that are open at once. With half of the slots taken, a bucket is almost never full."""
 
-# A slot's fields, as offsets. A lease's *extent* has a share for each reader, and then its tables.
-WORD, KEY, BINDING, PULL, MARK, RENEWALS, EXTENT, LENGTH, OFFSET = 0, 8, 24, 40, 48, 56, 64, 72, 80
-SLOT, SHARES = 128, 8 * MAX_READERS
-# The table has the count of its owner's sweeps, the slots, and then the extents.
-SWEEPS, SLOTS = 0, SLOT
-EXTENTS = SLOTS + BUCKETS * WAYS * SLOT
+# A slot's fields, as offsets. SHARES and TABLES say where the lease's lie in the table, and LENGTH
+# counts the entries of its tables. OFFSET is where the slot itself lies.
+WORD, KEY, BINDING, PULL, MARK, RENEWALS = 0, 8, 24, 40, 48, 56
+SHARES, TABLES, LENGTH, OFFSET = 64, 72, 80, 88
+SLOT_BYTES, SHARES_BYTES = 128, 8 * MAX_READERS
+
+# The table's parts: the count of its owner's sweeps, the slots, each lease's shares, and their
+# block tables. Only the pages that are used take memory.
+SWEEPS, SLOTS_AT = 0, SLOT_BYTES
+SHARES_AT = SLOTS_AT + BUCKETS * WAYS * SLOT_BYTES
+TABLES_AT = SHARES_AT + MAX_LEASES * SHARES_BYTES
+BYTES = TABLES_AT + (256 << 20)
 
 STATE = 7
 """The word's bits for its state: HELD, or HELD less the status that says how it ended."""
@@ -67,7 +73,7 @@ class Reader(Struct):
 
 @native
 def _bucket(table: int, key: int) -> int:
-    return table + SLOTS + key % BUCKETS * WAYS * SLOT
+    return table + SLOTS_AT + key % BUCKETS * WAYS * SLOT_BYTES
 
 
 @native
@@ -75,7 +81,7 @@ def find(table: int, address: int) -> tuple[int, int]:
     """Return a reader's slot and its word, or the status of a lease that does not hold."""
     reader = Reader(address)
     first = _bucket(table, reader.key_0)
-    for slot in range(first, first + WAYS * SLOT, SLOT):
+    for slot in range(first, first + WAYS * SLOT_BYTES, SLOT_BYTES):
         word = load(slot + WORD)
         if word and load(slot + KEY) == reader.key_0 and load(slot + KEY + 8) == reader.key_1:
             return slot, word if word & STATE == HELD else HELD - (word & STATE)
@@ -92,11 +98,18 @@ def unless_ended(slot: int, word: int, result: int) -> int:
 
 
 @native
-def extent_of(table: int, slot: int, word: int) -> tuple[int, int]:
-    """Return a lease's extent, or a status, and the length of its tables."""
-    offset, length = load(slot + EXTENT), load(slot + LENGTH)
-    fits = EXTENTS <= offset < BYTES and 0 <= length <= (BYTES - offset - SHARES) // 8
-    return unless_ended(slot, word, table + offset if fits else status.INVALID), length
+def _follow(table: int, slot: int, word: int, field: int, length: int) -> int:
+    """Return the address of the `length` words that a slot's field points to, or a status."""
+    offset = load(slot + field)
+    fits = SHARES_AT <= offset < BYTES and not offset % 8 and 0 <= length <= (BYTES - offset) // 8
+    return unless_ended(slot, word, table + offset if fits else status.INVALID)
+
+
+@native
+def tables_of(table: int, slot: int, word: int) -> tuple[int, int]:
+    """Return the address of a lease's tables, or a status, and their length."""
+    length = load(slot + LENGTH)
+    return _follow(table, slot, word, TABLES, length), length
 
 
 @native
@@ -136,9 +149,9 @@ def _end(slot: int, word: int, ending: int, bell: int) -> None:
 
 
 @native
-def _end_if_all_left(slot: int, word: int, extent: int, claim: int, bell: int) -> None:
+def _end_if_all_left(slot: int, word: int, shares: int, claim: int, bell: int) -> None:
     for rank in range(-claim % MAX_READERS + 1):
-        if load(extent + 8 * rank) <= word:
+        if load(shares + 8 * rank) <= word:
             return
     _end(slot, word, status.USED, bell)
 
@@ -151,12 +164,12 @@ def operate(table: int, bell: int, operation: int, address: int) -> int:
     """
     reader = Reader(address)
     slot, word = find(table, address)
-    extent = extent_of(table, slot, word)[0] if word > 0 else word
-    if extent < 0:
-        return extent
+    shares = _follow(table, slot, word, SHARES, MAX_READERS) if word > 0 else word
+    if shares < 0:
+        return shares
     if not 0 <= reader.rank < MAX_READERS:
         return status.INVALID
-    share, claim, result = extent + 8 * reader.rank, load(slot + PULL), 0
+    share, claim, result = shares + 8 * reader.rank, load(slot + PULL), 0
     ours = _is_pull(claim, reader.pull)
     if operation == CLAIM:
         result = _claim(slot, word, share, address)
@@ -167,14 +180,14 @@ def operate(table: int, bell: int, operation: int, address: int) -> int:
         claim = load(slot + PULL)
         if _is_pull(claim, reader.pull):
             _raise_to(share, word + _LEFT)
-            _end_if_all_left(slot, word, extent, claim, bell)
+            _end_if_all_left(slot, word, shares, claim, bell)
         return 0
     elif not ours and (reader.pull or operation != RENEW):
         result = status.NOT_CLAIMED
     elif operation == CONFIRM:
         # `find` read the word, after the reader's last byte had landed. That is the confirmation.
         if compare_and_swap(share, word, word + _CONFIRMED):
-            _end_if_all_left(slot, word, extent, claim, bell)
+            _end_if_all_left(slot, word, shares, claim, bell)
             return 0
         result = status.NO_SHARE
     if not result and operation != CHECK:
@@ -188,10 +201,10 @@ def copy_tables(table: int, address: int, out: int) -> int:
     slot, word = find(table, address)
     if word < 0:
         return word
-    extent, length = extent_of(table, slot, word)
-    if extent < 0 or length != Reader(address).length:
-        return extent if extent < 0 else status.INVALID
-    memcpy(out, extent + SHARES, 8 * length)
+    tables, length = tables_of(table, slot, word)
+    if tables < 0 or length != Reader(address).length:
+        return tables if tables < 0 else status.INVALID
+    memcpy(out, tables, 8 * length)
     return unless_ended(slot, word, 0)
 
 
@@ -212,13 +225,13 @@ def call(table: int, bell: int, operation: int, address: int, tables: int) -> in
 
 
 @brief
-def open_slot(table: int, address: int, generation: int, extent: int) -> int:
+def open_slot(table: int, address: int, generation: int, shares: int, tables: int) -> int:
     """Open a lease in the slot that has been free the longest. Return the slot, or 0 if none is."""
     lease, oldest = Reader(address), 1 << 62
     slot, first = find(table, address)[0], _bucket(table, lease.key_0)
-    for each in range(first, first if slot else first + WAYS * SLOT, SLOT):
+    for each in range(first, first if slot else first + WAYS * SLOT_BYTES, SLOT_BYTES):
         word = load(each + WORD)
-        if word < oldest and not load(each + EXTENT):
+        if word < oldest and not load(each + SHARES):
             slot, oldest = each, word
     if slot:
         word = generation * (STATE + 1) + HELD
@@ -229,7 +242,8 @@ def open_slot(table: int, address: int, generation: int, extent: int) -> int:
         store(slot + BINDING + 8, lease.binding_1)
         store(slot + PULL, word)
         store(slot + MARK, 0)
-        store(slot + EXTENT, extent)
+        store(slot + SHARES, shares)
+        store(slot + TABLES, tables)
         store(slot + LENGTH, lease.length)
         store(slot + OFFSET, slot - table)
         store(slot + WORD, word)

@@ -1,7 +1,10 @@
 """Pipes of 64-bit words, through which Python and native threads wake one another."""
 
 import ctypes
+import fcntl
+import mmap
 import os
+import sys
 from array import array
 from collections.abc import Sequence
 from contextlib import suppress
@@ -71,12 +74,18 @@ def wait(fds: Sequence[int], milliseconds: int) -> list[int]:
 
 
 class Pipe:
-    """A pipe that never blocks, and drops a word when it is full. It holds 8,192."""
+    """A pipe that never blocks, and drops a word when it is full."""
 
     def __init__(self) -> None:
         self.reader, self.writer = os.pipe()
         os.set_blocking(self.reader, False)
         os.set_blocking(self.writer, False)
+
+    @property
+    def capacity(self) -> int:
+        """The words that always fit. A page that is partly read is not written to again."""
+        size = fcntl.fcntl(self.writer, fcntl.F_GETPIPE_SZ) if sys.platform == "linux" else 16384
+        return max(size - mmap.PAGESIZE, 512) // 8
 
     def put(self, word: int = 0) -> None:
         data = array("q", [word])

@@ -168,8 +168,8 @@ def _serve_tile(address: int, stream: int, data: int, size: int, reply: int) -> 
     mark = leases.operate(port.table, port.bell, leases.CHECK, data + wire.READER)
     if min(word, mark) < 0:
         return min(word, mark)
-    extent, length = leases.extent_of(port.table, slot, word)
-    first = _locate(address, data, extent + leases.SHARES, length, mark) if extent > 0 else 0
+    tables, length = leases.tables_of(port.table, slot, word)
+    first = _locate(address, data, tables, length, mark) if tables > 0 else 0
     if not first:
         return leases.unless_ended(slot, word, status.INVALID)
     like, at = Plane(first), reply + MESSAGE

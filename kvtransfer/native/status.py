@@ -32,6 +32,7 @@ UNREADABLE = -15
 DEVICE = -16
 """A CUDA call failed."""
 CANCELLED = -17
+NO_MEMORY = -18
 
 _ERRORS: dict[int, tuple[type[errors.TransferError], str]] = {
     UNKNOWN: (errors.LeaseLostError, "the source knows no such lease"),
@@ -58,6 +59,7 @@ _ERRORS: dict[int, tuple[type[errors.TransferError], str]] = {
     BROKEN: (errors.PeerUnavailableError, "the connection to {} is broken"),
     UNREADABLE: (errors.PeerUnavailableError, "the memory of {} cannot be read"),
     DEVICE: (errors.TransferError, "a CUDA call failed while KV was copied"),
+    NO_MEMORY: (errors.TransferError, "memory ran out while KV was copied"),
     CANCELLED: (errors.PullCancelledError, "the pull has ended"),
 }
 

@@ -4,7 +4,7 @@ It is not asyncio's, since beside a busy engine each wake-up of a thread costs 5
 runs a task's first step itself, and a turn of the loop gives up Python's lock only once.
 
 Tasks are never cancelled. Each of their waits has a deadline, and a pull that has ended raises at
-its next check. Only `start`, `resume`, `post`, `run` and `close` may be called from outside a task.
+its next check. Only the methods under "From any thread" may be called from outside a task.
 """
 
 import heapq
@@ -20,7 +20,7 @@ from contextvars import copy_context
 from functools import partial
 from typing import Any, Generic, TypeVar
 
-from kvtransfer.errors import DeadlineExceededError, PullCancelledError
+from kvtransfer.errors import DeadlineExceededError, InvalidRequestError, PullCancelledError
 from kvtransfer.native import pipes
 
 _Result = TypeVar("_Result")
@@ -80,7 +80,9 @@ class Loop:
         self._timers: list[tuple[float, int, Timer]] = []
         self._watched: dict[int, Callback] = {self._wake.reader: self._wake.drain}
         self._order, self._tasks = itertools.count(), 0
-        self._wakes_at, self._inline, self._closing = -math.inf, False, False
+        self._wakes_at, self._closing = -math.inf, False
+        self._inline = 0
+        """The id of the thread that runs a step in place of the loop's, if any."""
         self._posting, self._closed = threading.Lock(), False
         self._thread = threading.Thread(
             target=partial(self._run, attach_thread), name="kvtransfer-progress", daemon=True
@@ -127,6 +129,11 @@ class Loop:
 
         self.post(lambda: self.spawn(report()))
         return result.result()
+
+    def check_outside(self, call: str) -> None:
+        """Refuse a call that waits for the loop, if the loop waits for the caller."""
+        if threading.get_ident() in (self._thread.ident, self._inline):
+            raise InvalidRequestError(f"a done callback must not block, and `{call}` does")
 
     def close(self) -> None:
         """Wait for the tasks to end, and stop."""
@@ -227,7 +234,9 @@ class Loop:
                 task.set(error.value)
                 return
             task.set(error=error)
-            if not isinstance(error, Exception):  # Ctrl-C, in a step on the caller's thread.
+            if not isinstance(
+                error, Exception
+            ):  # A signal's handler raised on the caller's thread.
                 raise
         else:
             signal.waiters.append(partial(self._ready.append, task))
@@ -237,12 +246,12 @@ class Loop:
         if not self._lock.acquire(blocking=False):
             return False
         try:
-            self._inline = ran = not self._closing
+            self._inline, ran = threading.get_ident(), not self._closing
             if ran:
                 steps()
             return ran
         finally:
-            self._inline = False
+            self._inline = 0
             if self._ready:
                 self._wake.put()
             self._lock.release()
@@ -290,8 +299,8 @@ class Loop:
 class Credit:
     """A semaphore that serves its waiters in order, so a large transfer starves no small one."""
 
-    def __init__(self, loop: Loop, count: int, patience: float = 1e9) -> None:
-        """A wait fails once no credit has come back for `patience` seconds."""
+    def __init__(self, loop: Loop, count: int, patience: float | None = None) -> None:
+        """With `patience`, a wait fails once no credit has come back for that long."""
         self.free, self._loop, self._patience = count, loop, patience
         self._waiting, self._given = deque[Signal[None]](), 0
 
@@ -300,6 +309,9 @@ class Credit:
             self.free -= 1
             return
         self._waiting.append(granted := Signal[None]())
+        if self._patience is None:
+            await granted
+            return
         while not granted.done:
             given = self._given
             if not await self._loop.wait(granted, self._patience) and given == self._given:

@@ -79,7 +79,7 @@ class OwnTable(SharedTable):
         memory = mmap.mmap(self.file.fd if self.file else -1, leases.BYTES)
         self.ended = pipes.Pipe()
         """Gets the slot of each lease that its readers have ended."""
-        super().__init__(memfd.populate(memory, leases.EXTENTS, write=True), self.ended.writer)
+        super().__init__(memfd.populate(memory, leases.SHARES_AT, write=True), self.ended.writer)
 
     def export(self) -> pb.LeaseTable:
         assert self.file
@@ -101,7 +101,7 @@ class MappedTable(SharedTable):
         with memfd.open_remote(pid, table.file.fd, table.file.name, "r+b") as file:
             memory = mmap.mmap(file.fileno(), leases.BYTES)
         bell = pipes.open_remote(pid, table.bell.fd, table.bell.name)
-        super().__init__(memfd.populate(memory, leases.EXTENTS, write=True), bell)
+        super().__init__(memfd.populate(memory, leases.SHARES_AT, write=True), bell)
 
     def close(self) -> None:
         if self.bell >= 0:

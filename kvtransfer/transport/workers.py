@@ -5,6 +5,7 @@ import itertools
 import struct
 import threading
 from collections.abc import Sequence
+from contextlib import ExitStack, closing
 from functools import partial
 from typing import Any
 
@@ -48,19 +49,27 @@ class Workers:
     """The threads that copy and fetch for all of a connector's pulls. They never run Python."""
 
     def __init__(self, kernel: Kernel, loop: Loop) -> None:
-        self.room = Credit(loop, jobs.MAX_LANES)
-        """Hold it while a job runs."""
-        self._loop, self._outbox, self._jobs = loop, pipes.Pipe(), dict[int, Job]()
-        self._inboxes: list[pipes.Pipe] = []
-        self._threads: list[threading.Thread] = []
-        self._assisting, self._own_stream = threading.Lock(), kernel.new_stream()
-        for _ in range(kernel.threads):
-            self._inboxes.append(inbox := pipes.Pipe())
-            work = partial(jobs.work, inbox.reader, self._outbox.writer, kernel.new_stream(True))
-            self._threads.append(threading.Thread(target=work, name="kvtransfer-work", daemon=True))
-            self._threads[-1].start()
-        self._turns = itertools.cycle(self._inboxes)
-        loop.post(partial(loop.watch, self._outbox.reader, self._reap))
+        self.loop, self._jobs, self._assisting = loop, dict[int, Job](), threading.Lock()
+        self._own_stream, inboxes = kernel.new_stream(), list[pipes.Pipe]()
+        with ExitStack() as opened:
+            outbox = self._outbox = opened.enter_context(closing(pipes.Pipe()))
+            for _ in range(kernel.threads):
+                inboxes.append(inbox := opened.enter_context(closing(pipes.Pipe())))
+                work = partial(
+                    jobs.work, inbox.reader, outbox.writer, kernel.new_stream(staged=True)
+                )
+                (
+                    thread := threading.Thread(target=work, name="kvtransfer-work", daemon=True)
+                ).start()
+                opened.callback(thread.join)
+                opened.callback(inbox.put, jobs.STOP)
+            self._opened = opened.pop_all()
+        # A third each for jobs that move KV, for watches, and for those that a caller has finished.
+        self._third = min(jobs.MAX_LANES, *(pipe.capacity for pipe in (outbox, *inboxes))) // 3
+        self.room, self.watches = Credit(loop, self._third), Credit(loop, self._third)
+        """Hold one of them while a job runs, so that no pipe ever fills."""
+        self._turns = itertools.cycle(inboxes)
+        loop.post(partial(loop.watch, outbox.reader, self._reap))
 
     def submit(self, job: Job) -> Job:
         self._jobs[job.address] = job
@@ -75,7 +84,11 @@ class Workers:
     def assist(self, task: Task[Any]) -> None:
         """On a thread that waits for a task: if that waits for a short copy, work on it."""
         job = task.awaited
-        if not isinstance(job, Job) or job.fields.kind != jobs.COPY:
+        if (
+            not isinstance(job, Job)
+            or job.fields.kind != jobs.COPY
+            or len(self._jobs) > self._third
+        ):
             return
         if job.fields.tiles <= _ASSISTED_TILES and self._assisting.acquire(blocking=False):
             try:
@@ -83,13 +96,9 @@ class Workers:
             finally:
                 self._assisting.release()
             if job.fields.finished == job.fields.tiles:
-                self._loop.resume(task, job.set)
+                self.loop.resume(task, job.set)
 
     def close(self) -> None:
         """Stop the threads, once the loop has ended."""
-        for inbox, thread in zip(self._inboxes, self._threads, strict=True):
-            inbox.put(jobs.STOP)
-            thread.join()
-            inbox.close()
         with self._assisting:
-            self._outbox.close()
+            self._opened.close()

@@ -156,6 +156,7 @@ def test_a_reader_may_have_more_sockets_than_zmq_allows_by_default(opened):
         ({"timeout": float("nan")}, "timeout is nan"),
         ({"timeout": None}, "timeout is None"),
         ({"readers": Readers.new(2)}, "rank None"),
+        ({"readers": Readers.new(1025), "rank": 0}, "the most is 1,024"),
     ],
 )
 def test_a_bad_argument_leaves_the_ticket_good(make_source, make_reader, options, message):

@@ -31,7 +31,7 @@ def paused_write(monkeypatch):
         def end_later():
             started.set()
             assert resume.wait(30)
-            workers._loop.post(partial(Job.set, job))
+            workers.loop.post(partial(Job.set, job))
 
         if job.fields.kind != jobs.WATCH and not resume.is_set():
             job.set = threading.Thread(target=end_later).start

@@ -1,7 +1,9 @@
 """What a connector takes of its process: threads, memory, descriptors and processor time."""
 
 import gc
+import itertools
 import os
+import random
 import resource
 import threading
 import time
@@ -12,7 +14,7 @@ import psutil
 import pytest
 
 from kvtransfer import Connector, KVLayout, PagedCache, Ticket, errors
-from kvtransfer.connector.source import leases
+from kvtransfer.native import leases
 from tests.cells import gqa
 from tests.connector.conftest import TABLES, TOKENS
 from tests.ranks import RankProcess, holds
@@ -126,17 +128,41 @@ def test_an_idle_pair_does_not_spin(opened, transport):
     assert all(sum(a.cpu_times()[:2]) - b < 0.2 for a, b in zip(processes, before, strict=True))
 
 
-def test_an_offer_past_the_limit_is_refused_until_one_ends(make_source, make_reader, monkeypatch):
-    monkeypatch.setattr(leases, "MAX_LEASES", 3)
-    source = make_source()
-    offers = [source.offer(TOKENS, TABLES) for _ in range(3)]
-    with pytest.raises(errors.OverloadedError, match="3 offers that have not ended"):
-        source.offer(TOKENS, TABLES)
-    make_reader().pull(offers[0].ticket, TOKENS, TABLES).result()
-    assert not source.offer(TOKENS, TABLES).done()
-
-
-def test_the_table_holds_as_many_offers_as_its_limit_says(make_source):
+def test_an_offer_past_the_limit_is_refused_until_one_ends(make_source):
     source = make_source(lease_ttl=600)
-    offers = [source.offer([1], [0]) for _ in range(leases.MAX_LEASES)]
-    assert source.leases == len(offers) == 16_384
+    offers = [source.offer([1], [0]) for _ in range(16_384)]
+    with pytest.raises(errors.OverloadedError, match="16,384 offers that have not ended"):
+        source.offer([1], [0])
+    offers[77].revoke()
+    assert not source.offer([1], [0]).done()
+
+
+def test_the_room_of_ended_leases_serves_one_of_any_size(opened, monkeypatch):
+    monkeypatch.setattr(leases, "BYTES", leases.TABLES_AT + 8 * 1000)
+    source = opened(Connector(PagedCache.allocate(LAYOUT, 999), listen="127.0.0.1:0"))
+    offers = [source.offer(range(16 * 9), range(9)) for _ in range(100)]
+    with pytest.raises(errors.OverloadedError, match="block tables"):
+        source.offer([1], [0])
+    for offer in random.Random(0).sample(offers, len(offers)):
+        offer.revoke()
+    assert not source.offer(range(16 * 999), range(999)).done()
+
+
+def test_a_connector_whose_threads_cannot_all_start_leaves_none(monkeypatch):
+    start, cache, before = (
+        threading.Thread.start,
+        PagedCache.allocate(LAYOUT, 1),
+        {*threading.enumerate()},
+    )
+
+    def limited(thread):
+        if next(started) >= most:
+            raise RuntimeError("can't start new thread")
+        start(thread)
+
+    monkeypatch.setattr(threading.Thread, "start", limited)
+    for most in range(7):  # noqa: B007
+        started = itertools.count()
+        with pytest.raises(RuntimeError, match="start new thread"):
+            Connector(cache, listen="127.0.0.1:0", threads=2)
+    wait_until(lambda: {*threading.enumerate()} <= before)

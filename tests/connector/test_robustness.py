@@ -1,9 +1,11 @@
 """Pulls on a host that is slow or out of threads, and pulls that race."""
 
+import signal
 import threading
 from contextlib import closing
 from itertools import chain, repeat
 from queue import SimpleQueue
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -11,8 +13,10 @@ import pytest
 from kvtransfer import Ticket, errors
 from kvtransfer.connector.reader.connections import SourceConnection, SourceConnections
 from kvtransfer.connector.reader.task import PullTask
+from kvtransfer.native import server
 from kvtransfer.transport.manager import TransportManager
 from kvtransfer.transport.progress import Credit, Loop, Signal
+from kvtransfer.transport.workers import Workers
 from tests.connector.conftest import TABLES, TOKENS
 from tests.ranks import holds
 from tests.waiting import wait_until
@@ -124,3 +128,69 @@ def test_a_peer_that_connects_during_a_sweep_is_kept(make_source, monkeypatch):
 def test_leases_still_expire_after_a_sweep_has_failed(make_source, monkeypatch):
     monkeypatch.setattr(SourceConnections, "sweep", lambda _, everyone=False: 1 / everyone)
     assert make_source(lease_ttl=1).offer(TOKENS, TABLES).wait(60) == "expired"
+
+
+def test_a_watermark_waits_for_the_device_work_of_earlier_ones(make_source, make_reader):
+    source, written = make_source(), threading.Event()
+    fences = iter([SimpleNamespace(synchronize=lambda: written.wait(60)), None])
+    source._transports.context.kernel.fence = lambda: next(fences)
+    offer = source.offer(TOKENS, TABLES, filled=16)
+    offer.advance(40)  # As from another stream, which is idle.
+    assert offer._lease.filled.tokens == 0
+    written.set()
+    assert make_reader().pull(offer.ticket, TOKENS, TABLES).result(60).tokens == 40
+
+
+@pytest.mark.parametrize("step", ["submit", "assist"])
+def test_ctrl_c_in_a_step_on_the_callers_thread_leaves_no_write(
+    make_source, make_reader, monkeypatch, step
+):
+    source, reader, real = make_source(), make_reader(), getattr(Workers, step)
+    reader.pull(source.offer(TOKENS, TABLES).ticket, TOKENS, TABLES).result()
+
+    def interrupted(*arguments):
+        result = real(*arguments)
+        if threading.current_thread() is threading.main_thread():
+            signal.raise_signal(signal.SIGINT)
+        return result
+
+    monkeypatch.setattr(Workers, step, interrupted)
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            while True:  # Until the caller's thread, and not the loop's, makes that step.
+                reader.pull((offer := source.offer(TOKENS, TABLES)).ticket, TOKENS, TABLES).result()
+    finally:
+        signal.signal(signal.SIGINT, previous)
+    assert offer.wait(10) == "released"
+    wait_until(lambda: not (reader._pull_manager._deadlines or reader._loop._tasks))
+
+
+@pytest.mark.parametrize("call", ["renew", "close"])
+def test_a_callback_that_would_wait_for_its_own_connector_is_refused(
+    make_source, make_reader, call
+):
+    offer, reader, raised = (
+        make_source().offer(TOKENS, TABLES, filled=0),
+        make_reader(),
+        SimpleQueue(),
+    )
+
+    def blocks(_):
+        with pytest.raises(errors.InvalidRequestError, match="must not block") as refusal:
+            reader.renew(offer.ticket) if call == "renew" else reader.close()
+        raised.put(refusal)
+
+    reader.pull(offer.ticket, TOKENS, TABLES).add_done_callback(blocks)
+    offer.advance(40)
+    assert raised.get(timeout=30)
+
+
+def test_a_source_whose_send_buffers_are_taken_is_not_silent(make_source, make_reader):
+    source, reader = make_source(lease_ttl=1.5), make_reader(transport="zmq", peer_timeout=1)
+    taken = source._transports._port._buffers.view(server.BUFFERS, -1)[:, 0]
+    taken[:] = 1
+    pull = reader.pull(source.offer(TOKENS, TABLES).ticket, TOKENS, TABLES)
+    assert source.offer(TOKENS, TABLES).wait(10) == "expired" and not pull.done()
+    taken[:] = 0
+    assert pull.result(60).tokens == 40

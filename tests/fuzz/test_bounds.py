@@ -173,8 +173,14 @@ def test_a_source_that_says_anything(fuzz, fence, opened, monkeypatch, name):
         lease = source._lease_service._table._live[share.source.lease]
         if "Claim" in lies.methods:
             words, rng = source._lease_service._shared.words, lies.rng
-            entry = lease.extent.start + leases.SHARES + 8 * rng.randrange(4)
-            at = rng.choice([entry, entry, lease.slot + rng.choice([leases.EXTENT, leases.LENGTH])])
+            entry = lease.room[1].start + 8 * rng.randrange(4)
+            at = rng.choice(
+                [
+                    entry,
+                    entry,
+                    lease.slot + rng.choice([leases.SHARES, leases.TABLES, leases.LENGTH]),
+                ]
+            )
             words[at // 8] = rng.choice([rng.randint(-3, 2 * POOL), 1 << rng.randrange(63)])
         await real_claim(table, share)
 

@@ -58,6 +58,7 @@ connector.Server, connector._check_descriptors = network.Server, lambda _: None
 module("reader.connections").dial = lambda address, *_: network.Channel(address.port)
 module("chunks.port").Authenticator = lambda *_: SimpleNamespace(keys=pb.DataPort())
 module("native.pipes").os = module("transport.table").os = machine.os
+module("native.pipes").Pipe.capacity = 3 * 2
 module("native.pipes").open_remote = lambda pid, fd, name: fd
 ucx.Agent, ucx.rdma = (
     network.Agent,
@@ -76,5 +77,7 @@ vars(module("native.server")).update(BUFFERS=3, BUFFER_BYTES=128, WATCHERS=2)
 for _each in (ucx, module("ucx.staging")):
     _each.SLOTS, _each.SLOT_BYTES = 2, 64
 # A lease table so small that a slot is soon another lease's.
-vars(leases).update(BUCKETS=1, WAYS=5, EXTENTS=4096, BYTES=1 << 18)
+vars(leases).update(
+    BUCKETS=1, WAYS=5, SHARES_AT=4096, TABLES_AT=4096 + 5 * leases.SHARES_BYTES, BYTES=1 << 16
+)
 jobs._SPINS = 2

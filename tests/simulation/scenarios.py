@@ -147,7 +147,7 @@ def cluster(seed):
 
 
 _EVENTS = ("abort", "expiry", "restart")
-_STEPS = {"local": 30, "ucx": 30, "ucx packed": 30, "zmq": 30}
+_STEPS = {"local": 7, "ucx": 6, "ucx packed": 12, "zmq": 11}
 """Of an undisturbed hand-off, and one more."""
 _PLANS = [
     (transport, list(zip(places, order, strict=True)))
@@ -156,11 +156,7 @@ _PLANS = [
     for order in itertools.permutations(_EVENTS)
 ]
 ORDERS = len(_PLANS)
-_UNCOUNTED = (
-    "layer",
-    "a chunk is packed",
-    *(f"the call {name}" for name in ("D", "Conn", "Ren", "Cl")),
-)
+_UNCOUNTED = ("layer", "a frame", "the call")
 
 
 def orders(seed):
@@ -201,9 +197,6 @@ def orders(seed):
     network.current.hook = hook
     _check_answer(calls[1], tokens)
     network.current.hook = lambda what: None
-    print(transport, next(steps), file=__import__("sys").stderr) if not happened[
-        :-1
-    ] else None  # TEMP
     if "completion" not in happened:  # It ended without KV.
         happened.append("completion")
     while plan:

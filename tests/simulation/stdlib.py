@@ -82,6 +82,7 @@ class Thread:
 
     def start(self):
         self.task = clock.current.spawn(self.target)
+        self.ident = id(self.task)
 
     def join(self, timeout=None):
         clock.current.wait(lambda: self.task.dead, timeout)
@@ -166,7 +167,16 @@ def _module(*members, **named):
 
 
 MODULES = {
-    "threading": _module(Lock, Condition, Semaphore, Event, Thread),
+    "threading": _module(
+        Lock,
+        Condition,
+        Semaphore,
+        Event,
+        Thread,
+        get_ident=lambda: id(getcurrent()),
+        current_thread=object,
+        main_thread=object,
+    ),
     "queue": _module(SimpleQueue, Empty, Full, Queue=None),
     "concurrent.futures": _module(Future, ThreadPoolExecutor, wait, Executor=None),
     "time": _module(

@@ -42,6 +42,11 @@ def test_each_planted_bug_is_found_and_its_seed_printed():
     found = {
         "no-confirmation": "unconfirmed KV",
         "empty-confirmation": "wrong KV",
+        "early-confirmation": "wrong KV",
+        "dead-owner-trusted": "wrong KV",
+        "word-ended-late": "wrong KV",
+        "claim-not-atomic": "a replay",
+        "lanes-not-drained": "a late write",
         "no-quarantine": "a late write",
         "slots-not-leased": "wrong KV",
         "table-not-emptied": "freed twice",

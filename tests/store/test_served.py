@@ -1,13 +1,16 @@
 """Workers and a router with a store, as processes, against transformers."""
 
-from contextlib import closing
+from contextlib import ExitStack, closing
+from dataclasses import replace
 
+import psutil
 import pytest
 
 from kvtransfer import StoreClient
+from kvtransfer.errors import OverloadedError
 from tests.checkpoints import random_prompt, reference_tokens, write_checkpoint
 from tests.cluster import Cluster, Program, Router
-from tests.store.stores import start
+from tests.store.stores import LAYOUT, User, start, tokens
 from tests.store.stores import store as store_here
 from tests.waiting import wait_until
 from tests.worker.cluster import Node, read_answer
@@ -109,3 +112,17 @@ def test_kv_of_another_dtype_is_not_stored_as_a_workers_own(model, opened):
         wait_until(lambda: store.lookup(own) == 256)  # A worker writes in order.
         assert store.lookup(longer) == 0
     wait_until(lambda: decode.info.store["saved_tokens"] == 256)
+
+
+def test_a_store_that_is_short_of_descriptors_refuses_a_new_model_and_goes_on(opened):
+    program, address = start(opened, "--memory", "16MiB")
+    with ExitStack() as stack:
+        user, process = User(stack, address), psutil.Process(program.process.pid)
+        assert user.client.lookup(tokens(256)) == 0
+        limits = process.rlimit(psutil.RLIMIT_NOFILE)
+        process.rlimit(psutil.RLIMIT_NOFILE, (process.num_fds() + 5, limits[1]))
+        other = User(stack, address, replace(LAYOUT, model="another"))
+        with pytest.raises(OverloadedError, match="file descriptors"):
+            other.put(tokens(256))
+        process.rlimit(psutil.RLIMIT_NOFILE, limits)
+        assert other.put(tokens(256)) == other.get(tokens(256)) == 256

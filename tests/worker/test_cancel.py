@@ -81,7 +81,7 @@ def stuck_write(monkeypatch):
     def gated(workers, job):
         def later():
             writes.during()
-            workers._loop.post(lambda: submit(workers, job))
+            workers.loop.post(lambda: submit(workers, job))
 
         if job.fields.kind == jobs.WATCH:
             return submit(workers, job)

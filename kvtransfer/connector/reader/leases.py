@@ -181,7 +181,12 @@ class MappedLeases(_NativeLeases):
             "table": self.table.address,
             "seen": mark_to_word(share.filled),
         }
-        async with self.workers.room:
-            await self.workers.submit(Job(pull.ended, [(0, 0)], b"", share.claim.reader, **fields))
+        if self.workers.watches.free:
+            async with self.workers.watches:
+                await self.workers.submit(
+                    Job(pull.ended, [(0, 0)], b"", share.claim.reader, **fields)
+                )
+        else:
+            await self.workers.loop.sleep(seconds / 4)
         result = self.table.call(leases.CHECK, share.claim.reader)
         share.filled = mark_from_word(status.check(result, share.source.address))

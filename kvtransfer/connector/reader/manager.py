@@ -42,6 +42,7 @@ class PullManager:
         # A thread for each source that is being connected to or closed, and none for a pull.
         attach = context.kernel.attach_thread
         self._threads = ThreadPoolExecutor(MAX_SOURCES, "kvtransfer-connect", attach)
+        self._fences = ThreadPoolExecutor(1, "kvtransfer-fence", attach)
         self._connections = SourceConnections(transports, self._threads, verifies)
         self._planner = lru_cache(256)(partial(_planner, context.cache.layout, allow_lossy))
         self._deadlines: dict[PullState, float] = {}
@@ -72,7 +73,7 @@ class PullManager:
                     await self._connect(peers, spec.ticket, state)
                 planner = self._planner(*(peer.remote for peer in peers))
                 if fence is not None:  # Earlier work on these blocks must not run after we write.
-                    await self._loop.offload(self._context.torch_thread, fence.synchronize)
+                    await self._loop.offload(self._fences, fence.synchronize)
                 task = PullTask(self._context, spec, state, peers, planner, self._verifies)
                 receipt = await task.run(began)
             state.decide(receipt)
@@ -153,6 +154,7 @@ class PullManager:
         self._loop.close()
         self._connections.sweep(everyone=True)
         self._threads.shutdown()
+        self._fences.shutdown()
 
 
 def _planner(ours: KVLayout, allow_lossy: bool, *remotes: SourceInfo) -> Planner:

@@ -20,6 +20,7 @@ from ctypes import c_int64
 from dataclasses import dataclass
 from typing import Any
 
+from kvtransfer.connector.reader.interrupts import DeferredInterrupt
 from kvtransfer.errors import (
     DeadlineExceededError,
     InvalidRequestError,
@@ -138,15 +139,20 @@ class Pull:
         """
         try:
             if not self.done():  # A done callback may call this before `decided` is set.
-                self._state.assist()
+                with DeferredInterrupt():
+                    self._state.assist()
                 self._state.decided.result(timeout)
         except TimeoutError:
             self._state.decide(DeadlineExceededError(f"the pull took more than {timeout:g} s"))
         except BaseException:
-            self.cancel()
-            self._drain()
+            self._abandon()
             raise
         return _unwrap(self._drain())
+
+    def _abandon(self) -> None:
+        with DeferredInterrupt():
+            self.cancel()
+        self._drain()
 
     def _drain(self, seconds: float = DRAIN_SECONDS) -> Receipt | KVTransferError:
         try:

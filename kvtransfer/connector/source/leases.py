@@ -7,11 +7,13 @@ three are final. Readers claim, renew and release in shared memory, as native/le
 the owner finds out when it next looks. Only the owner fills, expires and revokes.
 """
 
-from collections import OrderedDict, defaultdict
+from bisect import bisect
+from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from itertools import accumulate
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -23,8 +25,6 @@ from kvtransfer.plan import Watermark
 from kvtransfer.rpc.ticket import check_binding
 from kvtransfer.transport.table import SharedTable, mark_to_word, pack_reader
 
-MAX_LEASES = leases.BUCKETS * leases.WAYS // 2
-"""The most that are open at once. With half of the slots taken, a bucket is almost never full."""
 _REMEMBERED = 4096
 """How many confirmations are kept, so that a repeated one gets the same answer."""
 
@@ -63,9 +63,35 @@ class Lease:
     slot: int = 0
     """Its slot's offset in the shared table, until it has ended."""
     word: int = 0
-    extent: range = range(0)
+    room: tuple[range, range] = range(0), range(0)
+    """Where its shares and its block tables lie in the shared table."""
     renewals: int = 0
     """The slot's count of them, when the owner last looked."""
+
+
+class _Arena:
+    """Hands out the lowest free range that fits, so that few pages are ever touched."""
+
+    def __init__(self, whole: range) -> None:
+        self._free = [whole]
+
+    def take(self, size: int) -> range:
+        """Return a range, which is empty if none fits."""
+        for index, free in enumerate(self._free):
+            if len(free) >= size:
+                self._free[index : index + 1] = filter(None, [free[size:]])
+                return free[:size]
+        return range(0)
+
+    def give(self, freed: range) -> None:
+        if freed:
+            first = last = bisect(self._free, freed.start, key=attrgetter("start"))
+            start, stop = freed.start, freed.stop
+            if first and self._free[first - 1].stop == start:
+                first, start = first - 1, self._free[first - 1].start
+            if last < len(self._free) and self._free[last].start == stop:
+                last, stop = last + 1, self._free[last].stop
+            self._free[first:last] = [range(start, stop)]
 
 
 class LeaseTable:
@@ -77,8 +103,9 @@ class LeaseTable:
         self._by_slot: dict[int, Lease] = {}
         self._ended: list[Lease] = []
         self._confirmed = OrderedDict[tuple[bytes, bytes, int], None]()
-        self._generation, self._unused = 0, leases.EXTENTS
-        self._extents = defaultdict[int, list[range]](list)
+        # Shares have an arena of their own, so that a late reader finds only shares there.
+        self._shares = _Arena(range(leases.SHARES_AT, leases.TABLES_AT))
+        self._tables, self._generation = _Arena(range(leases.TABLES_AT, leases.BYTES)), 0
 
     def __len__(self) -> int:
         return sum(self.ending(lease) is None for lease in list(self._live.values()))
@@ -91,38 +118,32 @@ class LeaseTable:
     def open(self, lease: Lease) -> None:
         if lease.id in self._live:
             raise InvalidRequestError("that lease is in use; draw a new one for each offer")
-        # The tables follow a list of where each begins.
-        starts = [*accumulate(map(len, lease.tables), initial=len(lease.tables))]
-        lease.model, lease.extent = self.model, self._allocate(length := starts.pop())
-        first = (lease.extent.start + leases.SHARES) // 8
-        self._shared.words[first : first + length] = np.concatenate([starts, *lease.tables])
-        name = bytearray(
-            pack_reader(lease.id, binding=(lease.model, lease.prompt_digest), length=length)
+        # The block tables follow a list of where each begins.
+        *starts, length = accumulate(map(len, lease.tables), initial=len(lease.tables))
+        lease.model, table = self.model, self._shared.address
+        lease.room = shares, tables = (
+            self._shares.take(leases.SHARES_BYTES),
+            self._tables.take(8 * length),
         )
-        self._generation += 1
-        table = self._shared.address
-        slot = leases.open_slot(table, pipes.address_of(name), self._generation, lease.extent.start)
+        slot, self._generation = 0, self._generation + 1
+        if shares and tables:
+            self._shared.words[tables.start // 8 : tables.stop // 8] = np.concatenate(
+                [starts, *lease.tables]
+            )
+            binding = lease.model, lease.prompt_digest
+            name = bytearray(pack_reader(lease.id, binding=binding, length=length))
+            where = self._generation, shares.start, tables.start
+            slot = leases.open_slot(table, pipes.address_of(name), *where)
         if not slot:
-            self._extents[len(lease.extent)].append(lease.extent)
-            raise OverloadedError("the lease table is full; retry")
+            self._free(lease)
+            raise OverloadedError(
+                f"the lease table is full, with {len(self._live):,} offers that have not ended; "
+                f"it holds {leases.MAX_LEASES:,}, and 256 MiB of their block tables"
+            )
         lease.slot = slot - table
         lease.word = self._generation * (leases.STATE + 1) + leases.HELD
         lease.renewals = self._shared[lease.slot + leases.RENEWALS]
         self._live[lease.id] = self._by_slot[lease.slot] = lease
-
-    def _allocate(self, length: int) -> range:
-        """Take an extent. It is only ever reused whole, so a late reader finds shares there."""
-        size = leases.SHARES + max(8 << length.bit_length(), 512)
-        if len(self._live) < MAX_LEASES:
-            if self._extents[size]:
-                return self._extents[size].pop()
-            if self._unused + size <= leases.BYTES:
-                self._unused += size
-                return range(self._unused - size, self._unused)
-        raise OverloadedError(
-            f"the lease table is full, with {len(self._live):,} offers that have not ended; "
-            f"it holds {MAX_LEASES:,}, and {leases.BYTES >> 20} MiB of their block tables"
-        )
 
     def advance(self, lease_id: bytes, tokens: int, layers: int | None, now: float) -> None:
         """Raise the watermark. An unclaimed lease starts to age only once it is full."""
@@ -226,10 +247,14 @@ class LeaseTable:
         """End a lease, unless its readers have, and free its slot. Its word stays until reuse."""
         leases.end(self._shared.address + lease.slot, ending)
         lease.state, lease.tables = self.ending(lease) or LeaseState.REVOKED, ()
-        self._publish(lease.slot + leases.EXTENT, 0)
-        self._extents[len(lease.extent)].append(lease.extent)
+        self._publish(lease.slot + leases.SHARES, 0)
+        self._free(lease)
         del self._live[lease.id], self._by_slot[lease.slot]
         self._ended.append(lease)
+
+    def _free(self, lease: Lease) -> None:
+        self._shares.give(lease.room[0])
+        self._tables.give(lease.room[1])
 
     def _publish(self, offset: int, value: int) -> None:
         leases.publish(self._shared.address + offset, value)

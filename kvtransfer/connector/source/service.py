@@ -101,6 +101,7 @@ class LeaseService:
         self._changed = threading.Condition()
         self._endings: dict[Lease, Future[str]] = {}
         self._publisher = ThreadPoolExecutor(1, "kvtransfer-publish", kernel.attach_thread)
+        self._queued: Future[None] | None = None
 
     def advertise(self, address: Address) -> None:
         self.source = Source(address, self.description.incarnation, b"", self._ttl)
@@ -154,7 +155,6 @@ class LeaseService:
         with self._leases() as table:
             if self._closed:
                 raise ConfigError(NOT_A_SOURCE)
-            table.look_at(self._shared.ended.drain(), time.monotonic())
             table.open(lease)
             ended = self._endings[lease] = Future[str]()
         self.advance(lease_id, filled, None)
@@ -174,10 +174,11 @@ class LeaseService:
                 table.advance(lease_id, tokens, layers, time.monotonic())
                 self._notify()
 
-        if (fence := self._kernel.fence()) is None:
+        # A later watermark covers the earlier ones' tokens, so it must wait for their writes too.
+        if (fence := self._kernel.fence()) is None and (not self._queued or self._queued.done()):
             publish()
         else:
-            self._publisher.submit(publish, fence)
+            self._queued = self._publisher.submit(publish, fence)
 
     def revoke(self, lease_id: bytes) -> None:
         with self._leases() as table:

@@ -60,11 +60,11 @@ async def run_tiles(
 
 
 async def _finish(port: DataConnection, job: Job, sink: Sink) -> None:
-    """Wait for a job. If no tile comes in time, end the pull, which ends the job."""
-    finished, since, timeout = job.fields.finished, time.monotonic(), port.client.peer_timeout
+    """Wait for a job. If no reply comes in time, end the pull, which ends the job."""
+    replies, since, timeout = job.fields.replies, time.monotonic(), port.client.peer_timeout
     while not await port.client.loop.wait(job, timeout / 8):
-        if job.fields.finished != finished:
-            finished, since = job.fields.finished, time.monotonic()
+        if job.fields.replies != replies:
+            replies, since = job.fields.replies, time.monotonic()
         elif time.monotonic() - since >= timeout:
             sink.pull.fail(port.lose(port.silence()))
 

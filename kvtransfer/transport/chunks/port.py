@@ -74,7 +74,10 @@ class DataPort:
             python = opened.enter_context(open_socket(context, zmq.PAIR, "", -1))
             python.bind(_TO_PYTHON)
             (theirs := open_socket(context, zmq.PAIR, "", -1)).connect(_TO_PYTHON)
-            self.chunks = ChunkServer(cache, kernel, theirs, authorize)
+            with ExitStack() as unless_started:  # Its thread closes the socket.
+                unless_started.callback(theirs.close)
+                self.chunks = ChunkServer(cache, kernel, theirs, authorize)
+                unless_started.pop_all()
             self._wake = pipes.Pipe()
             opened.callback(self._stop)
             port.socket, port.socket_fd = socket.underlying, socket.fileno()

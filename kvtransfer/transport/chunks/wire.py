@@ -84,7 +84,12 @@ class Authenticator:
         self._requests: zmq.Socket[Any] = socket.context.socket(zmq.REP)
         self._requests.linger = 0
         self._requests.bind(_ZAP_ENDPOINT)
-        threading.Thread(target=self._serve, name="kvtransfer-gate", daemon=True).start()
+        try:
+            threading.Thread(target=self._serve, name="kvtransfer-gate", daemon=True).start()
+        except RuntimeError:  # Open sockets would keep the context from ever ending.
+            self._requests.close()
+            self._events.close(linger=0)
+            raise
 
     def _serve(self) -> None:
         with suppress(zmq.ContextTerminated), self._requests, self._events:

@@ -100,9 +100,9 @@ class PoolPair:
         self.source.call("start_load")
         self._load.start()
         seconds, ours = timed(work), self._load.stop()
-        theirs = self.source.call("stop_load")
+        steps, span = self.source.call("stop_load")
         if paces is not None:
-            paces.append((*theirs, *ours))
+            paces.append((steps, span, *ours))
         return seconds
 
     def connect_peer(self, name: str) -> Callable[[BlockTables], None]:
