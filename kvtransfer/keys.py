@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-import struct
+from array import array
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import cached_property
@@ -87,7 +87,7 @@ def block_keys(parent: bytes, tokens: Sequence[int], block_size: int) -> list[by
 
 
 def _pack(tokens: Sequence[int]) -> bytes:
-    try:
-        return struct.Struct(f"<{len(tokens)}I").pack(*tokens)
-    except struct.error:
+    try:  # An array would take the bytes of a `bytes` as they are.
+        return array("I", tokens if isinstance(tokens, list | tuple) else [*tokens]).tobytes()
+    except (TypeError, OverflowError):
         raise InvalidRequestError("token ids must be integers from 0 to 2**32 - 1") from None

@@ -35,9 +35,9 @@ from kvtransfer.native.pipes import POLLIN
 from kvtransfer.native.tiles import ROOM, STREAMING, Tile, cut, pack_into, reverse
 from kvtransfer.native.wire import DONTWAIT, MESSAGE, PAYLOAD, Reply, Request
 
-COPY, FETCH, VERIFY, WATCH = range(4)
-"""The kinds of job: copy tiles, fetch them from a data port, compare their checksums with the
-source's, or wait for a lease in a mapped table to change."""
+COPY, SUM, FETCH, FETCH_SUM, WATCH = range(5)
+"""The kinds of job: copy tiles, or take the checksum of their destination; fetch them from a data
+port, or its checksum of them; or wait for a lease in a mapped table to change."""
 MAX_LANES = 7680
 """The most lanes of one worker."""
 STOP = -1
@@ -63,6 +63,8 @@ class Job(Struct):
     lanes: int
     taken: int
     finished: int
+    total: int
+    """The sum of its tiles' checksums, each weighted by its place."""
     replies: int
     status: int
 
@@ -77,14 +79,12 @@ class Lane(Struct):
     tile_0: int
     tile_1: int
     """The tiles that it has asked for, plus one, or 0. One that must be asked again is negative."""
-    sum_0: int
-    sum_1: int
 
 
-LANES, TAKEN, FINISHED, STATUS = (
-    offset_of(Job, name) for name in ("lanes", "taken", "finished", "status")
+LANES, TAKEN, FINISHED, TOTAL, STATUS = (
+    offset_of(Job, name) for name in ("lanes", "taken", "finished", "total", "status")
 )
-_TILES, _SUMS, _READER = offset_of(Lane, "tile_0"), offset_of(Lane, "sum_0"), size_of(leases.Reader)
+_TILES, _READER = offset_of(Lane, "tile_0"), size_of(leases.Reader)
 _TILE = size_of(Tile)
 _DONE, _READY, _SOON = -1, -2, -3
 """What a lane waits for, if not a descriptor: nothing ever again, its next turn, or a moment."""
@@ -99,17 +99,25 @@ def _fail(job: int, failure: int) -> int:
 
 
 @native
+def _finish(job: int, index: int, result: int) -> int:
+    if result < 0:
+        return _fail(job, result)
+    fetch_add(job + TOTAL, result * (2 * index + 1))
+    fetch_add(job + FINISHED, 1)
+    return _READY
+
+
+@native
 def _copy(address: int, stream: int, tile: int) -> int:
     job = Job(address)
     index = fetch_add(address + TAKEN, 1)
     if index >= job.tiles:
         return _DONE
     cut(job.copies, index, tile)
-    failure = device.run(stream, job.pid, tile)
-    if failure:
-        return _fail(address, failure)
-    fetch_add(address + FINISHED, 1)
-    return _READY
+    if job.kind == SUM:
+        reverse(tile)
+        return _finish(address, index, device.checksum(stream, tile))
+    return _finish(address, index, device.run(stream, job.pid, tile))
 
 
 @native
@@ -145,7 +153,7 @@ def _scatter(tile: int, stream: int, payload: int, size: int) -> int:
 
 @native
 def _land(address: int, stream: int, message: int) -> int:
-    """Check a reply, and scatter its tile or compare its checksum."""
+    """Check a reply, and scatter its tile or add up its checksum."""
     lane, asked = Lane(address), words(address + _TILES, 2)
     data, size = zmq_msg_data(message), zmq_msg_size(message)
     if not wire.is_intact(data, size, PAYLOAD):
@@ -155,20 +163,15 @@ def _land(address: int, stream: int, message: int) -> int:
     which = 0 if index + 1 == asked[0] else 1
     if index < 0 or index + 1 != asked[which]:
         return _fail(lane.job, status.DAMAGED)
-    failure, job.replies = min(reply.result, 0), job.replies + 1  # It only has to change.
-    if failure == status.BUSY:
+    result, job.replies = reply.result, job.replies + 1  # That count only has to change.
+    if result == status.BUSY:
         asked[which] = -asked[which]
         return _SOON
-    if not failure and job.kind == FETCH:
+    if result >= 0 and job.kind == FETCH:
         cut(job.copies, index, message + MESSAGE)
-        failure = _scatter(message + MESSAGE, stream, data + PAYLOAD, size - PAYLOAD)
-    elif not failure and reply.result != words(address + _SUMS, 2)[which]:
-        failure = status.DIFFERS
-    if failure:
-        return _fail(lane.job, failure)
+        result = _scatter(message + MESSAGE, stream, data + PAYLOAD, size - PAYLOAD)
     asked[which] = 0
-    fetch_add(lane.job + FINISHED, 1)
-    return _READY
+    return _finish(lane.job, index, result)
 
 
 @native
@@ -183,10 +186,6 @@ def _fetch(address: int, stream: int, message: int) -> int:
         if index < job.tiles:
             asked[which] = index + 1
             failure = _ask(lane.job, lane.socket, message, index)
-            if not failure and job.kind == VERIFY:
-                reverse(message + MESSAGE)
-                ours = words(address + _SUMS, 2)[which] = device.checksum(stream, message + MESSAGE)
-                failure = min(ours, 0)
             if failure:
                 return _fail(lane.job, failure)
     if not (asked[0] or asked[1]):
@@ -208,7 +207,7 @@ def _step(address: int, stream: int, message: int) -> int:
         return _fail(at, status.CANCELLED)
     if load(at + STATUS):
         return _DONE
-    if job.kind == COPY:
+    if job.kind <= SUM:
         return _copy(at, stream, message + MESSAGE)
     if job.kind == WATCH:
         return (
@@ -267,7 +266,7 @@ def assist(lane: int, outbox: int, stream: int) -> None:
             return
         if compare_and_swap(address + LANES, lanes, lanes + 1):
             break
-    tile = malloc(_TILE)
+    tile = malloc(ROOM if job.kind == SUM else _TILE)
     while not (load(job.ended) or load(address + STATUS)):
         if _copy(address, stream, tile) == _DONE:
             break

@@ -23,16 +23,14 @@ BUSY = -11
 """Every send buffer of the source is in use."""
 DAMAGED = -12
 """A message failed its checksum."""
-DIFFERS = -13
-"""KV that has landed differs from its source."""
-BROKEN = -14
+BROKEN = -13
 """The connection takes no more messages."""
-UNREADABLE = -15
+UNREADABLE = -14
 """The source's process cannot be read."""
-DEVICE = -16
+DEVICE = -15
 """A CUDA call failed."""
-CANCELLED = -17
-NO_MEMORY = -18
+CANCELLED = -16
+NO_MEMORY = -17
 
 _ERRORS: dict[int, tuple[type[errors.TransferError], str]] = {
     UNKNOWN: (errors.LeaseLostError, "the source knows no such lease"),
@@ -55,7 +53,6 @@ _ERRORS: dict[int, tuple[type[errors.TransferError], str]] = {
         "{} refused a request that is malformed, or reaches outside the filled blocks of its lease",
     ),
     DAMAGED: (errors.CorruptDataError, "a message to or from {} failed its checksum"),
-    DIFFERS: (errors.CorruptDataError, "KV differs from its source, by the checksums of {}"),
     BROKEN: (errors.PeerUnavailableError, "the connection to {} is broken"),
     UNREADABLE: (errors.PeerUnavailableError, "the memory of {} cannot be read"),
     DEVICE: (errors.TransferError, "a CUDA call failed while KV was copied"),

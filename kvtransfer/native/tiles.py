@@ -4,8 +4,6 @@ import struct as packing
 from collections.abc import Iterable
 from typing import NamedTuple
 
-import numpy as np
-
 from kvtransfer.native.machine import Struct, memcpy, native, offset_of, size_of, struct, words
 from kvtransfer.plan import Copy
 
@@ -76,7 +74,8 @@ def flatten(copies: Iterable[Copy], limit: int, summing: bool = False) -> tuple[
         strides = [*src.strides, *dst.strides]
         pieces.append(_pack(tiles, plane_step, run_step, planes, runs, mode, *copy.row, *strides))
         for array in (src.planes, dst.planes, src.runs, dst.runs, copy.counts):
-            pieces.append(array.astype(np.int64, copy=False).tobytes())
+            assert array.itemsize == 8
+            pieces.append(array.tobytes())
         total += tiles
     return b"".join(pieces), total
 

@@ -111,10 +111,12 @@ class Joiner:
             compiled = self._compile(tuple((move.src, move.dst) for move in members))
             first, counts = members[0], runs.counts
             src, dst = first.src.slots(runs, theirs), first.dst.slots(runs, ours)
-            if not compiled.whole_block:
-                yield members, [stencil.at(src, dst, counts) for stencil in compiled.any_run]
+            size = first.dst.group.block_size
+            if not compiled.whole_block or runs.rows == size * len(runs):
+                alike = compiled.whole_block or compiled.any_run
+                yield members, [stencil.at(src, dst, counts) for stencil in alike]
                 continue
-            whole = counts == first.dst.group.block_size
+            whole = counts == size
             copies = [
                 stencil.at([at[kept] for at in src], [at[kept] for at in dst], counts[kept])
                 for stencils, kept in ((compiled.whole_block, whole), (compiled.any_run, ~whole))

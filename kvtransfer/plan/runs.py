@@ -28,6 +28,17 @@ class Runs:
     def rows(self) -> int:
         return total(self.counts)
 
+    @cached_property
+    def _pages(self) -> dict[tuple[int, int, int], tuple[Ints, Ints]]:
+        return {}
+
+    def pages(self, group: Group) -> tuple[Ints, Ints]:
+        """Where each run begins: its place in a block table, and its slot. Like sides share it."""
+        if (paging := (group.block_size, group.ranks, group.interleave)) not in self._pages:
+            pages = (rows := group.row(self.starts)) // group.block_size
+            self._pages[paging] = pages, rows - pages * group.block_size
+        return self._pages[paging]
+
     def split(self, most: int, group: Group) -> "list[Runs]":
         """Split the runs into parts of at most `most` rows. `group` is that of either side."""
         if self.rows <= most:

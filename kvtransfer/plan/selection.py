@@ -156,14 +156,13 @@ class Selection:
 
     def slots(self, runs: Runs, tables: Sequence[Ints]) -> tuple[Ints, Ints]:
         """The block and the slot where each run begins, given tables from `block_tables`."""
-        rows, size = self.group.row(runs.starts), self.group.block_size
-        pages = rows // size
+        pages, slots = runs.pages(self.group)
         blocks = tables[self.like.group][pages]
         if lowest(blocks) < 0:
             raise LeaseLostError(
                 f"token {runs.starts[blocks.argmin()]} of {self.like} has left the source's window"
             )
-        return blocks, rows - pages * size
+        return blocks, slots
 
     def locate(self, runs: Runs, bases: Ints, tables: Sequence[Ints]) -> End:
         """The addresses of the runs, given where each tensor starts."""

@@ -13,7 +13,7 @@ from kvtransfer.errors import ConfigError, TransportUnavailableError
 from kvtransfer.rpc.trust import NEEDS_TOKEN, Address, Trust
 from kvtransfer.transport.base import Link, SourceInfo, Transport, TransportContext
 from kvtransfer.transport.chunks.port import DataPort
-from kvtransfer.transport.local.transport import LocalTransport
+from kvtransfer.transport.local import LocalTransport
 from kvtransfer.transport.ucx import rdma
 from kvtransfer.transport.ucx.nixl import BACKENDS
 from kvtransfer.transport.ucx.transport import UcxTransport

@@ -121,14 +121,17 @@ class Sink:
             await self.copy([self.toward(move, source)])
 
     async def copy(self, copies: Sequence[Copy], pid: int = 0) -> None:
-        kernel, workers = self.to.kernel, self.to.workers
-        flat, tiles = flatten(copies, kernel.tile_bytes)
-        lanes = [(0, 0)] * min(-(-tiles // _LANE_TILES), kernel.threads)
-        job = Job(self.pull.ended, lanes, flat, kind=jobs.COPY, tiles=tiles, pid=pid)
-        async with workers.room:
+        await self.run(jobs.COPY, *flatten(copies, self.to.kernel.tile_bytes), pid)
+
+    async def run(self, kind: int, flat: bytes, tiles: int, pid: int = 0) -> int:
+        """Run a job that needs no connection, and return its total."""
+        lanes = [(0, 0)] * min(-(-tiles // _LANE_TILES), self.to.kernel.threads)
+        job = Job(self.pull.ended, lanes, flat, kind=kind, tiles=tiles, pid=pid)
+        async with self.to.workers.room:
             with self.pull.writing():
-                await workers.submit(job)
+                await self.to.workers.submit(job)
         status.check(job.fields.status, f"process {pid}")
+        return job.fields.total
 
     def toward(self, move: Move, source: End) -> Copy:
         """Return the copy from `source` to the move's place in the pull's blocks."""

@@ -82,14 +82,13 @@ class Workers:
             self._jobs.pop(address).set()
 
     def assist(self, task: Task[Any]) -> None:
-        """On a thread that waits for a task: if that waits for a short copy, work on it."""
-        job = task.awaited
-        if (
-            not isinstance(job, Job)
-            or job.fields.kind != jobs.COPY
-            or len(self._jobs) > self._third
-        ):
-            return
+        """On a thread that waits for a task: while that waits for short jobs, work on them."""
+        while self._assist(task, task.awaited):
+            pass
+
+    def _assist(self, task: Task[Any], job: object) -> bool:
+        if not isinstance(job, Job) or job.fields.kind > jobs.SUM or len(self._jobs) > self._third:
+            return False
         if job.fields.tiles <= _ASSISTED_TILES and self._assisting.acquire(blocking=False):
             try:
                 jobs.assist(job.lanes[0], self._outbox.writer, self._own_stream)
@@ -97,6 +96,7 @@ class Workers:
                 self._assisting.release()
             if job.fields.finished == job.fields.tiles:
                 self.loop.resume(task, job.set)
+        return task.awaited is not job
 
     def close(self) -> None:
         """Stop the threads, once the loop has ended."""

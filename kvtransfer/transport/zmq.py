@@ -17,7 +17,7 @@ from kvtransfer.kernels import Kernel
 from kvtransfer.native import jobs, wire
 from kvtransfer.plan import Move
 from kvtransfer.transport.base import Link, SourceInfo, Transport
-from kvtransfer.transport.chunks.client import fetch_chunks, run_tiles
+from kvtransfer.transport.chunks.client import fetch_chunks, fetch_tiles, tiles_of
 from kvtransfer.transport.chunks.connection import DataConnection
 from kvtransfer.transport.chunks.port import DataPort
 from kvtransfer.transport.chunks.server import Chunk, ChunkSender
@@ -65,7 +65,7 @@ async def _read(port: DataConnection, moves: Sequence[Move], claim: Claim, sink:
     even = sum(move.nbytes for move in tiled) // (_TILES_PER_THREAD * port.client.threads)
     most = wire.CHUNK_BYTES if sink.to.kernel.device.type == "cuda" else _HOST_TILE
     limit = min(max(even, _SMALLEST_TILE), most)
-    await run_tiles(port, jobs.FETCH, tiled, limit, claim, sink)
+    await fetch_tiles(port, jobs.FETCH, *tiles_of(tiled, limit, claim, sink), claim, sink)
     await fetch_chunks(port, ZmqTransport.name, chunks, claim, sink, land)
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from kvtransfer import Trust, errors
 from kvtransfer.rpc.trust import Address
-from kvtransfer.transport.local import transport as local
+from kvtransfer.transport import local
 from kvtransfer.transport.ucx import rdma
 from tests.certificates import Authority
 from tests.connector.conftest import TABLES, TOKENS

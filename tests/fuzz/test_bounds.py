@@ -17,8 +17,7 @@ from kvtransfer.kernels import Kernel
 from kvtransfer.native import leases, status, wire
 from kvtransfer.rpc.codec import ints_to_bytes
 from kvtransfer.rpc.v1 import connector_pb2, transport_pb2
-from kvtransfer.transport import Sink
-from kvtransfer.transport.local import transport as local
+from kvtransfer.transport import Sink, local
 from kvtransfer.transport.table import pack_reader
 from tests.cells import gqa
 from tests.fuzz import mutate

@@ -72,7 +72,7 @@ module("kernels").thread_count = lambda _: 2
 module("kernels").Kernel.tile_bytes, module("transport.sink")._LANE_TILES = 32, 2
 ucx._STEP_BYTES, ucx._PROBE_BYTES = 64, 8
 zmq._CHUNK_BYTES, zmq._STAGING_BYTES, zmq._SMALLEST_TILE, zmq._HOST_TILE = 64, 3 * 64, 32, 32
-module("chunks.client")._LANE_BYTES, module("chunks.client")._CHUNKS_PER_TURN = 3 * 32, 3
+module("chunks.client")._LANE_TILES = module("chunks.client")._CHUNKS_PER_TURN = 3
 vars(module("native.server")).update(BUFFERS=3, BUFFER_BYTES=128, WATCHERS=2)
 for _each in (ucx, module("ucx.staging")):
     _each.SLOTS, _each.SLOT_BYTES = 2, 64

@@ -283,7 +283,7 @@ class _Errors(logging.Handler):
 def reset():
     _pools.clear()
     _targets.clear()
-    product.module("local.transport")._served.clear()
+    product.module("transport.local")._served.clear()
 
 
 logging.basicConfig(handlers=[_Errors()])

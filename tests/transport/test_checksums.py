@@ -47,13 +47,13 @@ def pair(opened, device, transport):
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32", "float8_e4m3fn"])
 def test_the_source_hashes_every_byte_that_was_pulled(pair, monkeypatch, transport, dtype):
-    deliver, run_tiles, hashed = ChecksumSender.deliver, checksums.run_tiles, []
+    deliver, tiles_of, hashed = ChecksumSender.deliver, checksums.tiles_of, []
 
-    async def counted(port, kind, moves, *rest):
-        await run_tiles(port, kind, moves, *rest)
+    def counted(moves, *rest):
         hashed.extend(move.nbytes for move in moves)
+        return tiles_of(moves, *rest)
 
-    monkeypatch.setattr(checksums, "run_tiles", counted)
+    monkeypatch.setattr(checksums, "tiles_of", counted)
     monkeypatch.setattr(
         ChecksumSender,
         "deliver",
@@ -101,7 +101,7 @@ def test_a_bit_that_flips_before_its_conversion_is_caught(pair, monkeypatch):
 
 
 def test_a_long_verification_keeps_its_lease(opened, monkeypatch):
-    layout, verify = KVLayout.from_parts("m", gqa()), checksums.verify
+    layout, verify = KVLayout.from_parts("m", gqa()), checksums.Verifier.verify
     source = opened(connect(PagedCache.allocate(layout, 1), listen="127.0.0.1:0", lease_ttl=1.5))
     reader = opened(connect(PagedCache.allocate(layout, 1), verify_checksums=True))
 
@@ -111,7 +111,7 @@ def test_a_long_verification_keeps_its_lease(opened, monkeypatch):
             await reader._loop.sleep(0.05)
         await verify(*arguments)
 
-    monkeypatch.setattr(checksums, "verify", after_a_whole_ttl)
+    monkeypatch.setattr(checksums.Verifier, "verify", after_a_whole_ttl)
     assert reader.pull(source.offer(range(16), [0]).ticket, range(16), [0]).result().tokens == 16
 
 

@@ -8,8 +8,7 @@ import pytest
 
 from kvtransfer import Connector, KVLayout, PagedCache, Sharding
 from kvtransfer.errors import TransportUnavailableError
-from kvtransfer.transport import Sink
-from kvtransfer.transport.local import transport as local
+from kvtransfer.transport import Sink, local
 from tests.cells import gqa
 from tests.ranks import RankProcess, holds, private_pool, shuffled_tables
 

@@ -3,8 +3,7 @@
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
-from functools import partial
+from dataclasses import dataclass
 
 from kvtransfer.connector.reader.connections import SourceConnection
 from kvtransfer.connector.reader.leases import Share
@@ -15,7 +14,7 @@ from kvtransfer.native import leases
 from kvtransfer.plan import Move, Planner, Watermark, check_tables
 from kvtransfer.rpc.ticket import Ticket
 from kvtransfer.transport import Sink, TransportContext
-from kvtransfer.transport.chunks import checksums
+from kvtransfer.transport.chunks.checksums import Verifier
 from kvtransfer.transport.progress import Work
 
 _RENEW_SECONDS = 0.5
@@ -43,7 +42,7 @@ class _Rank:
     number: int
     peer: SourceConnection
     share: Share
-    landed: list[Move] = field(default_factory=list)
+    moved: int = 0
     waited: float = 0
     """The seconds spent waiting for its watermark."""
     renewing: bool = False
@@ -78,7 +77,7 @@ class PullTask:
         ranks = self._ranks
         try:
             await self._each([self._claim(rank) for rank in ranks])
-            await self._each([self._follow(rank) for rank in ranks])
+            await self._each([self._read_rank(rank) for rank in ranks])
         except TicketReplayedError:  # Two pulls that race may each have won some ranks.
             await self._each([_release(rank) for rank in ranks if rank.share.claim.tables])
             raise
@@ -89,7 +88,7 @@ class PullTask:
         return Receipt(
             "+".join(sorted({rank.peer.transport for rank in ranks})),
             len(self._spec.tokens),
-            sum(move.nbytes for rank in ranks for move in rank.landed),
+            sum(rank.moved for rank in ranks),
             time.monotonic() - began - max(rank.waited for rank in ranks),
             self._planner.converts,
         )
@@ -103,26 +102,38 @@ class PullTask:
         remote = rank.peer.remote
         check_tables(remote.layout, remote.blocks, rank.share.claim.tables, self._spec.length)
 
-    async def _follow(self, rank: _Rank) -> None:
+    async def _read_rank(self, rank: _Rank) -> None:
+        port, sink = rank.peer.remote.port, Sink(self._context, self._spec.tables, self._state)
+        sink.narrows = port.native and rank.peer.link.table is None
+        if not self._verifies:
+            await self._follow(rank, sink, None)
+            return
+        verifier = Verifier(port, rank.share.claim, sink)
+        try:
+            await self._follow(rank, sink, verifier)
+            await verifier.verify()
+        except Exception as error:
+            self._state.fail(error)
+            await verifier.settle()
+            raise
+
+    async def _follow(self, rank: _Rank, sink: Sink, verifier: Verifier | None) -> None:
         """Read whatever one rank has filled, until that is all."""
-        peer, share, tokens = rank.peer, rank.share, self._spec.tokens
-        sink, read = Sink(self._context, self._spec.tables, self._state), Watermark(tokens.start)
-        sink.narrows = peer.remote.port.native and peer.link.table is None
-        if self._verifies:
-            sink.digest = partial(checksums.digest, self._context.kernel, peer.remote.port.native)
+        share, tokens = rank.share, self._spec.tokens
+        read = Watermark(tokens.start)
         while True:
             # Before `start` there is nothing to read, however little the source has filled.
             filled = share.filled.raised(tokens.start)
             if moves := self._plan(rank.number, read, filled):
+                if verifier:
+                    verifier.expect(moves)
                 await self._read(rank, moves, sink)
             if (read := filled).tokens >= tokens.stop:
-                break
+                return
             self._state.check()
             waiting = time.monotonic()
-            await peer.leases.watch(share, self._state, self._interval)
+            await rank.peer.leases.watch(share, self._state, self._interval)
             rank.waited += time.monotonic() - waiting
-        if self._verifies:
-            await checksums.verify(peer.remote.port, rank.landed, share.claim, sink)
 
     def _plan(self, number: int, read: Watermark, filled: Watermark) -> list[Move]:
         """Return one rank's moves for what it has filled since. Ranks in step share the plan."""
@@ -139,7 +150,7 @@ class PullTask:
         except PeerUnavailableError as error:
             rank.peer.channel.lost = True
             raise PeerUnavailableError(f"cannot read {rank.peer.address}: {error}") from None
-        rank.landed += moves
+        rank.moved += sum(move.nbytes for move in moves)
 
     def _renew(self) -> None:
         loop = self._context.loop

@@ -28,35 +28,41 @@ from kvtransfer.transport.sink import Sink
 from kvtransfer.transport.table import Claim
 from kvtransfer.transport.workers import Job
 
-_LANE_BYTES = 96 << 20
-"""After this many bytes for each connection, a read gives them up to any that waits."""
+_LANE_TILES = 96
+"""After this many tiles for each connection, a read gives them up to any that waits."""
 _CHUNKS_AHEAD, _CHUNKS_PER_TURN = 4, 32
 _CHECK_SECONDS = 0.05
 
 Land = Callable[[Move, memoryview], Awaitable[None]]
 
 
-async def run_tiles(
-    port: DataConnection, kind: int, moves: Sequence[Move], limit: int, claim: Claim, sink: Sink
-) -> None:
-    """Fetch moves or verify them, in tiles of `limit` bytes. None may convert."""
+def tiles_of(moves: Sequence[Move], limit: int, claim: Claim, sink: Sink) -> tuple[bytes, int]:
+    """Flatten moves that do not convert, with their sources as a data port names them."""
     copies = []
     for move in moves:
         move.src.slots(move.runs, claim.tables)  # It says why, if some tokens have no block.
         rows = move.src.group.row(move.runs.starts)
         copies.append(sink.toward(move, End(move.src.planes, rows, 0, move.src.heads.start, 0)))
-    (flat, tiles), done, workers = flatten(copies, limit), 0, sink.to.workers
+    return flatten(copies, limit)
+
+
+async def fetch_tiles(
+    port: DataConnection, kind: int, flat: bytes, tiles: int, claim: Claim, sink: Sink
+) -> int:
+    """Fetch tiles or their checksums, and return the total of those."""
+    done, total, workers = 0, 0, sink.to.workers
     while done < tiles:
         wanted = min(-(-(tiles - done) // 2), port.client.threads)
         async with port.sockets(wanted) as sockets, workers.room:
-            stop = min(done + max(_LANE_BYTES // limit, 1) * len(sockets), tiles)
+            stop = min(done + _LANE_TILES * len(sockets), tiles)
             lanes = [(each.socket.underlying, each.fd) for each in sockets]
             steps = {"tiles": stop, "taken": done, "finished": done, "seen": next(port.ids) << 24}
             job = Job(sink.pull.ended, lanes, flat, claim.reader, kind=kind, **steps)
             with sink.pull.writing() if kind == jobs.FETCH else nullcontext():
                 await _finish(port, workers.submit(job), sink)
             status.check(job.fields.status, f"the data port {port.address}")
-        done = stop
+        done, total = stop, total + job.fields.total
+    return total
 
 
 async def _finish(port: DataConnection, job: Job, sink: Sink) -> None:

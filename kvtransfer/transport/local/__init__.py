@@ -1,1 +1,0 @@
-"""The `local` transport, between processes on one host."""
