@@ -74,6 +74,6 @@ def test_every_message_to_troubleshoot_is_one_of_ours():
 def test_every_failure_from_the_field_has_its_test():
     tests = set(re.findall(r"def test_(\w+)", "\n".join(sources("tests"))))
     _, *scenarios = rows(page("reliability").partition("## Failures from the field")[2])
-    assert len(scenarios) == 40
+    assert len(scenarios) == 41
     for _, named in scenarios:
         assert set() < set(re.findall(r"`(\w+)`", named)) <= tests, named

@@ -38,9 +38,8 @@ class SharedFile:
 
 def is_held(pid: int | str, fd: int, name: str) -> bool:
     """Whether that process, as seen from here, has that file open. The name is unguessable."""
-    return (
-        name.startswith(_PREFIX) and link_of(f"/proc/{pid}/fd/{fd}") == f"/memfd:{name} (deleted)"
-    )
+    target = link_of(f"/proc/{pid}/fd/{fd}")
+    return name.startswith(_PREFIX) and target == f"/memfd:{name} (deleted)"
 
 
 def open_remote(pid: int, fd: int, name: str, mode: str) -> IO[bytes]:

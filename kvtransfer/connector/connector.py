@@ -197,10 +197,8 @@ class Connector:
         call this with the same `readers` and their own `rank`. Bad arguments raise here and leave
         the ticket alone; otherwise the pull spends it, whatever comes of it.
         """
-        readers, layout = (
-            readers or Readers(self._id + next(self._pulls).to_bytes(8), 1),
-            self.cache.layout,
-        )
+        readers = readers or Readers(self._id + next(self._pulls).to_bytes(8), 1)
+        layout = self.cache.layout
         stop = len(prompt) if stop is None else stop
         if not isinstance(ticket, Ticket):
             raise InvalidRequestError("pull takes a Ticket; read one with Ticket.from_bytes")

@@ -135,9 +135,8 @@ class CudaKernel(Kernel):
 
     def fence(self) -> torch.cuda.Event | None:
         # torch's own query builds a Stream and gives up Python's lock, which takes far longer.
-        if device.is_idle(
-            self._driver.context, torch._C._cuda_getCurrentRawStream(self.device.index)
-        ):
+        current = torch._C._cuda_getCurrentRawStream(self.device.index)
+        if device.is_idle(self._driver.context, current):
             return None
         (event := torch.cuda.Event(blocking=True)).record(torch.cuda.current_stream(self.device))
         return event

@@ -116,10 +116,8 @@ def _transpose(src: int, dst: int, axis: Axis, width: int) -> None:
 def run(address: int, scratch: int) -> int:
     """Copy a tile, or return its checksum. For that, its destination gives each byte's place."""
     tile, (outer, inner, width) = Tile(address), loops(address)
-    src_planes, dst_planes = (
-        words(tile.src_planes, tile.planes),
-        words(tile.dst_planes, tile.planes),
-    )
+    src_planes = words(tile.src_planes, tile.planes)
+    dst_planes = words(tile.dst_planes, tile.planes)
     src_runs, dst_runs = words(tile.src_runs, tile.runs), words(tile.dst_runs, tile.runs)
     counts, token = words(tile.counts, tile.runs), Axis(0, tile.src_token, tile.dst_token)
     fused, mode = token.src == width and token.dst == width, tile.mode

@@ -210,9 +210,8 @@ def _step(address: int, stream: int, message: int) -> int:
     if job.kind <= SUM:
         return _copy(at, stream, message + MESSAGE)
     if job.kind == WATCH:
-        return (
-            _SOON if leases.operate(job.table, -1, leases.CHECK, job.reader) == job.seen else _DONE
-        )
+        mark = leases.operate(job.table, -1, leases.CHECK, job.reader)
+        return _SOON if mark == job.seen else _DONE
     return _fetch(address, stream, message)
 
 

@@ -195,8 +195,10 @@ with suppress(OSError):
 
 
 def _address(library: ctypes.CDLL, *names: str) -> int:
-    """Find the first of some functions. One that this host lacks is never called, but must link."""
-    found = next((library[name] for name in names if hasattr(library, name)), libc.abort)
+    """Find the first of some functions."""
+    name = next((name for name in names if hasattr(library, name)), names[-1])
+    # CUDA's functions and Linux's own are never called where they are missing, but must link.
+    found = getattr(libc, name, libc.abort) if library is libc else library[name]
     return ctypes.cast(found, ctypes.c_void_p).value or 0
 
 

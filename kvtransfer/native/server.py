@@ -200,10 +200,8 @@ def _serve_lease(address: int, data: int, reply: int) -> int:
     port, operation, reader = Port(address), Request(data).operation, data + wire.READER
     if not 0 <= operation <= leases.RELEASE:
         return status.INVALID
-    mark, length = (
-        leases.operate(port.table, port.bell, operation, reader),
-        leases.Reader(reader).length,
-    )
+    mark = leases.operate(port.table, port.bell, operation, reader)
+    length = leases.Reader(reader).length
     if mark < 0 or operation != leases.CLAIM:
         return mark
     if not 0 <= length <= leases.BYTES // 8 or zmq_msg_init_size(reply, PAYLOAD + 8 * length):

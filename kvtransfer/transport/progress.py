@@ -234,9 +234,7 @@ class Loop:
                 task.set(error.value)
                 return
             task.set(error=error)
-            if not isinstance(
-                error, Exception
-            ):  # A signal's handler raised on the caller's thread.
+            if not isinstance(error, Exception):  # From a signal's handler, on a caller's thread.
                 raise
         else:
             signal.waiters.append(partial(self._ready.append, task))

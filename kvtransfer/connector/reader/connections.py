@@ -83,10 +83,8 @@ class SourceConnection:
 
     def connect(self, needs_port: bool) -> None:
         """Learn the geometry, and take the first transport that works. It blocks."""
-        context, described = (
-            self._transports.context,
-            self.channel.call("Describe", pb.DescribeRequest()),
-        )
+        context = self._transports.context
+        described = self.channel.call("Describe", pb.DescribeRequest())
         if described.incarnation != self.incarnation:
             raise LeaseLostError(f"{self.address} has restarted since it issued the ticket")
         layout = layout_from_proto(described.layout)

@@ -121,15 +121,12 @@ class LeaseTable:
         # The block tables follow a list of where each begins.
         *starts, length = accumulate(map(len, lease.tables), initial=len(lease.tables))
         lease.model, table = self.model, self._shared.address
-        lease.room = shares, tables = (
-            self._shares.take(leases.SHARES_BYTES),
-            self._tables.take(8 * length),
-        )
+        shares, tables = self._shares.take(leases.SHARES_BYTES), self._tables.take(8 * length)
+        lease.room = shares, tables
         slot, self._generation = 0, self._generation + 1
         if shares and tables:
-            self._shared.words[tables.start // 8 : tables.stop // 8] = np.concatenate(
-                [starts, *lease.tables]
-            )
+            entries = np.concatenate([starts, *lease.tables])
+            self._shared.words[tables.start // 8 : tables.stop // 8] = entries
             binding = lease.model, lease.prompt_digest
             name = bytearray(pack_reader(lease.id, binding=binding, length=length))
             where = self._generation, shares.start, tables.start

@@ -50,17 +50,14 @@ class DataPort:
     ) -> None:
         self.table = table
         # What native threads and ZMQ's may touch, until the context has ended.
-        self._planes, self._buffers = (
-            _planes(cache),
-            kernel.staging(server.BUFFERS * server.BUFFER_BYTES),
-        )
-        self._buffers.numpy().reshape(server.BUFFERS, -1)[:, :8] = 0
+        self._planes = _planes(cache)
+        self._buffers = kernel.staging(server.BUFFERS * server.BUFFER_BYTES)
+        if (taken := self._buffers.numpy().reshape(server.BUFFERS, -1)[:, :8]).any():
+            taken[:] = 0  # Fresh host memory is zero, and takes no room until it is written.
         size = machine.size_of(server.Port)
         self._memory = bytearray(size + server.WATCHERS * server.WATCHER_BYTES)
-        self._mutexes, address = (
-            pipes.mutexes(2, server.MUTEX_BYTES),
-            pipes.address_of(self._memory),
-        )
+        self._mutexes = pipes.mutexes(2, server.MUTEX_BYTES)
+        address = pipes.address_of(self._memory)
         port = self._port = server.Port(address)
         self._threads: list[threading.Thread] = []
         with ExitStack() as opened:

@@ -63,9 +63,9 @@ class Chunk:
     def gathered(self) -> Tensor:
         """Return it in a new tensor on the device. Call it inside `kernel.stream()`."""
         packed = gather(self.kernel, self.selection, self.runs, self.source)
-        return (
-            convert(packed, Encoding.of(self.selection), self.encoding) if self.encoding else packed
-        )
+        if self.encoding is None:
+            return packed
+        return convert(packed, Encoding.of(self.selection), self.encoding)
 
     def pack(self, address: int) -> None:
         if self.encoding is None:
