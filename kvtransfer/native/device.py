@@ -19,7 +19,8 @@ from kvtransfer.native.machine import (
     struct,
     words,
 )
-from kvtransfer.native.tiles import MAX_PLANES, MAX_RUNS, SUM, Tile, loops, pack_into
+from kvtransfer.native.tiles import SUM, Tile, loops, pack_into
+from kvtransfer.plan.planner import MAX_PLANES, MAX_RUNS
 
 VECTORS = 512
 """The vectors that one block of the GPU's threads moves."""

@@ -11,6 +11,7 @@ from contextlib import suppress
 
 from kvtransfer.native.machine import blocking, brief, libc, poll, read, readlink, write
 
+MUTEX_BYTES = 128
 POLLIN = 1 << 32
 """A struct pollfd is one word: the descriptor, this bit, and above it what has happened."""
 
@@ -59,10 +60,11 @@ def open_remote(pid: int, fd: int, name: str) -> int:
     return -1
 
 
-def mutexes(count: int, size: int) -> bytearray:
-    memory = bytearray(count * size)
-    for offset in range(0, len(memory), size):
-        libc.pthread_mutex_init(ctypes.c_void_p(address_of(memory) + offset), None)
+def mutexes(count: int, more: int = 0) -> bytearray:
+    """Return memory that begins with some mutexes, and has `more` bytes after them."""
+    memory = bytearray(count * MUTEX_BYTES + more)
+    for index in range(count):
+        libc.pthread_mutex_init(ctypes.c_void_p(address_of(memory) + index * MUTEX_BYTES), None)
     return memory
 
 

@@ -7,7 +7,7 @@ A ChunkRequest is passed on to Python, and so are its replies back.
 
 import numpy as np
 
-from kvtransfer.native import device, leases, status, wire
+from kvtransfer.native import device, leases, slots, status, wire
 from kvtransfer.native.machine import (
     Struct,
     blocking,
@@ -35,15 +35,15 @@ from kvtransfer.native.machine import (
     zmq_msg_send,
     zmq_msg_size,
 )
-from kvtransfer.native.pipes import POLLIN
-from kvtransfer.native.tiles import MAX_PLANES, MAX_RUNS, ROOM, Tile, pack_into
+from kvtransfer.native.pipes import MUTEX_BYTES, POLLIN
+from kvtransfer.native.tiles import ROOM, Tile, pack_into
 from kvtransfer.native.wire import DONTWAIT, MESSAGE, MORE, PAYLOAD, Reply, Request
+from kvtransfer.plan.planner import MAX_PLANES, MAX_RUNS
 
 BUFFERS, BUFFER_BYTES = 24, PAYLOAD + wire.CHUNK_BYTES
 """The send buffers. One is free while its first word is 0, which ZMQ sets once it is sent."""
 WATCHERS, WATCHER_BYTES = 4096, 2 * MESSAGE + 16
 """The requests that wait for a watermark: each one's sender and message, its slot and its stamp."""
-MUTEX_BYTES = 128
 MARK_BITS = 23
 """A watermark is one word: its tokens and its tokens ahead in this many bits, then its layers."""
 
@@ -69,6 +69,9 @@ class Port(Struct):
     blocks: int
     buffers: int
     bzero: int
+    staging: int
+    """The memory of the staging slots, or 0 if `ucx` is not served."""
+    slots: int
     watchers: int
     watching: int
 
@@ -120,7 +123,7 @@ def _locate(address: int, data: int, tables: int, length: int, mark: int) -> int
     port, request = Port(address), Request(data)
     planes, runs = words(data + wire.ARRAYS, request.planes), request.runs
     rows = words(data + wire.ARRAYS + 8 * request.planes, 2 * runs)
-    first, layer, longest = port.planes + _PLANE * planes[0], 0, 0
+    first, layer, total = port.planes + _PLANE * planes[0], 0, 0
     for at in range(len(planes)):
         if not 0 <= planes[at] < port.plane_count:
             return 0
@@ -140,10 +143,11 @@ def _locate(address: int, data: int, tables: int, length: int, mark: int) -> int
         block = entries[start + page] if 0 <= start < length - page else -1
         if not 0 <= block < port.blocks:
             return 0
-        rows[at], longest = block * like.block_stride + slot * like.slot_stride, max(longest, count)
-    limit = wire.CHUNK_BYTES if request.operation == wire.PACK else wire.SUM_BYTES
+        rows[at], total = block * like.block_stride + slot * like.slot_stride, total + count
+    limit = wire.CHUNK_BYTES if request.operation == wire.PACK else slots.BYTES
+    limit = wire.SUM_BYTES if request.operation == wire.SUM else limit
     fit = limit // (request.heads * like.channels * like.itemsize)
-    return first if len(planes) * runs * longest <= fit else 0
+    return first if len(planes) * total <= fit else 0
 
 
 @native
@@ -156,8 +160,20 @@ def _take_buffer(buffers: int) -> int:
 
 
 @native
+def _stage(address: int, stream: int, tile: int, reader: int) -> int:
+    port = Port(address)
+    grant = slots.take(port.slots) if port.staging else status.INVALID
+    if grant < 0:
+        return grant
+    pack_into(tile, port.staging + grant % slots.COUNT * slots.BYTES)
+    failed = device.run(stream, 0, tile)
+    slots.hand_over(port.slots, grant, port.table, reader)
+    return failed or grant
+
+
+@native
 def _serve_tile(address: int, stream: int, data: int, size: int, reply: int) -> int:
-    """Pack a tile into `reply`, which its room follows. Or return its checksum, or a status."""
+    """Do an operation on a tile, and return the reply's result. A tile's room follows `reply`."""
     port, request = Port(address), Request(data)
     planes, runs = request.planes, request.runs
     if not (0 < planes <= MAX_PLANES and 0 < runs <= MAX_RUNS):
@@ -181,6 +197,8 @@ def _serve_tile(address: int, stream: int, data: int, size: int, reply: int) -> 
     tile.src_channel = like.channel_stride
     if request.operation == wire.SUM:
         return leases.unless_ended(slot, word, device.checksum(stream, at))
+    if request.operation == wire.STAGE:
+        return leases.unless_ended(slot, word, _stage(address, stream, at, data + wire.READER))
     buffer = _take_buffer(port.buffers)
     if not buffer:
         return status.BUSY
@@ -257,8 +275,12 @@ def _answer(address: int, stream: int, messages: int, woken: bool) -> None:
     if wire.is_intact(data, size, wire.ARRAYS):
         request = Request(data)
         number, operation = request.id, request.operation
-        if operation == wire.PACK or operation == wire.SUM:
+        if wire.PACK <= operation <= wire.STAGE:
             result = _serve_tile(address, stream, data, size, reply)
+        elif operation == wire.UNSTAGE:
+            result = leases.operate(port.table, port.bell, leases.CHECK, data + wire.READER)
+            if result >= 0:
+                slots.give_back(port.slots, request.seen)
         else:
             slot = leases.find(port.table, data + wire.READER)[0]
             stamp = leases.stamp(slot) if slot else 0

@@ -6,9 +6,8 @@ from typing import NamedTuple
 
 from kvtransfer.native.machine import Struct, memcpy, native, offset_of, size_of, struct, words
 from kvtransfer.plan import Copy
+from kvtransfer.plan.planner import MAX_PLANES, MAX_RUNS
 
-MAX_PLANES, MAX_RUNS = 1 << 12, 1 << 14
-"""The most in one tile."""
 CACHED, STREAMING, SUM = range(3)
 """The modes of a tile: a copy that stays in the cache, one that does not, or a checksum."""
 

@@ -27,8 +27,9 @@ MESSAGE = 64
 """The size of ZMQ's zmq_msg_t."""
 DONTWAIT, MORE = 1, 2
 
-PACK, SUM = 16, 17
-"""The operations on a tile. The others are a lease's, and CHECK waits for a new watermark."""
+PACK, SUM, STAGE, UNSTAGE = range(16, 20)
+"""The operations on a tile: send it, send its checksum, pack it into a staging slot, and give that
+back. The others are a lease's, of which CHECK waits for a new watermark."""
 
 
 @struct
@@ -41,7 +42,7 @@ class Request(Struct):
     id: int
     operation: int
     seen: int
-    """The watermark that the reader knows."""
+    """The watermark that the reader knows, or the grant that it gives back."""
     first_head: int
     heads: int
     planes: int
@@ -57,7 +58,7 @@ class Reply(Struct):
     id: int
     """The request's, or 0 if that was damaged."""
     result: int
-    """A status, the watermark, or a tile's checksum."""
+    """A status, the watermark, a tile's checksum, or a slot's grant."""
 
 
 READER = size_of(Request)

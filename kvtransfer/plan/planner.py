@@ -20,8 +20,8 @@ from kvtransfer.plan.selection import Selection, likeness
 from kvtransfer.plan.watermark import EVERY_LAYER
 
 _PLANES_PER_CHUNK = 8
-_MAX_RUNS = 1 << 15
-"""The most runs in one chunk, so that a request for it stays small."""
+MAX_PLANES, MAX_RUNS = 1 << 12, 1 << 14
+"""The most in one chunk or tile, so that a request for it stays small."""
 # The dtypes that each dtype converts to without loss.
 _LOSSLESS = {
     "bfloat16": {"float32"},
@@ -50,15 +50,16 @@ class Move:
     def chunks(self, limit: int) -> Iterator["Move"]:
         """Split the move into parts of at most `limit` bytes on either side, or of one row."""
         rows = max(limit // max(self.src.row.nbytes, self.dst.row.nbytes), 1)
-        if len(self.src) * self.runs.rows <= rows and len(self.runs) <= _MAX_RUNS:
+        few = len(self.src) <= MAX_PLANES and len(self.runs) <= MAX_RUNS
+        if few and len(self.src) * self.runs.rows <= rows:
             yield self
             return
         # Several planes to a chunk fill it evenly, and share one short list of runs.
         share = max(rows // min(len(self.src), _PLANES_PER_CHUNK), 1)
-        if len(self.runs) > _MAX_RUNS:
-            share = min(share, _MAX_RUNS)
+        if len(self.runs) > MAX_RUNS:
+            share = min(share, MAX_RUNS)
         parts = self.runs.split(share, self.dst.group)
-        step = rows // parts[0].rows
+        step = min(rows // parts[0].rows, MAX_PLANES)
         for first in range(0, len(self.src), step):
             src, dst = self.src[first : first + step], self.dst[first : first + step]
             for runs in parts:

@@ -101,7 +101,16 @@ def test_a_reader_that_asks_for_any_tile(fuzz, opened, name):
 
     def case(rng):
         arrays = [0, 0, 1] if group.state else [0, 14, 16, 2, 2]
-        numbers = [1, rng.choice([wire.PACK, wire.SUM]), 0, 0, 2, 1, len(arrays) // 2, *arrays]
+        numbers = [
+            1,
+            rng.choice([wire.PACK, wire.PACK, wire.SUM, wire.STAGE, wire.UNSTAGE]),
+            0,
+            0,
+            2,
+            1,
+            len(arrays) // 2,
+            *arrays,
+        ]
         for _ in range(rng.randrange(3)):
             at = rng.randrange(2, len(numbers))
             numbers[at] = rng.choice([numbers[at] + rng.randint(-9, 9), -1, 1 << rng.randrange(63)])

@@ -100,9 +100,9 @@ def no_quarantine(close):
     return forget_pull
 
 
-@_patch(module("ucx.staging").StagingSender, "_holds")
-def slots_not_leased(holds):
-    return lambda stager, tenant: False
+@_patch(module("native.slots"), "_is_held")
+def slots_not_leased(is_held):
+    return lambda slot: False
 
 
 @_patch(module("engine.scheduler").BlockPool, "release")

@@ -74,8 +74,8 @@ ucx._STEP_BYTES, ucx._PROBE_BYTES = 64, 8
 zmq._CHUNK_BYTES, zmq._STAGING_BYTES, zmq._SMALLEST_TILE, zmq._HOST_TILE = 64, 3 * 64, 32, 32
 module("chunks.client")._LANE_TILES = module("chunks.client")._CHUNKS_PER_TURN = 3
 vars(module("native.server")).update(BUFFERS=3, BUFFER_BYTES=128, WATCHERS=2)
-for _each in (ucx, module("ucx.staging")):
-    _each.SLOTS, _each.SLOT_BYTES = 2, 64
+ucx.CHUNK_BYTES = module("ucx.staging").CHUNK_BYTES = ucx._SMALLEST_TILE = 64
+vars(module("native.slots")).update(COUNT=2, BYTES=64)
 # A lease table so small that a slot is soon another lease's.
 vars(leases).update(
     BUCKETS=1, WAYS=5, SHARES_AT=4096, TABLES_AT=4096 + 5 * leases.SHARES_BYTES, BYTES=1 << 16

@@ -155,8 +155,11 @@ def test_a_lost_peer_is_a_typed_error(
         pull.result(timeout=10)
 
 
-def test_a_pull_needs_nothing_of_its_sources_python(opened, device, transport, tmp_path):
-    layout = KVLayout.from_parts("m", PARTS, block_size=32)  # Pages that `ucx` reads directly.
+@pytest.mark.parametrize("block_size", [32, 4], ids=["large pages", "small pages"])
+def test_a_pull_needs_nothing_of_its_sources_python(
+    opened, device, transport, tmp_path, block_size
+):
+    layout = KVLayout.from_parts("m", PARTS, block_size=block_size)
     blocks, tables = shuffled_tables(layout, TOKENS, seed=0)
     patient = {"lease_ttl": 120, "peer_timeout": 120, "transport": transport}
     source = opened(RankProcess(layout, TOKENS, device, **patient))

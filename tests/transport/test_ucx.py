@@ -9,18 +9,17 @@ import pytest
 from kvtransfer import Connector, KVLayout, PagedCache, Sharding, Trust
 from kvtransfer.errors import (
     ConfigError,
-    LeaseExpiredError,
     OverloadedError,
     PeerUnavailableError,
     QuarantinedError,
     TransportUnavailableError,
 )
-from kvtransfer.transport.chunks.client import _ChunkExchange
+from kvtransfer.native import pipes, slots
 from kvtransfer.transport.chunks.connection import DataConnection
 from kvtransfer.transport.ucx import rdma
 from kvtransfer.transport.ucx import transport as ucx
 from kvtransfer.transport.ucx.nixl import Agent, bindings
-from kvtransfer.transport.ucx.staging import SLOTS, StagingSender
+from kvtransfer.transport.ucx.staging import StagingSender
 from tests.cells import gqa
 from tests.cluster import reserved_port
 from tests.ranks import RDMA_PORT, RankProcess, connect, holds, shuffled_tables, write
@@ -43,22 +42,18 @@ def source(device):
 @pytest.fixture
 def path(monkeypatch):
     """Counts the descriptors that the reader posts, and the chunks that it has packed."""
-    seen, read, request = (
-        SimpleNamespace(descriptors=0, packed=0),
-        Agent.read,
-        _ChunkExchange._request,
-    )
+    seen, read, stage = SimpleNamespace(descriptors=0, packed=0), Agent.read, ucx.stage
 
     def counted_read(agent, peer, theirs, *rest):
         seen.descriptors += len(theirs.starts)
         return read(agent, peer, theirs, *rest)
 
-    def counted_request(*arguments):
+    def counted_stage(*arguments):
         seen.packed += 1
-        return request(*arguments)
+        return stage(*arguments)
 
     monkeypatch.setattr(Agent, "read", counted_read)
-    monkeypatch.setattr(_ChunkExchange, "_request", counted_request)
+    monkeypatch.setattr(ucx, "stage", counted_stage)
     return seen
 
 
@@ -101,7 +96,7 @@ def test_large_fragments_are_read_directly_and_small_ones_packed(
     receipt = reader.pull(source.offer(TOKENS), range(TOKENS), tables).result()
     assert holds(reader.cache, tables, range(TOKENS))
     if packed:
-        assert path.descriptors - 1 == path.packed <= 3  # One more for the probe.
+        assert path.descriptors - 1 == path.packed <= 4  # One more for the probe.
     else:
         assert path.packed == 0 < path.descriptors - 1 <= 8 * TOKENS // 32
     assert not RDMA_PORT or rdma_packets() >= receipt.bytes / 4096
@@ -136,7 +131,7 @@ def test_v_is_read_directly_although_a_transposed_k_is_packed(opened, source, de
     reader = opened(connect(PagedCache.allocate(layout, BLOCKS, device), transport="ucx"))
     reader.pull(source.offer(TOKENS), range(TOKENS), TABLES).result()
     assert holds(reader.cache, TABLES, range(TOKENS))
-    assert path.packed == 1 and path.descriptors > 4 * TOKENS // 32 // 2  # K fills one slot.
+    assert path.packed == 2 and path.descriptors > 4 * TOKENS // 32 // 2  # K takes two tiles.
 
 
 @pytest.mark.parametrize("block_size", [32, 4], ids=["direct", "packed"])
@@ -262,27 +257,31 @@ def test_with_its_data_port_closed_a_source_is_still_read_directly(
     assert holds(reader.cache, TABLES, range(TOKENS)) and "leases go over gRPC" in caplog.text
 
 
-def test_a_staging_slot_is_reused_only_once_its_reader_or_its_lease_is_done():
-    ended = set()
+def test_a_staging_slot_is_reused_only_once_its_reader_or_its_lease_is_done(opened):
+    source = opened(connect(PagedCache.allocate(SOURCE, 1), listen="127.0.0.1:0", lease_ttl=600))
+    offers = {name: source.offer([1], [0]) for name in (b"first", b"second", b"third")}
+    table = pipes.mutexes(1, slots.TABLE_BYTES)
+    stager = StagingSender(0, pipes.address_of(table), source._lease_service._shared.address)
 
-    def authorize(lease, pull):
-        if lease in ended:
-            raise LeaseExpiredError("expired")
+    def deliver(connection, number, pack=int):
+        request = SimpleNamespace(id=number, lease=offers[connection].ticket.sources[0].lease)
+        return stager.deliver(
+            SimpleNamespace(connection=connection, request=request, nbytes=1, pack=pack)
+        )
 
-    def deliver(connection, number):
-        request = SimpleNamespace(id=number, lease=connection, pull=b"")
-        chunk = SimpleNamespace(connection=connection, request=request, nbytes=1, pack=int)
-        return stager.deliver(chunk)
-
-    stager = StagingSender(0, authorize)
     first = [deliver(b"first", number) for number in (1, 2)]
-    others = [deliver(b"second", number) for number in range(1, SLOTS - 1)]
-    assert len({*first, *others}) == SLOTS
+    others = [deliver(b"second", number) for number in range(1, slots.COUNT - 1)]
+    assert len({*first, *others}) == slots.COUNT
     with pytest.raises(OverloadedError):
         deliver(b"third", 1)
     stager.acknowledge(b"first", 1)
     assert deliver(b"third", 1) == first[0]
-    ended.add(b"first")
-    assert deliver(b"third", 2) == first[1]
+    offers[b"first"].revoke()
+
+    def while_it_is_packed(_):
+        with pytest.raises(OverloadedError):
+            deliver(b"third", 3)
+
+    assert deliver(b"third", 2, while_it_is_packed) == first[1]
     with pytest.raises(OverloadedError):
         deliver(b"third", 3)

@@ -11,7 +11,7 @@ import pytest
 import vllm
 
 from kvtransfer.integrations.vllm import pages
-from kvtransfer.transport.ucx.staging import StagingSender
+from kvtransfer.transport.ucx import transport as ucx
 from tests.checkpoints import random_prompt
 from tests.vllm.engines import Engine
 
@@ -100,11 +100,9 @@ def test_mla_and_the_sparse_indexer(latent, source, target, row_bytes):
 @pytest.mark.parametrize(("interleave", "packs"), [(1, True), (64, False)])
 def test_dcp_in_whole_blocks_is_read_over_ucx_without_packing(latent, interleave, packs):
     mla = {"backend": "FLASHMLA", "block": 64, "transport": "ucx"}
-    with mock.patch.object(
-        StagingSender, "deliver", autospec=True, side_effect=StagingSender.deliver
-    ) as deliver:
+    with mock.patch.object(ucx, "stage", side_effect=ucx.stage) as stage:
         hand_over(latent, mla, mla | {"tp": 2, "dcp": 2, "interleave": interleave}, [330])
-    assert deliver.called == packs
+    assert stage.called == packs
 
 
 def test_indexers_whose_scales_are_exponents_move_only_among_themselves(latent, monkeypatch):

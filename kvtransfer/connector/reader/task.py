@@ -147,9 +147,9 @@ class PullTask:
     async def _read(self, rank: _Rank, moves: list[Move], sink: Sink) -> None:
         try:
             await rank.peer.link.read(moves, rank.share.claim, sink)
-        except PeerUnavailableError as error:
+        except PeerUnavailableError:
             rank.peer.channel.lost = True
-            raise PeerUnavailableError(f"cannot read {rank.peer.address}: {error}") from None
+            raise
         rank.moved += sum(move.nbytes for move in moves)
 
     def _renew(self) -> None:

@@ -2,7 +2,7 @@
 
 *Tiles* are asked for, packed, checked and scattered by native threads, on several connections.
 *Chunks* go through both sides' Python. They serve the sources of the first release, conversions,
-the staging slots of `ucx`, and rows that no tile can hold.
+and rows that no tile can hold.
 """
 
 import time
@@ -15,7 +15,7 @@ from google.protobuf.message import DecodeError
 
 from kvtransfer.errors import CorruptDataError, OverloadedError, PeerUnavailableError
 from kvtransfer.kernels.convert import Encoding
-from kvtransfer.native import jobs, status
+from kvtransfer.native import jobs, status, wire
 from kvtransfer.native.tiles import flatten
 from kvtransfer.plan import End, Move
 from kvtransfer.rpc.codec import ints_to_bytes
@@ -73,6 +73,20 @@ async def _finish(port: DataConnection, job: Job, sink: Sink) -> None:
             replies, since = job.fields.replies, time.monotonic()
         elif time.monotonic() - since >= timeout:
             sink.pull.fail(port.lose(port.silence()))
+
+
+async def stage(port: DataConnection, tile: Move, claim: Claim, sink: Sink) -> int:
+    """Have a tile packed into one of the source's staging slots, and return the slot's grant."""
+    tile.src.slots(tile.runs, claim.tables)  # It says why, if some tokens have no block.
+    arrays = tile.src.planes, tile.src.group.row(tile.runs.starts), tile.runs.counts
+    body = b"".join([claim.reader, *map(ints_to_bytes, arrays)])
+    shape = tile.src.heads.start, tile.src.row.heads, len(tile.src), len(tile.runs)
+    while True:
+        sink.pull.check()
+        grant, _ = await port.call(wire.STAGE, body, 0, *shape)
+        if grant != status.BUSY:
+            return status.check(grant, f"the data port {port.address}")
+        await port.client.loop.sleep(0.001)
 
 
 async def fetch_chunks(

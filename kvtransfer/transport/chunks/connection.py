@@ -23,9 +23,8 @@ from kvtransfer.transport.chunks.wire import FULL, MAX_REPLY_BYTES, open_socket,
 from kvtransfer.transport.progress import Credit, Loop, Signal
 
 _EVENTS = zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_HANDSHAKE_FAILED_AUTH | zmq.EVENT_DISCONNECTED
-_REQUEST = struct.Struct(f"16x3q{wire.READER - 40}x")
 _TURNS = 2
-"""How many pulls at once may ask one source's Python for chunks."""
+"""How many reads at once may use one source's Python or its staging slots."""
 
 Answer = Signal[tuple[int, bytes]]
 """A lease call's watermark or status, and its payload."""
@@ -155,7 +154,7 @@ class DataConnection:
         while self._answers:
             self._answers.popitem()[1].set(error=type(error)(*error.args))
 
-    # Lease calls, which share one connection.
+    # Calls with small replies, which share one connection.
 
     def _watch(self) -> None:
         if self._control:
@@ -169,23 +168,35 @@ class DataConnection:
                 self._receive()
                 self.lose(PeerUnavailableError(f"the data port {self.address} has hung up"))
 
-    async def call(
-        self, operation: int, reader: bytes, seen: int = 0, wait: float = 0
-    ) -> tuple[int, bytes]:
-        """Make a lease call. With `wait`, silence for that long means that nothing has changed."""
+    def _send(self, operation: int, body: bytes, *fields: int) -> int:
+        """Send a request, and return its id. `fields` are a `wire.Request`'s from `seen` on."""
         self.check()
-        number, answer = next(self.ids), Answer()
-        request = bytearray(_REQUEST.pack(number, operation, seen) + reader)
+        numbers = next(self.ids), operation, *fields
+        request = bytearray(
+            struct.pack(f"16x{len(numbers)}q", *numbers).ljust(wire.READER, b"\0") + body
+        )
         message, data = pipes.address_of(self._messages) + wire.MESSAGE, pipes.address_of(request)
         if wire.send(self._control[0].underlying, message, data, len(request)):
             raise self.lose(status.error_of(status.BROKEN, f"the data port {self.address}"))
-        self._answers[number] = answer
+        return numbers[0]
+
+    def tell(self, operation: int, body: bytes, *fields: int) -> None:
+        """Send a request whose reply does not matter."""
+        self._send(operation, body, *fields)
         self._receive()  # The send may have used up ZMQ's signal.
+
+    async def call(
+        self, operation: int, body: bytes, *fields: int, wait: float = 0
+    ) -> tuple[int, bytes]:
+        """Make a call. With `wait`, silence for that long means that nothing has changed."""
+        number, answer = self._send(operation, body, *fields), Answer()
+        self._answers[number] = answer
+        self._receive()
         if await self.client.loop.wait(answer, wait or self.client.peer_timeout):
             return await answer
         del self._answers[number]
         if wait:
-            return seen, b""
+            return fields[0], b""
         raise self.lose(self.silence())
 
     def _receive(self) -> None:

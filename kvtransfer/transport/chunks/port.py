@@ -12,7 +12,7 @@ from kvtransfer.cache import PagedCache
 from kvtransfer.errors import ConfigError
 from kvtransfer.kernels import Kernel
 from kvtransfer.layout import Ints
-from kvtransfer.native import machine, pipes, server
+from kvtransfer.native import machine, pipes, server, slots
 from kvtransfer.plan.selection import Selection, likeness
 from kvtransfer.rpc.trust import Address
 from kvtransfer.transport.chunks.server import Authorize, ChunkServer
@@ -56,7 +56,8 @@ class DataPort:
             taken[:] = 0  # Fresh host memory is zero, and takes no room until it is written.
         size = machine.size_of(server.Port)
         self._memory = bytearray(size + server.WATCHERS * server.WATCHER_BYTES)
-        self._mutexes = pipes.mutexes(2, server.MUTEX_BYTES)
+        self._mutexes = pipes.mutexes(2)
+        self._slots = pipes.mutexes(1, slots.TABLE_BYTES - pipes.MUTEX_BYTES)
         address = pipes.address_of(self._memory)
         port = self._port = server.Port(address)
         self._threads: list[threading.Thread] = []
@@ -83,13 +84,18 @@ class DataPort:
             port.table, port.bell, port.blocks = table.address, table.bell, cache.blocks
             port.planes, port.plane_count = self._planes.ctypes.data, len(self._planes)
             port.buffers, port.bzero = self._buffers.data_ptr(), machine.BZERO
-            port.watchers = address + size
+            port.watchers, port.slots = address + size, pipes.address_of(self._slots)
             for _ in range(kernel.threads):
                 serve = partial(server.serve, address, kernel.new_stream())
                 thread = threading.Thread(target=serve, name="kvtransfer-serve", daemon=True)
                 thread.start()
                 self._threads.append(thread)
             self._opened = opened.pop_all()
+
+    def stage_into(self, staging: int) -> int:
+        """Let readers have tiles packed into that memory. Return the address of the slot table."""
+        self._port.staging = staging
+        return self._port.slots
 
     def wake(self) -> None:
         """Have the readers told whose lease has advanced or ended."""

@@ -94,7 +94,7 @@ class ChunkServer:
     def __init__(
         self, cache: PagedCache, kernel: Kernel, socket: "zmq.Socket[bytes]", authorize: Authorize
     ) -> None:
-        self._cache, self._kernel, self._socket, self.authorize = cache, kernel, socket, authorize
+        self._cache, self._kernel, self._socket, self._authorize = cache, kernel, socket, authorize
         self._select = lru_cache(maxsize=256)(
             lambda planes, heads: Selection.of(
                 cache.layout, ints_from_bytes(planes).tolist(), heads
@@ -132,7 +132,7 @@ class ChunkServer:
         self._socket.send_multipart([connection, reply.SerializeToString(), payload])
 
     def _check(self, connection: bytes, request: pb.ChunkRequest) -> Chunk:
-        tables, filled = self.authorize(request.lease, request.pull)
+        tables, filled = self._authorize(request.lease, request.pull)
         selection = self._select(request.planes, range(request.head_start, request.head_stop))
         runs = Runs(ints_from_bytes(request.starts), ints_from_bytes(request.counts))
         selection.check(runs, filled.at(int(selection.layers.max())))

@@ -1,44 +1,39 @@
-"""The source's staging slots for packed one-sided reads.
+"""Packs chunks into a source's staging slots, for the readers that ask its Python."""
 
-We cannot see a one-sided read end. So a slot is leased too: it is reused only once its reader says
-that it has landed, or once its lease has ended, after which that reader can confirm nothing.
-"""
+from kvtransfer.errors import InvalidRequestError, OverloadedError
+from kvtransfer.native import pipes, slots
+from kvtransfer.transport.chunks.server import Chunk, ChunkSender
+from kvtransfer.transport.table import pack_reader
 
-from kvtransfer.errors import InvalidRequestError, OverloadedError, TransferError
-from kvtransfer.transport.chunks.server import Authorize, Chunk, ChunkSender
-
-SLOTS, SLOT_BYTES = 12, 4 << 20
+CHUNK_BYTES = 4 << 20
+"""The largest chunk. A reply counts a slot's place in these, as the first release's slots were."""
 
 
 class StagingSender(ChunkSender):
-    """Packs a chunk into a free slot, and answers with the slot's number."""
+    """Packs a chunk into a free slot, and answers with the slot's place."""
 
-    def __init__(self, address: int, authorize: Authorize) -> None:
-        self._address, self._authorize = address, authorize
-        self._held: dict[int, Chunk] = {}
+    def __init__(self, staging: int, slot_table: int, lease_table: int) -> None:
+        self._staging, self._slots, self._leases = staging, slot_table, lease_table
+        self._held: dict[int, tuple[bytes, int, int]] = {}
+        """By slot: the connection, the request's id and the grant."""
 
     def deliver(self, chunk: Chunk) -> bytes:
-        if chunk.nbytes > SLOT_BYTES:
+        if chunk.nbytes > CHUNK_BYTES:
             raise InvalidRequestError(
                 f"a row of {chunk.nbytes:,} bytes is too large to pack for ucx"
             )
-        if len(self._held) == SLOTS:
-            self._held = {slot: old for slot, old in self._held.items() if self._holds(old)}
-        slot = next((slot for slot in range(SLOTS) if slot not in self._held), None)
-        if slot is None:
+        if (grant := slots.take(self._slots)) < 0:
             raise OverloadedError("every staging slot is in use")
-        chunk.pack(self._address + slot * SLOT_BYTES)
-        self._held[slot] = chunk
-        return slot.to_bytes(4, "little")
+        offset = grant % slots.COUNT * slots.BYTES
+        try:
+            chunk.pack(self._staging + offset)
+        finally:
+            reader = bytearray(pack_reader(chunk.request.lease))
+            slots.hand_over(self._slots, grant, self._leases, pipes.address_of(reader))
+            self._held[offset] = chunk.connection, chunk.request.id, grant
+        return (offset // CHUNK_BYTES).to_bytes(4, "little")
 
     def acknowledge(self, connection: bytes, landed: int) -> None:
-        for slot, chunk in list(self._held.items()):
-            if chunk.connection == connection and chunk.request.id <= landed:
-                del self._held[slot]
-
-    def _holds(self, chunk: Chunk) -> bool:
-        try:
-            self._authorize(chunk.request.lease, chunk.request.pull)
-        except TransferError:
-            return False
-        return True
+        for its_connection, number, grant in self._held.values():
+            if its_connection == connection and number <= landed:
+                slots.give_back(self._slots, grant)

@@ -7,6 +7,7 @@ small ones into a staging slot, which is read whole and scattered.
 import logging
 import threading
 import time
+from collections import deque
 from collections.abc import Sequence
 from functools import partial
 
@@ -15,10 +16,11 @@ import torch
 
 from kvtransfer.errors import CorruptDataError, PeerUnavailableError, TransportUnavailableError
 from kvtransfer.layout import Ints
+from kvtransfer.native import slots, wire
 from kvtransfer.plan import Copy, Joiner, Move, batches
 from kvtransfer.rpc.v1 import transport_pb2 as pb
 from kvtransfer.transport.base import Link, SourceInfo, Transport, TransportContext
-from kvtransfer.transport.chunks.client import fetch_chunks
+from kvtransfer.transport.chunks.client import fetch_chunks, stage
 from kvtransfer.transport.chunks.connection import DataConnection
 from kvtransfer.transport.chunks.port import DataPort
 from kvtransfer.transport.progress import Credit
@@ -26,7 +28,7 @@ from kvtransfer.transport.sink import Sink
 from kvtransfer.transport.table import Claim
 from kvtransfer.transport.ucx import rdma
 from kvtransfer.transport.ucx.nixl import HOST, Agent, Regions
-from kvtransfer.transport.ucx.staging import SLOT_BYTES, SLOTS, StagingSender
+from kvtransfer.transport.ucx.staging import CHUNK_BYTES, StagingSender
 
 DIRECT_BYTES = 16 << 10
 """Fragments of this mean size are read directly. docs/performance.md has the measurement."""
@@ -34,7 +36,9 @@ _STEP_BYTES = 128 << 20
 """The most bytes posted at once, and so the most that a cancelled pull has to drain."""
 _GPU_STEP_BYTES = 512 << 20
 """The same into a GPU, unless over TCP. Between two steps the link waits for Python."""
-_LANDINGS = 8
+_LANDINGS = 4
+"""The buffers into which slots are read. A frozen source holds two, as it has two turns."""
+_SMALLEST_TILE = 2 << 20
 _PROBE_BYTES = 256 << 10
 
 log = logging.getLogger(__name__)
@@ -46,9 +50,10 @@ class _Resources:
     def __init__(self, context: TransportContext) -> None:
         cache = context.cache
         # It holds the slots that readers read, the buffers for our packed reads, and the probe's.
-        size = (SLOTS + _LANDINGS) * SLOT_BYTES + _PROBE_BYTES
+        size = (slots.COUNT + _LANDINGS) * slots.BYTES + _PROBE_BYTES
         self.staging = staging = torch.zeros(size, dtype=torch.uint8, device=cache.device)
-        self.landings = [staging.data_ptr() + (SLOTS + i) * SLOT_BYTES for i in range(_LANDINGS)]
+        first = staging.data_ptr() + slots.COUNT * slots.BYTES
+        self.landings = [first + index * slots.BYTES for index in range(_LANDINGS)]
         # A silent peer's landing comes back after the timeout, unless its read cannot be recalled.
         self.credit = Credit(context.loop, _LANDINGS, patience=1.2 * context.peer_timeout)
         self.tensors = cache.addresses
@@ -86,13 +91,14 @@ class UcxTransport(Transport):
 
     def serve(self, port: DataPort) -> bytes:
         assert self._started
-        slots = self._started.staging.data_ptr()
-        port.chunks.senders[self.name] = StagingSender(slots, port.chunks.authorize)
+        staging = self._started.staging.data_ptr()
+        sender = StagingSender(staging, port.stage_into(staging), port.table.address)
+        port.chunks.senders[self.name] = sender
         return pb.UcxEndpoint(
             metadata=self._started.agent.metadata,
             device=self._started.device,
             tensors=self.context.cache.addresses.tolist(),
-            slots=slots,
+            slots=staging,
             backend=self.context.nixl_backend,
         ).SerializeToString()
 
@@ -159,16 +165,35 @@ class _UcxReader:
 
     async def read(self, moves: Sequence[Move], claim: Claim, sink: Sink) -> None:
         direct, packed = self._choose_reads(moves, claim, sink)
-        packed += [move for move in moves if move.converts]
         slow = self.notice or self._ours.device == HOST
         for batch in batches(direct, _STEP_BYTES if slow else _GPU_STEP_BYTES):
             fragments = np.concatenate([copy.fragments() for copy in batch], axis=1)
             with sink.pull.writing():
                 await self._read(*fragments, sink=sink)
-        chunks = (chunk for move in packed for chunk in move.chunks(SLOT_BYTES))
-        await fetch_chunks(
-            self._port, UcxTransport.name, chunks, claim, sink, partial(self._land, sink)
-        )
+        chunked = [move for move in moves if move.converts]
+        if self._port.native and self._port.is_open:
+            await self._read_staged(packed, claim, sink)
+        else:
+            chunked += packed
+        chunks = (chunk for move in chunked for chunk in move.chunks(CHUNK_BYTES))
+        land = partial(self._land_chunk, sink)
+        await fetch_chunks(self._port, UcxTransport.name, chunks, claim, sink, land)
+
+    async def _read_staged(self, moves: Sequence[Move], claim: Claim, sink: Sink) -> None:
+        """Read through the source's slots, two at a time, so that it packs while we read."""
+
+        async def lane() -> None:
+            while tiles:
+                tile = tiles.popleft()
+                async with self._port.turns:
+                    grant = await stage(self._port, tile, claim, sink)
+                    await self._land(tile, grant % slots.COUNT * slots.BYTES, sink)
+                    self._port.tell(wire.UNSTAGE, claim.reader, grant)
+
+        quarter = sum(move.nbytes for move in moves) // 4
+        limit = min(max(quarter, _SMALLEST_TILE), slots.BYTES)
+        tiles = deque(tile for move in moves for tile in move.chunks(limit))
+        await self._loop.gather([lane() for _ in range(min(len(tiles), 2))], sink.pull.fail)
 
     def _choose_reads(
         self, moves: Sequence[Move], claim: Claim, sink: Sink
@@ -186,15 +211,19 @@ class _UcxReader:
                     direct, packed = direct + its_direct, packed + its_packed
         return direct, packed
 
-    async def _land(self, sink: Sink, chunk: Move, payload: memoryview) -> None:
-        slot, size = int.from_bytes(payload, "little"), sink.sent(chunk).nbytes(chunk.runs)
-        if slot >= SLOTS or size > SLOT_BYTES:
-            raise CorruptDataError(f"the source has no staging slot {slot} for that chunk")
+    async def _land_chunk(self, sink: Sink, chunk: Move, payload: memoryview) -> None:
+        await self._land(chunk, int.from_bytes(payload, "little") * CHUNK_BYTES, sink)
+
+    async def _land(self, move: Move, offset: int, sink: Sink) -> None:
+        """Read a move from that place in the source's staging, and scatter it."""
+        size = sink.sent(move).nbytes(move.runs)
+        if size > slots.BYTES or offset + size > slots.COUNT * slots.BYTES:
+            raise CorruptDataError("the source named a staging slot that it does not have")
         async with self._ours.credit:
-            landing, start = self._ours.landings.pop(), self._source.slots + slot * SLOT_BYTES
+            landing, start = self._ours.landings.pop(), self._source.slots + offset
             try:
                 await self._read(*np.array([[start], [landing], [size]]), sink=sink)
-                await sink.unpack(chunk, landing)
+                await sink.unpack(move, landing)
             finally:
                 self._ours.landings.append(landing)
 
@@ -212,9 +241,11 @@ class _UcxReader:
             await self._loop.sleep(seconds)
 
         theirs = Regions(self._source.device, src, sizes)
-        await self._ours.agent.read(
-            self._peer, theirs, Regions(self._ours.device, dst, sizes), waiting
-        )
+        ours = Regions(self._ours.device, dst, sizes)
+        try:
+            await self._ours.agent.read(self._peer, theirs, ours, waiting)
+        except PeerUnavailableError as error:
+            raise PeerUnavailableError(f"{peer} is unavailable: {error}") from None
 
     def close(self) -> None:
         self._ours.agent.remove_peer(self._peer)
@@ -223,4 +254,4 @@ class _UcxReader:
 def _reads_directly(moves: Sequence[Move], copies: Sequence[Copy]) -> bool:
     """Whether the fragments are large enough to beat packing, or a row is too large to pack."""
     size, fragments = sum(c.nbytes for c in copies), sum(c.fragment_count for c in copies)
-    return size >= DIRECT_BYTES * fragments or all(m.src.row.nbytes > SLOT_BYTES for m in moves)
+    return size >= DIRECT_BYTES * fragments or all(m.src.row.nbytes > CHUNK_BYTES for m in moves)
