@@ -36,11 +36,15 @@ def fleet(tmp_path_factory):
             return Instance(model, "kv_both", "--dtype", "float32", *options, **extra)
 
         few = "--num-gpu-blocks-override", BLOCKS + 1
+        # Over `local`, a frozen prefill would not be noticed, since its KV can still be read.
+        impatient = {
+            "lease_ttl": LEASE_SECONDS,
+            "peer_timeout": SILENCE_SECONDS,
+            "transport": "zmq",
+        }
         instances = started(
             instance("--block-size", 128, "--max-num-batched-tokens", 200),
-            instance(
-                "--block-size", 256, *few, lease_ttl=LEASE_SECONDS, peer_timeout=SILENCE_SECONDS
-            ),
+            instance("--block-size", 256, *few, **impatient),
             instance("--block-size", 64, "--tensor-parallel-size", 2),
         )
         b128, b256, b64 = stack.enter_context(instances)
@@ -74,7 +78,8 @@ def test_between_block_sizes_and_from_tp_1_to_2_and_back(fleet, pair, length):
     prefill, decode = (getattr(fleet, name) for name in pair.split())
     prompt = random_prompt(length, pair)
     moved = decoded(decode, prompt, prefill.prefill(prompt))
-    assert (moved["route"], moved["transport"]) == ("disaggregated", "local")
+    transport = "zmq" if decode is fleet.b256 else "local"
+    assert (moved["route"], moved["transport"]) == ("disaggregated", transport)
     assert (moved["tokens"], moved["bytes"]) == (length - 1, (length - 1) * TOKEN_BYTES)
 
 

@@ -62,7 +62,7 @@ def test_decode_maps_prefills_pool(smol):
     decode.complete(prompt, kv_transfer_params=prefill.prefill(prompt), max_tokens=1)
     rank = re.search(r"Worker\S* pid=(\d+)", decode.output)[1]
     maps = Path("/proc", rank, "maps").read_text()
-    assert len(set(re.findall(r"memfd:kvtransfer-\w+", maps))) == 1
+    assert len(set(re.findall(r" r--s .*(memfd:kvtransfer-\w+)", maps))) == 1
 
 
 def test_another_dtype_is_refused_by_name_and_computed(smol, half):
