@@ -114,6 +114,7 @@ def job(arguments):
     return f"""
         export {shlex.join(f"{name}={value}" for name, value in environment.items())}
         ulimit -l unlimited
+        ulimit -n 8192
         ip link set lo up
         ip link add wire type dummy
         ip address add 192.0.2.1/24 dev wire

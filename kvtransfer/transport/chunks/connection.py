@@ -1,12 +1,13 @@
 """A reader's connections to one data port: one for lease calls, and a pool of them for KV."""
 
+import errno
 import ipaddress
 import itertools
 import secrets
 import socket
 import struct
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Iterator
+from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
 from ctypes import string_at
 from dataclasses import dataclass
 from typing import Any
@@ -89,10 +90,11 @@ class DataConnection:
         timeout = timeout or self.client.peer_timeout
         self.client.ports.add(self.address.port)
         self._resolve(timeout)
-        control = self._socket()
-        # The default address is made of the descriptor, which a closed socket may still hold.
-        events = control.get_monitor_socket(_EVENTS, f"inproc://{secrets.token_hex(8)}")
-        try:
+        with ExitStack() as unless_open, _descriptors():
+            control = unless_open.enter_context(self._socket())
+            # The default address is made of the descriptor, which a closed socket may still hold.
+            events = control.get_monitor_socket(_EVENTS, f"inproc://{secrets.token_hex(8)}")
+            unless_open.callback(_close, control, events)
             self._dial(control)
             if not events.poll(int(timeout * 1000)):
                 raise self.silence()
@@ -103,9 +105,7 @@ class DataConnection:
                 raise PeerUnavailableError(
                     f"the data port {self.address} refused the connection: {why}"
                 )
-        except BaseException:
-            _close(control, events)
-            raise
+            unless_open.pop_all()
         self._control = [control, events]
         wire.open_message(pipes.address_of(self._messages))
         self.client.loop.post(self._watch)
@@ -234,7 +234,8 @@ class DataConnection:
                     self._credit.give()
 
     def _connect(self) -> DataSocket:
-        self._dial(made := self._socket())
+        with _descriptors():
+            self._dial(made := self._socket())
         return DataSocket(made, made.fileno())
 
     def close(self) -> None:
@@ -247,6 +248,18 @@ class DataConnection:
             _close(*self._control)
             wire.close_message(pipes.address_of(self._messages))
             self._control = []
+
+
+@contextmanager
+def _descriptors() -> Iterator[None]:
+    try:
+        yield
+    except zmq.ZMQError as error:
+        if error.errno != errno.EMFILE:
+            raise
+        raise TransferError(
+            "no file descriptor is left for a connection; raise ulimit -n"
+        ) from None
 
 
 def _close(control: "zmq.Socket[bytes]", events: "zmq.Socket[bytes]") -> None:
