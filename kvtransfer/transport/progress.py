@@ -132,7 +132,8 @@ class Loop:
 
     def check_outside(self, call: str) -> None:
         """Refuse a call that waits for the loop, if the loop waits for the caller."""
-        if threading.get_ident() in (self._thread.ident, self._inline):
+        # The id of a thread that has ended may be another's.
+        if not self._closed and threading.get_ident() in (self._thread.ident, self._inline):
             raise InvalidRequestError(f"a done callback must not block, and `{call}` does")
 
     def close(self) -> None:

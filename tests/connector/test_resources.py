@@ -60,6 +60,8 @@ def test_a_closed_connector_frees_its_pool_without_the_garbage_collector(transpo
             if ending == "an error":
                 offer.revoke()
             pull = reader.pull(offer.ticket, TOKENS, TABLES)
+            for handle in (offer, pull):
+                handle.add_done_callback(id)
             wait_until(pull.done)
         return [weakref.ref(each) for cache in caches for each in (cache, cache.tensors[0])]
 

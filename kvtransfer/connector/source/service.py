@@ -68,7 +68,8 @@ class Offer:
 
     def add_done_callback(self, callback: Callable[["Offer"], object]) -> None:
         """Call back once the offer is done. It may be on any thread, so never block there."""
-        self._ended.add_done_callback(lambda _: callback(self))
+        held = [self]  # A future keeps its callbacks, and that cycle would keep the pool.
+        self._ended.add_done_callback(lambda _: callback(held.pop()))
 
     def __await__(self) -> Generator[Any, None, str]:
         return asyncio.shield(asyncio.wrap_future(self._ended)).__await__()
