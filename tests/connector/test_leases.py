@@ -5,6 +5,7 @@ import pytest
 
 from kvtransfer import errors
 from kvtransfer.connector.source.leases import Lease, LeaseState, LeaseTable
+from kvtransfer.native import leases
 from kvtransfer.transport.table import OwnTable
 
 ID, PULL, BINDING = b"lease", b"pull", ("m", b"prompt")
@@ -95,3 +96,13 @@ def test_no_renewal_passes_the_deadline():
         table.renew(ID, b"", now)
     with pytest.raises(errors.LeaseExpiredError):
         table.renew(ID, b"", 100)
+
+
+@pytest.mark.parametrize("left_behind", [-5000, 0], ids=["a claim", "a release"])
+def test_a_reader_that_dies_halfway_through_an_operation_costs_only_the_ttl(left_behind):
+    table = table_with_lease(filled=5)
+    _shared.words[(table._live[ID].slot + leases.PULL) // 8] = left_behind
+    table.expire(1)
+    table.advance(ID, 10, None, 2)
+    table.expire(10)
+    assert [lease.state for lease in table.take_ended()] == [LeaseState.EXPIRED]

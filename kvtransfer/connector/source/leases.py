@@ -7,6 +7,7 @@ three are final. Readers claim, renew and release in shared memory, as native/le
 the owner finds out when it next looks. Only the owner fills, expires and revokes.
 """
 
+import math
 from bisect import bisect
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
@@ -57,7 +58,7 @@ class Lease:
     """The time past which no renewal reaches."""
     model: str = ""
     """The table's fingerprint when the lease was opened."""
-    expires: float = float("inf")
+    expires: float = math.inf
     state: LeaseState = LeaseState.FILLING
     filled: Watermark = Watermark()
     slot: int = 0
@@ -232,6 +233,8 @@ class LeaseTable:
             lease.renewals = renewals
             if lease.state is LeaseState.LEASED or self._is_claimed(lease):
                 lease.expires = now + self._ttl
+        if lease.expires == math.inf and self._shared[lease.slot + leases.PULL] != lease.word:
+            lease.expires = now + self._ttl  # A reader may have died in mid-claim or mid-release.
         if self.ending(lease) or now >= min(lease.expires, lease.deadline):
             self._end(lease, status.EXPIRED)
             return None
