@@ -23,8 +23,13 @@ from tests.waiting import wait_until
 
 
 def no_thread_starts(patch):
+    """Only the reader is short of threads. The source's server shares this process."""
+    start = threading.Thread.start
+
     def refuse(thread):
-        raise RuntimeError("can't start new thread")
+        if not thread.name.startswith("kvtransfer-rpc"):
+            raise RuntimeError("can't start new thread")
+        start(thread)
 
     patch.setattr(threading.Thread, "start", refuse)
 
@@ -38,6 +43,8 @@ def test_a_pull_that_can_start_no_thread_to_connect_never_writes(
         no_thread_starts(patch)
         with pytest.raises(errors.TransferError, match="start new thread"):
             reader.pull(failed.ticket, TOKENS, TABLES).result()
+        # Its release finds no thread either.
+        wait_until(lambda: not (reader._loop._tasks or reader._loop._posted))
     reader.pull(source.offer(TOKENS[:9], TABLES).ticket, TOKENS[:9], [0]).result()
     reader.close()
     assert not any(tensor[1:].any() for tensor in reader.cache.tensors)

@@ -1,5 +1,6 @@
 """A reader's connections to source ranks: a gRPC channel, a layout, a link and leases for each."""
 
+import ctypes
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor
@@ -34,13 +35,20 @@ class SourceChannel:
     def __init__(self, address: Address, trust: Trust, timeout: float) -> None:
         self.address, self.timeout, self.lost, self._trust = address, timeout, False, trust
         self._channel = dial(address, trust, timeout)
-        self._stub = ConnectorStub(self._channel)
+        self._stub, self._stuck = ConnectorStub(self._channel), False
 
     def begin(self, method: str, request: Message, patient: bool = True) -> Any:
         """Start a call of connector.proto, and return gRPC's future."""
         timeout = self.timeout if patient else self.timeout / 4
         invoke = getattr(self._stub, method).future
-        return invoke(request, timeout=timeout, metadata=metadata(self._trust))
+        try:
+            return invoke(request, timeout=timeout, metadata=metadata(self._trust))
+        except RuntimeError as error:
+            # gRPC could not start the channel's thread. No later call would end, and neither would
+            # its `close` or its destructor, so the channel is never freed.
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._channel))
+            self.lost = self._stuck = True
+            raise PeerUnavailableError(f"cannot call {self.address}: {error}") from None
 
     def reply(self, call: Any) -> Any:
         try:
@@ -54,7 +62,8 @@ class SourceChannel:
         return self.reply(self.begin(method, request))
 
     def close(self) -> None:
-        self._channel.close()
+        if not self._stuck:
+            self._channel.close()
 
 
 class SourceConnection:
