@@ -4,11 +4,14 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+from kvtransfer.keys import Prompt
 from kvtransfer.rpc.trust import Trust
 from kvtransfer.settings import TransferSettings
 
 Tables = Sequence[Sequence[int]]
 """A block table for each of the engine's cache groups. A block that left a window is ABSENT."""
+Lookup = Callable[[], tuple[Prompt | None, Tables]]
+"""Returns the start of a prompt that the prefix cache holds now, if any, and its blocks."""
 
 
 @dataclass(frozen=True)
@@ -56,6 +59,15 @@ class SchedulerBlocks(BlockManager, Protocol):
 
     def table(self, request: Request, group: int, part: slice = ...) -> list[int]:
         """Return the request's block table in one cache group, or a part of it."""
+
+    def reserve(self, request: Request) -> bool:
+        """Give a request that is being admitted the blocks for its whole prompt, if they are free.
+
+        Until it is preempted, those are the blocks that its later steps write.
+        """
+
+    def lookup(self, prompt: Prompt) -> Lookup:
+        """Hash a prompt that a router names. Any thread may call this, but not its result."""
 
     def uncache(self, request: Request, loaded: int, blocks: Collection[int]) -> None:
         """Keep these blocks out of the prefix cache. They are among its first `loaded` tokens'."""

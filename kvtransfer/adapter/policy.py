@@ -31,6 +31,9 @@ from kvtransfer.layout import KVLayout
 from kvtransfer.model.fingerprint import Fingerprint
 from kvtransfer.rpc.ticket import Ticket
 
+PREFIX_WAIT = 1.0
+"""Seconds for which a decode worker's offer may wait for prefill's blocks. Those may be leased to
+requests that wait for that worker's blocks, so a longer wait could be for ever."""
 _SHORTEST_RENEWAL = 0.05
 """Seconds between renewals at least, since a client can write any ttl into an unsigned ticket."""
 

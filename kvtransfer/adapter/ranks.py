@@ -1,56 +1,26 @@
 """An engine's ranks, as its scheduler uses them.
 
 The scheduler has no cache of its own. It calls a `RankGroup` as it would call a connector, and the
-group turns those calls into one `StepPlan` for each step. In each rank a `RankRunner` carries that
-out on the real connector, and answers with a `StepReport`. The engine carries both messages.
+group turns those calls into one `StepPlan` for each step. In each rank runner.py carries that out
+on the real connector, and answers with a `StepReport`. The engine carries both messages.
 """
 
-import logging
 import secrets
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from queue import SimpleQueue
-from typing import Any
-
-import numpy as np
+from typing import Any, NamedTuple
 
 from kvtransfer.adapter.base import Tables
 from kvtransfer.adapter.status import Counters
-from kvtransfer.cache import PagedCache
-from kvtransfer.connector import Offer, Pull, Readers, Receipt
-from kvtransfer.connector.connector import HostedConnector
+from kvtransfer.connector import Readers, Receipt
 from kvtransfer.errors import KVTransferError
 from kvtransfer.keys import Prompt
 from kvtransfer.layout import Group, KVLayout
-from kvtransfer.plan.selection import ABSENT
 from kvtransfer.rpc.ticket import Source, Ticket
 from kvtransfer.rpc.trust import Trust
-
-_RENEWALS = 1024
-"""The most renewals at once, so that a silent source delays no other. Threads start as needed."""
-
-log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class RankCache:
-    """One rank's cache, as an integration describes it."""
-
-    cache: PagedCache
-    groups: Mapping[int, Group]
-    """The groups with layers on this rank, by the engine's numbers, in its scheduler's blocks."""
-    split: int = 1
-    """How many blocks the kernels, and so the layout, make of each of the scheduler's."""
-
-    def tables(self, tables: Tables) -> Tables:
-        """Translate the scheduler's block tables into the layout's."""
-        ours = [np.array(tables[number], np.int64)[:, None] for number in self.groups]
-        parts = np.arange(self.split)
-        return [
-            np.where(t == ABSENT, ABSENT, t * self.split + parts).ravel().tolist() for t in ours
-        ]
 
 
 @dataclass(frozen=True)
@@ -63,6 +33,15 @@ class RankInfo:
     """The rank's part of every ticket, if it listens."""
 
 
+class Fill(NamedTuple):
+    """The tokens of an offer that are written once a step has run."""
+
+    lease: bytes
+    tokens: range
+    by_layer: bool
+    """Whether a reader may be following, so that it gains from each layer."""
+
+
 @dataclass
 class StepPlan:
     """What the scheduler asks of its ranks in one step."""
@@ -70,6 +49,7 @@ class StepPlan:
     model: str = ""
     """The fingerprint of the weights that the step runs on."""
     offers: list[tuple[bytes, Prompt, Tables]] = field(default_factory=list)
+    fills: list[Fill] = field(default_factory=list)
     revocations: list[bytes] = field(default_factory=list)
     pulls: list[tuple[str, Tables, dict[str, Any]]] = field(default_factory=list)
     """Each request, its blocks, and the other keywords of `Connector.pull`."""
@@ -77,6 +57,8 @@ class StepPlan:
     releases: list[Ticket] = field(default_factory=list)
     mismatches: list[tuple[str, Ticket]] = field(default_factory=list)
     """Tickets for another model. A rank finds out what differs, and logs it."""
+    waits: bool = False
+    """Whether the engine has only pulls to wait for, so that the step may wait a moment for one."""
 
 
 @dataclass
@@ -104,9 +86,15 @@ class GroupOffer(Future[str]):
     def __init__(self, ticket: Ticket, revoke: Callable[[], object]) -> None:
         super().__init__()
         self.ticket, self.revoke = ticket, revoke
+        self.filled = 0
+        """The tokens that the plans so far fill."""
         self.opened = Future[bool]()
         """True once every rank serves the lease, or False if one could not."""
         self.openings, self.endings = 0, list[str]()
+
+    @property
+    def is_full(self) -> bool:
+        return self.filled == self.ticket.tokens
 
     def wait(self) -> str:
         return self.result()
@@ -156,14 +144,24 @@ class RankGroup:
     def fallbacks(self) -> Mapping[str, int]:
         return dict(self._counters["fallbacks"])
 
-    def offer(self, model: str, prompt: Prompt, tables: Tables) -> GroupOffer:
-        """Write the ticket now. It is good once every rank has run the next plan."""
+    def offer(self, model: str, prompt: Prompt, tables: Tables, early: bool) -> GroupOffer:
+        """Write the ticket now, for a lease that each rank opens as it starts the next plan.
+
+        An `early` ticket may go to a reader before that.
+        """
         lease = secrets.token_bytes(16)
-        sources = tuple(replace(source, lease=lease) for source in self._sources)
+        sources = tuple(replace(source, lease=lease, opening=early) for source in self._sources)
         ticket = Ticket(model, prompt.digest, len(prompt), sources).signed(self._trust)
         self._plan.offers.append((lease, prompt, tables))
         offer = self._offers[lease] = GroupOffer(ticket, lambda: self._revocations.put(lease))
         return offer
+
+    def fill(self, offer: GroupOffer, tokens: int) -> None:
+        """Have the offer's watermark rise to `tokens` in the next step."""
+        if tokens > offer.filled:
+            source = offer.ticket.sources[0]
+            self._plan.fills.append(Fill(source.lease, range(offer.filled, tokens), source.opening))
+            offer.filled = tokens
 
     def pull(self, request_id: str, tables: Tables, **keywords: object) -> GroupPull:
         readers = Readers.new(self._size)
@@ -208,125 +206,3 @@ class RankGroup:
                 self._pulls.pop(pull_id).conclude()
         for transport, peers in report.fallbacks.items():
             self._counters.add("fallbacks", transport, peers)
-
-
-class RankRunner:
-    """Carries out the scheduler's plans on one rank's connector, and never waits.
-
-    `describe` describes the cache again, as it is now. `connect` opens a connector on it.
-    """
-
-    def __init__(
-        self,
-        rank: int,
-        cache: RankCache,
-        describe: Callable[[], RankCache],
-        connect: Callable[[], HostedConnector],
-    ) -> None:
-        self._rank, self._cache, self._describe, self._connect = rank, cache, describe, connect
-        self._connector, self._connected = connect(), True
-        self._model = cache.cache.layout.model
-        self._offers: dict[bytes, Offer] = {}
-        self._pulls: dict[str, tuple[bytes, Pull | Future[Receipt]]] = {}
-        """Each request's pull and its id."""
-        self._plan, self._report, self._fallbacks = StepPlan(), StepReport(), Counter[str]()
-        self._renewals = ThreadPoolExecutor(_RENEWALS, "kvtransfer-renew")
-
-    def info(self) -> RankInfo:
-        return RankInfo(self._cache.cache.layout, self._cache.groups, self._connector.source)
-
-    def start_step(self, plan: StepPlan) -> None:
-        """Start all but the offers, which may be of tokens that this step has yet to compute."""
-        self._plan = plan
-        if plan.model != self._model:
-            self._rename(plan.model)
-        for request_id, tables, keywords in plan.pulls:
-            self._pulls[request_id] = keywords["readers"].pull_id, self._pull(tables, keywords)
-        if self._rank == 0:
-            for ticket in plan.renewals:  # A renewal that fails leaves its pull to say why.
-                self._renewals.submit(self._connector.renew, ticket)
-            for ticket in plan.releases:
-                self._connector.release(ticket)
-            for mismatch in plan.mismatches:
-                self._renewals.submit(self._connector.log_mismatch, *mismatch)
-
-    def _pull(self, tables: Tables, keywords: dict[str, Any]) -> Pull | Future[Receipt]:
-        """Start a pull. One that is refused at once is reported like any that fails."""
-        try:
-            blocks = self._cache.tables(tables)
-            return self._connector.pull(blocks=blocks, rank=self._rank, **keywords)
-        except KVTransferError as error:
-            refused = Future[Receipt]()
-            refused.set_exception(error)
-            return refused
-
-    def _rename(self, model: str) -> None:
-        """Follow a change of the weights. A quantised cache's scales are among them."""
-        self._model = model
-        for _, pull in self._pulls.values():
-            pull.cancel()
-        if self._describe().cache.layout.planes != self._cache.cache.layout.planes:
-            log.error("an update changed the engine's KV scales, so no KV can move; restart it")
-            model = f"{model}+rescaled-{secrets.token_hex(8)}"
-        self._connector.rename(model)
-
-    def open_offers(self) -> None:
-        """Open the step's offers. Call it once all of the step's writes are queued."""
-        plan, self._plan = self._plan, StepPlan()
-        for lease, prompt, tables in plan.offers:
-            try:
-                offer = self._connector.offer_under(lease, prompt, self._cache.tables(tables))
-            except KVTransferError as error:
-                log.warning("could not offer %d tokens: %s", len(prompt), error)
-                self._report.ended.append((lease, "revoked"))
-            else:
-                self._offers[lease] = offer
-                self._report.opened.append(lease)
-        for lease in self._offers.keys() & plan.revocations:
-            self._offers[lease].revoke()
-
-    def poll_pulls(self, ended: Collection[str]) -> dict[str, bool]:
-        """Cancel the pulls of the ended requests. Return whether each pull that is done succeeded.
-
-        The engine must hold a request's blocks until it has been returned here, even if it ended.
-        """
-        succeeded = {}
-        for request_id, (pull_id, pull) in list(self._pulls.items()):
-            if request_id in ended:
-                pull.cancel()
-            if pull.done():
-                result: Receipt | KVTransferError
-                try:
-                    result = pull.result()
-                except KVTransferError as error:
-                    result = error
-                del self._pulls[request_id]
-                self._report.pulled.append((pull_id, result))
-                succeeded[request_id] = isinstance(result, Receipt)
-        return succeeded
-
-    def take_report(self) -> StepReport | None:
-        """Return the answers since the last call, if there are any."""
-        report, self._report = self._report, StepReport()
-        for lease in [lease for lease, offer in self._offers.items() if offer.done()]:
-            report.ended.append((lease, self._offers.pop(lease).wait()))
-        if report.pulled:
-            report.fallbacks = Counter(self._connector.fallbacks) - self._fallbacks
-            self._fallbacks += report.fallbacks
-        return report if any(vars(report).values()) else None
-
-    def disconnect(self) -> None:
-        """End every registration of the pool, here and in the peers."""
-        self._connected = False
-        self._connector.close()
-
-    def reconnect(self) -> None:
-        if not self._connected:
-            self._connector, self._connected, self._model = self._connect(), True, ""
-            self._fallbacks.clear()
-            if source := self._connector.source:
-                self._report.sources.append((self._rank, source))
-
-    def close(self) -> None:
-        self._renewals.shutdown(wait=False)
-        self._connector.close()

@@ -1,19 +1,24 @@
 """Runs the policy inside a scheduler loop, which must never wait.
 
 For each request the engine calls `add`, then `match` and `start` when it admits it, `on_scheduled`
-in each of its steps, and `finish`. For each step it sends `take_plan` to its ranks, and brings
-their answers to `on_report`.
+in each of its steps, `on_preempted` if it must, and `finish`. For each step it sends `take_plan` to
+its ranks, and brings their answers to `on_report`.
 """
 
+import math
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from concurrent.futures import Future
+from dataclasses import dataclass, field, replace
 from functools import partial
+from queue import SimpleQueue
+from typing import NamedTuple
 
-from kvtransfer.adapter.base import AdapterConfig, Request, SchedulerBlocks, Tables
-from kvtransfer.adapter.policy import Adapter, Load
+from kvtransfer.adapter.base import AdapterConfig, Lookup, Request, SchedulerBlocks, Tables
+from kvtransfer.adapter.policy import PREFIX_WAIT, Adapter, Load
 from kvtransfer.adapter.ranks import GroupOffer, RankGroup, RankInfo, StepPlan, StepReport
-from kvtransfer.adapter.status import Counters, StatusService
+from kvtransfer.adapter.service import StatusService
+from kvtransfer.adapter.status import Counters
 from kvtransfer.adapter.store import whole_entries
 from kvtransfer.client import Handoff, WorkerInfo
 from kvtransfer.connector import Receipt
@@ -26,6 +31,16 @@ from kvtransfer.rpc.ticket import Ticket
 from kvtransfer.rpc.trust import Address
 
 _PUT_SECONDS = 60.0
+_STEPS_IN_FLIGHT = 2
+
+
+class Finished(NamedTuple):
+    """What a request's reply says of its KV."""
+
+    handoff: Handoff
+    ticket: Ticket | None
+    seconds: tuple[float, float]
+    """From the start of its call until its KV came, and until its first token."""
 
 
 @dataclass(eq=False)
@@ -34,6 +49,11 @@ class _RequestState:
     load: Load
     offers: bool
     """Whether another instance will decode it."""
+    early: bool
+    """Whether its ticket goes to its router before the prompt is computed."""
+    added: float = field(default_factory=time.monotonic)
+    reserved: bool = False
+    """Whether it was given the blocks for its whole prompt as it was admitted."""
     offer: GroupOffer | None = None
     ticket: Ticket | None = None
     """The ticket that it came with, if it was the first to bring that."""
@@ -44,7 +64,7 @@ class _RequestState:
 
 
 class StepAdapter(Adapter):
-    """The adapter of an engine with a scheduler loop. Only the scheduler's thread calls it."""
+    """The adapter of an engine with a scheduler loop. The scheduler's thread calls it."""
 
     connector: RankGroup
 
@@ -69,10 +89,11 @@ class StepAdapter(Adapter):
         """Until every rank has reported, which may be after the request has ended."""
         self._converted: set[int] = set()
         """The blocks whose KV came in another dtype, or was computed from such KV."""
-        self._computed = 0
+        self._lookups = SimpleQueue[tuple[Lookup, Future[GroupOffer | None]]]()
+        self._computed = self._empty_steps = 0
         self._has_stepped = False
         """Since the KV was last dropped. An update of the weights may come in hundreds of calls."""
-        self.status = StatusService(listen, config.trust, self.info)
+        self.status = StatusService(listen, config.trust, self.info, self.offer_cached)
 
     def info(self) -> WorkerInfo:
         return self.describe(self._computed)
@@ -93,10 +114,14 @@ class StepAdapter(Adapter):
         read_ticket: Callable[[], Ticket | None] = lambda: None,
         *,
         offers: bool = False,
+        early: bool = False,
         call: str = "",
         is_current: Callable[[], bool] = lambda: True,
     ) -> None:
-        """Take a new request. `offers` asks for a ticket, and `call` is a router's name for it."""
+        """Take a new request. `offers` asks for a ticket, and `call` is a router's name for it.
+
+        A request that offers may bring a ticket for the start of its prompt.
+        """
         self.counters.add("requests")
         self.status.on_request(request, call, prefills=offers)
         # A client may have written part of the id, so it is escaped.
@@ -105,9 +130,9 @@ class StepAdapter(Adapter):
         )
         load.on_handoff = partial(self.status.on_handoff, request)
         offers = offers and self.config.role != "decode"
-        state = self._requests[request.request_id] = _RequestState(request, load, offers)
-        if self.config.role != "prefill":
-            load.accept(read_ticket)
+        state = self._requests[request.request_id] = _RequestState(request, load, offers, early)
+        if offers or self.config.role != "prefill":
+            load.accept(read_ticket, prefix=offers)
         if not load.ticket:
             return
         if (leader := self._leaders.setdefault(load.ticket, state)) is state:
@@ -133,6 +158,7 @@ class StepAdapter(Adapter):
             state.hits_checked = load.converted = False
         if not (tokens and load.ticket):
             load.skip()
+            state.reserved = state.offers and state.early and self._blocks.reserve(state.request)
             return
         load.tokens = load.tokens[:tokens]
         if load.stored and self.store:  # Some engines fail a request whose load times out.
@@ -143,48 +169,92 @@ class StepAdapter(Adapter):
     def on_scheduled(self, request_id: str, start: int, count: int) -> None:
         """Note that the next step computes `count` tokens from `start` on.
 
-        The step that ends a prompt also offers it, so the lease is open before the reply. Call it
-        in the engine's order, since a request may hit blocks that an earlier one writes.
+        Call it in the engine's order, since a request may hit blocks that an earlier one writes.
         """
         state = self._requests[request_id]
         self._mark_written(state, start)
         left = max(state.request.num_prompt_tokens - start, 0)
         self._computed += min(left, count)
-        if 0 < left <= count and state.offers:
-            if state.offer:  # The request was preempted since.
-                state.offer.revoke()
-            prompt = state.load.prompt if self.may_share(state.load) else None
-            state.offer = self._offer(state.request, prompt) if prompt else None
+        self._empty_steps = 0
+        if left and state.offers:
+            self._fill(state, start + min(left, count))
 
-    def finish(
-        self, request_id: str, tokens: Sequence[int] | None
-    ) -> tuple[Handoff, Ticket | None]:
-        """End a request, and return how its KV came and its ticket. The engine may free it.
+    def on_preempted(self, request_id: str) -> None:
+        """Note that the request has lost its blocks. Call it before the step's `on_scheduled`."""
+        if state := self._requests.get(request_id):  # It may have ended since.
+            self._withdraw(state)
+
+    def finish(self, request_id: str, tokens: Sequence[int] | None) -> Finished:
+        """End a request. The engine may free it.
 
         `tokens` are those of the prompt and answer that have final KV, or None after an abort.
         """
         state = self._requests.pop(request_id)
-        load, offer = state.load, state.offer
-        load.close()
+        state.load.close()
         if state.ticket:
             del self._leaders[state.ticket]
         if tokens is not None:
             self._save(state, tokens)
-        elif offer:
-            offer.revoke()
-            offer = None
-        if offer:
-            self.status.on_offer(state.request, partial(self.connector.release, offer.ticket))
-        self.status.on_finish(state.request)
-        return load.handoff, offer.ticket if offer else None
+        else:  # Only an early ticket has left, so no other can still be pulled.
+            self._withdraw(state, even_full=not state.early)
+        ticket = state.offer.ticket if state.offer else None
+        return Finished(state.load.handoff, ticket, self.status.on_finish(state.request))
+
+    # Offers.
+
+    def _fill(self, state: _RequestState, computed: int) -> None:
+        """Raise the request's watermark to what the step computes, and first offer it if it can be.
+
+        It can be once it has all its blocks, since it then waits for nothing but its turn.
+        """
+        request, prompt = state.request, state.load.prompt
+        is_last = computed == request.num_prompt_tokens
+        if is_last and not state.early:  # A lease from before a preemption has aged since.
+            self._withdraw(state, even_full=True)
+        if not (prompt and self.may_share(state.load)):
+            self._withdraw(state)
+            return
+        if not state.offer and (is_last or (state.early and state.reserved)):
+            state.offer = self._offer(prompt, self._tables(request), state.early)
+            self.status.on_offer(request, state.offer.revoke)
+            if state.early:
+                self.status.on_early_ticket(request, state.offer.ticket, prompt.tokens)
+        if state.offer:  # A block that is half written would have to be read twice.
+            spare = 0 if is_last else computed % math.lcm(*self._spans.values())
+            self.connector.fill(state.offer, computed - spare)
+
+    def _withdraw(self, state: _RequestState, even_full: bool = False) -> None:
+        """Revoke the request's offer, unless it is full. A router takes only one early ticket."""
+        if state.offer and (even_full or not state.offer.is_full):
+            state.offer.revoke()
+            state.offer, state.early = None, False
 
     def _tables(self, request: Request) -> Tables:
         return [self._blocks.table(request, group) for group in range(max(self._groups) + 1)]
 
-    def _offer(self, request: Request, prompt: Prompt) -> GroupOffer:
-        tables = self._tables(request)
-        offer = self.connector.offer(self.weights.model, prompt, tables)
+    def _offer(self, prompt: Prompt, tables: Tables, early: bool = False) -> GroupOffer:
+        """Offer a prompt, and pin the blocks that its last token attends to."""
+        tables = [list(table) for table in tables]
+        for number, span in self._spans.items():
+            passed = self._groups[number].live(0, len(prompt) - 1).start // span
+            tables[number][:passed] = [ABSENT] * passed
+        offer = self.connector.offer(self.weights.model, prompt, tables, early)
         self.pin(offer, tables)
+        return offer
+
+    def offer_cached(self, prompt: Prompt) -> Future[GroupOffer | None]:
+        """Offer what the prefix cache has of a prompt, in the next step. Any thread may call it."""
+        answer = Future[GroupOffer | None]()
+        self._lookups.put((self._blocks.lookup(prompt), answer))
+        self.wake()
+        return answer
+
+    def _offer_hit(self, prompt: Prompt | None, tables: Tables) -> GroupOffer | None:
+        exact = self.weights.is_named and all(map(self._converted.isdisjoint, tables))
+        if not (prompt and exact):
+            return None
+        offer = self._offer(prompt, tables, early=True)
+        self.connector.fill(offer, len(prompt))
         return offer
 
     def _save(self, state: _RequestState, tokens: Sequence[int]) -> None:
@@ -195,7 +265,8 @@ class StepAdapter(Adapter):
         if not store.admits_write():
             return
         prompt = replace(load.prompt, tokens=tokens[: whole_entries(len(tokens))])
-        offer = self._offer(state.request, prompt)
+        offer = self._offer(prompt, self._tables(state.request))
+        self.connector.fill(offer, len(prompt))
 
         def put(opened: bool) -> None:
             try:
@@ -208,15 +279,33 @@ class StepAdapter(Adapter):
 
     # A step.
 
+    @property
+    def needs_step(self) -> bool:
+        """Whether the engine must step without a request. Only a step can report a lease's end."""
+        return self.connector.leases > 0 or not self._lookups.empty()
+
+    def wake(self) -> None:
+        """Have an engine that rests look at `needs_step`. Any thread may call it."""
+
     def take_plan(self) -> StepPlan:
         self._has_stepped, now = True, time.monotonic()
+        for _ in range(self._lookups.qsize()):
+            lookup, answer = self._lookups.get()
+            if answer.set_running_or_notify_cancel():
+                answer.set_result(self._offer_hit(*lookup()))
+        for state in self._leaders.values():
+            if state.offers and not state.load.stored and now > state.added + PREFIX_WAIT:
+                state.load.release()
         for load, due in list(self._renew_at.items()):
             if not load.ticket:
                 del self._renew_at[load]
             elif now >= due:
                 self._renew_at[load] = now + load.renewal_interval
                 load.renew()
-        return self.connector.take_plan(self.weights.model)
+        plan = self.connector.take_plan(self.weights.model)
+        self._empty_steps += 1
+        plan.waits = self._empty_steps > _STEPS_IN_FLIGHT and bool(self._pulling)
+        return plan
 
     def on_report(self, report: StepReport) -> None:
         self.connector.on_report(report)
@@ -272,6 +361,7 @@ class StepAdapter(Adapter):
         for state in stale:
             state.load.prompt = None
             state.load.release()
+            self._withdraw(state)
         self._blocks.drop_cached([state.request for state in stale])
         self._has_stepped = False
 

@@ -1,5 +1,6 @@
 """The values that a client and a worker exchange, and their protobuf messages."""
 
+import base64
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -7,6 +8,7 @@ from dataclasses import dataclass, field
 from kvtransfer.errors import InvalidRequestError
 from kvtransfer.layout import KVLayout
 from kvtransfer.rpc.codec import decode, encode, layout_from_proto, layout_to_proto
+from kvtransfer.rpc.ticket import Ticket
 from kvtransfer.rpc.v1 import worker_pb2 as pb
 
 MAX_LOGPROBS = 20
@@ -15,7 +17,19 @@ MAX_SAMPLES = 128
 """The most samples that one prompt may have."""
 CALL_FIELD = "kvtransfer_call"
 """The key in vLLM's `kv_transfer_params` under which a router names its call."""
+EARLY_FIELD = "kvtransfer_early"
+"""The key under which it asks for the ticket before the prompt is computed."""
+SECONDS_FIELD = "kvtransfer_seconds"
+"""The key under which a reply says when its KV and its first token came."""
 _UINT32 = 1 << 32
+
+
+def ticket_params(ticket: Ticket) -> dict[str, object]:
+    """Return the `kv_transfer_params` that have a vLLM instance pull with this ticket."""
+    text = base64.b64encode(bytes(ticket)).decode()
+    return {"do_remote_prefill": True, "do_remote_decode": False, "ticket": text}
+
+
 _NO_BLOCKS = 16
 """The tokens in a key, for a model that has only recurrent state."""
 

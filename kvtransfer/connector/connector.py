@@ -55,7 +55,7 @@ class Connector:
     """
 
     _services: Sequence[Service] = ()
-    _fence_pulls = True
+    _fence_pulls = _expects_readers = True
 
     def __init__(
         self,
@@ -127,7 +127,7 @@ class Connector:
         leases.description.data.CopyFrom(port.endpoint)
         leases.on_change = port.wake
         self._loop.post(partial(self._loop.watch, table.ended.reader, leases.reap))
-        self._transports.start(port)
+        self._transports.start(port, self._expects_readers)
         leases.advertise(_advertised(bind, host, self._server.port))
         self._server.start()
 
@@ -260,6 +260,8 @@ class HostedConnector(Connector):
         services: They share its gRPC port.
         fence_pulls: Whether a pull waits for the device's queued work. Pass False only if the
             engine never gives a pull blocks that such work may still read or write.
+        expects_readers: Whether it serves its transports from the start, and warns of those that
+            it cannot serve. Otherwise the first reader sets them up.
     """
 
     def __init__(
@@ -267,9 +269,11 @@ class HostedConnector(Connector):
         cache: PagedCache,
         services: Sequence[Service] = (),
         fence_pulls: bool = True,
+        expects_readers: bool = True,
         **options: Any,
     ) -> None:
         self._services, self._fence_pulls = services, fence_pulls
+        self._expects_readers = expects_readers
         super().__init__(cache, **options)
 
     @property
@@ -280,9 +284,9 @@ class HostedConnector(Connector):
     def offer_under(self, lease: bytes, prompt: PromptLike, blocks: Blocks) -> Offer:
         """Offer under a lease id of the scheduler's, which writes the ticket before its ranks run.
 
-        The id is 16 random bytes, and is never used again.
+        The id is 16 random bytes, and is never used again. No token is filled yet.
         """
-        return self._source.offer(lease, prompt, blocks, len(prompt), _TIMEOUT)
+        return self._source.offer(lease, prompt, blocks, 0, _TIMEOUT)
 
     def rename(self, model: str) -> None:
         """Offer and pull under this fingerprint from now on, as the engine has new weights."""

@@ -25,6 +25,8 @@ class Source:
     lease: bytes = field(repr=False)
     ttl: float
     signature: bytes = field(default=b"", repr=False)
+    opening: bool = False
+    """Whether the ticket may reach a reader before the rank has opened the lease."""
 
     def reader(self, pull: bytes = b"", rank: int = 0) -> pb.Reader:
         """Name this lease in a call, for one reader of a pull or for whoever holds the ticket."""
@@ -101,7 +103,9 @@ class Ticket:
             raise InvalidTicketError("the ticket is malformed: a ttl must be positive and finite")
         try:
             sources = tuple(
-                Source(Address.parse(s.address), s.incarnation, s.lease, s.ttl, s.signature)
+                Source(
+                    Address.parse(s.address), s.incarnation, s.lease, s.ttl, s.signature, s.opening
+                )
                 for s in message.sources
             )
         except ConfigError as error:

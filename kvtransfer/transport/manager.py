@@ -70,7 +70,7 @@ class TransportManager:
         self._endpoints: dict[str, bytes] = {}
         self._lock = threading.Lock()
 
-    def start(self, port: DataPort | None) -> None:
+    def start(self, port: DataPort | None, serves: bool = False) -> None:
         """Set up now whatever will probably be used, so that no request pays for it."""
         self._port = port
         if self.context.encrypts and getattr(self._by_name.get(self._choice), "cleartext", False):
@@ -83,7 +83,7 @@ class TransportManager:
                     raise ConfigError(f"transport {name} cannot be used: {error}") from None
                 continue
             try:
-                if port is not None:
+                if serves:
                     self.endpoint(name, named=name == self._choice)
             except TransportUnavailableError as error:
                 log.warning("no peer can read this pool over %s, since %s", name, error)

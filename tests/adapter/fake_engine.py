@@ -8,18 +8,20 @@ import time
 from collections import Counter, defaultdict
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from functools import partial, reduce
+from functools import cached_property, partial, reduce
 from itertools import accumulate, count
 
 import torch
 
 from kvtransfer import KVLayout, PagedCache, Part, Prompt, Sharding, Trust
 from kvtransfer.adapter.base import AdapterConfig
-from kvtransfer.adapter.ranks import RankCache, RankRunner, StepReport
+from kvtransfer.adapter.ranks import StepReport
+from kvtransfer.adapter.runner import RankCache, RankRunner
 from kvtransfer.adapter.steps import StepAdapter
 from kvtransfer.connector.connector import HostedConnector
 from kvtransfer.rpc.trust import Address
 from kvtransfer.settings import TransferSettings
+from tests.adapter.router_side import RouterSide
 from tests.waiting import wait_until
 
 BLOCK = 16
@@ -43,11 +45,17 @@ class FakeRequest:
         return len(self.tokens)
 
 
+def path(request):
+    """How its KV came, and how many tokens were computed for it."""
+    handoff = request.handoff
+    return handoff.route, handoff.transport, handoff.tokens, request.computed_here
+
+
 class FakeBlocks:
     """Reference counts, and a prefix cache whose blocks are the last to be reused."""
 
     def __init__(self, total, on_reuse):
-        self.total, self._on_reuse = total, on_reuse
+        self.total, self._on_reuse, self.reserves = total, on_reuse, True
         self.users, self.cached, self.uncached = Counter(), {}, set()
 
     @property
@@ -58,11 +66,21 @@ class FakeBlocks:
         return self.in_use, self.total
 
     def pin(self, tables):
-        self.users.update(blocks := list(tables[0]))
+        self.users.update(blocks := [block for block in tables[0] if block >= 0])
         return partial(self.users.subtract, blocks)
 
     def table(self, request, group, part=slice(None)):
         return request.blocks[part]
+
+    def reserve(self, request):
+        return self.reserves
+
+    def lookup(self, prompt):
+        def look_up():
+            hits = self.hits(prompt.tokens)
+            return prompt.prefix(len(hits) * BLOCK) if hits else None, [hits]
+
+        return look_up
 
     def uncache(self, request, loaded, blocks):
         self.uncached.update(blocks)
@@ -71,7 +89,7 @@ class FakeBlocks:
         self.cached.clear()
         self.uncached.update(block for request in running for block in request.blocks)
 
-    def lookup(self, tokens):
+    def hits(self, tokens):
         hits = []
         while (stop := BLOCK * (len(hits) + 1)) < len(tokens):
             if (block := self.cached.get(tuple(tokens[:stop]))) is None:
@@ -99,14 +117,30 @@ class FakeBlocks:
 
 
 class FakeEngine(ExitStack):
-    """Computes each prompt in one step, and then ends its request."""
+    """Computes each prompt, `chunk` tokens in a step, and then ends its request."""
 
     def __init__(
-        self, role="both", *, tp=1, blocks=64, dtype="float32", window=None, store=None, ttl=600
+        self,
+        role="both",
+        *,
+        tp=1,
+        blocks=64,
+        dtype="float32",
+        window=None,
+        store=None,
+        ttl=600,
+        chunk=1024,
+        layers=1,
+        peer_timeout=8,
     ):
         super().__init__()
         self.weights, self.requests, self._window = 0, [], window
-        parts = [Part(0, name, 2, 4, dtype, window=window) for name in "kv"]
+        self._chunk, self._layers = chunk, range(layers)
+        self.ends = True
+        """Whether a request ends with its prompt."""
+        self.before_step = self.before_layer = lambda *_: None
+        """Called once the scheduler has planned a step, and before each of its layers."""
+        parts = [Part(at, name, 2, 4, dtype, window=window) for at in self._layers for name in "kv"]
         self.caches, self.ranks, self._pulled = [], [], defaultdict(list)
         for rank in range(tp):
             arrangement = {"block_size": BLOCK, "sharding": Sharding(tp=tp), "rank": rank}
@@ -114,6 +148,7 @@ class FakeEngine(ExitStack):
             self.caches.append(cache := PagedCache.allocate(layout, blocks))
             described = RankCache(cache, dict(enumerate(layout.groups)))
             options = {"listen": "127.0.0.1:0", "threads": 1, "lease_ttl": ttl}
+            options["peer_timeout"] = peer_timeout
             connect = partial(HostedConnector, cache, **options)
             self.ranks.append(RankRunner(rank, described, lambda same=described: same, connect))
             self.callback(self.ranks[-1].close)
@@ -124,12 +159,20 @@ class FakeEngine(ExitStack):
         self.adapter = StepAdapter(config, infos, self.blocks, Address("127.0.0.1", 0))
         self.callback(self.adapter.close)
 
-    def _views(self):
-        return [cache.view(0, name) for cache in self.caches for name in "kv"]
+    def _views(self, layers):
+        return [cache.view(at, name) for cache in self.caches for at in layers for name in "kv"]
 
     def _overwrite(self, blocks):
-        for view in self._views():
+        for view in self._views(self._layers):
             view[blocks] = -1
+
+    @cached_property
+    def router(self):
+        return self.enter_context(RouterSide(self.adapter.status.port))
+
+    def early(self, tokens, ticket=None):
+        """Add a prefill whose ticket goes to `router` as soon as it can."""
+        return self.add(tokens, ticket, offers=True, early=True, call=self.router.new_call())
 
     def counts(self, name):
         return dict(self.adapter.counters[name])
@@ -143,6 +186,11 @@ class FakeEngine(ExitStack):
         self.adapter.finish(request.request_id, None)
         request.state = "draining" if request.state == "loading" else self._free(request)
 
+    def preempt(self, request):
+        self.blocks.users.subtract(request.blocks)
+        request.state, request.blocks, request.num_computed_tokens = "waiting", [], 0
+        self.adapter.on_preempted(request.request_id)
+
     def _free(self, request):
         self.blocks.users.subtract(request.blocks)
         self.requests.remove(request)
@@ -152,49 +200,66 @@ class FakeEngine(ExitStack):
         return [request for request in self.requests if request.state in states]
 
     def _admit(self, request):
-        hits = self.blocks.lookup(request.tokens)
+        hits = self.blocks.hits(request.tokens)
         external = self.adapter.match(request.request_id, len(hits) * BLOCK)
         if external is not None and self.blocks.allocate(request, hits):
             self.adapter.start(request.request_id, external)
             request.num_computed_tokens = len(hits) * BLOCK + external
             request.state = "loading" if external else "running"
 
-    def _forward(self, request):
+    def _right(self, request):
+        """Each token's KV, and the block and the slot where it belongs."""
         hashes = accumulate(request.tokens, lambda a, b: (a * 31 + b) % 251, initial=self.weights)
-        right, done = torch.tensor(list(hashes)[1:]), request.num_computed_tokens
-        at = torch.arange(len(right))
-        rows, slots = torch.tensor(request.blocks)[at // BLOCK], at % BLOCK
+        right, at = torch.tensor(list(hashes)[1:]), torch.arange(len(request.tokens))
+        return right[:, None, None], torch.tensor(request.blocks)[at // BLOCK], at % BLOCK
+
+    def holds(self, request, layer=0):
+        """For how many of the request's tokens that layer has the right KV."""
+        right, rows, slots = self._right(request)
+        held = [(view[rows, slots] == right).flatten(1) for view in self._views([layer])]
+        return int(torch.cat(held, 1).all(1).sum())
+
+    def _forward(self, request, new, layer):
+        (right, rows, slots), done = self._right(request), new.start
         live = slice(max(done - self._window + 1, 0) if self._window else 0, done)
-        for view in self._views():
-            assert (view[rows[live], slots[live]] == right[live, None, None]).all(), "wrong KV"
-            view[rows[done:], slots[done:]] = right[done:, None, None].to(view.dtype)
-        request.computed_here += len(right) - done
-        request.num_computed_tokens, request.num_output_tokens = len(right), 1
+        for view in self._views([layer]):
+            assert (view[rows[live], slots[live]] == right[live]).all(), "wrong KV"
+            view[rows[new], slots[new]] = right[new].to(view.dtype)
 
     def step(self):
         for request in self._in("waiting"):
             self._admit(request)
-        for request in (running := self._in("running")):
+        chunks = {}
+        for request in self._in("running"):
             done = request.num_computed_tokens
-            self.adapter.on_scheduled(request.request_id, done, len(request.tokens) - done)
+            chunks[request] = new = slice(done, min(done + self._chunk, len(request.tokens)))
+            self.adapter.on_scheduled(request.request_id, done, new.stop - done)
         plan, aborted = self.adapter.take_plan(), [r.request_id for r in self._in("draining")]
+        self.before_step(plan)
         for rank in self.ranks:
             rank.start_step(plan)
-        for request in running:
-            self._forward(request)
+        for layer in self._layers:
+            for rank in self.ranks:
+                rank.on_layer(layer)
+            self.before_layer(layer)
+            for request, new in chunks.items():
+                self._forward(request, new, layer)
         for rank in self.ranks:
-            rank.open_offers()
+            rank.end_step()
             for request_id, succeeded in rank.poll_pulls(aborted).items():
                 self._pulled[request_id].append(succeeded)
         reports = filter(None, [rank.take_report() for rank in self.ranks])
         self.adapter.on_report(reduce(StepReport.aggregate, reports, StepReport()))
         self._end_pulls()
-        for request in running:
-            self.blocks.publish(request)
-            request.handoff, request.ticket = self.adapter.finish(
-                request.request_id, request.tokens
-            )
-            request.state = self._free(request)
+        for request, new in chunks.items():
+            request.computed_here += new.stop - new.start
+            request.num_computed_tokens = new.stop
+            if self.ends and new.stop == len(request.tokens):
+                request.num_output_tokens = 1
+                self.blocks.publish(request)
+                ended = self.adapter.finish(request.request_id, request.tokens)
+                request.handoff, request.ticket = ended.handoff, ended.ticket
+                request.state = self._free(request)
 
     def _end_pulls(self):
         for request in self._in("loading", "draining"):

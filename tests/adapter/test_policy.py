@@ -8,7 +8,7 @@ import pytest
 from kvtransfer import Connector, Prompt, Readers, WorkerClient
 from kvtransfer.adapter.policy import Adapter, Load
 from kvtransfer.adapter.status import Counters
-from tests.adapter.fake_engine import FakeEngine, FakeRequest
+from tests.adapter.fake_engine import FakeRequest, path
 from tests.checkpoints import random_prompt
 from tests.store.stores import store as start_store
 
@@ -16,18 +16,8 @@ PROMPT, LONG = random_prompt(100), random_prompt(300)
 
 
 @pytest.fixture
-def engine(opened):
-    return lambda *role, **options: opened(FakeEngine(*role, **options))
-
-
-@pytest.fixture
 def store(opened):
     return opened(start_store(memory="4MiB")).address
-
-
-def path(request):
-    handoff = request.handoff
-    return handoff.route, handoff.transport, handoff.tokens, request.computed_here
 
 
 def save(writer, prompt):

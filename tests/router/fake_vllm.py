@@ -1,34 +1,52 @@
 """A vLLM without a model: its HTTP API, around our real StatusService."""
 
 import asyncio
+import base64
 import json
 import threading
 import time
 import uuid
+from concurrent.futures import Future
+from dataclasses import replace
 from types import SimpleNamespace
 
+import grpc
 from aiohttp import web
 
-from kvtransfer import Trust
-from kvtransfer.adapter.status import StatusService
+from kvtransfer import Ticket, Trust
+from kvtransfer.adapter.ranks import GroupOffer
+from kvtransfer.adapter.service import StatusService
 from kvtransfer.client import Handoff, WorkerInfo
-from kvtransfer.client.values import CALL_FIELD
+from kvtransfer.client.values import CALL_FIELD, EARLY_FIELD, SECONDS_FIELD, ticket_params
 from kvtransfer.integrations.vllm.events import EventTap, EventThread, EventTranslator
 from kvtransfer.layout import KVLayout, Sharding
+from kvtransfer.rpc.ticket import Source
 from kvtransfer.rpc.trust import Address
 from tests.router.vllm_events import BlockStored, Pool
 
 WORDS = ["one", " two", " three"]
 MOVED = Handoff("disaggregated", "zmq", 7, 700, 0.5)
 MAX_MODEL_LEN = 2048
+_ENDS = {}
+
+
+class ReleasedService(StatusService):
+    def WatchOffers(self, request, context):
+        context.abort(grpc.StatusCode.UNIMPLEMENTED, "Method not found!")
+
+    OfferCached = StatusService.Prefill
 
 
 class FakeVllm:
-    """Answers with WORDS. A token is a byte of the prompt."""
+    """Answers with WORDS. A token is a byte of the prompt.
+
+    With `overlaps=False` it has only the calls of the first release.
+    """
 
     def __init__(self, role, model, *, dtype=None, tp=1, tls=None, trust=None, **options):
         self.role, self._tls, self._trust = role, tls, trust or Trust()
         self._host, self._port = options.pop("host", "127.0.0.1"), options.pop("port", 0)
+        self._service = StatusService if options.pop("overlaps", True) else ReleasedService
         self._kv_port = options.pop("kv_port", 0)
         first, *others = (
             KVLayout.from_model(model, block_size=16, dtype=dtype, sharding=Sharding(tp=tp), rank=r)
@@ -45,16 +63,18 @@ class FakeVllm:
 
     def reset(self):
         self.bodies, self.headers, self.tokenized = [], [], []
-        self.running, self.leases = set(), set()
+        self.running, self.leases, self.answered = set(), set(), 0
         self.hang_after = None
         """After this many events, or before a whole reply, a request waits to be aborted."""
-        self.frozen = False
+        self.frozen = self.queued = False
+        """While `queued`, a prefill has no blocks, and so no ticket."""
+        self.prefix_handoff = Handoff("local")
         self.instead = None
         """Given the body, returns another reply, or other events."""
 
     def __enter__(self):
         self._pool, listen = Pool(), Address(self._host, self._kv_port)
-        self.status = StatusService(listen, self._trust, self._info)
+        self.status = self._service(listen, self._trust, self._info, self._offer_cached)
         translator = EventTranslator(self._info(), self.status.reporter.on_cache_event)
         self._tap, self._events = EventTap(self._pool), EventThread(translator)
         self._loop = asyncio.new_event_loop()
@@ -87,6 +107,16 @@ class FakeVllm:
         self._pool.kv_event_queue.append(BlockStored(names, None, tokens, **fields))
         self._pool.take_events()
         self._events.put(self._tap.take())
+
+    def ticket(self, tokens=8):
+        source = Source(Address(self._host, self.status.port), b"", b"secret", 1.0)
+        return Ticket("model", b"", tokens, (source,))
+
+    def _offer_cached(self, prompt):
+        self.leases.add(prompt)
+        answer = Future()
+        answer.set_result(GroupOffer(self.ticket(len(prompt)), lambda: self.leases.discard(prompt)))
+        return answer
 
     def _run(self, work):
         return asyncio.run_coroutine_threadsafe(work, self._loop).result()
@@ -130,8 +160,7 @@ class FakeVllm:
 
     async def _tokenize(self, request):
         self.tokenized.append(body := await request.json())
-        text = body["prompt"] if "prompt" in body else json.dumps(body["messages"])
-        return web.json_response({"tokens": list(str(text).encode())})
+        return web.json_response({"tokens": tokens_of(body)})
 
     async def _generate(self, http):
         self.bodies.append(body := await http.json())
@@ -149,30 +178,42 @@ class FakeVllm:
             reply = self.instead and self.instead(body)
             if isinstance(reply, web.Response):
                 return reply
-            ticket = None
+            told = {}
             if params.get("do_remote_decode"):
+                while self.queued:
+                    await asyncio.sleep(0.01)
                 self.leases.add(name)
                 self.status.on_offer(request, lambda: self.leases.discard(name))
-                ticket = {"do_remote_prefill": True, "ticket": f"secret of {self.address}"}
+                source = replace(self.ticket().sources[0], lease=name.encode())
+                _ENDS[source.lease] = lambda: self.leases.discard(name)
+                told = ticket_params(ticket := replace(self.ticket(), sources=(source,)))
+                told["kv_transfer"] = vars(self.prefix_handoff)
+                if params.get(EARLY_FIELD):
+                    self.status.on_early_ticket(request, ticket, tokens_of(body))
             elif params.get("do_remote_prefill"):
                 self.status.on_handoff(request, MOVED)
+                if self._service is StatusService:
+                    told = {"kv_transfer": vars(MOVED), SECONDS_FIELD: [0.001, 0.002]}
             request.num_output_tokens = 1
             self.status.on_step()
             if body.get("stream"):
-                return await self._stream(http, reply or events(body))
+                return await self._stream(http, reply or events(body), params)
             await self._hang(0)
+            _confirm(params)
+            self.answered += 1
             choice = {"index": 0, "text": "".join(WORDS), "finish_reason": "length"}
-            return web.json_response({"choices": [choice], "kv_transfer_params": ticket})
+            return web.json_response({"choices": [choice], "kv_transfer_params": told})
         finally:
             self.status.on_finish(request)
             self.running.discard(name)
 
-    async def _stream(self, http, events):
+    async def _stream(self, http, events, params):
         response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
         await response.prepare(http)
         await response.write(b": keep-alive\n\n")
         for sent, event in enumerate(events):
             await self._hang(sent)
+            _confirm(params)
             await response.write(f"data: {json.dumps(event)}\n\n".encode())
         await response.write(b"data: [DONE]\n\n")
         return response
@@ -180,6 +221,21 @@ class FakeVllm:
     async def _hang(self, sent):
         while self.hang_after == sent:
             await asyncio.sleep(0.01)
+
+
+def ticket_of(params):
+    return Ticket.from_bytes(base64.b64decode(params["ticket"]))
+
+
+def _confirm(params):
+    """End the lease of a decode leg's ticket, as its pull would."""
+    if params.get("do_remote_prefill"):
+        _ENDS[ticket_of(params).sources[0].lease]()
+
+
+def tokens_of(body):
+    text = body["prompt"] if "prompt" in body else json.dumps(body.get("messages"))
+    return list(str(text).encode())
 
 
 def events(body):

@@ -13,7 +13,7 @@ import pytest
 from vllm.lora.request import LoRARequest
 
 from kvtransfer.errors import ConfigError
-from kvtransfer.integrations.vllm import connector, updates
+from kvtransfer.integrations.vllm import connector, core
 from kvtransfer.integrations.vllm.identity import LoraNames, identify
 from kvtransfer.model import weights
 from kvtransfer.model.checkpoint import Checkpoint
@@ -149,7 +149,7 @@ def test_ranks_that_read_other_weights_are_refused(gqa):
     ids=str,
 )
 def test_calls_that_may_write_weights_are_updates(method):
-    assert updates.is_update(method)
+    assert core.is_update(method)
 
 
 @pytest.mark.parametrize(
@@ -157,7 +157,7 @@ def test_calls_that_may_write_weights_are_updates(method):
     ["init_weight_transfer_engine", "get_model_inspection", "update_max_model_len", "sleep"],
 )
 def test_other_calls_are_not(method):
-    assert not updates.is_update(method)
+    assert not core.is_update(method)
 
 
 def test_each_update_leaves_all_older_kv_behind(stored):

@@ -8,9 +8,14 @@ from dataclasses import dataclass
 from kvtransfer.connector.reader.connections import SourceConnection
 from kvtransfer.connector.reader.leases import Share
 from kvtransfer.connector.reader.pull import PullState, Readers, Receipt
-from kvtransfer.errors import KVTransferError, PeerUnavailableError, TicketReplayedError
+from kvtransfer.errors import (
+    KVTransferError,
+    LeaseLostError,
+    PeerUnavailableError,
+    TicketReplayedError,
+)
 from kvtransfer.layout import Ints
-from kvtransfer.native import leases
+from kvtransfer.native import leases, status
 from kvtransfer.plan import Move, Planner, Watermark, check_tables
 from kvtransfer.rpc.ticket import Ticket
 from kvtransfer.transport import Sink, TransportContext
@@ -19,6 +24,8 @@ from kvtransfer.transport.progress import Work
 
 _RENEW_SECONDS = 0.5
 """The longest time between renewals, which also test that a peer lives."""
+_UNKNOWN = str(status.error_of(status.UNKNOWN, ""))
+"""How a source refuses a lease that it has not opened. Over gRPC only the text tells it apart."""
 
 
 @dataclass(frozen=True)
@@ -44,7 +51,7 @@ class _Rank:
     share: Share
     moved: int = 0
     waited: float = 0
-    """The seconds spent waiting for its watermark."""
+    """The seconds spent waiting for its lease to open, and for its watermark."""
     renewing: bool = False
 
 
@@ -97,8 +104,19 @@ class PullTask:
         return self._context.loop.gather(works, self._state.fail)
 
     async def _claim(self, rank: _Rank) -> None:
-        self._state.check()
-        await rank.peer.leases.claim(rank.share)
+        """Claim a rank's lease. One that is yet to be opened is tried until the peer timeout."""
+        patience = self._context.peer_timeout if rank.share.source.opening else 0
+        while True:
+            self._state.check()
+            try:
+                await rank.peer.leases.claim(rank.share)
+                break
+            except LeaseLostError as error:
+                if str(error) != _UNKNOWN or rank.waited >= patience:
+                    raise
+                waiting = time.monotonic()
+                await self._context.loop.sleep(max(rank.waited / 10, 0.001))
+                rank.waited += time.monotonic() - waiting
         remote = rank.peer.remote
         check_tables(remote.layout, remote.blocks, rank.share.claim.tables, self._spec.length)
 

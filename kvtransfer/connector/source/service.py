@@ -158,7 +158,8 @@ class LeaseService:
                 raise ConfigError(NOT_A_SOURCE)
             table.open(lease)
             ended = self._endings[lease] = Future[str]()
-        self.advance(lease_id, filled, None)
+        if filled:
+            self.advance(lease_id, filled, None)
         source = replace(self.source, lease=lease_id)
         ticket = Ticket(lease.model, digest, tokens, (source,))
         return Offer(ticket.signed(self._trust), lease, ended, self)

@@ -18,15 +18,17 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 from vllm.distributed.parallel_state import get_pp_group, get_tp_group
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
 
-from kvtransfer.adapter.ranks import RankInfo, RankRunner, StepPlan, StepReport
+from kvtransfer.adapter.ranks import RankInfo, StepPlan, StepReport
+from kvtransfer.adapter.runner import RankRunner
 from kvtransfer.connector.connector import HostedConnector
 from kvtransfer.integrations.vllm import startup
 from kvtransfer.integrations.vllm.identity import identify
-from kvtransfer.integrations.vllm.layouts import translate
+from kvtransfer.integrations.vllm.layouts import LayerProgress, translate
 from kvtransfer.integrations.vllm.memory import SharedAllocation
 from kvtransfer.integrations.vllm.metrics import Metrics, Stats
 from kvtransfer.integrations.vllm.scheduler import VllmAdapter
 from kvtransfer.integrations.vllm.startup import Settings
+from kvtransfer.model.fingerprint import DRAFTER
 
 # vLLM imports this module as it checks its arguments, which is before it starts anything on Ray.
 startup.pass_variables_to_ray()
@@ -62,7 +64,7 @@ class KVTransferConnector(KVConnectorBase_V1, SupportsHMA):
     @property
     def has_unordered_loads(self) -> bool:
         """Whether vLLM must wait for the steps that touch a block before it reuses that block."""
-        return bool(self._kv_transfer_config.is_kv_consumer or self._settings.store)
+        return True
 
     def shutdown(self) -> None:
         for half in ("_rank", "_adapter"):
@@ -74,9 +76,7 @@ class KVTransferConnector(KVConnectorBase_V1, SupportsHMA):
     supports_transfer_polling = True
 
     def get_mem_pool_context(self) -> SharedAllocation | None:
-        config = self._vllm_config
-        offers = self._settings.offers(config.kv_transfer_config)
-        return self._allocation if offers and config.device_config.device_type == "cpu" else None
+        return self._allocation if self._vllm_config.device_config.device_type == "cpu" else None
 
     def register_kv_caches(self, kv_caches: dict[str, Tensor]) -> None:
         config, settings, tp = self._vllm_config, self._settings, get_tp_group()
@@ -86,12 +86,15 @@ class KVTransferConnector(KVConnectorBase_V1, SupportsHMA):
         described = describe()
         self._allocation.share(described.cache)
         startup.check_pages(described.cache.layout, settings)
+        self._layers = LayerProgress(config, self._kv_cache_config, kv_caches)
+        self._has_drafter = DRAFTER in described.cache.layout.config
         # A pull waits for the GPU only if vLLM zeroes its blocks, or ignores `has_unordered_loads`.
         ordered = hasattr(KVConnectorBase_V1, "has_unordered_loads")
         connect = partial(
             HostedConnector,
             described.cache,
-            listen=str(address) if settings.offers(config.kv_transfer_config) else None,
+            listen=str(address),
+            expects_readers=settings.offers(config.kv_transfer_config),
             data_port=address.port + 1,
             fence_pulls=self._kv_cache_config.needs_kv_cache_zeroing or not ordered,
             **settings.replace(advertise_host=settings.advertised(config)).connector_options(),
@@ -110,25 +113,35 @@ class KVTransferConnector(KVConnectorBase_V1, SupportsHMA):
         return self._rank.info()
 
     def bind_connector_metadata(self, connector_metadata: StepPlan) -> None:
-        """Start the step's pulls: vLLM has queued any zeroing, and not yet the forward pass."""
+        """Start the step: vLLM has queued any zeroing, and not yet the forward pass."""
         super().bind_connector_metadata(connector_metadata)
+        self._layers.restart()
         self._rank.start_step(connector_metadata)
 
     def start_load_kv(self, forward_context: object, **kwargs: object) -> None:
         """Do nothing. The pulls have started, and a fence here would wait for the forward pass."""
 
     def wait_for_layer_load(self, layer_name: str) -> None:
-        """Do nothing. A request runs only once all of its KV has been confirmed."""
+        """Publish the layers before this one. A full CUDA graph skips this, and loses only time.
+
+        No load is waited for, since a request runs only once all of its KV has been confirmed.
+        """
+        if self._rank.fills_by_layer:
+            self._rank.on_layer(self._layers.enter(layer_name))
 
     def save_kv_layer(self, *args: object, **kwargs: object) -> None:
-        """Do nothing. A full CUDA graph would skip this, so offers are made by the step."""
+        """Do nothing. A side stream may still be writing another cache of this layer."""
+
+    def finish_forward(self) -> None:
+        if not self._has_drafter:  # Then the pull need not wait for the logits and the sampler.
+            self._rank.end_step()
 
     def wait_for_save(self) -> None:
-        self._rank.open_offers()
+        self._rank.end_step()
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> KVConnectorTransferResults:
         if not get_pp_group().is_last_rank:  # With a drafter, only its stage gets wait_for_save.
-            self._rank.open_offers()
+            self._rank.end_step()
         results = KVConnectorTransferResults()
         for request_id, succeeded in self._rank.poll_pulls(finished_req_ids).items():
             results.finished_recving.add(request_id)
@@ -193,8 +206,7 @@ class KVTransferConnector(KVConnectorBase_V1, SupportsHMA):
     request_finished = request_finished_all_groups
 
     def has_pending_push_work(self) -> bool:
-        """Keep vLLM stepping while a lease is open. Only a step can report its end."""
-        return self._adapter.connector.leases > 0
+        return self._adapter.needs_step
 
     def take_events(self) -> Iterable[Any]:
         self._adapter.on_step_done()

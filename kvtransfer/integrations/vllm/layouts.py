@@ -10,7 +10,7 @@ import torch
 import vllm
 from torch import Tensor
 
-from kvtransfer.adapter.ranks import RankCache
+from kvtransfer.adapter.runner import RankCache
 from kvtransfer.cache import PagedCache
 from kvtransfer.errors import LayoutError, UnsupportedModelError
 from kvtransfer.integrations.vllm.pages import Layer, Piece, pieces_of
@@ -65,6 +65,33 @@ def translate(
     name, fields = model
     layout = KVLayout(name, ours, tuple(planes), replica=replica, replicas=replicas, config=fields)
     return RankCache(PagedCache(layout, tensors), groups, split)
+
+
+class LayerProgress:
+    """Finds how many layers a forward pass has written, as it enters one attention after another.
+
+    A cache counts as written once the pass has entered it and then another. An indexer's is never
+    entered, and is written within its layer. Any other that is not entered holds the count back.
+    """
+
+    def __init__(self, config: Any, cache_config: Any, views: Mapping[str, Tensor]) -> None:
+        owners = {name for tensor in cache_config.kv_cache_tensors for name in tensor.layers}
+        entered = (name for name in views.keys() & owners if not name.endswith(".indexer.k_cache"))
+        self._caches = sorted(((_number(name), name) for name in entered), reverse=True)
+        if config.parallel_config.use_ubatching:  # Each part of a batch enters every layer.
+            self._caches.append((0, ""))
+        self.restart()
+
+    def restart(self) -> None:
+        self._unwritten, self._entered = self._caches.copy(), set[str]()
+
+    def enter(self, name: str) -> int:
+        """Note that the pass enters a cache. Return the first layer that may not be written yet."""
+        unwritten = self._unwritten
+        while len(unwritten) > 1 and unwritten[-1][1] in self._entered and unwritten[-1][1] != name:
+            unwritten.pop()
+        self._entered.add(name)
+        return unwritten[-1][0] if unwritten else 0
 
 
 def specs_of(group: Any) -> dict[str, Any]:
@@ -133,8 +160,7 @@ def _planes(
         pieces, opaque = [_whole_page(layer)], _order(layer)
     if heads is None:
         heads, opaque = range(rank, rank + 1), f"{opaque} at tp {sharding.tp}"
-    # A drafter's layers, or two in one block, may have the same number.
-    number = int(next(iter(re.findall(r"\.(\d+)\.", f".{layer.name}.")), 0))
+    number = _number(layer.name)
     prefix = "" if _USUAL_NAME.fullmatch(layer.name) else f"{layer.name}."
     return [
         Plane(
@@ -152,6 +178,11 @@ def _planes(
         )
         for part, dtype, channels, at, strides, scale in pieces
     ]
+
+
+def _number(name: str) -> int:
+    """Return a cache's layer. A drafter's layers, or two in one block, may have the same number."""
+    return int(next(iter(re.findall(r"\.(\d+)\.", f".{name}.")), 0))
 
 
 def _order(layer: Layer) -> str:

@@ -1,26 +1,26 @@
-"""Translates the hooks in vLLM's scheduler for the adapter, and lends it vLLM's blocks."""
+"""Translates the hooks in vLLM's scheduler for the adapter."""
 
 import base64
 import logging
-import secrets
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
+from vllm.v1.engine import EngineCoreRequestType
 from vllm.v1.request import RequestStatus
 
-from kvtransfer.adapter.base import AdapterConfig, Tables
+from kvtransfer.adapter.base import AdapterConfig
 from kvtransfer.adapter.ranks import RankInfo, StepPlan
 from kvtransfer.adapter.steps import StepAdapter
-from kvtransfer.client.values import CALL_FIELD
+from kvtransfer.client.values import CALL_FIELD, EARLY_FIELD, SECONDS_FIELD, ticket_params
 from kvtransfer.errors import InvalidTicketError
-from kvtransfer.integrations.vllm import updates
+from kvtransfer.integrations.vllm import core
+from kvtransfer.integrations.vllm.blocks import VllmBlocks
 from kvtransfer.integrations.vllm.events import EventTap, EventThread, EventTranslator
 from kvtransfer.integrations.vllm.identity import LoraNames, PromptBuilder
 from kvtransfer.integrations.vllm.metrics import StatsBuffer
 from kvtransfer.integrations.vllm.startup import Settings, warn_of_costs
-from kvtransfer.plan.selection import ABSENT
 from kvtransfer.rpc.ticket import Ticket
 from kvtransfer.rpc.trust import Trust
 
@@ -29,39 +29,6 @@ _COMPLETED = (RequestStatus.FINISHED_STOPPED, RequestStatus.FINISHED_LENGTH_CAPP
 _FEWEST_REQUESTS = 256
 
 log = logging.getLogger(__name__)
-
-
-class VllmBlocks:
-    """vLLM's KV cache manager, as the adapter's `SchedulerBlocks`."""
-
-    def __init__(self, manager: Any) -> None:
-        self._manager, self._pool = manager, manager.block_pool
-
-    def usage(self) -> tuple[int, int]:
-        total = self._pool.num_gpu_blocks - 1  # One is the null block.
-        return total - self._pool.get_num_free_blocks(), total
-
-    def pin(self, tables: Tables) -> Callable[[], object]:
-        blocks = [self._pool.blocks[each] for table in tables for each in table if each != ABSENT]
-        self._pool.touch(blocks)
-        # The tail is freed first, so that it is evicted before the prefix that it continues.
-        return partial(self._pool.free_blocks, reversed(blocks))
-
-    def table(self, request: Any, group: int, part: slice = slice(None)) -> list[int]:
-        blocks = self._manager.get_blocks(request.request_id).blocks[group][part]
-        return [ABSENT if block.is_null else block.block_id for block in blocks]
-
-    def uncache(self, request: Any, loaded: int, blocks: Collection[int]) -> None:
-        self._manager.cache_blocks(request, loaded)  # Now, or vLLM would cache them afterwards.
-        self._manager.evict_blocks(set(blocks))
-
-    def drop_cached(self, running: Sequence[Any]) -> None:
-        # vLLM's own reset fails while a request runs or a lease is open.
-        self._manager.evict_blocks(set(range(self._pool.num_gpu_blocks)))
-        for request in running:
-            request.cache_salt = secrets.token_hex(16)
-            request.block_hashes.clear()
-            request.update_block_hashes()
 
 
 class VllmAdapter(StepAdapter):
@@ -74,32 +41,41 @@ class VllmAdapter(StepAdapter):
         max_requests = max(2 * config.scheduler_config.max_num_seqs, _FEWEST_REQUESTS)
         max_model_len = config.model_config.max_model_len
         ours = AdapterConfig(settings, Trust.from_environment(), role, max_model_len, max_requests)
-        super().__init__(ours, ranks, VllmBlocks(manager), settings.address(config))
+        self._loras, self._gets_names = LoraNames(settings.adapter_ids), False
+        self._prompts = PromptBuilder(config, self._loras)
+        self._vllm_blocks = VllmBlocks(config, manager, self._prompts)
+        self._inputs: Any = None
+        """The queue on which the engine core rests."""
+        self._waited = False
+        """Whether the ranks spent this step waiting for a pull, so that the core need not sleep."""
+        parallel = config.parallel_config
+        self._steps_alone = parallel.data_parallel_size == parallel.pipeline_parallel_size == 1
+        super().__init__(ours, ranks, self._vllm_blocks, settings.address(config))
         self.stats = StatsBuffer()
         self.counters.listener = self.stats.add
         self._tap = EventTap(manager.block_pool)
         self._events = EventThread(
             EventTranslator(self.info(), self.status.reporter.on_cache_event)
         )
-        self._loras, self._gets_names = LoraNames(settings.adapter_ids), False
-        self._prompts = PromptBuilder(config, self._loras)
-        self._stop_listening = updates.listen(manager, self)
+        self._stop_listening = core.listen(manager, self)
         warn_of_costs(config, settings, self.layouts)
 
     def on_new_request(self, request: Any) -> None:
         """Take a request. A client can write anything into its `kv_transfer_params`."""
         params = request.kv_transfer_params if isinstance(request.kv_transfer_params, dict) else {}
         call = params.get(CALL_FIELD)
+        self._vllm_blocks.on_request(request)
         prompt = self._prompts.build(request) if params or self.store else None
         if request.abort_immediately:  # vLLM's way to say that it refused the real request.
             with suppress(InvalidTicketError):
-                if self.config.role != "prefill" and (ticket := _ticket(params)):
+                if ticket := _ticket(params):
                     self.connector.release(ticket)
         self.add(
             request,
             prompt,
             partial(_ticket, {} if request.abort_immediately else params),
             offers=bool(params.get("do_remote_decode")),
+            early=bool(params.get(EARLY_FIELD)),
             call=call if isinstance(call, str) else "",
             is_current=lambda: bool(
                 prompt and self._loras.name(request.lora_request) == prompt.adapter
@@ -107,12 +83,26 @@ class VllmAdapter(StepAdapter):
         )
 
     def plan_step(self, step: Any) -> StepPlan:
+        for request_id in step.preempted_req_ids or ():
+            self.on_preempted(request_id)
         running = step.scheduled_cached_reqs
         computed = dict(zip(running.req_ids, running.num_computed_tokens, strict=True))
         computed |= {new.req_id: new.num_computed_tokens for new in step.scheduled_new_reqs}
         for request_id, count in step.num_scheduled_tokens.items():
             self.on_scheduled(request_id, computed[request_id], count)
-        return self.take_plan()
+        plan = self.take_plan()
+        plan.waits &= self._steps_alone  # Otherwise an empty step may hold up others' work.
+        self._waited = plan.waits
+        return plan
+
+    def on_core_step(self, core: Any) -> bool:
+        self._inputs = getattr(core, "input_queue", None)  # A core in the API's process has none.
+        waited, self._waited = self._waited, False
+        return waited
+
+    def wake(self) -> None:
+        if self._inputs:
+            self._inputs.put_nowait((EngineCoreRequestType.WAKEUP, None))
 
     def on_step_done(self) -> None:
         """Pass on the step's cache events, which vLLM has just taken from the pool."""
@@ -125,12 +115,11 @@ class VllmAdapter(StepAdapter):
         settled = request.num_computed_tokens - request.num_in_flight_tokens
         tokens = request.all_token_ids[: min(settled, request.num_tokens - 1)] if self.store else []
         completed = request.status in _COMPLETED
-        handoff, ticket = self.finish(request.request_id, tokens if completed else None)
+        handoff, ticket, seconds = self.finish(request.request_id, tokens if completed else None)
         params: dict[str, Any] = {"kv_transfer": dict(vars(handoff))}
-        if ticket:
-            text = base64.b64encode(bytes(ticket)).decode()
-            params |= {"do_remote_prefill": True, "do_remote_decode": False, "ticket": text}
-        return params
+        if any(seconds):
+            params[SECONDS_FIELD] = list(seconds)
+        return params | ticket_params(ticket) if ticket else params
 
     def on_new_model(self) -> None:
         self._events.put([self.info()])

@@ -56,7 +56,7 @@ class Settings(TransferSettings):
         return Sources(cls.model_fields, given, "option {} of kv_connector_extra_config".format)
 
     def offers(self, kv_transfer_config: Any) -> bool:
-        """Whether anything will read this instance's pool: a decode instance, or the store."""
+        """Whether most requests have their KV read here: by a decode instance, or by the store."""
         return bool(kv_transfer_config.is_kv_producer or self.store)
 
     def advertised(self, config: Any) -> str | None:

@@ -5,6 +5,7 @@ import warnings
 
 from kvtransfer.rpc.v1 import connector_pb2 as kvtransfer_dot_rpc_dot_v1_dot_connector__pb2
 from kvtransfer.rpc.v1 import vllm_pb2 as kvtransfer_dot_rpc_dot_v1_dot_vllm__pb2
+from kvtransfer.rpc.v1 import worker_pb2 as kvtransfer_dot_rpc_dot_v1_dot_worker__pb2
 
 GRPC_GENERATED_VERSION = '1.71.2'
 GRPC_VERSION = grpc.__version__
@@ -37,6 +38,11 @@ class VllmCallsStub(object):
         Args:
             channel: A grpc.Channel.
         """
+        self.WatchOffers = channel.unary_stream(
+                '/kvtransfer.v1.VllmCalls/WatchOffers',
+                request_serializer=kvtransfer_dot_rpc_dot_v1_dot_worker__pb2.WatchRequest.SerializeToString,
+                response_deserializer=kvtransfer_dot_rpc_dot_v1_dot_vllm__pb2.EarlyOffer.FromString,
+                _registered_method=True)
         self.GetHandoffs = channel.unary_unary(
                 '/kvtransfer.v1.VllmCalls/GetHandoffs',
                 request_serializer=kvtransfer_dot_rpc_dot_v1_dot_vllm__pb2.VllmCall.SerializeToString,
@@ -53,6 +59,14 @@ class VllmCallsServicer(object):
     """What a vLLM worker's HTTP API cannot say or do. A router names a call in its request, as
     "kv_transfer_params": {"kvtransfer_call": "<caller>/<unique>"}.
     """
+
+    def WatchOffers(self, request, context):
+        """Streams an empty message, and then the ticket of each of the caller's calls that asked for an
+        early one, as soon as the engine holds blocks for its whole prompt.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
 
     def GetHandoffs(self, request, context):
         """How the call's KV arrived. Ask after the call's first token.
@@ -71,6 +85,11 @@ class VllmCallsServicer(object):
 
 def add_VllmCallsServicer_to_server(servicer, server):
     rpc_method_handlers = {
+            'WatchOffers': grpc.unary_stream_rpc_method_handler(
+                    servicer.WatchOffers,
+                    request_deserializer=kvtransfer_dot_rpc_dot_v1_dot_worker__pb2.WatchRequest.FromString,
+                    response_serializer=kvtransfer_dot_rpc_dot_v1_dot_vllm__pb2.EarlyOffer.SerializeToString,
+            ),
             'GetHandoffs': grpc.unary_unary_rpc_method_handler(
                     servicer.GetHandoffs,
                     request_deserializer=kvtransfer_dot_rpc_dot_v1_dot_vllm__pb2.VllmCall.FromString,
@@ -93,6 +112,33 @@ class VllmCalls(object):
     """What a vLLM worker's HTTP API cannot say or do. A router names a call in its request, as
     "kv_transfer_params": {"kvtransfer_call": "<caller>/<unique>"}.
     """
+
+    @staticmethod
+    def WatchOffers(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/kvtransfer.v1.VllmCalls/WatchOffers',
+            kvtransfer_dot_rpc_dot_v1_dot_worker__pb2.WatchRequest.SerializeToString,
+            kvtransfer_dot_rpc_dot_v1_dot_vllm__pb2.EarlyOffer.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
 
     @staticmethod
     def GetHandoffs(request,

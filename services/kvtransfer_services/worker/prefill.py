@@ -4,16 +4,13 @@ from collections.abc import Generator, Iterator
 from functools import partial
 
 from kvtransfer import Offer, Ticket
+from kvtransfer.adapter.policy import PREFIX_WAIT
 from kvtransfer.errors import LeaseLostError
 from kvtransfer.rpc.v1.connector_pb2 import Watermark
 from kvtransfer.rpc.v1.worker_pb2 import PrefillEvent
 from kvtransfer_services.engine.engine import Computed, Job, Reserved
 from kvtransfer_services.worker.adapter import WorkerAdapter
 from kvtransfer_services.worker.call import Call
-
-_PREFIX_WAIT = 1.0
-"""Seconds for which a decode worker's offer may wait for our blocks. Ours may be leased to requests
-that wait for that worker's blocks, so a longer wait could be for ever."""
 
 
 def prefill(adapter: WorkerAdapter, call: Call, to_store: bool) -> Iterator[PrefillEvent]:
@@ -24,7 +21,7 @@ def prefill(adapter: WorkerAdapter, call: Call, to_store: bool) -> Iterator[Pref
     with adapter.loading(call, job, prompt) as load:
         load.accept(lambda: prefix, prefix=True)
         load.release_rejected()
-        if not isinstance(reserved := job.wait(_PREFIX_WAIT if prefix else 0), Reserved):
+        if not isinstance(reserved := job.wait(PREFIX_WAIT if prefix else 0), Reserved):
             load.release()
             reserved = call.reserve(job)
         # All that prefill holds is offered as its own dtype's, so it computes what was converted.

@@ -155,6 +155,7 @@ def test_admission_counts_each_request_once_whoever_sent_it(stage):
 def test_a_worker_that_is_lost_before_the_first_byte_is_replaced(stage, role, fault):
     doomed, *others = map(stage.vllm, [role, "prefill", "decode"])
     router, doomed.hang_after = stage.router(doomed, *others, peer_timeout=2), 0
+    doomed.queued = True
     with begin(router, stream=True) as pending:
         wait_until(lambda: doomed.running)
         doomed.kill() if fault == "killed" else setattr(doomed, "frozen", True)
@@ -166,13 +167,13 @@ def test_a_worker_that_is_lost_before_the_first_byte_is_replaced(stage, role, fa
 
 def test_a_slow_prefill_is_waited_for(stage):
     prefill, decode, dead = map(stage.vllm, ["prefill", "decode", "decode"])
-    router, prefill.hang_after = stage.router(prefill, decode, dead, peer_timeout=2), 0
+    router, prefill.queued = stage.router(prefill, decode, dead, peer_timeout=2), True
     with begin(router) as pending:
         wait_until(lambda: prefill.running)
         for frozen, state in [(True, "unreachable"), (False, "ready")] * 2:  # Longer than that.
             dead.frozen = frozen
             wait_until(lambda: router.states()[2] == state)  # noqa: B023
-        prefill.hang_after = None
+        prefill.queued = False
         assert read(pending)["kv_transfer"]["route"] == "disaggregated"
     assert len(prefill.bodies) == 1
 

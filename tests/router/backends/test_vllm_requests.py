@@ -5,9 +5,9 @@ import json
 import pytest
 from aiohttp import web
 
-from kvtransfer.client.values import CALL_FIELD
+from kvtransfer.client.values import CALL_FIELD, EARLY_FIELD, ticket_params
 from tests.router.conftest import Stage
-from tests.router.fake_vllm import MAX_MODEL_LEN, MOVED, WORDS, events
+from tests.router.fake_vllm import MAX_MODEL_LEN, MOVED, WORDS, events, ticket_of
 from tests.router.requests import begin, chunks
 from tests.waiting import wait_until
 
@@ -63,9 +63,10 @@ def test_a_request_passes_whole_and_prefill_is_asked_for_one_token(router, prefi
     sent = post(router, "chat/completions", CHAT | answer, Authorization="Bearer k", Cookie="c")
     assert sent.status_code == 200
     [first], [second] = prefill.bodies, decode.bodies
-    assert params(first) == {"do_remote_decode": True}
+    assert params(first) == {"do_remote_decode": True, EARLY_FIELD: True}
     assert first == CHAT | {"stream": False, "max_tokens": 1, "n": 1}
-    assert params(second) == {"do_remote_prefill": True, "ticket": f"secret of {prefill.address}"}
+    ticket = ticket_of(told := params(second))
+    assert (told, ticket.sources[0].address.port) == (ticket_params(ticket), prefill.status.port)
     assert json.dumps(second) == json.dumps(CHAT | answer)
     for [headers] in (prefill.headers, decode.headers):
         assert (headers["Authorization"], headers.get("Cookie")) == ("Bearer k", None)
@@ -120,7 +121,7 @@ def test_a_refusal_comes_back_as_it_is_but_never_quotes_a_ticket(
     failovers = router.metric("failovers_total", role="prefill")
     response = post(router, "completions", {"prompt": "long enough", "stream": stream})
     assert (response.status_code, response.json()) == (422, {"error": {"input": decode.bodies[-1]}})
-    assert "127.0.0.1" not in response.text
+    assert "ticket" not in response.text
     assert router.metric("failovers_total", role="prefill") == failovers
     wait_until(lambda: not prefill.leases)
 
@@ -182,16 +183,16 @@ def test_the_limits_on_choices_hold(router, decode, fields):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-@pytest.mark.parametrize("during", ["prefill", "decode"])
+@pytest.mark.parametrize("during", ["the queue", "both legs", "decode"])
 def test_a_disconnect_aborts_the_request_and_frees_the_offer(
     router, prefill, decode, stream, during
 ):
-    busy = prefill if during == "prefill" else decode
-    busy.hang_after = 0
+    prefill.queued, decode.hang_after = during == "the queue", 0
+    prefill.hang_after = None if during == "decode" else 0
     with begin(router, stream=stream):
-        wait_until(lambda: busy.running and prefill.leases)
-    wait_until(lambda: not (busy.running or prefill.leases))
-    assert len(decode.bodies) == (busy is decode)
+        wait_until(lambda: prefill.running if prefill.queued else decode.running and prefill.leases)
+    wait_until(lambda: not (prefill.running or decode.running or prefill.leases))
+    assert len(decode.bodies) == (not prefill.queued)
 
 
 def test_the_models_are_those_that_vllm_serves(router):

@@ -1,17 +1,19 @@
 """The contract between the dispatch loop and the code for one kind of engine."""
 
+import asyncio
 import logging
-from collections.abc import Mapping, Sequence
-from contextlib import AsyncExitStack
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Protocol, Self, TypeVar
 
-from kvtransfer import KVTransferError, Prompt, Sampling
+from kvtransfer import KVTransferError, Prompt, Sampling, Ticket
 from kvtransfer_services.router.fleet.index import Chains, KeySpace
 from kvtransfer_services.router.fleet.worker import RemoteWorker, Reservation
 from kvtransfer_services.router.scheduling.admission import GroupAffinity
 from kvtransfer_services.router.scheduling.policy import Pick
+from kvtransfer_services.router.settings import RouterSettings
 from kvtransfer_services.router.status.metrics import RequestRecord, RouterMetrics
 
 log = logging.getLogger(__name__)
@@ -97,6 +99,28 @@ class Attempt:
         self.metrics.failovers.labels(worker.role, error.reason).inc()
         self.record.failovers += 1
         self.failed.add(worker)
+
+
+@asynccontextmanager
+async def held_prefix(
+    attempt: Attempt, prompt: Prompt, prefill: RemoteWorker, cached: int, settings: RouterSettings
+) -> AsyncIterator[Ticket | None]:
+    """Get a ticket for the start of a prompt, if a decode worker holds more of it than `prefill`.
+
+    Leave the block once prefill has given its own ticket, which it does only after that pull.
+    """
+    holder, ticket = attempt.decode.holder, None
+    pays = attempt.decode.held - cached >= max(settings.min_remote_tokens, 1)
+    # Prefill takes KV only of its own model and dtype.
+    pays &= holder.space[:2] == prefill.space[:2]
+    async with AsyncExitStack() as held:
+        # While another prefill worker failed, the holder may have left and its client been closed.
+        if pays and holder.state == "ready" and holder not in attempt.failed:
+            held.enter_context(Reservation(holder, requests=0))
+            with suppress(KVTransferError, TimeoutError):  # Then prefill computes those tokens too.
+                async with asyncio.timeout(settings.peer_timeout):
+                    ticket = await held.enter_async_context(holder.client.offer_cached(prompt))
+        yield ticket
 
 
 @dataclass(eq=False)

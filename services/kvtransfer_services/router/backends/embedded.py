@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
-from contextlib import AsyncExitStack, aclosing, closing, suppress
+from contextlib import aclosing, closing, nullcontext, suppress
 from dataclasses import replace
 
 from kvtransfer import AsyncPrefill, Handoff, KVTransferError, Logprobs, PeerUnavailableError, Step
@@ -13,6 +13,7 @@ from kvtransfer_services.router.backends.base import (
     EngineBackend,
     PrefillFailedError,
     WorkerRequest,
+    held_prefix,
 )
 from kvtransfer_services.router.fleet.worker import RemoteWorker, Reservation
 from kvtransfer_services.router.settings import RouterSettings
@@ -79,14 +80,9 @@ class EmbeddedBackend(EngineBackend[RunningPrefill]):
 
     async def prefill(self, attempt: Attempt, load: Reservation, cached: int) -> RunningPrefill:
         request, leg = self.request, attempt.prefill_leg
-        # The worker gives its own ticket only after it has pulled the holder's.
-        async with AsyncExitStack() as held:
-            prefix = None
-            if holder := self._prefix_holder(attempt, load.worker, cached):
-                held.enter_context(Reservation(holder, requests=0))
-                offering = holder.client.offer_cached(request.context)
-                with suppress(KVTransferError):  # Then prefill computes those tokens too.
-                    prefix = await held.enter_async_context(offering)
+        holding = held_prefix(attempt, request.context, load.worker, cached, self._settings)
+        pulls = not (request.is_scored or self._settings.via_store)
+        async with holding if pulls else nullcontext() as prefix:
             calling = load.worker.client.prefill(
                 request.context,
                 prefix,
@@ -139,18 +135,6 @@ class EmbeddedBackend(EngineBackend[RunningPrefill]):
         """Return one backend for each unfinished sample, as their tokens now differ."""
         rest = (self.request.resumed(sample, tokens) for sample, tokens in self._unfinished.items())
         return [EmbeddedBackend(request, self._on_step, self._settings) for request in rest]
-
-    def _prefix_holder(
-        self, attempt: Attempt, prefill: RemoteWorker, cached: int
-    ) -> RemoteWorker | None:
-        """Return the decode worker from which prefill should pull the prompt's start, if any."""
-        holder, settings = attempt.decode.holder, self._settings
-        pays = attempt.decode.held - cached >= max(settings.min_remote_tokens, 1)
-        pays &= not (self.request.is_scored or settings.via_store)
-        # Prefill takes KV only of its own model and dtype.
-        pays &= holder.space[:2] == prefill.space[:2]
-        # While another prefill worker failed, the holder may have left and its client been closed.
-        return holder if pays and holder.state == "ready" and holder not in attempt.failed else None
 
     async def _on_handoff(
         self, attempt: Attempt, offer: RunningPrefill | None, step: Step, handoff: Handoff

@@ -6,11 +6,8 @@ from collections.abc import Awaitable, Callable, Collection
 from fastapi import APIRouter, Request, Response
 
 from kvtransfer.rpc.tracing import REQUEST_ID
-from kvtransfer_services.router.backends.vllm.backend import (
-    RequestEstimator,
-    VllmBackend,
-    VllmRequest,
-)
+from kvtransfer_services.router.backends.vllm.backend import VllmBackend
+from kvtransfer_services.router.backends.vllm.request import RequestEstimator, VllmRequest
 from kvtransfer_services.router.dispatch import Dispatcher
 from kvtransfer_services.router.http.requests import BodyRoute, json_object, safe_headers
 from kvtransfer_services.router.http.responses import (
@@ -77,7 +74,7 @@ def vllm_routes(dispatcher: Dispatcher) -> APIRouter:
         check_choices(len(body.prompts), body.number("n") or 1)
 
         async def answer(emit: Emit) -> None:
-            backend = VllmBackend(await estimator.estimate(body), body, emit)
+            backend = VllmBackend(await estimator.estimate(body), body, emit, dispatcher.settings)
             await dispatcher.dispatch(backend, GroupAffinity())
 
         return AnswerResponse(answer)

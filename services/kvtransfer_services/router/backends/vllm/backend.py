@@ -1,24 +1,30 @@
-"""Sends a client's request to vLLM workers, one leg after the other, and relays the reply.
+"""Sends a client's request to vLLM workers, and relays the reply.
 
-vLLM judges the request, so nothing here refuses a field, however wrong its type.
+Prefill's ticket comes over `kv_port` as soon as prefill holds blocks for the whole prompt, so both
+legs run at once. If either worker is of the first release, it comes with prefill's reply.
 """
 
 import asyncio
-import secrets
-from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
-from contextlib import AsyncExitStack, suppress
+import logging
+import time
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from contextlib import AsyncExitStack, nullcontext, suppress
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any
+from functools import partial
+from typing import NamedTuple
 
 from fastapi.responses import Response
 
-from kvtransfer import KVTransferError, PeerUnavailableError, Prompt, Sampling
-from kvtransfer.client.values import CALL_FIELD
-from kvtransfer.rpc.tracing import REQUEST_ID
-from kvtransfer_services.router.backends.base import Attempt, EngineBackend, WorkerRequest
+from kvtransfer import Handoff, KVTransferError, PeerUnavailableError, Ticket
+from kvtransfer.client.values import EARLY_FIELD, SECONDS_FIELD, ticket_params
+from kvtransfer_services.router.backends.base import (
+    Attempt,
+    EngineBackend,
+    WorkerRequest,
+    held_prefix,
+)
 from kvtransfer_services.router.backends.vllm.client import VllmReply, client_of, parse_reply
-from kvtransfer_services.router.fleet.fleet import ROLES, Fleet
+from kvtransfer_services.router.backends.vllm.request import VllmRequest, without_peers
 from kvtransfer_services.router.fleet.worker import RemoteWorker, Reservation
 from kvtransfer_services.router.http.responses import (
     Emit,
@@ -30,247 +36,146 @@ from kvtransfer_services.router.http.responses import (
 from kvtransfer_services.router.settings import RouterSettings
 from kvtransfer_services.router.status.metrics import total_handoff
 
-_PEER_FIELDS = ("kv_transfer_params", "ec_transfer_params")
-"""These name addresses for a worker to dial, so no client may set one or see one."""
-_ANSWER_FIELDS = ("stream_options", "max_completion_tokens", "min_tokens", "return_token_ids")
-_TEMPLATE_FIELDS = (
-    "model",
-    "tools",
-    "add_generation_prompt",
-    "add_special_tokens",
-    "continue_final_message",
-    "chat_template",
-    "chat_template_kwargs",
-)
-_NEED_LOGITS = ("prompt_logprobs", "prompt_logprob_token_ids")
-_NO_PLAIN_PROMPT = ("echo", "use_beam_search", "prompt_embeds")
+_REPLY_SECONDS = 2.0
+"""How long prefill's reply may trail a finished pull. An aborted request is not stored."""
+_UNREADABLE_SECONDS = 60.0
+"""How long a decode worker is not asked for its cache, after prefill has failed to read it."""
 
-_MEDIA_TOKENS = 512
-_BYTES_PER_TOKEN = 4
-_BYTES_PER_SECOND = 1e6
-"""The speed that /tokenize is allowed. Tokenizers are several times faster."""
+log = logging.getLogger(__name__)
 
 
-def without_peers(body: Mapping[str, Any]) -> Json:
-    return {name: value for name, value in body.items() if name not in _PEER_FIELDS}
+class VllmOffer(NamedTuple):
+    """What prefill gives decode."""
 
-
-@dataclass(frozen=True)
-class VllmRequest:
-    path: str
-    body: Json
-    headers: Mapping[str, str]
-
-    def for_prefill(self, call: str) -> bytes:
-        """Build prefill's body. It keeps all that may shape the prompt, and asks for one token."""
-        body = {name: value for name, value in self.body.items() if name not in _ANSWER_FIELDS}
-        body |= {"stream": False, "max_tokens": 1, "n": 1}
-        return _leg(body, {"do_remote_decode": True}, call)
-
-    def for_decode(self, call: str, ticket: Json | None) -> bytes:
-        return _leg(self.body, ticket or {}, call)
-
-    def for_tokenize(self) -> bytes:
-        """Build the body for /tokenize, without media: they would be fetched a third time."""
-        body = {name: self.body[name] for name in _TEMPLATE_FIELDS if name in self.body}
-        if not self._is_chat:
-            return dump_json(body | {"prompt": self.prompts[0]})
-        return dump_json(body | {"messages": [_text_of(each) for each in self._messages]})
-
-    @cached_property
-    def prompts(self) -> list[Any]:
-        """The prompts as they were given. A chat is one."""
-        given = self._messages if self._is_chat else self.body.get("prompt")
-        is_many = isinstance(given, list) and given and isinstance(given[0], str | list)
-        return list(given or ()) if is_many else [given]
-
-    @property
-    def choices(self) -> int:
-        return len(self.prompts) * (self.number("n") or 1)
-
-    @property
-    def token_ids(self) -> list[int] | None:
-        """The first prompt's tokens, if it came as token ids."""
-        prompt = self.prompts[0]
-        if self._is_chat or not isinstance(prompt, list):
-            return None
-        return [each for each in prompt if type(each) is int and 0 <= each < 1 << 32]
-
-    @property
-    def media(self) -> int:
-        """The number of its images and clips."""
-        return sum(len(_parts(each)) - len(_parts(_text_of(each))) for each in self._messages)
-
-    @property
-    def can_split(self) -> bool:
-        """Whether a ticket can serve it. A ticket is for one prompt, and brings no logits."""
-        scored = any(self.body.get(name) is not None for name in _NEED_LOGITS)
-        return len(self.prompts) == 1 and not (scored or any(map(self.body.get, _NO_PLAIN_PROMPT)))
-
-    def number(self, name: str) -> int:
-        """Read a count as vLLM does, which also takes 2.0 and "2". Anything else gives 0."""
-        try:
-            return max(int(float(self.body[name])), 0)
-        except (KeyError, TypeError, ValueError, OverflowError):
-            return 0
-
-    def text(self, name: str) -> str:
-        return value if isinstance(value := self.body.get(name), str) else ""
-
-    @property
-    def _is_chat(self) -> bool:
-        return "/chat/" in self.path
-
-    @property
-    def _messages(self) -> list[Any]:
-        messages = self.body.get("messages")
-        return messages if self._is_chat and isinstance(messages, list) else []
-
-
-class RequestEstimator:
-    """Finds out enough of a request to choose its workers.
-
-    A decode worker tokenizes, since only vLLM knows the template and the tokenizer in use.
-    """
-
-    def __init__(self, fleet: Fleet, settings: RouterSettings) -> None:
-        self._fleet, self._settings = fleet, settings
-        self._is_adapter: dict[str, bool] = {}
-
-    async def estimate(self, body: VllmRequest) -> WorkerRequest:
-        """Estimate a request. What is not learnt in time counts as tokens that no cache holds."""
-        limit = max(worker.info.max_model_len for worker in self._workers() if worker.info)
-        tokens, model = body.token_ids, body.text("model")
-        text = body.for_tokenize() if tokens is None else b""
-        timeout = self._settings.peer_timeout / 4 + len(text) / _BYTES_PER_SECOND
-        prefill, decode = (len(self._fleet.ready[role]) for role in ROLES)
-        # The tokens matter only if there is a choice to make.
-        if max(prefill, decode) > 1 or (prefill and self._settings.min_remote_tokens):
-            with suppress(TimeoutError, KVTransferError, WorkerRefusedError, KeyError):
-                async with asyncio.timeout(timeout):
-                    if model and model not in self._is_adapter:
-                        await self.models(body.headers)
-                    if tokens is None:
-                        worker = self._workers()[0]
-                        tokens = (await _ask(worker, "/tokenize", text, body.headers))["tokens"]
-        unknown = body.media * _MEDIA_TOKENS + (0 if tokens else len(text) // _BYTES_PER_TOKEN)
-        # What is too long for every worker must still reach one, for vLLM to refuse it.
-        tokens = [*(tokens or ()), *[secrets.randbits(32)] * min(unknown, limit)][:limit]
-        wanted = body.number("max_completion_tokens") or body.number("max_tokens")
-        wanted = min(wanted, limit - len(tokens))
-        adapter = model if self._is_adapter.get(model) else ""
-        prompt = Prompt(tokens, salt=body.text("cache_salt"), adapter=adapter)
-        sampling = Sampling(max_tokens=wanted) if wanted else None
-        return WorkerRequest(REQUEST_ID.get(), prompt, sampling)
-
-    async def models(self, headers: Mapping[str, str]) -> Json:
-        """Fetch vLLM's own list of models, with its `--served-model-name` and its adapters."""
-        for worker in self._workers():
-            try:
-                listed = await _ask(worker, "/v1/models", None, headers)
-            except KVTransferError as error:
-                failure = error
-            else:
-                self._is_adapter = {card["id"]: bool(card.get("parent")) for card in listed["data"]}
-                return listed
-        raise failure
-
-    def _workers(self) -> list[RemoteWorker]:
-        """Return the ready decode workers, starting at a random one."""
-        if not (ready := self._fleet.ready["decode"]):
-            raise PeerUnavailableError("no decode worker is ready")
-        first = secrets.randbelow(len(ready))
-        return ready[first:] + ready[:first]
-
-
-async def _ask(
-    worker: RemoteWorker, path: str, body: bytes | None, headers: Mapping[str, str]
-) -> Json:
-    with Reservation(worker, requests=0):
-        return await client_of(worker).fetch(path, body, headers)
-
-
-def _parts(message: object) -> list[Any]:
-    content = message.get("content") if isinstance(message, dict) else None
-    return content if isinstance(content, list) else []
-
-
-def _text_of(message: Any) -> Any:
-    if not (parts := _parts(message)):
-        return message
-    kept = [part for part in parts if not isinstance(part, dict) or "text" in part]
-    return message | {"content": kept}
-
-
-def _leg(body: Json, params: Json, call: str) -> bytes:
-    # Never empty, so it also displaces what a client slipped into `vllm_xargs`.
-    return dump_json(without_peers(body) | {"kv_transfer_params": params | {CALL_FIELD: call}})
+    params: Json
+    tokens: Sequence[int] = ()
+    """The prompt as prefill tokenized it, if the ticket came early."""
 
 
 @dataclass
-class VllmBackend(EngineBackend[Json]):
-    """Sends the client's own `body`. `request` is our estimate of it, which no worker sees."""
+class VllmBackend(EngineBackend[VllmOffer]):
+    """Sends the client's own `body`. `request` is our estimate of it, which no worker computes."""
 
     request: WorkerRequest
     body: VllmRequest
     emit: Emit
+    settings: RouterSettings
 
     def can_split(self, attempt: Attempt) -> bool:
         return self.body.can_split
 
-    async def prefill(self, attempt: Attempt, load: Reservation, cached: int) -> Json | None:
-        body, client = self.body, client_of(load.worker)
-        attempt.prefill_leg.enter_context(Reservation(load.worker, requests=0))
-        # The offer is freed by name, since its ticket may be on its way just as the client leaves.
-        attempt.prefill_leg.callback(client.abandon, call := client.name_call())
-        with load:
-            reply = await client.fetch(body.path, body.for_prefill(call), body.headers)
-        attempt.record.on_prefill_done()
-        return ticket if isinstance(ticket := reply.get("kv_transfer_params"), dict) else None
+    async def prefill(self, attempt: Attempt, load: Reservation, cached: int) -> VllmOffer | None:
+        worker, client = load.worker, client_of(load.worker)
+        overlaps = client.overlaps and client_of(attempt.decode.worker).overlaps
+        holder, call = client_of(attempt.decode.holder), client.name_call()
+        holding = held_prefix(attempt, self.request.prompt, worker, cached, self.settings)
+        # A ticket also binds the media, of which our estimate knows nothing.
+        pulls = overlaps and not self.body.media and time.monotonic() >= holder.unreadable_until
+        attempt.prefill_leg.enter_context(Reservation(worker, requests=0))
+        async with holding if pulls else nullcontext() as prefix:
+            with client.early_offer(call) as early:
+                sending = self._send_prefill(attempt, load, call, overlaps, prefix)
+                reply = asyncio.create_task(sending)
+                attempt.prefill_leg.callback(_end_prefill, attempt, worker, call, reply)
+                await asyncio.wait((early, reply), return_when=asyncio.FIRST_COMPLETED)
+        if early.done() and not (reply.done() and reply.exception()):
+            reply.add_done_callback(partial(_count_failure, attempt, worker))
+            ticket, tokens = early.result()
+            return VllmOffer(ticket_params(ticket), tokens)
+        return VllmOffer(params) if (params := reply.result()) else None
 
-    async def decode(self, attempt: Attempt, offer: Json | None) -> None:
+    async def _send_prefill(
+        self, attempt: Attempt, load: Reservation, call: str, early: bool, prefix: Ticket | None
+    ) -> Json:
+        """Have the prompt computed, and return the `kv_transfer_params` of the reply."""
+        body, holder = self.body, attempt.decode.holder
+        asks: Json = {EARLY_FIELD: True} if early else {}
+        if prefix:
+            asks["ticket"] = ticket_params(prefix)["ticket"]
+        with Reservation(load.worker, requests=0), load:
+            client = client_of(load.worker)
+            reply = await client.fetch(body.path, body.for_prefill(call, asks), body.headers)
+        attempt.record.on_prefill_done()
+        params = _params(reply)
+        if prefix and params.get("kv_transfer", {}).get("route") == "recomputed":
+            log.warning("%s could not read the cache of %s", load.worker.address, holder.address)
+            client_of(holder).unreadable_until = time.monotonic() + _UNREADABLE_SECONDS
+        return params
+
+    async def decode(self, attempt: Attempt, offer: VllmOffer | None) -> None:
         if offer:
             # A refusal may quote the body, ticket and all. So we ask again, without one.
             with suppress(WorkerRefusedError):
                 await self._relay(attempt, offer)
                 return
         await attempt.prefill_leg.aclose()
-        await self._relay(attempt, None)
+        await self._relay(attempt, VllmOffer({}))
 
     def remainder(self) -> None:
         """Return None, since the state of vLLM's parsers cannot move to another worker."""
 
-    async def _relay(self, attempt: Attempt, ticket: Json | None) -> None:
+    async def _relay(self, attempt: Attempt, offer: VllmOffer) -> None:
         """Call decode, and emit its reply without any ticket and with `kv_transfer` at its end."""
-        body, record, client = self.body, attempt.record, client_of(attempt.decode.worker)
-        call, asking, has_one_choice = client.name_call(), asyncio.Lock(), body.choices == 1
+        body, record, worker = self.body, attempt.record, attempt.decode.worker
+        client, asking, has_one_choice = client_of(worker), asyncio.Lock(), body.choices == 1
+        call = client.name_call()
 
         async def kv_transfer() -> Json:
             """Ask how the KV arrived. It stays None if the worker cannot say."""
             async with asking:
                 if record.handoff is None:
                     handoffs, *seconds = await client.handoffs(call)
-                    if handoffs or not ticket:
+                    if handoffs or not offer.params:
                         attempt.metrics.on_handoff(record, total_handoff(handoffs), *seconds)
+                await attempt.prefill_leg.aclose()
             return {"kv_transfer": record.handoff and vars(record.handoff)}
 
-        record.on_decode_called(alone=not ticket)
-        sending = client.send(body.path, body.for_decode(call, ticket), body.headers)
+        record.on_decode_called(alone=not offer.params)
+        limit = worker.info.max_model_len if worker.info else 0
+        sending = client.send(body.path, body.for_decode(call, *offer, limit), body.headers)
         async with sending as reply, AsyncExitStack() as stack:
             if not reply.is_stream:
-                whole = without_peers(await reply.json()) | await kv_transfer()
+                told = _params(whole := await reply.json())
+                if has_one_choice and (seconds := told.get(SECONDS_FIELD)):  # That spares a call.
+                    attempt.metrics.on_handoff(record, Handoff(**told["kv_transfer"]), *seconds)
+                whole = without_peers(whole) | await kv_transfer()
                 await self.emit(Response(dump_json(whole), media_type="application/json"))
                 return
             stack.push_async_callback((events := _events(reply, kv_transfer)).aclose)
             async for part in events:
                 if not attempt.has_output:
                     attempt.has_output = True
-                    await attempt.prefill_leg.aclose()
-                    # Ask early, as a stream may be long or never reach its end.
+                    # Ask early, as a stream may never reach its end. The task runs after the emit.
                     stack.callback(asyncio.create_task(kv_transfer()).cancel)
                 if has_one_choice:
                     attempt.metrics.on_token(record, 0)
                 await self.emit(part)
+
+
+def _params(reply: Json) -> Json:
+    return params if isinstance(params := reply.get("kv_transfer_params"), dict) else {}
+
+
+def _count_failure(attempt: Attempt, worker: RemoteWorker, reply: asyncio.Task[Json]) -> None:
+    """Count a prefill that fails after its ticket. Decode finds that out itself, and computes."""
+    match None if reply.cancelled() else reply.exception():
+        case WorkerRefusedError(message=message):
+            attempt.on_failure(worker, KVTransferError(message))
+        case KVTransferError() as error:
+            attempt.on_failure(worker, error)
+
+
+def _end_prefill(
+    attempt: Attempt, worker: RemoteWorker, call: str, reply: asyncio.Task[Json]
+) -> None:
+    """Free what prefill holds. After a confirmed pull, only let its request finish."""
+    handoff = attempt.record.handoff
+    if handoff and handoff.route == "disaggregated" and handoff.tokens:
+        if not reply.done():
+            asyncio.get_running_loop().call_later(_REPLY_SECONDS, reply.cancel)
+        return
+    reply.cancel()
+    client_of(worker).abandon(call)  # By name, since its ticket may still be on its way.
 
 
 async def _events(

@@ -3,20 +3,37 @@
 import asyncio
 import json
 import secrets
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping
-from contextlib import aclosing, asynccontextmanager, suppress
+from collections.abc import (
+    AsyncGenerator,
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Iterator,
+    Mapping,
+    Sequence,
+)
+from contextlib import aclosing, asynccontextmanager, contextmanager, suppress
+from functools import partial
 from ssl import SSLContext
 from typing import Any, NamedTuple, TypeVar
 
 import aiohttp
 from fastapi.responses import Response
 
-from kvtransfer import AsyncWorkerClient, Handoff, KVTransferError, PeerUnavailableError, Report
+from kvtransfer import (
+    AsyncWorkerClient,
+    Handoff,
+    KVTransferError,
+    PeerUnavailableError,
+    Report,
+    Ticket,
+)
 from kvtransfer.client.worker import REQUEST_TIMEOUT
 from kvtransfer.rpc.status import typed_errors
 from kvtransfer.rpc.trust import Address, Trust
-from kvtransfer.rpc.v1.vllm_pb2 import VllmCall
+from kvtransfer.rpc.v1 import vllm_pb2
 from kvtransfer.rpc.v1.vllm_pb2_grpc import VllmCallsStub
+from kvtransfer.rpc.v1.worker_pb2 import WatchRequest
 from kvtransfer_services.router.fleet.discovery import Target
 from kvtransfer_services.router.fleet.worker import RemoteWorker
 from kvtransfer_services.router.http.requests import safe_headers
@@ -26,6 +43,8 @@ _KEEP_ALIVE_SECONDS = 2
 """vLLM closes an idle connection after 5, and we must not send just as it does."""
 _REFUSAL_HEADERS = ("Content-Type", "Retry-After", "WWW-Authenticate")
 _Value = TypeVar("_Value")
+EarlyOffer = tuple[Ticket, Sequence[int]]
+"""A ticket whose prompt is yet to be computed, and that prompt's tokens."""
 
 
 class VllmReply(NamedTuple):
@@ -114,13 +133,24 @@ class VllmClient(AsyncWorkerClient):
         self._waits: dict[asyncio.Timeout, float] = {}
         """The timeout of each read in progress, and when that read began."""
         self._is_silent = False
+        self.overlaps = False
+        """Whether the worker gives and takes tickets before their prompts are computed."""
+        self.unreadable_until = 0.0
+        """The monotonic time before which no prefill worker is sent to read this one's cache."""
+        self._early: dict[str, asyncio.Future[EarlyOffer]] = {}
 
     async def watch(self) -> AsyncGenerator[Report, None]:
         """Yield the engine's reports while the API, a separate process, passes its health check."""
         reports = self._reports()
-        async with aclosing(reports):
+        start = partial(
+            self._start, self._vllm.WatchOffers, WatchRequest(caller=self._caller), None
+        )
+        async with aclosing(reports), aclosing(self._stream(start, lambda sent: sent)) as offers:
             report: Report | None = await anext(reports)
             await self._probe()
+            with suppress(KVTransferError):  # The first release has no such call.
+                self.overlaps = await anext(offers, None) is not None
+            receiving = asyncio.create_task(self._receive(offers))
             self._is_silent = False
             probing = asyncio.create_task(self._keep_probing())
             reading: asyncio.Future[Report | None] = asyncio.Future()
@@ -131,9 +161,27 @@ class VllmClient(AsyncWorkerClient):
                     await asyncio.wait([reading, probing], return_when=asyncio.FIRST_COMPLETED)
                     report = (reading if reading.done() else probing).result()
             finally:
-                reading.cancel()
-                probing.cancel()
-                await asyncio.gather(reading, probing, return_exceptions=True)
+                for task in (tasks := (reading, probing, receiving)):
+                    task.cancel()
+                await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def _receive(self, offers: AsyncIterator[vllm_pb2.EarlyOffer]) -> None:
+        """Hand each early ticket to the call that waits for it. Without them, replies have them."""
+        try:
+            async for offer in offers:
+                if waiting := self._early.pop(offer.call, None):
+                    waiting.set_result((Ticket.from_proto(offer.ticket), offer.tokens))
+        finally:
+            self.overlaps = False
+
+    @contextmanager
+    def early_offer(self, call: str) -> Iterator[asyncio.Future[EarlyOffer]]:
+        """Wait for a call's early ticket, should one come while the block lasts."""
+        waiting = self._early[call] = asyncio.Future[EarlyOffer]()
+        try:
+            yield waiting
+        finally:
+            self._early.pop(call, None)
 
     def name_call(self) -> str:
         """Make a name for a call, by which the worker's reports tell our load from others'."""
@@ -180,7 +228,7 @@ class VllmClient(AsyncWorkerClient):
     async def _ask(self, rpc: Any, name: str) -> Any:
         """Ask the connector about a call. A failure gives None."""
         with suppress(KVTransferError), typed_errors(self._address):
-            return await self._start(rpc, VllmCall(name=name), self._timeout)
+            return await self._start(rpc, vllm_pb2.VllmCall(name=name), self._timeout)
 
     async def _reports(self) -> AsyncGenerator[Report, None]:
         try:

@@ -1,7 +1,8 @@
-"""Follows vLLM's weights as they are updated in place.
+"""Hooks into vLLM's engine core, for what vLLM gives a connector no hook.
 
-vLLM tells a connector nothing of an update. Every one passes through its engine core, on the
-scheduler's thread and between steps, so we wrap three methods of that class.
+It tells a connector nothing of an update of the weights. Every one passes through the core, on the
+scheduler's thread and between steps, so we wrap three methods of that class. We also wrap its step,
+since the core sleeps after each empty one, and a pull that has ended would wait out two sleeps.
 """
 
 import re
@@ -23,20 +24,23 @@ def is_update(method: object) -> bool:
     return bool(_UPDATES.search(method)) and not method.startswith(_READS)
 
 
-class UpdateListener(Protocol):
-    """Is told of each change to an engine's weights."""
+class CoreListener(Protocol):
+    """Is told of each step of an engine, and of each change to its weights."""
+
+    def on_core_step(self, core: Any) -> bool:
+        """Return whether the core should go on at once, although it may have computed nothing."""
 
     def on_weights_update(self) -> None: ...
     def on_weights_name(self, version: str) -> None: ...
     def on_lora_load(self, lora: Any) -> None: ...
 
 
-_listeners: dict[object, UpdateListener] = {}
+_listeners: dict[object, CoreListener] = {}
 """By the KV cache manager of their engine, since one process may run several."""
 
 
-def listen(manager: Any, listener: UpdateListener) -> Callable[[], object]:
-    """Tell the listener of each change to that engine's weights. Returns what ends that."""
+def listen(manager: Any, listener: CoreListener) -> Callable[[], object]:
+    """Tell the listener of that engine's steps and updates. Returns what ends that."""
     _wrap_engine_core()
     _listeners[manager] = listener
     return lambda: _listeners.pop(manager, None)
@@ -48,35 +52,38 @@ _Call = Callable[[], Any]
 @cache
 def _wrap_engine_core() -> None:
     def collective_rpc(
-        listener: UpdateListener, call: _Call, _: Any, method: object, *a: Any, **k: Any
+        listener: CoreListener, call: _Call, _: Any, method: object, *a: Any, **k: Any
     ) -> Any:
         if is_update(method):  # Before the call, since one that fails may have written some.
             listener.on_weights_update()
         return call()
 
-    def set_weight_version(
-        listener: UpdateListener, call: _Call, _: Any, weight_version: str
-    ) -> Any:
+    def set_weight_version(listener: CoreListener, call: _Call, _: Any, weight_version: str) -> Any:
         if weight_version not in _NO_VERSION:
             listener.on_weights_name(str(weight_version))
         return call()
 
-    def add_lora(listener: UpdateListener, call: _Call, core: Any, lora_request: Any) -> Any:
+    def add_lora(listener: CoreListener, call: _Call, core: Any, lora_request: Any) -> Any:
         reads = lora_request.load_inplace or lora_request.lora_int_id not in core.list_loras()
         added = call()  # If it fails, the ranks keep the older weights.
         if reads:
             listener.on_lora_load(lora_request)
         return added
 
-    for hook in (collective_rpc, set_weight_version, add_lora):
-        _wrap(hook)
+    def step(listener: CoreListener, call: _Call, core: Any) -> Any:
+        outputs, executed = call()
+        return outputs, listener.on_core_step(core) or executed
+
+    for hook in (collective_rpc, set_weight_version, add_lora, step):
+        _wrap(hook.__name__, hook)
+    _wrap("step_with_batch_queue", step)
 
 
-def _wrap(hook: Callable[..., Any]) -> None:
-    """Put the hook in place of the method of its name. It is given the call to make."""
+def _wrap(name: str, hook: Callable[..., Any]) -> None:
+    """Put the hook in place of a method. It is given the call to make."""
     from vllm.v1.engine.core import EngineCore  # Only the scheduler's process needs it.
 
-    method = getattr(EngineCore, hook.__name__)
+    method = getattr(EngineCore, name)
 
     @wraps(method)
     def wrapper(core: Any, *args: Any, **kwargs: Any) -> Any:
@@ -85,4 +92,4 @@ def _wrap(hook: Callable[..., Any]) -> None:
         listener = _listeners.get(getattr(scheduler, "kv_cache_manager", None))
         return hook(listener, call, core, *args, **kwargs) if listener else call()
 
-    setattr(EngineCore, hook.__name__, wrapper)
+    setattr(EngineCore, name, wrapper)
