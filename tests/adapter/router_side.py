@@ -29,8 +29,8 @@ class RouterSide(WorkerClient):
         threading.Thread(target=receive, daemon=True).start()
 
     def new_call(self):
-        self.call = f"{self._caller}/{secrets.token_hex(8)}"
-        return self.call
+        self.call = call = f"{self._caller}/{secrets.token_hex(8)}"
+        return call
 
     def ticket(self):
         """The next early ticket."""

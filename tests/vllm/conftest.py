@@ -14,7 +14,8 @@ from tests.vllm.instances import Instance, started
 from tests.vllm.models import MLA_OPTIONS, write_mla
 
 if importlib.util.find_spec("vllm") is None:  # These import it.
-    collect_ignore = ["test_identity.py", "test_layouts.py", "test_scheduler.py", "test_start.py"]
+    _NAMES = "identity", "layouts", "overlap", "scheduler", "start"
+    collect_ignore = [f"test_{name}.py" for name in _NAMES]
 
 SMOL_OPTIONS = [
     *("--served-model-name", "smol", "--max-model-len", 2048),

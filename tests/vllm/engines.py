@@ -7,9 +7,10 @@ attend to, and writes that of its new tokens.
 
 import copy
 import json
+import time
 import zlib
 from contextlib import ExitStack, contextmanager
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from itertools import accumulate, count
 from pathlib import Path
 from types import SimpleNamespace
@@ -33,7 +34,9 @@ from vllm.v1.kv_cache_layout import KVCacheLayout
 from vllm.v1.request import Request, RequestStatus
 from vllm.v1.worker.utils import allocate_kv_cache
 
+from kvtransfer.client.values import CALL_FIELD, EARLY_FIELD, ticket_params
 from kvtransfer.integrations.vllm import connector as ours
+from tests.adapter.router_side import RouterSide
 from tests.vllm import releases
 from tests.vllm.backends import Attention, Indexer, Latent, backend_of
 from tests.vllm.instances import free_ports
@@ -92,6 +95,7 @@ class Engine:
         window=None,
         isa="vec",
         overlapped=False,
+        chunk=200,
         **extra,
     ):
         self.config = config = config_of(model, **extra)
@@ -107,7 +111,7 @@ class Engine:
         config.scheduler_config.async_scheduling = self._ahead = overlapped and pp == 1
         self._drafts, self._in_flight = overlapped, []
         config.scheduler_config.max_num_batched_tokens = 200
-        config.scheduler_config.max_num_scheduled_tokens = 200
+        config.scheduler_config.max_num_scheduled_tokens = chunk
         self._layer = lambda *place: self._layers(backend, dtype, window, isa, *place)
         self.ranks = [self._rank(stage, rank) for stage in range(pp) for rank in range(tp)]
         caches = [
@@ -115,6 +119,7 @@ class Engine:
         ]
         scheduler_plan, plans = releases.plan(config, caches)
         self.replies, self.requests, self.computed, self._salts = {}, {}, {}, {}
+        self.on_layer = lambda name: None
         self.version, self._versions = 0, {}
         """Stands for the weights. A request's KV is of those under which it began."""
         with ExitStack() as stack:
@@ -223,8 +228,12 @@ class Engine:
         sampled = [[] if self.requests[name].is_prefill_chunk else [7] for name in names]
 
         def forward(rank):
-            for name, tokens in step.num_scheduled_tokens.items():
-                self._forward(rank, self.requests[name], tokens)
+            for layer in rank.modules if names else ():
+                if layer.endswith(".attn"):
+                    rank.connector.wait_for_layer_load(layer)
+                    self.on_layer(layer)
+                for name, tokens in step.num_scheduled_tokens.items():
+                    self._forward(rank, layer, self.requests[name], tokens)
 
         for rank in self.ranks:
             drafts = self._drafts and rank.stage == last
@@ -246,7 +255,7 @@ class Engine:
             finished = [each for each in batch.outputs if each.finish_reason is not None]
             self.replies |= {each.request_id: each.kv_transfer_params for each in finished}
 
-    def _forward(self, rank, request, new):
+    def _forward(self, rank, name, request, new):
         stop, dcp = request.num_computed_tokens, self.parallel.decode_context_parallel_size
         tokens = [*request.all_token_ids, 7, 7]  # With those that steps in flight will sample.
         version = self._versions.setdefault(request.request_id, self.version)
@@ -259,25 +268,38 @@ class Engine:
         tables = self.scheduler.kv_cache_manager.get_block_ids(request.request_id)
         size = self.config.cache_config.block_size
 
-        def write(name, first, last):
+        module, view, table = rank.modules[name], rank.views[name], tables[rank.groups[name]]
+
+        def write(first, last):
             tokens = torch.arange(first, last)
             tokens = tokens[rows[tokens + 1] > rows[tokens]]
-            table = torch.tensor(tables[rank.groups[name]])
-            slots = table[rows[tokens] // size] * size + rows[tokens] % size
+            slots = torch.tensor(table)[rows[tokens] // size] * size + rows[tokens] % size
             if len(tokens):
-                rank.modules[name].write(rank.views[name], slots, seeds[tokens])
+                module.write(view, slots, seeds[tokens])
 
-        for name, module in rank.modules.items():
-            # Writing the true KV of the tokens that it already has must change nothing.
-            # Only its own blocks are compared, since pulls may be writing to others.
-            view, start = rank.views[name], stop - new
-            blocks = torch.arange(len(view)) * self.config.cache_config.num_gpu_blocks // len(view)
-            own = torch.isin(blocks, torch.tensor(tables[rank.groups[name]]))
-            before = view[own]
-            write(name, max(start - (module.window or stop + 1) + 1, 0), start)
-            same = torch.equal(before, view[own])
-            assert same, f"{name} has wrong KV in stage {rank.stage}, rank {rank.rank}"
-            write(name, start, stop)
+        # Writing the true KV of the tokens that it already has must change nothing.
+        # Only its own blocks are compared, since pulls may be writing to others.
+        blocks = torch.arange(len(view)) * self.config.cache_config.num_gpu_blocks // len(view)
+        own = torch.isin(blocks, torch.tensor(table))
+        before, start = view[own], stop - new
+        write(max(start - (module.window or stop + 1) + 1, 0), start)
+        same = torch.equal(before, view[own])
+        assert same, f"{name} has wrong KV in stage {rank.stage}, rank {rank.rank}"
+        write(start, stop)
+
+    @cached_property
+    def router(self):
+        return self._stack.enter_context(RouterSide(self.config.kv_transfer_config.kv_port))
+
+    def early(self, prompt, ticket=None, **fields):
+        """Add a prefill whose ticket goes to `router` as soon as it can."""
+        params = {"do_remote_decode": True, EARLY_FIELD: True, CALL_FIELD: self.router.new_call()}
+        params |= {"ticket": ticket_params(ticket)["ticket"]} if ticket else {}
+        return self.add(prompt, params, **{"max_tokens": 1} | fields)
+
+    def preempt(self, name):
+        self.scheduler.running.remove(request := self.requests[name])
+        self.scheduler._preempt_request(request, time.monotonic(), drop_stale_output=True)
 
     def until(self, condition):
         return wait_until(lambda: self.step() or condition())

@@ -73,4 +73,5 @@ def write_8b(folder):
     write_checkpoint("llama", folder)
     Path(folder, "model.safetensors").unlink()
     wide = {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32}
-    return amend(folder, **GQA | wide | {"num_hidden_layers": 32, "vocab_size": 128_256})
+    deep = {"num_hidden_layers": 32, "vocab_size": 128_256, "max_position_embeddings": 65_536}
+    return amend(folder, **GQA | wide | deep, tie_word_embeddings=True)

@@ -124,8 +124,7 @@ def test_leased_blocks_survive_preemption_and_every_other_use_of_the_pool(engine
     prefill, decode = engine(blocks=22), engine()
     name = prefill.add(PROMPT, {"do_remote_decode": True})
     prefill.step()
-    prefill.scheduler.running.remove(request := prefill.requests[name])
-    prefill.scheduler._preempt_request(request, time.monotonic())
+    prefill.preempt(name)
     params = prefill.finish(name)
     churn(prefill)
     assert decode.decode(PROMPT, params)["route"] == "disaggregated"
@@ -169,15 +168,14 @@ def test_a_pull_starts_before_the_forward_pass_and_is_fenced_only_if_it_must_be(
     ):
         forward.side_effect = lambda *_: order.append("forward") or mock.DEFAULT
         decode.step()
-    assert order == ["pull", *["fence"] * (zeroes or not releases.NEW), "forward"]
+    assert order == ["pull", *["fence"] * (zeroes or not releases.NEW), *["forward"] * 4]
     assert decode.finish(name)["kv_transfer"]["route"] == "disaggregated"
 
 
 @pytest.mark.skipif(not releases.NEW, reason="before, such an instance's pulls are fenced")
-def test_vllm_holds_back_freed_blocks_for_a_producer_only_if_it_loads_from_a_store(gqa, store):
-    for options, defers in [({}, False), ({"store": store}, True)]:
-        with Engine(gqa, role="kv_producer", overlapped=True, **options) as producer:
-            assert producer.scheduler.defer_block_free == defers
+def test_vllm_holds_back_freed_blocks_for_a_producer_which_may_load_a_prefix(gqa):
+    with Engine(gqa, role="kv_producer", overlapped=True) as producer:
+        assert producer.scheduler.defer_block_free
 
 
 def test_ucx_that_runs_on_tcp_is_counted_where_the_alert_looks(engine, monkeypatch):
@@ -225,20 +223,17 @@ def test_prompts_of_embeddings_are_never_offered(engine):
     assert "ticket" not in engine().prefill(PROMPT, prompt_embeds=embeds)
 
 
-def test_a_router_gives_back_only_what_no_pull_has_claimed(engine):
+def test_a_call_that_its_router_abandons_ends_its_offers_now_and_later(engine):
     prefill, decode, go = engine(tp=2), engine(), threading.Event()
-    service = prefill.scheduler.connector._adapter.status
-    call = mock.Mock()
-    call.name = "router/1"
-    first_leg = {"do_remote_decode": True, "kvtransfer_call": call.name}
-    with one_rank(0, go.wait) as reached:
+    first_leg = {"do_remote_decode": True, "kvtransfer_call": prefill.router.new_call()}
+    with one_rank(0, lambda: go.wait(60)) as reached:
         name = decode.add(PROMPT, prefill.finish(prefill.add(PROMPT, first_leg, max_tokens=1)))
         decode.until(reached.is_set)
-        service.Abandon(call, None)
+        prefill.router.abandon()
         prefill.finish(prefill.add(LONG, first_leg, max_tokens=1))
-        prefill.until(lambda: counts(prefill, "offers") == {"released": 1})
+        prefill.until(lambda: counts(prefill, "offers") == {"revoked": 2})
         go.set()
-        assert decode.finish(name)["kv_transfer"]["route"] == "disaggregated"
+        assert decode.finish(name)["kv_transfer"]["route"] == "recomputed"
 
 
 def image(identifier, offset=3):

@@ -1,0 +1,184 @@
+"""Both legs at once, on vLLM's real scheduler and allocator."""
+
+import random
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+
+from kvtransfer import Prompt
+from kvtransfer.adapter import runner
+from kvtransfer.client.values import ticket_params
+from kvtransfer.connector.reader.task import PullTask
+from kvtransfer.integrations.vllm.layouts import LayerProgress
+from tests.checkpoints import random_prompt
+from tests.vllm.engines import adapter, counts
+from tests.waiting import wait_until
+
+pytestmark = pytest.mark.vllm
+
+PROMPT, CHUNK = random_prompt(120), 48
+TOKEN_BYTES = 4 * 2 * 4 * 32 * 2
+
+
+@contextmanager
+def counting():
+    """Gives a function that returns how many bytes have landed, in any pull."""
+    landed, read = [], PullTask._read
+
+    async def count(self, rank, moves, sink):
+        await read(self, rank, moves, sink)
+        landed.extend(move.nbytes for move in moves)
+
+    with mock.patch.object(PullTask, "_read", count):
+        yield lambda: sum(landed)
+
+
+def second_leg(prefill, decode, prompt=PROMPT, **fields):
+    name = decode.add(prompt, ticket_params(prefill.router.ticket()), **fields)
+    decode.step()
+    return name
+
+
+def finish(prefill, decode, name):
+    decode.until(lambda: prefill.step() or name in decode.replies)
+    return decode.replies[name]["kv_transfer"]
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs"),
+    [
+        ({}, {}),
+        ({"tp": 2, "pp": 2}, {"block": 32}),
+        ({"block": 32, "kernel_block": 16, "chunk": 64}, {"tp": 2}),
+        ({"transport": "zmq"}, {"transport": "zmq"}),
+    ],
+)
+def test_a_chunk_lands_before_the_next_is_computed(engine, ours, theirs):
+    prefill, decode = engine(**{"chunk": CHUNK} | ours), engine(**theirs)
+    with counting() as landed:
+        first = prefill.early(PROMPT)
+        prefill.step()
+        second, chunk = second_leg(prefill, decode), ours.get("chunk", CHUNK)
+        decode.until(lambda: landed() == chunk * TOKEN_BYTES)
+        assert (prefill.computed[first], decode.computed[second]) == (chunk, 0)
+        moved = finish(prefill, decode, second)
+    assert (moved["route"], moved["bytes"]) == ("disaggregated", 119 * TOKEN_BYTES)
+
+
+def test_a_layer_lands_before_the_next_is_computed(engine, monkeypatch):
+    monkeypatch.setattr(runner, "LAYER_BYTES", 1)
+    prefill, decode, names = engine(), engine(), []
+
+    def on_layer(name):
+        if not names:
+            names.append(second_leg(prefill, decode))
+        decode.until(lambda: landed() == int(name.split(".")[2]) * 119 * TOKEN_BYTES // 4)
+
+    with counting() as landed:
+        prefill.on_layer = on_layer
+        prefill.finish(prefill.early(PROMPT))
+        assert finish(prefill, decode, names[0])["route"] == "disaggregated"
+
+
+@pytest.mark.parametrize(
+    ("order", "never", "split", "written"),
+    [
+        ("0.a 1.a 2.a", "1.indexer.k_cache", False, [0, 1, 2]),
+        ("0.a 0.b 1.a 1.b", "", False, [0, 0, 1, 1]),
+        ("0.a 1.a 2.a 0.draft 0.draft", "", False, [0, 0, 0, 0, 0]),
+        ("0.a 1.a 2.a 3.a", "1.unknown", False, [0, 1, 1, 1]),
+        ("0.a 0.a 1.a 1.a", "", True, [0, 0, 0, 0]),
+    ],
+)
+def test_a_layer_counts_as_written_only_once_all_its_caches_are(order, never, split, written):
+    entered = [f"layers.{name}" for name in order.split()]
+    views = dict.fromkeys([*entered, *(f"layers.{name}" for name in never.split())])
+    config = SimpleNamespace(parallel_config=SimpleNamespace(use_ubatching=split))
+    plan = SimpleNamespace(kv_cache_tensors=[SimpleNamespace(layers=list(views))])
+    assert list(map(LayerProgress(config, plan, views).enter, entered)) == written
+
+
+@pytest.mark.parametrize(("free", "offered_after"), [(16, CHUNK), (15, 120)])
+def test_a_window_is_offered_at_once_if_its_whole_prompt_fits(engine, free, offered_after):
+    prefill, decode = engine(window=20, chunk=CHUNK), engine(window=20)
+    ours = prefill.scheduler.connector._adapter
+    free_the_pool = ours._blocks.pin([range(1, 100 - free)])
+    first = prefill.early(PROMPT)
+    prefill.until(lambda: ours.connector.leases)
+    assert prefill.computed[first] == offered_after
+    prefill.finish(first)
+    free_the_pool()
+    moved = finish(prefill, decode, second_leg(prefill, decode))
+    assert moved["bytes"] == (119 + 19) * TOKEN_BYTES // 2
+
+
+FAULTS = {
+    "aborted": lambda prefill, name: prefill.abort(name),
+    "preempted": lambda prefill, name: prefill.preempt(name),
+}
+
+
+@pytest.mark.parametrize("fault", ["aborted", "preempted"])
+@pytest.mark.parametrize("chunks", [1, 2, 3])
+def test_a_prefill_that_loses_its_blocks_keeps_only_a_full_lease(engine, fault, chunks):
+    prefill, decode = engine(chunk=CHUNK, blocks=20, tp=2), engine()
+    first = prefill.early(PROMPT, max_tokens=5)
+    prefill.until(lambda: prefill.computed[first] >= min(chunks * CHUNK, 120))
+    ticket = prefill.router.ticket()
+    FAULTS[fault](prefill, first)
+    prefill.decode(random_prompt(120, 1))  # It overwrites what is not pinned.
+    moved = finish(prefill, decode, decode.add(PROMPT, ticket_params(ticket)))
+    assert moved["route"] == ("disaggregated" if chunks == 3 else "recomputed")
+    assert counts(decode, "pull_failures") == ({} if chunks == 3 else {"lease_revoked": 1})
+    prefill.router.abandon()
+
+
+def test_a_prompt_is_not_finished_under_other_weights(engine):
+    prefill, decode = engine(chunk=CHUNK), engine()
+    first = prefill.early(PROMPT)
+    prefill.step()
+    second = second_leg(prefill, decode)
+    prefill.update(1, "second")
+    assert finish(prefill, decode, second)["route"] == "recomputed"
+    assert "ticket" not in prefill.finish(first)
+
+
+def test_small_pools_serve_many_requests_and_leak_nothing(engine):
+    prefill, decode = engine(chunk=CHUNK, blocks=18), engine(blocks=14)
+    lengths, names = random.Random(0).choices(range(20, 120), k=30), []
+    for seed, length in enumerate(lengths):
+        prefill.early(random_prompt(length, seed))
+
+    def route():
+        prefill.step()
+        while not prefill.router.offers.empty():
+            offer = prefill.router.offers.get()
+            names.append(decode.add(offer.tokens, ticket_params(prefill.router.ticket_of(offer))))
+        return len(decode.replies) == len(lengths)
+
+    wait_until(lambda: decode.step() or route(), 120)
+    pulled = sorted(decode.replies[name]["kv_transfer"]["tokens"] + 1 for name in names)
+    assert pulled == sorted(lengths)
+
+
+@pytest.mark.parametrize("case", ["plain", "window", "adapter"])
+def test_a_next_turn_pulls_the_prompt_and_the_answer_that_decode_holds(engine, tmp_path, case):
+    """vLLM keeps a window's blocks only where a prompt ended."""
+    window, held = (40, 112) if case == "window" else (None, 144)
+    prefill = engine(role="kv_producer", window=window)
+    decode = engine(role="kv_consumer", window=window, tp=2)
+    fields = {"cache_salt": "a"} | (adapter(tmp_path, b"1", 1) if case == "adapter" else {})
+    decode.decode(PROMPT, max_tokens=30, **fields)
+    turn = PROMPT + [7] * 30 + random_prompt(50)
+    named = Prompt(turn, salt="a", adapter="sql" * (case == "adapter"))
+    with ExitStack() as stack, ThreadPoolExecutor(1) as thread:
+        asked = thread.submit(stack.enter_context, decode.router.offer_cached(named))
+        decode.until(asked.done)
+        first = prefill.early(turn, asked.result(), **fields)
+        assert finish(decode, prefill, first)["tokens"] == held
+    assert prefill.computed[first] == len(turn) - held
+    second = second_leg(prefill, decode, turn, **fields)
+    assert finish(prefill, decode, second)["tokens"] == len(turn) - held - 1
