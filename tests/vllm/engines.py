@@ -110,7 +110,7 @@ class Engine:
         config.scheduler_config.enable_chunked_prefill = True
         config.scheduler_config.async_scheduling = self._ahead = overlapped and pp == 1
         self._drafts, self._in_flight = overlapped, []
-        config.scheduler_config.max_num_batched_tokens = 200
+        config.scheduler_config.max_num_batched_tokens = chunk
         config.scheduler_config.max_num_scheduled_tokens = chunk
         self._layer = lambda *place: self._layers(backend, dtype, window, isa, *place)
         self.ranks = [self._rank(stage, rank) for stage in range(pp) for rank in range(tp)]

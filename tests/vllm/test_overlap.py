@@ -101,18 +101,18 @@ def test_a_layer_counts_as_written_only_once_all_its_caches_are(order, never, sp
     assert list(map(LayerProgress(config, plan, views).enter, entered)) == written
 
 
-@pytest.mark.parametrize(("free", "offered_after"), [(16, CHUNK), (15, 120)])
+@pytest.mark.parametrize(("free", "offered_after"), [(48, CHUNK), (47, 380)])
 def test_a_window_is_offered_at_once_if_its_whole_prompt_fits(engine, free, offered_after):
     prefill, decode = engine(window=20, chunk=CHUNK), engine(window=20)
     ours = prefill.scheduler.connector._adapter
     free_the_pool = ours._blocks.pin([range(1, 100 - free)])
-    first = prefill.early(PROMPT)
+    first = prefill.early(prompt := random_prompt(380))
     prefill.until(lambda: ours.connector.leases)
     assert prefill.computed[first] == offered_after
     prefill.finish(first)
     free_the_pool()
-    moved = finish(prefill, decode, second_leg(prefill, decode))
-    assert moved["bytes"] == (119 + 19) * TOKEN_BYTES // 2
+    moved = finish(prefill, decode, second_leg(prefill, decode, prompt))
+    assert moved["bytes"] == (379 + 19) * TOKEN_BYTES // 2
 
 
 FAULTS = {

@@ -1,26 +1,20 @@
-"""Has all of Llama's layers share one layer's weights, so that seven instances of 8B fit one GPU.
+"""Has all of a model's layers share one layer's weights, so that six instances of 8B fit one GPU.
 
 vLLM imports it for `--worker-extension-cls`. Each step still does the same arithmetic and reads as
-many bytes, since one layer is several times the GPU's cache.
+many bytes, since one layer is several times the size of the GPU's cache.
 """
 
-from vllm.model_executor.models import llama
+from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 
-_made = {}
-
-
-def _shared(kind):
-    def make(*, prefix, **options):
-        name = prefix.rpartition(".")[2]
-        if name not in _made:
-            _made[name] = kind(prefix=prefix, **options)
-        return _made[name]
-
-    return make
+_create_weights, _by_shape = UnquantizedLinearMethod.create_weights, {}
 
 
-for _name in ("MergedColumnParallelLinear", "QKVParallelLinear", "RowParallelLinear"):
-    setattr(llama, _name, _shared(getattr(llama, _name)))
+def _share_weights(method, layer, *arguments, **options):
+    _create_weights(method, layer, *arguments, **options)
+    layer.weight.data = _by_shape.setdefault(layer.weight.shape, layer.weight.data)
+
+
+UnquantizedLinearMethod.create_weights = _share_weights
 
 
 class Extension:
