@@ -1,7 +1,8 @@
 """Our connector, with a gate at which a test can hold a real prefill. vLLM loads it by this path.
 
 The file that GATE names says where: "before 64" holds the step that starts at that token, and
-"after 128" the one that ends there. A held rank adds a file beside it.
+"after 128" the one that ends there. A held rank adds a file beside it. This connector also
+publishes every layer, however small.
 """
 
 import os
@@ -26,7 +27,7 @@ def closed(gate, place):
 
 
 def _hold(places):
-    gate = Path(os.environ["GATE"])
+    gate = Path(os.environ.get("GATE", "no gate"))
     with suppress(FileNotFoundError):
         if places and (place := gate.read_text()) in places:
             gate.with_suffix(".reached").touch()
@@ -38,7 +39,10 @@ def __getattr__(name):
     """Only vLLM's processes need the class, and so its import of vLLM."""
     if name != CONNECTOR["kv_connector"]:
         raise AttributeError(name)
+    from kvtransfer.adapter import runner
     from kvtransfer.integrations.vllm.connector import KVTransferConnector
+
+    runner.LAYER_BYTES = 1
 
     class GatedConnector(KVTransferConnector):
         def bind_connector_metadata(self, plan):

@@ -13,6 +13,7 @@ from transformers import AutoModelForCausalLM
 
 from kvtransfer import WorkerClient
 from tests.checkpoints import random_prompt
+from tests.vllm import gated
 from tests.vllm.instances import GpuInstance, routing, tokens_of
 
 PREFILL, DECODE, EAGER = "kv_producer", "kv_consumer", "--enforce-eager"
@@ -29,8 +30,10 @@ class Fleet(ExitStack):
         self.callback(torch.cuda.empty_cache)
         self.callback(reference.cache_clear)
 
-    def add(self, name, *arguments, **named):
-        self._instances[name] = self.enter_context(GpuInstance(*arguments, **named))
+    def add(self, name, model, role, *options, **named):
+        """A prefill publishes every layer, so that a watermark that rose too soon would show."""
+        named |= {"connector": gated.CONNECTOR} if role == PREFILL else {}
+        self._instances[name] = self.enter_context(GpuInstance(model, role, *options, **named))
 
     def settle(self):
         for instance in self._instances.values():

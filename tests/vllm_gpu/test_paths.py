@@ -1,10 +1,13 @@
 """Each way that one model's KV takes on a GPU. The last test kills a shared instance."""
 
+from functools import partial
+
 import pytest
 
 from tests.checkpoints import random_prompt, write_checkpoint
 from tests.store.stores import start
-from tests.vllm.instances import handoff_of
+from tests.vllm import gated
+from tests.vllm.instances import handoff_of, tokens_of
 from tests.vllm.models import GQA, GRAPHS
 from tests.vllm_gpu.pairs import (
     DECODE,
@@ -43,7 +46,9 @@ def fleet(tmp_path_factory):
         _, store = start(fleet.enter_context, "--memory", "1GiB")
         fleet.add("compiled prefill", qwen, PREFILL, transport="ucx")
         fleet.add("compiled decode", qwen, DECODE, transport="ucx")
-        fleet.add("gqa prefill", qwen, PREFILL, *GRAPHS)
+        fleet.gate = tmp_path_factory.mktemp("gate") / "gate"
+        chunked = "--max-num-batched-tokens", 1024
+        fleet.add("gqa prefill", qwen, PREFILL, *GRAPHS, *chunked, env={"GATE": str(fleet.gate)})
         fleet.add("triton decode", qwen, DECODE, *TRITON)
         fleet.add("ucx decode", qwen, DECODE, *GRAPHS, env=heads_first, transport="ucx")
         fleet.add("zmq decode", qwen, DECODE, EAGER, transport="zmq")
@@ -64,6 +69,41 @@ def fleet(tmp_path_factory):
 def test_a_pair_moves_the_kv_and_answers_as_transformers_does(fleet, name):
     prefill, decode, transport = PAIRS[name]
     check_pair(fleet[prefill], fleet[decode], transport, every_token(GQA_ROW), name)
+
+
+@pytest.mark.parametrize("name", ["triton decode", "ucx decode", "zmq decode"])
+def test_decode_answers_while_prefill_has_yet_to_compute_the_last_token(fleet, name):
+    prompt = random_prompt(2049, name)
+    with routed(fleet["gqa prefill"], fleet[name]) as router:
+        with gated.closed(fleet.gate, "before 2048") as reached:
+            reply = router.complete(prompt, **SCORED)
+            reached()
+        fleet["gqa prefill"].wait_idle()
+    assert (reply["kv_transfer"]["route"], reply["kv_transfer"]["tokens"]) == (
+        "disaggregated",
+        2048,
+    )
+    check_answers(fleet[name], [prompt], [reply])
+
+
+@pytest.mark.parametrize(
+    ("prefill", "decode", "transport"),
+    [
+        ("gqa prefill", "triton decode", "local"),
+        ("gqa prefill", "extensible decode", "zmq"),
+        ("compiled prefill", "compiled decode", "ucx"),
+    ],
+)
+def test_a_next_turn_is_pulled_from_decode(fleet, prefill, decode, transport):
+    prefill, decode, first = fleet[prefill], fleet[decode], random_prompt(1000, decode)
+    pulled = partial(prefill.metric, "kvtransfer_pull_tokens_total", transport=transport)
+    before = pulled()
+    with routed(prefill, decode) as router:
+        answer = tokens_of(router.complete(first, max_tokens=281, ignore_eos=True))
+        reply = router.complete(turn := first + answer + random_prompt(200), **SCORED)
+    assert reply["kv_transfer"]["tokens"] == len(turn) - 1 - 1280
+    wait_until(lambda: pulled() == before + 1280 - 960)
+    check_answers(decode, [turn], [reply])
 
 
 def test_the_pairs_differ_where_their_names_say_so(fleet):

@@ -28,7 +28,7 @@ from kvtransfer.transport.sink import Sink
 from kvtransfer.transport.table import Claim
 from kvtransfer.transport.workers import Job
 
-_LANE_TILES = 96
+_TILES_PER_TURN = 96
 """After this many tiles for each connection, a read gives them up to any that waits."""
 _CHUNKS_AHEAD, _CHUNKS_PER_TURN = 4, 32
 _CHECK_SECONDS = 0.05
@@ -54,7 +54,7 @@ async def fetch_tiles(
     while done < tiles:
         wanted = min(-(-(tiles - done) // 2), port.client.threads)
         async with port.sockets(wanted) as sockets, workers.room:
-            stop = min(done + _LANE_TILES * len(sockets), tiles)
+            stop = min(done + _TILES_PER_TURN * len(sockets), tiles)
             lanes = [(each.socket.underlying, each.fd) for each in sockets]
             steps = {"tiles": stop, "taken": done, "finished": done, "seen": next(port.ids) << 24}
             job = Job(sink.pull.ended, lanes, flat, claim.reader, kind=kind, **steps)

@@ -18,8 +18,8 @@ from starlette.applications import Starlette
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response, StreamingResponse
 
-from kvtransfer import KVLayout, Prompt
-from kvtransfer.client.values import CALL_FIELD
+from kvtransfer import Handoff, KVLayout, Prompt
+from kvtransfer.client.values import CALL_FIELD, EARLY_FIELD, SECONDS_FIELD
 from kvtransfer.rpc.codec import layout_to_proto
 from kvtransfer.rpc.ticket import Source, Ticket
 from kvtransfer.rpc.trust import Address
@@ -30,6 +30,7 @@ from kvtransfer_services.router.fleet.index import Chains, KeySpace
 INTERVAL = 0.25
 _TOKEN = 1000
 _SOURCE = Source(Address("127.0.0.1", 1), b"", b"", 8)
+_TICKET = Ticket("mock", b"", 1, (_SOURCE,))
 
 
 class _MockWorker(worker_pb2_grpc.WorkerServicer):
@@ -77,14 +78,28 @@ class _MockWorker(worker_pb2_grpc.WorkerServicer):
 class _MockVllmCalls(vllm_pb2_grpc.VllmCallsServicer):
     """The gRPC calls that our connector adds to a vLLM worker."""
 
-    routes: ClassVar[dict[str | None, str]] = {}
+    early: ClassVar[dict[str, asyncio.Queue[vllm_pb2.EarlyOffer]]] = {}
+    """What each router's client is yet to be sent."""
+    pulled: ClassVar[dict[str, bool]] = {}
+    """Whether each stream had a ticket, until its router asks."""
+
+    async def WatchOffers(
+        self, request: pb.WatchRequest, context: object
+    ) -> AsyncIterator[vllm_pb2.EarlyOffer]:
+        offers = self.early[request.caller] = asyncio.Queue()
+        yield vllm_pb2.EarlyOffer()
+        while True:
+            yield await offers.get()
 
     async def GetHandoffs(self, request: vllm_pb2.VllmCall, context: object) -> vllm_pb2.Handoffs:
-        return vllm_pb2.Handoffs(handoffs=[pb.Handoff(route=self.routes.pop(request.name))])
+        return vllm_pb2.Handoffs(handoffs=[_handoff(self.pulled.pop(request.name)).to_proto()])
 
     async def Abandon(self, request: vllm_pb2.VllmCall, context: object) -> connector_pb2.Ack:
-        del self.routes[request.name]
         return connector_pb2.Ack()
+
+
+def _handoff(pulled: bool) -> Handoff:
+    return Handoff("disaggregated", "local", 1) if pulled else Handoff("local")
 
 
 async def _pace(count: int) -> AsyncIterator[tuple[int, str | None]]:
@@ -97,12 +112,16 @@ async def _pace(count: int) -> AsyncIterator[tuple[int, str | None]]:
 async def _complete(request: Request) -> Response:
     asked = json.loads(await request.body())
     handed = asked.get("kv_transfer_params") or {}
-    route = "disaggregated" if handed.get("do_remote_prefill") else "local"
-    _MockVllmCalls.routes[handed.get(CALL_FIELD)] = route
+    call, pulled = handed.get(CALL_FIELD, ""), bool(handed.get("do_remote_prefill"))
+    if handed.get(EARLY_FIELD):
+        early = vllm_pb2.EarlyOffer(call=call, ticket=_TICKET.to_proto())
+        _MockVllmCalls.early[call.partition("/")[0]].put_nowait(early)
+    if call and asked.get("stream"):
+        _MockVllmCalls.pulled[call] = pulled
 
     def body(reason: str | None) -> dict[str, object]:
         choice = {"index": 0, "text": "a", "logprobs": None, "finish_reason": reason}
-        return {"id": "mock", "choices": [choice], "kv_transfer": {"route": route}}
+        return {"id": "mock", "choices": [choice], "kv_transfer": {"route": _handoff(pulled).route}}
 
     async def events() -> AsyncIterator[str]:
         async for _, reason in _pace(asked["max_tokens"]):
@@ -111,7 +130,8 @@ async def _complete(request: Request) -> Response:
 
     if asked.get("stream"):
         return StreamingResponse(events(), media_type="text/event-stream")
-    return JSONResponse(body("length") | {"kv_transfer_params": {"do_remote_prefill": True}})
+    told = {"do_remote_prefill": True, "kv_transfer": vars(_handoff(pulled)), SECONDS_FIELD: [0, 0]}
+    return JSONResponse(body("length") | {"kv_transfer_params": told})
 
 
 async def _tokenize(request: Request) -> Response:

@@ -5,6 +5,7 @@ vLLM judges the request, so nothing here refuses a field, however wrong its type
 
 import asyncio
 import secrets
+from array import array
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -96,11 +97,13 @@ class VllmRequest:
 
     @property
     def token_ids(self) -> list[int] | None:
-        """The first prompt's tokens, if it came as token ids."""
+        """The first prompt's tokens, if it came as token ids. Wrong ones give none."""
         prompt = self.prompts[0]
         if self._is_chat or not isinstance(prompt, list):
             return None
-        return [each for each in prompt if type(each) is int and 0 <= each < 1 << 32]
+        with suppress(TypeError, OverflowError):
+            return array("I", prompt).tolist()
+        return []
 
     @property
     def media(self) -> int:
