@@ -178,6 +178,8 @@ class Load:
     stored: int = 0
     """How many tokens the store offered. From then on, pulls are from the store."""
     handoff: Handoff = field(default_factory=lambda: Handoff("local"))
+    failure: str = ""
+    """The reason for which its own ticket gave no KV, if it gave none."""
     converted: bool = False
     """Whether any of the request's KV came in another dtype."""
     ended: bool = False
@@ -307,6 +309,7 @@ class Load:
             self.adapter.connector.log_mismatch(self.log_prefix, self._rejected)
         elif not isinstance(error, QuarantinedError):  # That one fails the request.
             log.warning("%s (%s): %s", self.log_prefix, error.reason, error)
+        self.failure = error.reason
         self.adapter.counters.add("pull_failures", error.reason)
         self._record(Handoff("recomputed"))
 

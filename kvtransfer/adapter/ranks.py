@@ -48,6 +48,8 @@ class StepPlan:
 
     model: str = ""
     """The fingerprint of the weights that the step runs on."""
+    passes: int = 0
+    """How many forward passes the engine has scheduled, with this step's if it has one."""
     offers: list[tuple[bytes, Prompt, Tables]] = field(default_factory=list)
     fills: list[Fill] = field(default_factory=list)
     revocations: list[bytes] = field(default_factory=list)

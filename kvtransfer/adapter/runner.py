@@ -88,6 +88,9 @@ class RankRunner:
         """A token's bytes in a layer, on average."""
         self._report, self._fallbacks = StepReport(), Counter[str]()
         self._pull_ended = threading.Event()
+        self._begun = self._ended = 0
+        """The numbers of the last forward pass that began, and of the last that ended."""
+        self._has_failed = False
         self._renewals = ThreadPoolExecutor(_RENEWALS, "kvtransfer-renew")
 
     def info(self) -> RankInfo:
@@ -99,7 +102,8 @@ class RankRunner:
             self._rename(plan.model)
         for lease, prompt, tables in plan.offers:
             self._open(lease, prompt, tables)
-        for lease in self._offers.keys() & plan.revocations:
+        self._count_passes(plan.passes)
+        for lease in self._offers if self._has_failed else self._offers.keys() & plan.revocations:
             self._offers[lease].revoke()
         fills = (fill for fill in plan.fills if fill.lease in self._offers)
         self._fills = [_Filling(self._offers[each.lease], *each[1:]) for each in fills]
@@ -115,6 +119,17 @@ class RankRunner:
         if plan.waits and self._pulls:
             self._pull_ended.wait(_IDLE_SECONDS)
         self._pull_ended.clear()
+
+    def _count_passes(self, scheduled: int) -> None:
+        """Notice a forward pass that never ended. An engine may run later steps before it stops.
+
+        Their watermarks would cover its tokens, and the prefix cache has its blocks already.
+        """
+        skipped = self._ended < self._begun or scheduled > self._begun + 1
+        if skipped and not self._has_failed:
+            log.error("a step of the engine failed, so none of its KV will be offered any more")
+            self._has_failed = True
+        self._begun = scheduled
 
     def _open(self, lease: bytes, prompt: Prompt, tables: Tables) -> None:
         try:
@@ -162,8 +177,8 @@ class RankRunner:
                 fill.layers = layers
 
     def end_step(self) -> None:
-        """Note that all of the step's writes are queued. Calling it again does nothing."""
-        fills, self._fills = self._fills, []
+        """Note that all of the step's writes are queued. Never call it for a step that failed."""
+        fills, self._fills, self._ended = self._fills, [], self._begun
         for fill in fills:
             fill.offer.advance(fill.tokens.stop)
 

@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import chain
 from queue import SimpleQueue
 from typing import NamedTuple
 
@@ -38,6 +39,8 @@ class Finished(NamedTuple):
     """What a request's reply says of its KV."""
 
     handoff: Handoff
+    failure: str
+    """Why its ticket gave no KV, if it did not."""
     ticket: Ticket | None
     seconds: tuple[float, float]
     """From the start of its call until its KV came, and until its first token."""
@@ -90,7 +93,7 @@ class StepAdapter(Adapter):
         self._converted: set[int] = set()
         """The blocks whose KV came in another dtype, or was computed from such KV."""
         self._lookups = SimpleQueue[tuple[Lookup, Future[GroupOffer | None]]]()
-        self._computed = self._empty_steps = 0
+        self._computed, self._passes, self._empty_steps = 0, 0, _STEPS_IN_FLIGHT
         self._has_stepped = False
         """Since the KV was last dropped. An update of the weights may come in hundreds of calls."""
         self.status = StatusService(listen, config.trust, self.info, self.offer_cached)
@@ -197,8 +200,8 @@ class StepAdapter(Adapter):
             self._save(state, tokens)
         else:  # Only an early ticket has left, so no other can still be pulled.
             self._withdraw(state, even_full=not state.early)
-        ticket = state.offer.ticket if state.offer else None
-        return Finished(state.load.handoff, ticket, self.status.on_finish(state.request))
+        load, ticket = state.load, state.offer.ticket if state.offer else None
+        return Finished(load.handoff, load.failure, ticket, self.status.on_finish(state.request))
 
     # Offers.
 
@@ -232,12 +235,20 @@ class StepAdapter(Adapter):
     def _tables(self, request: Request) -> Tables:
         return [self._blocks.table(request, group) for group in range(max(self._groups) + 1)]
 
-    def _offer(self, prompt: Prompt, tables: Tables, early: bool = False) -> GroupOffer:
-        """Offer a prompt, and pin the blocks that its last token attends to."""
-        tables = [list(table) for table in tables]
+    def _live(self, prompt: Prompt, tables: Tables) -> Tables:
+        """Return each table from the first block that the prompt's last token attends to."""
+        live = list(tables)
         for number, span in self._spans.items():
-            passed = self._groups[number].live(0, len(prompt) - 1).start // span
-            tables[number][:passed] = [ABSENT] * passed
+            first = self._groups[number].live(0, len(prompt) - 1).start
+            live[number] = tables[number][first // span :]
+        return live
+
+    def _offer(self, prompt: Prompt, tables: Tables, early: bool = False) -> GroupOffer:
+        """Offer a prompt, and pin the blocks that a reader can need."""
+        tables = [
+            [ABSENT] * (len(table) - len(live)) + list(live)
+            for table, live in zip(tables, self._live(prompt, tables), strict=True)
+        ]
         offer = self.connector.offer(self.weights.model, prompt, tables, early)
         self.pin(offer, tables)
         return offer
@@ -251,7 +262,8 @@ class StepAdapter(Adapter):
 
     def _offer_hit(self, prompt: Prompt | None, tables: Tables) -> GroupOffer | None:
         exact = self.weights.is_named and all(map(self._converted.isdisjoint, tables))
-        if not (prompt and exact):
+        # A hit has the window of the token after it, and an offer needs that of its last one.
+        if not (prompt and exact) or ABSENT in chain(*self._live(prompt, tables)):
             return None
         offer = self._offer(prompt, tables, early=True)
         self.connector.fill(offer, len(prompt))
@@ -303,7 +315,9 @@ class StepAdapter(Adapter):
                 self._renew_at[load] = now + load.renewal_interval
                 load.renew()
         plan = self.connector.take_plan(self.weights.model)
+        self._passes += not self._empty_steps
         self._empty_steps += 1
+        plan.passes = self._passes
         plan.waits = self._empty_steps > _STEPS_IN_FLIGHT and bool(self._pulling)
         return plan
 

@@ -21,6 +21,8 @@ EARLY_FIELD = "kvtransfer_early"
 """The key under which it asks for the ticket before the prompt is computed."""
 SECONDS_FIELD = "kvtransfer_seconds"
 """The key under which a reply says when its KV and its first token came."""
+FAILURE_FIELD = "kvtransfer_failure"
+"""The key under which a reply gives the reason for which its ticket brought no KV."""
 _UINT32 = 1 << 32
 
 

@@ -4,6 +4,7 @@ import random
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 
@@ -176,8 +177,6 @@ def test_an_abort_at_decode_frees_both_sides(engine, when):
     if second.state != "done":
         decode.abort(second)
     decode.drain()
-    if when == "before the first chunk":  # There was no lease yet that decode could give back.
-        prefill.router.abandon()
     prefill.drain()
     assert not decode.counts("pull_failures")
 
@@ -191,6 +190,40 @@ def test_an_early_ticket_for_another_prompt_is_not_pulled(engine, when):
     assert path(decode.decode(PROMPT, prefill.router.ticket())) == RECOMPUTED
     decode.step()
     prefill.drain()
+
+
+@pytest.mark.parametrize("where", ["before_step", "before_layer"])
+@pytest.mark.parametrize("fails", ["its own chunk", "the prompt that it hits"])
+def test_nothing_is_offered_after_a_step_that_failed(engine, caplog, where, fails):
+    """An engine with several steps in flight runs the next before it stops."""
+    prefill, decode = engine(chunk=60), engine()
+    first = prefill.early(PROMPT) if fails == "its own chunk" else prefill.add(PROMPT[:50])
+    setattr(prefill, where, mock.Mock(side_effect=MemoryError))
+    with pytest.raises(MemoryError):
+        prefill.step()
+    setattr(prefill, where, lambda _: None)
+    prefill._forward = lambda *_: None  # It would notice the wrong KV, as no real model does.
+    if fails == "its own chunk":
+        first.num_computed_tokens = 60
+        if where == "before_step":  # No rank heard of the lease, so decode gives up on it.
+            decode = engine(peer_timeout=0.5)
+    else:
+        prefill.blocks.publish(first)
+        prefill.abort(first)
+        prefill.early(PROMPT)
+    prefill.until(lambda: not prefill.requests)
+    assert path(decode.decode(PROMPT, prefill.router.ticket())) == RECOMPUTED
+    assert "a step of the engine failed" in caplog.text
+
+
+def test_a_step_waits_for_a_pull_only_when_the_engine_has_nothing_else_to_do(engine):
+    prefill, decode, waits = engine(chunk=40), engine(chunk=40), []
+    begin(prefill, decode, 1)
+    decode.before_step = lambda plan: waits.append(plan.waits)
+    decode.step(), decode.add(random_prompt(80, 1))
+    for _ in range(5):
+        decode.step()
+    assert waits == [True, False, False, False, True, True]
 
 
 def test_small_pools_serve_many_requests_and_leak_nothing(engine):

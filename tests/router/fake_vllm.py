@@ -17,7 +17,13 @@ from kvtransfer import Ticket, Trust
 from kvtransfer.adapter.ranks import GroupOffer
 from kvtransfer.adapter.service import StatusService
 from kvtransfer.client import Handoff, WorkerInfo
-from kvtransfer.client.values import CALL_FIELD, EARLY_FIELD, SECONDS_FIELD, ticket_params
+from kvtransfer.client.values import (
+    CALL_FIELD,
+    EARLY_FIELD,
+    FAILURE_FIELD,
+    SECONDS_FIELD,
+    ticket_params,
+)
 from kvtransfer.integrations.vllm.events import EventTap, EventThread, EventTranslator
 from kvtransfer.layout import KVLayout, Sharding
 from kvtransfer.rpc.ticket import Source
@@ -68,7 +74,7 @@ class FakeVllm:
         """After this many events, or before a whole reply, a request waits to be aborted."""
         self.frozen = self.queued = False
         """While `queued`, a prefill has no blocks, and so no ticket."""
-        self.prefix_handoff = Handoff("local")
+        self.failure = ""
         self.instead = None
         """Given the body, returns another reply, or other events."""
 
@@ -187,7 +193,7 @@ class FakeVllm:
                 source = replace(self.ticket().sources[0], lease=name.encode())
                 _ENDS[source.lease] = lambda: self.leases.discard(name)
                 told = ticket_params(ticket := replace(self.ticket(), sources=(source,)))
-                told["kv_transfer"] = vars(self.prefix_handoff)
+                told[FAILURE_FIELD] = self.failure
                 if params.get(EARLY_FIELD):
                     self.status.on_early_ticket(request, ticket, tokens_of(body))
             elif params.get("do_remote_prefill"):

@@ -91,9 +91,12 @@ def test_a_client_that_leaves_frees_both_sides(fleet, place):
 @pytest.mark.parametrize("place", EVERY_PLACE)
 def test_a_request_that_decode_refuses_frees_prefill(fleet, place):
     body = {"prompt": random_prompt(LENGTH, f"refused {place}"), "max_tokens": 5000}
-    with gated.closed(fleet.gate, EVERY_PLACE[place]):
-        refusal = fleet.router.http.post("/v1/completions", json=body)
-    assert (refusal.status_code, "ticket" in refusal.text) == (400, False)
+    with gated.closed(fleet.gate, EVERY_PLACE[place]) as reached, ExitStack() as stack:
+        with fleet.decode.frozen():
+            pending = stack.enter_context(begin(fleet.router, **body))
+            reached()
+        refusal = pending.getresponse()
+        assert (refusal.status, b"ticket" in refusal.read()) == (400, False)
 
 
 @pytest.mark.parametrize("place", PLACES)

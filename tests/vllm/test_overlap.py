@@ -8,13 +8,14 @@ from unittest import mock
 
 import pytest
 
-from kvtransfer import Prompt
+from kvtransfer import Offer, Prompt
 from kvtransfer.adapter import runner
 from kvtransfer.client.values import ticket_params
 from kvtransfer.connector.reader.task import PullTask
+from kvtransfer.integrations.vllm import core, identity
 from kvtransfer.integrations.vllm.layouts import LayerProgress
 from tests.checkpoints import random_prompt
-from tests.vllm.engines import adapter, counts
+from tests.vllm.engines import Engine, adapter, counts
 from tests.waiting import wait_until
 
 pytestmark = pytest.mark.vllm
@@ -144,6 +145,56 @@ def test_a_prompt_is_not_finished_under_other_weights(engine):
     prefill.update(1, "second")
     assert finish(prefill, decode, second)["route"] == "recomputed"
     assert "ticket" not in prefill.finish(first)
+
+
+@pytest.mark.parametrize("chunk", [CHUNK, 200])
+def test_a_forward_pass_that_fails_publishes_nothing(engine, gqa, chunk):
+    with Engine(gqa, chunk=chunk) as prefill:
+        decode = engine()
+        prefill.early(PROMPT)
+        failing = mock.patch.object(prefill, "_forward", side_effect=MemoryError)
+        with failing, pytest.raises(MemoryError):
+            prefill.step()
+        second = second_leg(prefill, decode)
+        with mock.patch.object(prefill, "_forward"):  # As a rank in its own process goes on.
+            assert finish(prefill, decode, second)["route"] == "recomputed"
+
+
+@pytest.mark.parametrize("drafts", [False, True])
+def test_a_step_is_published_after_the_forward_pass_unless_a_drafter_has_yet_to_write(gqa, drafts):
+    with mock.patch.object(identity, "_drafter", return_value=drafts and ("eagle", False)):
+        prefill = Engine(gqa)
+    with prefill, mock.patch.object(Offer, "advance") as advance:
+        prefill.early(PROMPT)
+        connector = prefill.ranks[0].connector
+        connector.bind_connector_metadata(prefill.scheduler.schedule().kv_connector_metadata)
+        connector.finish_forward()
+        assert advance.called != drafts
+        connector.wait_for_save()
+        advance.assert_called_once_with(120)
+
+
+@pytest.mark.parametrize(("pp", "rests"), [(1, False), (2, True)])
+def test_a_core_that_waits_for_a_pull_does_not_sleep_as_well(engine, pp, rests):
+    """vLLM sleeps after a step that says that it executed nothing."""
+    prefill, decode = engine(chunk=CHUNK), engine(pp=pp)
+    step = core.after_step(decode.scheduler.connector._adapter, lambda: ({}, False), decode.core)
+    assert step == ({}, False)
+    prefill.early(PROMPT)
+    prefill.step()
+    second = second_leg(prefill, decode)
+    step = core.after_step(decode.scheduler.connector._adapter, lambda: ({}, False), decode.core)
+    assert step == ({}, not rests)
+    finish(prefill, decode, second)
+
+
+def test_a_hit_that_lacks_the_first_block_of_its_last_window_is_not_offered(engine):
+    decode = engine(window=33)
+    decode.decode(PROMPT)
+    with ExitStack() as stack, ThreadPoolExecutor(1) as thread:
+        asked = thread.submit(stack.enter_context, decode.router.offer_cached(PROMPT))
+        decode.until(asked.done)
+        assert asked.result() is None
 
 
 def test_small_pools_serve_many_requests_and_leak_nothing(engine):

@@ -29,6 +29,7 @@ from kvtransfer.rpc.v1 import connector_pb2 as pb
 from kvtransfer.transport import SourceInfo, TransportManager
 
 _SHORTEST_RENEWAL = 0.05
+_SECOND_RELEASE = 1.0
 
 
 class PullManager:
@@ -131,9 +132,15 @@ class PullManager:
                 else:
                     await peer.ask("Release", source.reader(pull, rank), False)
 
+        def release_all() -> None:
+            for source in ticket.sources:
+                self._loop.spawn(release(source))
+
         with suppress(KVTransferError):  # Not ours to dial, or we have closed.
             ticket.check_trusted(self._context.trust)
-            self._loop.post(lambda: [self._loop.spawn(release(each)) for each in ticket.sources])
+            self._loop.post(release_all)
+            if ticket.sources[0].opening:  # Its lease may not be there yet.
+                self._loop.post(partial(self._loop.later, _SECOND_RELEASE, release_all))
 
     def sweep(self) -> None:
         """End the pulls that are past their timeouts, and close unused connections."""

@@ -1,6 +1,7 @@
 """The class that vLLM loads. vLLM builds one in its scheduler, and one in each rank."""
 
 import logging
+import sys
 from collections.abc import Iterable
 from functools import partial
 from typing import Any
@@ -43,6 +44,8 @@ class KVTransferConnector(KVConnectorBase_V1, SupportsHMA):
 
     _rank: RankRunner
     _adapter: VllmAdapter
+    _handled: BaseException | None = None
+    """The exception that was being handled as the step began, if any."""
 
     def __init__(self, vllm_config: Any, role: KVConnectorRole, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
@@ -116,6 +119,7 @@ class KVTransferConnector(KVConnectorBase_V1, SupportsHMA):
         """Start the step: vLLM has queued any zeroing, and not yet the forward pass."""
         super().bind_connector_metadata(connector_metadata)
         self._layers.restart()
+        self._handled = sys.exception()
         self._rank.start_step(connector_metadata)
 
     def start_load_kv(self, forward_context: object, **kwargs: object) -> None:
@@ -134,14 +138,18 @@ class KVTransferConnector(KVConnectorBase_V1, SupportsHMA):
 
     def finish_forward(self) -> None:
         if not self._has_drafter:  # Then the pull need not wait for the logits and the sampler.
-            self._rank.end_step()
+            self._end_step()
 
     def wait_for_save(self) -> None:
-        self._rank.end_step()
+        self._end_step()
+
+    def _end_step(self) -> None:
+        if sys.exception() is self._handled:  # vLLM 0.32 also calls its hooks as a pass fails.
+            self._rank.end_step()
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> KVConnectorTransferResults:
         if not get_pp_group().is_last_rank:  # With a drafter, only its stage gets wait_for_save.
-            self._rank.end_step()
+            self._end_step()
         results = KVConnectorTransferResults()
         for request_id, succeeded in self._rank.poll_pulls(finished_req_ids).items():
             results.finished_recving.add(request_id)

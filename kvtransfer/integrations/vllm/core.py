@@ -49,6 +49,12 @@ def listen(manager: Any, listener: CoreListener) -> Callable[[], object]:
 _Call = Callable[[], Any]
 
 
+def after_step(listener: CoreListener, call: _Call, core: Any) -> tuple[object, bool]:
+    """Run a step, and return its outputs and whether the core should go on without a sleep."""
+    outputs, executed = call()
+    return outputs, listener.on_core_step(core) or executed
+
+
 @cache
 def _wrap_engine_core() -> None:
     def collective_rpc(
@@ -70,13 +76,10 @@ def _wrap_engine_core() -> None:
             listener.on_lora_load(lora_request)
         return added
 
-    def step(listener: CoreListener, call: _Call, core: Any) -> Any:
-        outputs, executed = call()
-        return outputs, listener.on_core_step(core) or executed
-
-    for hook in (collective_rpc, set_weight_version, add_lora, step):
+    for hook in (collective_rpc, set_weight_version, add_lora):
         _wrap(hook.__name__, hook)
-    _wrap("step_with_batch_queue", step)
+    for name in ("step", "step_with_batch_queue"):
+        _wrap(name, after_step)
 
 
 def _wrap(name: str, hook: Callable[..., Any]) -> None:

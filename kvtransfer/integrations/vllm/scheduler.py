@@ -13,7 +13,13 @@ from vllm.v1.request import RequestStatus
 from kvtransfer.adapter.base import AdapterConfig
 from kvtransfer.adapter.ranks import RankInfo, StepPlan
 from kvtransfer.adapter.steps import StepAdapter
-from kvtransfer.client.values import CALL_FIELD, EARLY_FIELD, SECONDS_FIELD, ticket_params
+from kvtransfer.client.values import (
+    CALL_FIELD,
+    EARLY_FIELD,
+    FAILURE_FIELD,
+    SECONDS_FIELD,
+    ticket_params,
+)
 from kvtransfer.errors import InvalidTicketError
 from kvtransfer.integrations.vllm import core
 from kvtransfer.integrations.vllm.blocks import VllmBlocks
@@ -115,11 +121,13 @@ class VllmAdapter(StepAdapter):
         settled = request.num_computed_tokens - request.num_in_flight_tokens
         tokens = request.all_token_ids[: min(settled, request.num_tokens - 1)] if self.store else []
         completed = request.status in _COMPLETED
-        handoff, ticket, seconds = self.finish(request.request_id, tokens if completed else None)
-        params: dict[str, Any] = {"kv_transfer": dict(vars(handoff))}
-        if any(seconds):
-            params[SECONDS_FIELD] = list(seconds)
-        return params | ticket_params(ticket) if ticket else params
+        ended = self.finish(request.request_id, tokens if completed else None)
+        params: dict[str, Any] = {"kv_transfer": dict(vars(ended.handoff))}
+        if any(ended.seconds):
+            params[SECONDS_FIELD] = list(ended.seconds)
+        if ended.failure:
+            params[FAILURE_FIELD] = ended.failure
+        return params | ticket_params(ended.ticket) if ended.ticket else params
 
     def on_new_model(self) -> None:
         self._events.put([self.info()])

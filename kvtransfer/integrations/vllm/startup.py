@@ -177,8 +177,7 @@ def warn_of_costs(config: Any, settings: Settings, layouts: Sequence[KVLayout]) 
     """Say what this configuration loses, and how to get it back."""
     cache, parallel = config.cache_config, config.parallel_config
     transfer = config.kv_transfer_config
-    pulls = transfer.kv_role != "kv_producer" or settings.store
-    if pulls and transfer.kv_load_failure_policy != "recompute":
+    if transfer.kv_load_failure_policy != "recompute":
         log.warning(
             "a request whose pull fails will get an error; to compute its prompt instead, "
             'add "kv_load_failure_policy": "recompute" to --kv-transfer-config'

@@ -4,8 +4,8 @@ import pytest
 from aiohttp import web
 
 from kvtransfer.adapter.service import StatusService
-from kvtransfer.client import Handoff
 from kvtransfer.client.values import EARLY_FIELD
+from kvtransfer_services.router.backends.vllm import backend
 from tests.router.fake_vllm import MAX_MODEL_LEN, MOVED, ticket_of, tokens_of
 from tests.router.requests import begin, chunks, read
 from tests.waiting import wait_until
@@ -53,6 +53,7 @@ def test_with_a_worker_of_the_release_the_legs_run_one_after_the_other(stage, re
 def test_a_confirmed_pull_needs_no_call_before_the_answer_and_lets_prefill_finish(
     stage, monkeypatch, stream
 ):
+    monkeypatch.setattr(backend, "_REPLY_SECONDS", 600)
     calls, real = [], {name: getattr(StatusService, name) for name in ("GetHandoffs", "Abandon")}
     for name, method in real.items():
         spy = lambda *given, name=name, method=method: calls.append(name) or method(*given)  # noqa: E731
@@ -99,6 +100,8 @@ IMAGE = {"role": "user", "content": [{"type": "image_url", "image_url": {"url": 
         ({"prompt": "hello", "truncate_prompt_tokens": -1}, False),
         (CHAT | {"max_completion_tokens": MAX_MODEL_LEN}, False),
         ({"messages": [IMAGE]}, False),
+        ({"prompt": "hello", "suffix": ""}, False),
+        (CHAT | {"return_prompt_text": True}, False),
         ({"prompt": [1, 2, 3]}, False),
     ],
 )
@@ -115,18 +118,20 @@ def test_decode_is_given_prefills_tokens_where_they_say_it_all(stage, body, reus
         assert (given, sent) == (tokens_of(body) if reused else None, body)
 
 
-def test_a_next_turn_has_prefill_pull_from_decode_for_as_long_as_that_works(stage):
+@pytest.mark.parametrize("failure", ["", "prompt_mismatch", "peer_unavailable"])
+def test_a_next_turn_has_prefill_pull_from_decode_unless_it_cannot_reach_it(stage, caplog, failure):
     prefill, decode, router = pair(stage, min_remote_tokens=16)
     decode.cache(TURN)
     wait_until(lambda: router.total("decode", "indexed_blocks"))
     prefill.queued = True
     with begin(router, prompt=TURN + "a" * 40) as pending:
         wait_until(lambda: prefill.running and decode.leases)
-        prefill.queued, prefill.prefix_handoff = False, Handoff("recomputed")
+        prefill.queued, prefill.failure = False, failure
         read(pending)
     assert ticket_of(prefill.bodies[0]["kv_transfer_params"]) == decode.ticket(len(TURN) + 40)
     wait_until(lambda: not decode.leases)
+    wait_until(lambda: ("could not read" in caplog.text) == (failure == "peer_unavailable"))
     decode.cache(other := TURN.upper())
     wait_until(lambda: router.total("decode", "indexed_blocks") == 2 * (len(TURN) // 16))
     router.complete(other + "b" * 40)
-    assert "ticket" not in prefill.bodies[1]["kv_transfer_params"]
+    assert ("ticket" in prefill.bodies[1]["kv_transfer_params"]) == (failure != "peer_unavailable")

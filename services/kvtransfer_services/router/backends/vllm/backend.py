@@ -16,7 +16,8 @@ from typing import NamedTuple
 from fastapi.responses import Response
 
 from kvtransfer import Handoff, KVTransferError, PeerUnavailableError, Ticket
-from kvtransfer.client.values import EARLY_FIELD, SECONDS_FIELD, ticket_params
+from kvtransfer.client.values import EARLY_FIELD, FAILURE_FIELD, SECONDS_FIELD, ticket_params
+from kvtransfer.errors import TransportUnavailableError
 from kvtransfer_services.router.backends.base import (
     Attempt,
     EngineBackend,
@@ -38,6 +39,7 @@ from kvtransfer_services.router.status.metrics import total_handoff
 
 _REPLY_SECONDS = 2.0
 """How long prefill's reply may trail a finished pull. An aborted request is not stored."""
+_UNREADABLE = PeerUnavailableError.reason, TransportUnavailableError.reason
 _UNREADABLE_SECONDS = 60.0
 """How long a decode worker is not asked for its cache, after prefill has failed to read it."""
 
@@ -97,7 +99,7 @@ class VllmBackend(EngineBackend[VllmOffer]):
             reply = await client.fetch(body.path, body.for_prefill(call, asks), body.headers)
         attempt.record.on_prefill_done()
         params = _params(reply)
-        if prefix and params.get("kv_transfer", {}).get("route") == "recomputed":
+        if params.get(FAILURE_FIELD) in _UNREADABLE:
             log.warning("%s could not read the cache of %s", load.worker.address, holder.address)
             client_of(holder).unreadable_until = time.monotonic() + _UNREADABLE_SECONDS
         return params

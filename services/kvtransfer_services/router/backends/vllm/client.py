@@ -148,6 +148,7 @@ class VllmClient(AsyncWorkerClient):
         async with aclosing(reports), aclosing(self._stream(start, lambda sent: sent)) as offers:
             report: Report | None = await anext(reports)
             await self._probe()
+            self.overlaps = False
             with suppress(KVTransferError):  # The first release has no such call.
                 self.overlaps = await anext(offers, None) is not None
             receiving = asyncio.create_task(self._receive(offers))

@@ -35,6 +35,7 @@ _TEMPLATE_FIELDS = (
     "chat_template_kwargs",
 )
 _NEED_LOGITS = ("prompt_logprobs", "prompt_logprob_token_ids")
+_NEED_TEXT = ("truncate_prompt_tokens", "suffix", "return_prompt_text")
 _NO_PLAIN_PROMPT = ("echo", "use_beam_search", "prompt_embeds")
 
 _MEDIA_TOKENS = 512
@@ -62,10 +63,10 @@ class VllmRequest:
     def for_decode(self, call: str, params: Json, tokens: Sequence[int], limit: int) -> bytes:
         """Build decode's body. With prefill's `tokens`, decode need not tokenize the prompt again.
 
-        It still does if they leave out media, or if it must cut or refuse the prompt for `limit`.
+        It still does if it needs the text or the media, or must refuse the request for `limit`.
         """
         is_text = self._is_chat or isinstance(self.prompts[0], str)
-        whole = self.body.get("truncate_prompt_tokens") is None and not self.media
+        whole = all(self.body.get(name) in (None, False) for name in _NEED_TEXT) and not self.media
         if not (tokens and is_text and whole and len(tokens) + max(self.max_tokens, 1) <= limit):
             return _leg(self.body, params, call)
         if self._is_chat:
