@@ -38,8 +38,8 @@ class Fill(NamedTuple):
 
     lease: bytes
     tokens: range
-    by_layer: bool
-    """Whether a reader may be following, so that it gains from each layer."""
+    piece: int
+    """The bytes of layers for which the watermark may also rise within the step. 0 is never."""
 
 
 @dataclass
@@ -158,11 +158,11 @@ class RankGroup:
         offer = self._offers[lease] = GroupOffer(ticket, lambda: self._revocations.put(lease))
         return offer
 
-    def fill(self, offer: GroupOffer, tokens: int) -> None:
+    def fill(self, offer: GroupOffer, tokens: int, piece: int = 0) -> None:
         """Have the offer's watermark rise to `tokens` in the next step."""
         if tokens > offer.filled:
-            source = offer.ticket.sources[0]
-            self._plan.fills.append(Fill(source.lease, range(offer.filled, tokens), source.opening))
+            lease = offer.ticket.sources[0].lease
+            self._plan.fills.append(Fill(lease, range(offer.filled, tokens), piece))
             offer.filled = tokens
 
     def pull(self, request_id: str, tables: Tables, **keywords: object) -> GroupPull:

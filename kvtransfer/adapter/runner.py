@@ -21,8 +21,6 @@ from kvtransfer.keys import Prompt
 from kvtransfer.layout import Group
 from kvtransfer.plan.selection import ABSENT
 
-LAYER_BYTES = 32 << 20
-"""A watermark rises within a step only by this much or more, since each rise costs the engine."""
 _IDLE_SECONDS = 0.001
 """How long an idle step waits for a pull to end. New requests are seen only between steps."""
 _RENEWALS = 1024
@@ -56,7 +54,7 @@ class _Filling:
 
     offer: Offer
     tokens: range
-    by_layer: bool
+    piece: int
     layers: int = 0
     """The layers in which they have been published."""
 
@@ -163,16 +161,11 @@ class RankRunner:
             model = f"{model}+rescaled-{secrets.token_hex(8)}"
         self._connector.rename(model)
 
-    @property
-    def fills_by_layer(self) -> bool:
-        """Whether `on_layer` is of any use in this step."""
-        return bool(self._fills)
-
     def on_layer(self, layers: int) -> None:
         """Note that the step's writes to the model's layers below `layers` are queued."""
         for fill in self._fills:
             news = (layers - fill.layers) * len(fill.tokens) * self._row_bytes
-            if fill.by_layer and news >= LAYER_BYTES:
+            if news >= fill.piece > 0:
                 fill.offer.advance(fill.tokens.stop, layers=layers)
                 fill.layers = layers
 

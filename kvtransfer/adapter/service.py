@@ -100,7 +100,7 @@ class StatusService:
         self._running[request.request_id] = running
         if name:
             self._before_first_token[request.request_id] = running
-        self.reporter.wake()
+        self.reporter.wake(running.caller)
 
     def on_handoff(self, request: Request, handoff: Handoff) -> None:
         """Note how its KV came. The last word counts, and none means that it was computed."""

@@ -53,6 +53,7 @@ class Counters:
 class _Watcher:
     """One router's open `Watch` call."""
 
+    caller: str
     news: dict[int, bool]
     """Keys stored or evicted since its last report. Opposite changes cancel, so however slow the
     watcher, these never outnumber twice the pool's blocks and none need be dropped."""
@@ -85,11 +86,12 @@ class Reporter:
                 if not watcher.woken.is_set():
                     watcher.woken.set()
 
-    def wake(self) -> None:
-        """Report now, since a call has come or the worker has begun to drain."""
+    def wake(self, caller: str | None = None) -> None:
+        """Report now, since the worker has begun to drain, or a call has come from `caller`."""
         with self._lock:
             for watcher in self._watchers:
-                watcher.woken.set()
+                if watcher.caller != caller:
+                    watcher.woken.set()
 
     def start_over(self) -> None:
         """Send each watcher the whole state again, since the worker's model has changed."""
@@ -104,16 +106,15 @@ class Reporter:
         """Yield reports until the call ends. They leave out the watcher's own calls: those of its
         connection, or those that name `caller`."""
         with self._lock:
-            watcher = _Watcher(dict.fromkeys(self._held, True))
+            watcher = _Watcher(caller or context.peer(), dict.fromkeys(self._held, True))
             self._watchers.add(watcher)
         try:
             context.add_callback(watcher.woken.set)
-            peer = caller or context.peer()
-            yield (last := self._report(watcher, peer, describe))
+            yield (last := self._report(watcher, describe))
             while context.is_active():
                 if not last.requests:  # A call's progress and its end are polled.
                     watcher.woken.wait()
-                report = self._report(watcher, peer, describe)
+                report = self._report(watcher, describe)
                 if report != replace(last, info=None, stored=[], evicted=[]):
                     yield (last := report)
                 time.sleep(_BUSY_INTERVAL)
@@ -121,12 +122,12 @@ class Reporter:
             with self._lock:
                 self._watchers.remove(watcher)
 
-    def _report(self, watcher: _Watcher, peer: str, describe: Callable[[], WorkerInfo]) -> Report:
+    def _report(self, watcher: _Watcher, describe: Callable[[], WorkerInfo]) -> Report:
         with self._lock:
             watcher.woken.clear()
             news, watcher.news = watcher.news, {}
             needs_info, watcher.needs_info = watcher.needs_info, False
-        others = [tokens for caller, tokens in self._backlogs() if caller != peer]
+        others = [tokens for caller, tokens in self._backlogs() if caller != watcher.caller]
         return Report(
             info=describe() if needs_info else None,
             stored=[key for key, stored in news.items() if stored],

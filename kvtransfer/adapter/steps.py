@@ -52,8 +52,9 @@ class _RequestState:
     load: Load
     offers: bool
     """Whether another instance will decode it."""
-    early: bool
-    """Whether its ticket goes to its router before the prompt is computed."""
+    early: int
+    """0, unless its ticket goes to its router before the prompt is computed. Then it is the bytes
+    of layers that are worth a rise of the watermark, since each rise costs the engine time."""
     added: float = field(default_factory=time.monotonic)
     reserved: bool = False
     """Whether it was given the blocks for its whole prompt as it was admitted."""
@@ -117,7 +118,7 @@ class StepAdapter(Adapter):
         read_ticket: Callable[[], Ticket | None] = lambda: None,
         *,
         offers: bool = False,
-        early: bool = False,
+        early: int = 0,
         call: str = "",
         is_current: Callable[[], bool] = lambda: True,
     ) -> None:
@@ -161,7 +162,8 @@ class StepAdapter(Adapter):
             state.hits_checked = load.converted = False
         if not (tokens and load.ticket):
             load.skip()
-            state.reserved = state.offers and state.early and self._blocks.reserve(state.request)
+            if state.offers and state.early:
+                state.reserved = self._blocks.reserve(state.request)
             return
         load.tokens = load.tokens[:tokens]
         if load.stored and self.store:  # Some engines fail a request whose load times out.
@@ -218,19 +220,19 @@ class StepAdapter(Adapter):
             self._withdraw(state)
             return
         if not state.offer and (is_last or (state.early and state.reserved)):
-            state.offer = self._offer(prompt, self._tables(request), state.early)
+            state.offer = self._offer(prompt, self._tables(request), state.early > 0)
             self.status.on_offer(request, state.offer.revoke)
             if state.early:
                 self.status.on_early_ticket(request, state.offer.ticket, prompt.tokens)
         if state.offer:  # A block that is half written would have to be read twice.
             spare = 0 if is_last else computed % math.lcm(*self._spans.values())
-            self.connector.fill(state.offer, computed - spare)
+            self.connector.fill(state.offer, computed - spare, state.early)
 
     def _withdraw(self, state: _RequestState, even_full: bool = False) -> None:
         """Revoke the request's offer, unless it is full. A router takes only one early ticket."""
         if state.offer and (even_full or not state.offer.is_full):
             state.offer.revoke()
-            state.offer, state.early = None, False
+            state.offer, state.early = None, 0
 
     def _tables(self, request: Request) -> Tables:
         return [self._blocks.table(request, group) for group in range(max(self._groups) + 1)]

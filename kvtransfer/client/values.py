@@ -18,7 +18,8 @@ MAX_SAMPLES = 128
 CALL_FIELD = "kvtransfer_call"
 """The key in vLLM's `kv_transfer_params` under which a router names its call."""
 EARLY_FIELD = "kvtransfer_early"
-"""The key under which it asks for the ticket before the prompt is computed."""
+"""The key under which it asks for the ticket before the prompt is computed. The value is how many
+bytes of each rank's layers are worth a rise of the watermark."""
 SECONDS_FIELD = "kvtransfer_seconds"
 """The key under which a reply says when its KV and its first token came."""
 FAILURE_FIELD = "kvtransfer_failure"

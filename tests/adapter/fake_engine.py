@@ -170,9 +170,9 @@ class FakeEngine(ExitStack):
     def router(self):
         return self.enter_context(RouterSide(self.adapter.status.port))
 
-    def early(self, tokens, ticket=None):
+    def early(self, tokens, ticket=None, piece=1 << 30):
         """Add a prefill whose ticket goes to `router` as soon as it can."""
-        return self.add(tokens, ticket, offers=True, early=True, call=self.router.new_call())
+        return self.add(tokens, ticket, offers=True, early=piece, call=self.router.new_call())
 
     def counts(self, name):
         return dict(self.adapter.counters[name])

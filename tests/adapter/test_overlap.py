@@ -9,7 +9,7 @@ from unittest import mock
 import pytest
 
 from kvtransfer import Prompt
-from kvtransfer.adapter import runner, steps
+from kvtransfer.adapter import steps
 from tests.adapter.fake_engine import path
 from tests.checkpoints import random_prompt
 from tests.waiting import wait_until
@@ -55,8 +55,7 @@ def test_each_chunk_moves_while_prefill_has_yet_to_compute_the_next(engine, pref
     assert prefill.counts("offers") == {"released": 1}
 
 
-def test_each_layer_moves_while_prefill_has_yet_to_compute_the_next(engine, monkeypatch):
-    monkeypatch.setattr(runner, "LAYER_BYTES", 2 * 99 * 64)  # Two layers.
+def test_each_layer_moves_while_prefill_has_yet_to_compute_the_next(engine):
     prefill, decode, seen = engine(layers=5), engine(layers=5), []
 
     def send_the_second_leg(plan):
@@ -70,7 +69,7 @@ def test_each_layer_moves_while_prefill_has_yet_to_compute_the_next(engine, monk
         seen.append(sum(decode.holds(second, at) == 99 for at in range(5)))
 
     prefill.before_step, prefill.before_layer = send_the_second_leg, look
-    prefill.early(PROMPT)
+    prefill.early(PROMPT, piece=2 * 100 * 64)  # Two layers.
     prefill.step()
     assert seen == [0, 0, 2, 2, 4]
     assert path(decode.finish(decode.requests[0])) == PULLED

@@ -193,7 +193,7 @@ class FakeVllm:
                 source = replace(self.ticket().sources[0], lease=name.encode())
                 _ENDS[source.lease] = lambda: self.leases.discard(name)
                 told = ticket_params(ticket := replace(self.ticket(), sources=(source,)))
-                told[FAILURE_FIELD] = self.failure
+                told |= {FAILURE_FIELD: self.failure} if self.failure else {}
                 if params.get(EARLY_FIELD):
                     self.status.on_early_ticket(request, ticket, tokens_of(body))
             elif params.get("do_remote_prefill"):

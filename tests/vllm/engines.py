@@ -293,7 +293,7 @@ class Engine:
 
     def early(self, prompt, ticket=None, **fields):
         """Add a prefill whose ticket goes to `router` as soon as it can."""
-        params = {"do_remote_decode": True, EARLY_FIELD: True, CALL_FIELD: self.router.new_call()}
+        params = {"do_remote_decode": True, EARLY_FIELD: 1, CALL_FIELD: self.router.new_call()}
         params |= {"ticket": ticket_params(ticket)["ticket"]} if ticket else {}
         return self.add(prompt, params, **{"max_tokens": 1} | fields)
 

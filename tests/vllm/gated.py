@@ -39,14 +39,12 @@ def __getattr__(name):
     """Only vLLM's processes need the class, and so its import of vLLM."""
     if name != CONNECTOR["kv_connector"]:
         raise AttributeError(name)
-    from kvtransfer.adapter import runner
     from kvtransfer.integrations.vllm.connector import KVTransferConnector
-
-    runner.LAYER_BYTES = 1
 
     class GatedConnector(KVTransferConnector):
         def bind_connector_metadata(self, plan):
             _hold({f"before {fill.tokens.start}" for fill in plan.fills})
+            plan.fills = [fill._replace(piece=min(fill.piece, 1)) for fill in plan.fills]
             super().bind_connector_metadata(plan)
 
         def wait_for_save(self):

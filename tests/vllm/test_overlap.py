@@ -9,7 +9,6 @@ from unittest import mock
 import pytest
 
 from kvtransfer import Offer, Prompt
-from kvtransfer.adapter import runner
 from kvtransfer.client.values import ticket_params
 from kvtransfer.connector.reader.task import PullTask
 from kvtransfer.integrations.vllm import core, identity
@@ -69,8 +68,7 @@ def test_a_chunk_lands_before_the_next_is_computed(engine, ours, theirs):
     assert (moved["route"], moved["bytes"]) == ("disaggregated", 119 * TOKEN_BYTES)
 
 
-def test_a_layer_lands_before_the_next_is_computed(engine, monkeypatch):
-    monkeypatch.setattr(runner, "LAYER_BYTES", 1)
+def test_a_layer_lands_before_the_next_is_computed(engine):
     prefill, decode, names = engine(), engine(), []
 
     def on_layer(name):

@@ -6,11 +6,11 @@ or in requests a second, and chart.py draws it. Options that it does not know go
 """
 
 import argparse
+import base64
 import json
 import random
 import statistics
 import tempfile
-import threading
 import time
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
@@ -18,13 +18,11 @@ from contextlib import ExitStack
 from functools import partial
 from itertools import count, pairwise
 
-from kvtransfer import Connector, PagedCache
-from kvtransfer.client.values import CALL_FIELD, EARLY_FIELD
-from tests.adapter.router_side import RouterSide
+from kvtransfer import Ticket
 from tests.checkpoints import random_prompt, write_checkpoint
 from tests.vllm.instances import GpuInstance, routing
 from tests.vllm.models import GQA, GRAPHS, MLA, write_8b
-from tests.vllm_gpu.contenders import NIXL, Call, Contender, nixl_instance
+from tests.vllm_gpu.contenders import NIXL, BareReader, Call, Contender, nixl_instance
 
 TOKENS, RUNNING, CLIENTS = 4096, 16, 6
 ALONE, BLOCK_OUTER = "one instance", f"{NIXL}, block-outer"
@@ -89,7 +87,7 @@ class Race:
         with ThreadPoolExecutor(8) as clients:
             list(clients.map(serve, range(64)))
 
-    def take_turns(self, what, turns, rounds, warm_up=1):
+    def take_turns(self, what, turns, rounds, warm_up=2):
         """Run each turn once a round, and print the quartiles of each figure that it returns."""
         figures = defaultdict(lambda: defaultdict(list))
         for number in range(warm_up + rounds):
@@ -121,43 +119,45 @@ class Race:
                 decode, decode, self.prefill
             )
         turns = {label: partial(turn, each) for label, each in contenders.items()}
-        self.take_turns({"tokens": tokens}, turns, rounds)
+        self.take_turns({"tokens": tokens}, turns, rounds, 3 if tokens == TOKENS else 1)
 
     def throughput(self, rounds):
-        """Prefill alone, under load. A reader without a model pulls behind each early ticket."""
-        with ExitStack() as stack:
-            router = stack.enter_context(RouterSide(self.prefill.kv_port))
-            layout, pulls = router.describe().layout, []
-            blocks = range(layout.groups[0].blocks(TOKENS))
-            pool = PagedCache.allocate(layout, len(blocks), "cuda")
-            reader = stack.enter_context(Connector(pool, transport="local"))
+        """Prefill under load. A reader without a model pulls behind each early ticket."""
 
-            def pull():
-                for offer in iter(router.offers.get, None):
-                    ticket = router.ticket_of(offer)
-                    pulls.append(reader.pull(ticket, list(offer.tokens), blocks, stop=TOKENS - 1))
+        def turn(server, send):
+            calls = [Call(server, new_prompt()) for _ in range(4 * CLIENTS)]
+            began = time.perf_counter()
+            with ThreadPoolExecutor(CLIENTS) as clients:
+                list(clients.map(send, calls))
+            return {"rate": len(calls) / (time.perf_counter() - began)}
 
-            threading.Thread(target=pull, daemon=True).start()
-            stack.callback(router.offers.put, None)
+        with BareReader(self.prefill, TOKENS, "cuda", "local") as reader:
+            plain = self.contenders[ALONE].front, lambda call: call.send(max_tokens=1).read()
+            ours = self.prefill, partial(reader.prefill, piece=1 << 30)  # As our router learns.
+            turns = {ALONE: partial(turn, *plain), "our prefill": partial(turn, *ours)}
+            self.take_turns({"load": "prefill"}, turns, rounds, warm_up=1)
+            pulled = [each.result(60).tokens for each in reader.pulls]
+            assert pulled == [TOKENS - 1] * 4 * CLIENTS * (1 + rounds)
 
-            def turn(server):
-                def send(call):
-                    call.prefill(**{EARLY_FIELD: True, CALL_FIELD: router.new_call()})
+    def zmq_into_the_host(self, rounds):
+        """When the KV has arrived at a reader that takes none of prefill's GPU."""
 
-                def send_plain(call):
-                    call.send(max_tokens=1).read()
+        def turn(way):
+            call, began = Call(self.prefill, prompt := new_prompt()), time.perf_counter()
+            reader.pulls.clear()
+            if way == "overlapped":
+                reader.prefill(call, 32 << 20)
+            else:
+                ticket = Ticket.from_bytes(base64.b64decode(call.prefill()["ticket"]))
+                replied = time.perf_counter() - began
+                reader.pull(ticket, prompt)
+            assert reader.pulls[0].result(60).transport == "zmq"
+            arrived = {"arrived": time.perf_counter() - began}
+            return arrived if way == "overlapped" else arrived | {"prefill": replied}
 
-                calls = [Call(server, new_prompt()) for _ in range(4 * CLIENTS)]
-                began = time.perf_counter()
-                with ThreadPoolExecutor(CLIENTS) as clients:
-                    list(clients.map(send if server is self.prefill else send_plain, calls))
-                return {"rate": len(calls) / (time.perf_counter() - began)}
-
-            servers = {ALONE: self.contenders[ALONE].front, "our prefill": self.prefill}
-            turns = {label: partial(turn, each) for label, each in servers.items()}
-            self.take_turns({"load": "prefill"}, turns, rounds)
-            assert [each.result(60).tokens for each in pulls] == [TOKENS - 1] * len(pulls)
-            assert len(pulls) == 4 * CLIENTS * (1 + rounds)
+        with BareReader(self.prefill, TOKENS, "cpu", "zmq") as reader:
+            turns = {way: partial(turn, way) for way in ("overlapped", "one leg after the other")}
+            self.take_turns({"load": "zmq into the host"}, turns, rounds)
 
     def time_between_tokens(self, rounds):
         """Decode runs other answers, while requests of 4,096 tokens come one after another."""
@@ -182,6 +182,8 @@ class Race:
         self.first_tokens(TOKENS, rounds)
         for tokens in (1024, 16_384, 32_768) if self._is_large else ():
             self.first_tokens(tokens, rounds if tokens < TOKENS else max(rounds // 3, 2))
+        if self._is_large:
+            self.zmq_into_the_host(rounds)
         self.throughput(max(rounds // 5, 2))
         self.time_between_tokens(max(rounds // 7, 2))
 

@@ -3,11 +3,15 @@
 import http.client
 import json
 import re
+import threading
 import time
 from collections import Counter
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from urllib.parse import urlsplit
 
+from kvtransfer import Connector, PagedCache
+from kvtransfer.client.values import CALL_FIELD, EARLY_FIELD
+from tests.adapter.router_side import RouterSide
 from tests.vllm.instances import free_ports
 from tests.waiting import wait_until
 
@@ -55,7 +59,7 @@ class Call:
             return json.load(reply).get("kv_transfer_params")
 
     @contextmanager
-    def streaming(self, max_tokens=2, **fields):
+    def streaming(self, max_tokens=4, **fields):
         """Gives the lines of an answer that has begun. Leaving early aborts the request."""
         with closing(self._http):
             lines = self.send(stream=True, max_tokens=max_tokens, **fields)
@@ -97,3 +101,29 @@ class Contender:
         ever = before + gained  # A link on TCP is counted once, when it is made.
         assert not ever["kvtransfer_pull_failures_total"] + ever["kvtransfer_fallbacks_total"]
         figures["pull"] = gained[f"{self._metric}_sum"] / len(prompts)
+
+
+class BareReader(ExitStack):
+    """A router and a decode worker in one, without a model. Every pull lands in the same blocks."""
+
+    def __init__(self, prefill, tokens, device, transport):
+        super().__init__()
+        self._router, self.pulls = self.enter_context(RouterSide(prefill.kv_port)), []
+        layout = self._router.describe().layout
+        self._blocks = range(layout.groups[0].blocks(tokens))
+        pool = PagedCache.allocate(layout, len(self._blocks), device)
+        self._connector = self.enter_context(Connector(pool, transport=transport))
+        threading.Thread(target=self._follow, daemon=True).start()
+        self.callback(self._router.offers.put, None)
+
+    def _follow(self):
+        for offer in iter(self._router.offers.get, None):
+            self.pull(self._router.ticket_of(offer), list(offer.tokens))
+
+    def pull(self, ticket, prompt):
+        pull = self._connector.pull(ticket, prompt, self._blocks, stop=len(prompt) - 1)
+        self.pulls.append(pull)
+
+    def prefill(self, call, piece):
+        """Send the first leg, whose early ticket is then pulled."""
+        call.prefill(**{EARLY_FIELD: piece, CALL_FIELD: self._router.new_call()})

@@ -130,8 +130,7 @@ class KVTransferConnector(KVConnectorBase_V1, SupportsHMA):
 
         No load is waited for, since a request runs only once all of its KV has been confirmed.
         """
-        if self._rank.fills_by_layer:
-            self._rank.on_layer(self._layers.enter(layer_name))
+        self._rank.on_layer(self._layers.enter(layer_name))
 
     def save_kv_layer(self, *args: object, **kwargs: object) -> None:
         """Do nothing. A side stream may still be writing another cache of this layer."""

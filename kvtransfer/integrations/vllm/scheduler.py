@@ -69,7 +69,7 @@ class VllmAdapter(StepAdapter):
     def on_new_request(self, request: Any) -> None:
         """Take a request. A client can write anything into its `kv_transfer_params`."""
         params = request.kv_transfer_params if isinstance(request.kv_transfer_params, dict) else {}
-        call = params.get(CALL_FIELD)
+        call, early = params.get(CALL_FIELD), params.get(EARLY_FIELD)
         self._vllm_blocks.on_request(request)
         prompt = self._prompts.build(request) if params or self.store else None
         if request.abort_immediately:  # vLLM's way to say that it refused the real request.
@@ -81,7 +81,7 @@ class VllmAdapter(StepAdapter):
             prompt,
             partial(_ticket, {} if request.abort_immediately else params),
             offers=bool(params.get("do_remote_decode")),
-            early=bool(params.get(EARLY_FIELD)),
+            early=max(early, 0) if isinstance(early, int) else 0,
             call=call if isinstance(call, str) else "",
             is_current=lambda: bool(
                 prompt and self._loras.name(request.lora_request) == prompt.adapter
@@ -104,6 +104,8 @@ class VllmAdapter(StepAdapter):
     def on_core_step(self, core: Any) -> bool:
         self._inputs = getattr(core, "input_queue", None)  # A core in the API's process has none.
         waited, self._waited = self._waited, False
+        if self._steps_alone:  # Or 0.36 would read an empty step's result only after the next one.
+            core.scheduler.skip_idle_steps = waited
         return waited
 
     def wake(self) -> None:

@@ -4,8 +4,10 @@ import pytest
 from aiohttp import web
 
 from kvtransfer.adapter.service import StatusService
+from kvtransfer.client import Handoff
 from kvtransfer.client.values import EARLY_FIELD
 from kvtransfer_services.router.backends.vllm import backend
+from tests.router import fake_vllm
 from tests.router.fake_vllm import MAX_MODEL_LEN, MOVED, ticket_of, tokens_of
 from tests.router.requests import begin, chunks, read
 from tests.waiting import wait_until
@@ -86,6 +88,17 @@ def test_a_decode_that_fails_has_prefill_aborted_and_its_offer_freed(stage):
     prefill.hang_after, decode.instead = 0, lambda body: web.Response(status=503)
     assert router.http.post("/v1/completions", json={"prompt": "a"}).status_code == 503
     wait_until(lambda: not (prefill.running or prefill.leases))
+
+
+def test_prefill_publishes_layers_in_pieces_that_suit_the_link(stage, monkeypatch):
+    prefill, _, router = pair(stage)
+    prefill.hang_after, gib = 0, 1 << 30
+    pulls = [(gib, 0.002), (1000, 0.001), (gib, 0.016), (gib, 1), (0, 0)]
+    for size, seconds in pulls:
+        monkeypatch.setattr(fake_vllm, "MOVED", Handoff("disaggregated", "ucx", 1, size, seconds))
+        router.complete("a")
+    pieces = [body["kv_transfer_params"][EARLY_FIELD] / gib for body in prefill.bodies]
+    assert pieces == [1 / 32, 2, 2, 1 / 4, 1 / 32]
 
 
 IMAGE = {"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}

@@ -63,7 +63,7 @@ def test_a_request_passes_whole_and_prefill_is_asked_for_one_token(router, prefi
     sent = post(router, "chat/completions", CHAT | answer, Authorization="Bearer k", Cookie="c")
     assert sent.status_code == 200
     [first], [second] = prefill.bodies, decode.bodies
-    assert params(first) == {"do_remote_decode": True, EARLY_FIELD: True}
+    assert params(first) == {"do_remote_decode": True, EARLY_FIELD: 32 << 20}
     assert first == CHAT | {"stream": False, "max_tokens": 1, "n": 1}
     ticket = ticket_of(told := params(second))
     assert (told, ticket.sources[0].address.port) == (ticket_params(ticket), prefill.status.port)

@@ -6,7 +6,6 @@ legs run at once. If either worker is of the first release, it comes with prefil
 
 import asyncio
 import logging
-import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, nullcontext, suppress
 from dataclasses import dataclass
@@ -40,8 +39,6 @@ from kvtransfer_services.router.status.metrics import total_handoff
 _REPLY_SECONDS = 2.0
 """How long prefill's reply may trail a finished pull. An aborted request is not stored."""
 _UNREADABLE = PeerUnavailableError.reason, TransportUnavailableError.reason
-_UNREADABLE_SECONDS = 60.0
-"""How long a decode worker is not asked for its cache, after prefill has failed to read it."""
 
 log = logging.getLogger(__name__)
 
@@ -52,6 +49,7 @@ class VllmOffer(NamedTuple):
     params: Json
     tokens: Sequence[int] = ()
     """The prompt as prefill tokenized it, if the ticket came early."""
+    prefill: RemoteWorker | None = None
 
 
 @dataclass
@@ -72,7 +70,7 @@ class VllmBackend(EngineBackend[VllmOffer]):
         holder, call = client_of(attempt.decode.holder), client.name_call()
         holding = held_prefix(attempt, self.request.prompt, worker, cached, self.settings)
         # A ticket also binds the media, of which our estimate knows nothing.
-        pulls = overlaps and not self.body.media and time.monotonic() >= holder.unreadable_until
+        pulls = overlaps and not self.body.media and holder.links.is_readable
         attempt.prefill_leg.enter_context(Reservation(worker, requests=0))
         async with holding if pulls else nullcontext() as prefix:
             with client.early_offer(call) as early:
@@ -83,7 +81,7 @@ class VllmBackend(EngineBackend[VllmOffer]):
         if early.done() and not (reply.done() and reply.exception()):
             reply.add_done_callback(partial(_count_failure, attempt, worker))
             ticket, tokens = early.result()
-            return VllmOffer(ticket_params(ticket), tokens)
+            return VllmOffer(ticket_params(ticket), tokens, worker)
         return VllmOffer(params) if (params := reply.result()) else None
 
     async def _send_prefill(
@@ -91,7 +89,8 @@ class VllmBackend(EngineBackend[VllmOffer]):
     ) -> Json:
         """Have the prompt computed, and return the `kv_transfer_params` of the reply."""
         body, holder = self.body, attempt.decode.holder
-        asks: Json = {EARLY_FIELD: True} if early else {}
+        links = client_of(attempt.decode.worker).links
+        asks: Json = {EARLY_FIELD: links.piece(load.worker)} if early else {}
         if prefix:
             asks["ticket"] = ticket_params(prefix)["ticket"]
         with Reservation(load.worker, requests=0), load:
@@ -101,7 +100,7 @@ class VllmBackend(EngineBackend[VllmOffer]):
         params = _params(reply)
         if params.get(FAILURE_FIELD) in _UNREADABLE:
             log.warning("%s could not read the cache of %s", load.worker.address, holder.address)
-            client_of(holder).unreadable_until = time.monotonic() + _UNREADABLE_SECONDS
+            client_of(holder).links.on_unreadable()
         return params
 
     async def decode(self, attempt: Attempt, offer: VllmOffer | None) -> None:
@@ -122,24 +121,29 @@ class VllmBackend(EngineBackend[VllmOffer]):
         client, asking, has_one_choice = client_of(worker), asyncio.Lock(), body.choices == 1
         call = client.name_call()
 
+        def on_handoff(handoff: Handoff, seconds: Sequence[float]) -> None:
+            attempt.metrics.on_handoff(record, handoff, *seconds)
+            if offer.prefill:
+                client.links.on_pull(offer.prefill, handoff)
+
         async def kv_transfer() -> Json:
             """Ask how the KV arrived. It stays None if the worker cannot say."""
             async with asking:
                 if record.handoff is None:
                     handoffs, *seconds = await client.handoffs(call)
                     if handoffs or not offer.params:
-                        attempt.metrics.on_handoff(record, total_handoff(handoffs), *seconds)
+                        on_handoff(total_handoff(handoffs), seconds)
                 await attempt.prefill_leg.aclose()
             return {"kv_transfer": record.handoff and vars(record.handoff)}
 
         record.on_decode_called(alone=not offer.params)
         limit = worker.info.max_model_len if worker.info else 0
-        sending = client.send(body.path, body.for_decode(call, *offer, limit), body.headers)
-        async with sending as reply, AsyncExitStack() as stack:
+        leg = body.for_decode(call, offer.params, offer.tokens, limit)
+        async with client.send(body.path, leg, body.headers) as reply, AsyncExitStack() as stack:
             if not reply.is_stream:
                 told = _params(whole := await reply.json())
                 if has_one_choice and (seconds := told.get(SECONDS_FIELD)):  # That spares a call.
-                    attempt.metrics.on_handoff(record, Handoff(**told["kv_transfer"]), *seconds)
+                    on_handoff(Handoff(**told["kv_transfer"]), seconds)
                 whole = without_peers(whole) | await kv_transfer()
                 await self.emit(Response(dump_json(whole), media_type="application/json"))
                 return

@@ -34,6 +34,7 @@ from kvtransfer.rpc.trust import Address, Trust
 from kvtransfer.rpc.v1 import vllm_pb2
 from kvtransfer.rpc.v1.vllm_pb2_grpc import VllmCallsStub
 from kvtransfer.rpc.v1.worker_pb2 import WatchRequest
+from kvtransfer_services.router.backends.vllm.links import Links
 from kvtransfer_services.router.fleet.discovery import Target
 from kvtransfer_services.router.fleet.worker import RemoteWorker
 from kvtransfer_services.router.http.requests import safe_headers
@@ -135,8 +136,7 @@ class VllmClient(AsyncWorkerClient):
         self._is_silent = False
         self.overlaps = False
         """Whether the worker gives and takes tickets before their prompts are computed."""
-        self.unreadable_until = 0.0
-        """The monotonic time before which no prefill worker is sent to read this one's cache."""
+        self.links = Links()
         self._early: dict[str, asyncio.Future[EarlyOffer]] = {}
 
     async def watch(self) -> AsyncGenerator[Report, None]:
