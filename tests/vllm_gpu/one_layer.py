@@ -1,4 +1,4 @@
-"""Has all of a model's layers share one layer's weights, so that six instances of 8B fit one GPU.
+"""Has all of a model's layers share one layer's weights, so that seven of 8B fit on one GPU.
 
 vLLM imports it for `--worker-extension-cls`. Each step still does the same arithmetic and reads as
 many bytes, since one layer is several times the size of the GPU's cache.
