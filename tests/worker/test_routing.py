@@ -66,7 +66,7 @@ def test_an_offer_of_the_cache_holds_its_blocks_until_it_is_left(start):
 
 @pytest.mark.parametrize("fate", ["pulled", "revoked", "another prompt's", "no room"])
 def test_prefill_computes_what_it_cannot_fetch(start, llama, monkeypatch, fate):
-    monkeypatch.setattr(prefill_role, "_PREFIX_WAIT", 0.05 if fate == "no room" else PATIENCE)
+    monkeypatch.setattr(prefill_role, "PREFIX_WAIT", 0.05 if fate == "no room" else PATIENCE)
     holder, prefill, decode = start("decode"), start("prefill"), start("decode")
     holder.decode(PROMPT, count=1)
     prompt = random_prompt(len(PROMPT), 1) if fate == "another prompt's" else PROMPT
