@@ -33,7 +33,7 @@ MAX_REMEMBERED = 1 << 14
 """How many calls are remembered for a router that has yet to ask about them."""
 _MAX_NAME = 128
 
-_EarlyOffers = SimpleQueue[tuple[str, Ticket, Sequence[int]] | None]
+_EarlyOffers = SimpleQueue[tuple[str, Ticket, Sequence[int], int] | None]
 
 
 @dataclass
@@ -117,11 +117,13 @@ class StatusService:
         if abandoned:
             revoke()
 
-    def on_early_ticket(self, request: Request, ticket: Ticket, tokens: Sequence[int]) -> None:
+    def on_early_ticket(
+        self, request: Request, ticket: Ticket, tokens: Sequence[int], cached: int
+    ) -> None:
         """Send a ticket to the request's router. If that does not watch, the reply has it too."""
         running = self._running[request.request_id]
         if offers := self._watchers.get(running.caller):
-            offers.put((running.name, ticket, tokens))
+            offers.put((running.name, ticket, tokens, cached))
 
     def on_step(self) -> None:
         for running in list(self._before_first_token.values()):
@@ -166,8 +168,10 @@ class StatusService:
         try:
             if context.add_callback(lambda: offers.put(None)):
                 yield vllm_pb2.EarlyOffer()
-                for call, ticket, tokens in iter(offers.get, None):
-                    yield vllm_pb2.EarlyOffer(call=call, ticket=ticket.to_proto(), tokens=tokens)
+                for call, ticket, tokens, cached in iter(offers.get, None):
+                    yield vllm_pb2.EarlyOffer(
+                        call=call, ticket=ticket.to_proto(), tokens=tokens, cached_tokens=cached
+                    )
         finally:
             if self._watchers.get(request.caller) is offers:  # Or the router has called again.
                 del self._watchers[request.caller]

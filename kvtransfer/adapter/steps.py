@@ -56,6 +56,8 @@ class _RequestState:
     """0, unless its ticket goes to its router before the prompt is computed. Then it is the bytes
     of layers that are worth a rise of the watermark, since each rise costs the engine time."""
     added: float = field(default_factory=time.monotonic)
+    cached: int | None = None
+    """The token at which its first step started."""
     reserved: bool = False
     """Whether it was given the blocks for its whole prompt as it was admitted."""
     offer: GroupOffer | None = None
@@ -182,6 +184,7 @@ class StepAdapter(Adapter):
         self._computed += min(left, count)
         self._empty_steps = 0
         if left and state.offers:
+            state.cached = start if state.cached is None else state.cached
             self._fill(state, start + min(left, count))
 
     def on_preempted(self, request_id: str) -> None:
@@ -223,7 +226,8 @@ class StepAdapter(Adapter):
             state.offer = self._offer(prompt, self._tables(request), state.early > 0)
             self.status.on_offer(request, state.offer.revoke)
             if state.early:
-                self.status.on_early_ticket(request, state.offer.ticket, prompt.tokens)
+                ticket, cached = state.offer.ticket, state.cached or 0
+                self.status.on_early_ticket(request, ticket, prompt.tokens, cached)
         if state.offer:  # A block that is half written would have to be read twice.
             spare = 0 if is_last else computed % math.lcm(*self._spans.values())
             self.connector.fill(state.offer, computed - spare, state.early)

@@ -193,9 +193,10 @@ class FakeVllm:
                 source = replace(self.ticket().sources[0], lease=name.encode())
                 _ENDS[source.lease] = lambda: self.leases.discard(name)
                 told = ticket_params(ticket := replace(self.ticket(), sources=(source,)))
+                told["remote_prefill_cached_tokens"] = 5
                 told |= {FAILURE_FIELD: self.failure} if self.failure else {}
                 if params.get(EARLY_FIELD):
-                    self.status.on_early_ticket(request, ticket, tokens_of(body))
+                    self.status.on_early_ticket(request, ticket, tokens_of(body), 5)
             elif params.get("do_remote_prefill"):
                 self.status.on_handoff(request, MOVED)
                 if self._service is StatusService:

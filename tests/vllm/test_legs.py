@@ -120,7 +120,9 @@ def test_a_next_turn_is_not_computed_again(fleet):
     answer = tokens_of(fleet.router.complete(first, **GREEDY | {"max_tokens": 160}))
     turn, pulled = first + answer + random_prompt(100), "kvtransfer_pull_tokens_total"
     before = fleet.prefill.metric(pulled)
-    assert moved(fleet, turn, fleet.router.complete(turn, **GREEDY)) == ("disaggregated", 559 - 448)
+    reply = fleet.router.complete(turn, **GREEDY)
+    assert moved(fleet, turn, reply) == ("disaggregated", 559 - 448)
+    assert reply["usage"]["prompt_tokens_details"]["cached_tokens"] == 448
     wait_until(lambda: fleet.prefill.metric(pulled) == before + 448 - 256)
 
 

@@ -14,14 +14,16 @@ class VllmCall(_message.Message):
     def __init__(self, name: _Optional[str] = ...) -> None: ...
 
 class EarlyOffer(_message.Message):
-    __slots__ = ("call", "ticket", "tokens")
+    __slots__ = ("call", "ticket", "tokens", "cached_tokens")
     CALL_FIELD_NUMBER: _ClassVar[int]
     TICKET_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
+    CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     call: str
     ticket: _connector_pb2.Ticket
     tokens: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, call: _Optional[str] = ..., ticket: _Optional[_Union[_connector_pb2.Ticket, _Mapping]] = ..., tokens: _Optional[_Iterable[int]] = ...) -> None: ...
+    cached_tokens: int
+    def __init__(self, call: _Optional[str] = ..., ticket: _Optional[_Union[_connector_pb2.Ticket, _Mapping]] = ..., tokens: _Optional[_Iterable[int]] = ..., cached_tokens: _Optional[int] = ...) -> None: ...
 
 class Handoffs(_message.Message):
     __slots__ = ("handoffs", "kv_seconds", "first_token_seconds")

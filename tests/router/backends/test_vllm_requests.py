@@ -66,7 +66,8 @@ def test_a_request_passes_whole_and_prefill_is_asked_for_one_token(router, prefi
     assert params(first) == {"do_remote_decode": True, EARLY_FIELD: 32 << 20}
     assert first == CHAT | {"stream": False, "max_tokens": 1, "n": 1}
     ticket = ticket_of(told := params(second))
-    assert (told, ticket.sources[0].address.port) == (ticket_params(ticket), prefill.status.port)
+    assert told == ticket_params(ticket) | {"remote_prefill_cached_tokens": 5}
+    assert ticket.sources[0].address.port == prefill.status.port
     assert json.dumps(second) == json.dumps(CHAT | answer)
     for [headers] in (prefill.headers, decode.headers):
         assert (headers["Authorization"], headers.get("Cookie")) == ("Bearer k", None)

@@ -80,8 +80,11 @@ class VllmBackend(EngineBackend[VllmOffer]):
                 await asyncio.wait((early, reply), return_when=asyncio.FIRST_COMPLETED)
         if early.done() and not (reply.done() and reply.exception()):
             reply.add_done_callback(partial(_count_failure, attempt, worker))
-            ticket, tokens = early.result()
-            return VllmOffer(ticket_params(ticket), tokens, worker)
+            offer = early.result()
+            # vLLM would put this into prefill's reply, so that decode's `usage` is true.
+            cache_hits = {"remote_prefill_cached_tokens": offer.cached_tokens}
+            params = ticket_params(Ticket.from_proto(offer.ticket)) | cache_hits
+            return VllmOffer(params, offer.tokens, worker)
         return VllmOffer(params) if (params := reply.result()) else None
 
     async def _send_prefill(

@@ -10,7 +10,6 @@ from collections.abc import (
     Callable,
     Iterator,
     Mapping,
-    Sequence,
 )
 from contextlib import aclosing, asynccontextmanager, contextmanager, suppress
 from functools import partial
@@ -26,12 +25,11 @@ from kvtransfer import (
     KVTransferError,
     PeerUnavailableError,
     Report,
-    Ticket,
 )
 from kvtransfer.client.worker import REQUEST_TIMEOUT
 from kvtransfer.rpc.status import typed_errors
 from kvtransfer.rpc.trust import Address, Trust
-from kvtransfer.rpc.v1 import vllm_pb2
+from kvtransfer.rpc.v1.vllm_pb2 import EarlyOffer, VllmCall
 from kvtransfer.rpc.v1.vllm_pb2_grpc import VllmCallsStub
 from kvtransfer.rpc.v1.worker_pb2 import WatchRequest
 from kvtransfer_services.router.backends.vllm.links import Links
@@ -44,8 +42,6 @@ _KEEP_ALIVE_SECONDS = 2
 """vLLM closes an idle connection after 5, and we must not send just as it does."""
 _REFUSAL_HEADERS = ("Content-Type", "Retry-After", "WWW-Authenticate")
 _Value = TypeVar("_Value")
-EarlyOffer = tuple[Ticket, Sequence[int]]
-"""A ticket whose prompt is yet to be computed, and that prompt's tokens."""
 
 
 class VllmReply(NamedTuple):
@@ -166,12 +162,12 @@ class VllmClient(AsyncWorkerClient):
                     task.cancel()
                 await asyncio.gather(*tasks, return_exceptions=True)
 
-    async def _receive(self, offers: AsyncIterator[vllm_pb2.EarlyOffer]) -> None:
+    async def _receive(self, offers: AsyncIterator[EarlyOffer]) -> None:
         """Hand each early ticket to the call that waits for it. Without them, replies have them."""
         try:
             async for offer in offers:
                 if waiting := self._early.pop(offer.call, None):
-                    waiting.set_result((Ticket.from_proto(offer.ticket), offer.tokens))
+                    waiting.set_result(offer)
         finally:
             self.overlaps = False
 
@@ -229,7 +225,7 @@ class VllmClient(AsyncWorkerClient):
     async def _ask(self, rpc: Any, name: str) -> Any:
         """Ask the connector about a call. A failure gives None."""
         with suppress(KVTransferError), typed_errors(self._address):
-            return await self._start(rpc, vllm_pb2.VllmCall(name=name), self._timeout)
+            return await self._start(rpc, VllmCall(name=name), self._timeout)
 
     async def _reports(self) -> AsyncGenerator[Report, None]:
         try:
