@@ -3,16 +3,21 @@
 import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from kvtransfer.errors import ConfigError, UnsupportedModelError
 from kvtransfer.model.fingerprint import Fingerprint, check_weights_id, digest, fields_of
+from kvtransfer.model.mistral import from_mistral
 from kvtransfer.model.weights import hash_weights
 
+CONFIGS = ("config.json", "params.json")
+"""The names of a config, in Hugging Face's format and in Mistral's."""
+_MAX_JSON = 64 << 20
 _TEXT_CONFIGS = ("text_config", "llm_config", "language_config")
 
 
@@ -38,22 +43,26 @@ class Checkpoint:
         revision: str | None = None,
         weights_id: str | None = None,
     ) -> "Checkpoint":
-        """Find a model, and fetch only its config.json. A path may name the folder or the file.
+        """Find a model, and fetch only its config. A path may name the folder or the file.
 
-        As in vLLM, a path ignores `revision`.
+        As in vLLM, a path ignores `revision`, and Mistral's params.json stands in for config.json.
         """
         check_weights_id(weights_id, "weights_id")
         name = os.fspath(model)
         path, commit = Path(name).expanduser(), None
-        if path.is_dir():
-            path /= "config.json"
-        elif not path.exists():
-            from huggingface_hub import hf_hub_download
-
-            with _hub_errors(name, revision):
-                path = Path(hf_hub_download(name, "config.json", revision=revision))
+        if not path.exists():
+            path = _fetch_config(name, revision)
             commit = path.parent.name
+        elif path.is_dir():
+            found = chain(*map(path.glob, (*CONFIGS, "*.gguf")))
+            path = next(found, path / CONFIGS[0])
+        if path.suffix.lower() == ".gguf":
+            raise UnsupportedModelError(
+                f"{path} is in the GGUF format, which is not supported; name a checkpoint in "
+                "Hugging Face's format or Mistral's"
+            )
         whole = read_json(path)
+        whole = from_mistral(whole) if path.name == CONFIGS[1] else whole
         outer = {key: value for key, value in whole.items() if key not in _TEXT_CONFIGS}
         config = _text_config(whole, path)
         return cls(name, path.parent, config, commit, weights_id, {} if outer == whole else outer)
@@ -89,6 +98,18 @@ def find_folder(
     return folder, folder.name
 
 
+def _fetch_config(name: str, revision: str | None) -> Path:
+    from huggingface_hub import errors, hf_hub_download
+
+    with _hub_errors(name, revision):
+        try:
+            return Path(hf_hub_download(name, CONFIGS[0], revision=revision))
+        except errors.EntryNotFoundError:
+            with suppress(errors.EntryNotFoundError):  # The first name is the one to complain of.
+                return Path(hf_hub_download(name, CONFIGS[1], revision=revision))
+            raise
+
+
 def _download(name: str, revision: str | None, patterns: Sequence[str]) -> Path:
     from huggingface_hub import snapshot_download
 
@@ -111,6 +132,8 @@ def _hub_errors(name: str, revision: str | None) -> Iterator[None]:
 
 def read_json(path: Path) -> dict[str, Any]:
     try:
+        if path.stat().st_size > _MAX_JSON:
+            raise ConfigError(f"{path} has more than {_MAX_JSON >> 20} MiB, so it is no config")
         config = json.loads(path.read_bytes())  # From bytes, json detects a BOM and UTF-16.
     except OSError as error:
         raise ConfigError(f"cannot read {path}: {error.strerror}") from error

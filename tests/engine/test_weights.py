@@ -7,7 +7,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from kvtransfer.errors import ConfigError
-from tests.checkpoints import random_prompt, reference_tokens, write_checkpoint
+from tests.checkpoints import EOS, random_prompt, reference_tokens, write_checkpoint
 from tests.engine.driving import generate, greedy
 
 PROMPT = random_prompt(20)
@@ -80,6 +80,6 @@ def test_eos_comes_from_the_generation_config_and_else_from_the_config(start, tm
     model = write_checkpoint("llama", tmp_path, eos_token_id=7)
     path = tmp_path / "generation_config.json"
     path.write_text(json.dumps({"eos_token_id": [3, 4]}))
-    assert start(model).limits.eos_tokens == (3, 4)
+    assert start(model).limits.eos_tokens == (3, 4, EOS)
     path.unlink()
-    assert start(model).limits.eos_tokens == (7,)
+    assert start(model).limits.eos_tokens == (7, EOS)

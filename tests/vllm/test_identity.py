@@ -10,6 +10,8 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
+import torch
+from safetensors.torch import save_file
 from vllm.lora.request import LoRARequest
 
 from kvtransfer.errors import ConfigError
@@ -44,6 +46,24 @@ def refusal(prefill, decode):
         assert decode.decode(PROMPT, prefill.prefill(PROMPT))["route"] == "recomputed"
         decode.until(lambda: log.warning.called)
     return str(log.warning.call_args[0][-1])
+
+
+@pytest.mark.parametrize("config_format", ["auto", "mistral"])
+def test_checkpoints_in_mistrals_format_pair_if_their_params_agree(engine, tmp_path, config_format):
+    def instance(name, **changes):
+        (folder := tmp_path / name).mkdir()
+        sizes = {"dim": 256, "n_layers": 2, "n_heads": 8, "n_kv_heads": 4, "head_dim": 32}
+        params = sizes | {"hidden_dim": 64, "vocab_size": 512, "norm_eps": 1e-5, "rope_theta": 1e6}
+        (folder / "params.json").write_text(json.dumps(params | changes))
+        save_file({"output.weight": torch.zeros(2).bfloat16()}, folder / "consolidated.safetensors")
+        options = {"skip_tokenizer_init": True, "config_format": config_format}
+        return engine(str(folder), arguments=options)
+
+    prefill = instance("prefill")
+    assert instance("same").decode(PROMPT, prefill.prefill(PROMPT))["route"] == "disaggregated"
+    assert "rope_theta is 1000000.0 at the source" in refusal(
+        prefill, instance("other", rope_theta=5.0)
+    )
 
 
 def drafted(config, folder):

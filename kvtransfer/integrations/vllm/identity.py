@@ -15,7 +15,7 @@ from vllm.transformers_utils.config import get_config
 
 from kvtransfer.errors import ConfigError, InvalidRequestError
 from kvtransfer.keys import Prompt
-from kvtransfer.model.checkpoint import Checkpoint, find_folder
+from kvtransfer.model.checkpoint import CONFIGS, Checkpoint, find_folder
 from kvtransfer.model.fingerprint import DRAFTER, UNSET, Fields, digest, fields_of
 from kvtransfer.model.weights import changed_error, hash_weights, stamp_weights
 
@@ -124,7 +124,7 @@ def _drafter(config: Any, weights_id: str | None) -> tuple[str, bool] | None:
     draft, subfolder = speculation.draft_model_config, getattr(speculation, "subfolder", None) or ""
     if draft.model == config.model_config.model and not subfolder:
         return str(speculation.method), False
-    folder, revision = find_folder(draft.model, draft.revision, ["config.json", "params.json"])
+    folder, revision = find_folder(draft.model, draft.revision, CONFIGS)
     if not revision:
         folder /= subfolder
         files = [path.read_bytes() for path in folder.glob("config.json")]
@@ -139,7 +139,7 @@ def _check_loaded(folder: Path, config: Any, *, weights: bool) -> None:
     """Refuse files newer than vLLM's start. It loads them minutes before we can read them."""
     started = int(config.instance_id.partition("_")[0])  # When vLLM made its config, in ns.
     paths = [folder / name for name in stamp_weights(folder)] if weights else []
-    for path in (*paths, *folder.glob("config.json")):
+    for path in (*paths, *(each for name in CONFIGS for each in folder.glob(name))):
         links = [each for each in (path, *path.absolute().parents) if each.is_symlink()]
         ctimes = [path.stat().st_ctime_ns, *(each.lstat().st_ctime_ns for each in links)]
         # A folder that is renamed into place gets a new ctime, and a new file in it an mtime too.

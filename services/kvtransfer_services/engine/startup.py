@@ -20,6 +20,7 @@ from kvtransfer.model.weights import check_unchanged, stamp_weights
 from kvtransfer_services.engine.models import weights
 from kvtransfer_services.engine.models.config import ModelConfig
 from kvtransfer_services.engine.models.decoder import Decoder
+from kvtransfer_services.engine.models.rope import has_two_trained_lengths
 from kvtransfer_services.engine.request import Limits
 from kvtransfer_services.engine.runner import ModelRunner
 from kvtransfer_services.engine.settings import EngineSettings
@@ -46,8 +47,8 @@ class EngineLoader:
         # A cached prefix may end anywhere, so a layer with a window still keeps every token.
         parts = [replace(part, window=None) for part in parts_of(config, dtype_name(self.dtype))]
         layout = KVLayout.from_parts("", parts, block_size=settings.block_size)
-        positions = self.model.max_position_embeddings
-        if (length := settings.max_model_len or positions) > positions:
+        positions = self.model.rope.positions
+        if (length := settings.max_model_len or self.model.max_position_embeddings) > positions:
             raise ConfigError(
                 f"--max-model-len is {length}, but the model has {positions} positions; lower it"
             )
@@ -125,8 +126,8 @@ class EngineLoader:
                 "a request needs room for 2 tokens, and there is room for 1; "
                 "raise --max-model-len or --num-blocks"
             )
-        flag = "--max-model-len" if settings.max_model_len else "--num-blocks"
-        at_most = length == self.model.max_position_embeddings
+        flag = "--num-blocks" if length < wanted_len else "--max-model-len"
+        at_most = length == self.model.rope.positions
         remedy = "use a model with a longer context" if at_most else f"raise the worker's {flag}"
         return Limits(self.model.vocab_size, length, weights.eos_tokens(self._checkpoint), remedy)
 
@@ -137,6 +138,8 @@ class EngineLoader:
             name += f"+dummy-{self.device.type}"
         if self.model.rope != ModelConfig.parse(self._checkpoint.config).rope:
             name += "+short-rope"
+        if has_two_trained_lengths(self._checkpoint.config):  # The first release took the other.
+            name += "+outer-length"
         return name
 
 

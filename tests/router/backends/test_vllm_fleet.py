@@ -13,6 +13,7 @@ from kvtransfer_services.router.fleet.discovery import Target
 from kvtransfer_services.router.settings import RouterSettings
 from tests.certificates import Authority
 from tests.cluster import reserved_port
+from tests.router.conftest import Stage
 from tests.router.fake_vllm import WORDS, events
 from tests.router.requests import begin, chunks, read
 from tests.waiting import wait_until
@@ -61,6 +62,13 @@ def test_the_router_needs_no_tokenizer(stage, model, tmp_path):
     shutil.copy(f"{model}/config.json", tmp_path)
     router = stage.router(stage.vllm("decode"), model=str(tmp_path))
     assert router.complete("a")["choices"][0]["text"] == TEXT
+
+
+def test_the_router_serves_a_checkpoint_in_mistrals_format(tmp_path):
+    (tmp_path / "params.json").write_text('{"dim": 64, "n_layers": 2, "n_heads": 4}')
+    with Stage(str(tmp_path)) as stage:
+        router = stage.router(stage.vllm("prefill"), stage.vllm("decode"))
+        assert router.complete("a")["kv_transfer"]["route"] == "disaggregated"
 
 
 @pytest.mark.parametrize("allow_lossy", [False, True])

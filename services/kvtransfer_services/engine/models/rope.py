@@ -14,6 +14,8 @@ from torch import Tensor
 
 from kvtransfer.model.families import Config
 
+_TRAINED = "original_max_position_embeddings"
+
 
 @dataclass(frozen=True)
 class RopeConfig:
@@ -27,6 +29,8 @@ class RopeConfig:
     """Channel 2i pairs with 2i + 1. Otherwise channel i pairs with i + dim / 2."""
     softmax_gain: float
     """MLA multiplies its scores by this."""
+    positions: int
+    """The most tokens that it is meant for. A scaling may have been added to a shorter config."""
 
 
 def rope_fields(config: Config) -> tuple[str, Config]:
@@ -34,23 +38,33 @@ def rope_fields(config: Config) -> tuple[str, Config]:
     # transformers 5 gathers under rope_parameters what older configs spread over the top level.
     given = config.get("rope_scaling") or config.get("rope_parameters") or {}
     fields = {key: value for key, value in {**config, **given}.items() if value is not None}
+    fields |= {_TRAINED: config[_TRAINED]} if config.get(_TRAINED) else {}  # As in transformers.
     positions = fields.setdefault("max_position_embeddings", 2048)
-    trained = fields.setdefault("original_max_position_embeddings", positions)
+    trained = fields.setdefault(_TRAINED, positions)
     kind = given.get("rope_type") or given.get("type") or "default"
     return kind, {"rope_theta": 10_000.0, "factor": positions / trained} | fields
+
+
+def has_two_trained_lengths(config: Config) -> bool:
+    """Whether the config and its scaling disagree on the length that the model was trained at."""
+    given = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    return len({config.get(_TRAINED), given.get(_TRAINED)} - {None}) > 1
 
 
 def read_rope(kind: str, fields: Config, dim: int, length: int | None, is_mla: bool) -> RopeConfig:
     frequencies, magnitude = _scale(kind, fields, dim, length or fields["max_position_embeddings"])
     interleaved = is_mla and fields.get("rope_interleave", True)
     gain = _yarn_gain(fields["factor"], fields.get("mscale_all_dim", 0))
-    return RopeConfig(tuple(frequencies.tolist()), magnitude, interleaved, gain**2)
+    positions = fields["max_position_embeddings"]
+    stretched = {"yarn": fields[_TRAINED], "linear": positions}.get(kind, 0) * fields["factor"]
+    positions = max(positions, int(stretched))
+    return RopeConfig(tuple(frequencies.tolist()), magnitude, interleaved, gain**2, positions)
 
 
 def _scale(kind: str, fields: Config, dim: int, max_model_len: int) -> tuple[Tensor, float]:
     """Return the frequencies and the magnitude that one kind of scaling gives."""
     plain = 1 / fields["rope_theta"] ** (torch.arange(0, dim, 2, dtype=torch.float32) / dim)
-    factor, trained = fields["factor"], fields["original_max_position_embeddings"]
+    factor, trained = fields["factor"], fields[_TRAINED]
     if kind in ("default", "linear"):
         return plain / factor if kind == "linear" else plain, 1.0
     if kind == "llama3":  # It slows the pairs that turn only a few times over the trained length.

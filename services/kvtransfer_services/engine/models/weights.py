@@ -1,8 +1,10 @@
 """Allocates a model's weights, and fills them from safetensors files or with noise."""
 
+import copy
 import logging
 import re
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError
@@ -16,14 +18,31 @@ from kvtransfer_services.engine.models.decoder import Decoder
 log = logging.getLogger(__name__)
 
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_GENERATION = "generation_config.json"
+_TOKENIZER = "tokenizer_config.json", "special_tokens_map.json", "tokenizer.json"
+_EMBEDDING, _HEAD = "embed_tokens.weight", "lm_head.weight"
 
 
 def eos_tokens(checkpoint: Checkpoint) -> tuple[int, ...]:
-    path = checkpoint.download(["generation_config.json"]) / "generation_config.json"
-    eos = read_json(path).get("eos_token_id") if path.exists() else None
+    """Return the tokens that end an answer. As in vLLM, the tokenizer's own is one of them."""
+    folder = checkpoint.download([_GENERATION, *_TOKENIZER])
+    eos = _optional_json(folder / _GENERATION).get("eos_token_id")
     if eos is None:
         eos = checkpoint.config.get("eos_token_id")
-    return (eos,) if isinstance(eos, int) else tuple(eos or ())
+    listed = [eos] if isinstance(eos, int) else eos or []
+    return tuple(dict.fromkeys([*listed, *_tokenizer_eos(folder)]))
+
+
+def _tokenizer_eos(folder: Path) -> list[int]:
+    """Read the files as transformers does, since to import it would add seconds to the start."""
+    settings, legacy, tokenizer = (_optional_json(folder / name) for name in _TOKENIZER)
+    named = (settings if "added_tokens_decoder" in settings else settings | legacy).get("eos_token")
+    text = named.get("content") if isinstance(named, dict) else named
+    return [each["id"] for each in tokenizer.get("added_tokens", ()) if each["content"] == text]
+
+
+def _optional_json(path: Path) -> dict[str, Any]:
+    return read_json(path) if path.exists() else {}
 
 
 def load_dummy(model: Decoder, dtype: torch.dtype, device: torch.device) -> None:
@@ -41,6 +60,12 @@ def load(model: Decoder, checkpoint: Checkpoint, dtype: torch.dtype, device: tor
     paths = _download(checkpoint)
     log.info("loading %s", checkpoint.name)
     sources = {name: tensor for path in paths for name, tensor in _map_file(path).items()}
+    if model.lm_head is None and _HEAD in sources:
+        # As in transformers, a head that the weights hold counts, though the config ties it.
+        if torch.equal(sources.setdefault(_EMBEDDING, sources[_HEAD]), sources[_HEAD]):
+            del sources[_HEAD]
+        else:
+            model.lm_head = copy.deepcopy(model.embed_tokens)
     _allocate(model, dtype, device)
     targets = _targets(model, stacked=any(name.endswith("gate_up_proj") for name in sources))
     missing = [name for name in targets if name not in sources]
@@ -71,15 +96,17 @@ def _download(checkpoint: Checkpoint) -> list[Path]:
     """Download only the safetensors files. A repository may hold weights in several formats."""
     if checkpoint.commit:
         log.info("downloading %s, unless it is cached", checkpoint.name)
-    folder = checkpoint.download([_SINGLE, _INDEX])
-    if (folder / _SINGLE).exists():
-        return [folder / _SINGLE]
-    if not (folder / _INDEX).exists():
+    named = checkpoint.config.get("transformers_weights")  # A config may name another file.
+    names = [Path(named).name] if isinstance(named, str) else [_SINGLE, _INDEX]
+    folder = checkpoint.download(names)
+    if not (path := next((folder / name for name in names if (folder / name).exists()), None)):
         raise ConfigError(
-            f"{checkpoint.name} has neither {_SINGLE} nor {_INDEX}; save it as safetensors, "
-            "or pass --load-format dummy for random weights"
+            f"{checkpoint.name} has {'neither' if names[1:] else 'no'} {' nor '.join(names)}; "
+            "save it as safetensors, or pass --load-format dummy for random weights"
         )
-    shards = sorted(set(read_json(folder / _INDEX).get("weight_map", {}).values()))
+    if path.suffix != ".json":
+        return [path]
+    shards = sorted(set(read_json(path).get("weight_map", {}).values()))
     folder = checkpoint.download(shards)
     return [folder / shard for shard in shards]
 
@@ -108,10 +135,10 @@ def _targets(model: Decoder, stacked: bool) -> dict[str, Tensor]:
 
 
 def _is_unused(model: Decoder, name: str) -> bool:
-    """Whether this is a RoPE table, a copy of tied embeddings, or DeepSeek-V3's drafting layer."""
+    """Whether this is a RoPE table, or DeepSeek-V3's drafting layer."""
     layer = re.match(r"layers\.(\d+)\.", name)
     drafting = layer is not None and int(layer[1]) >= model.config.num_hidden_layers
-    return drafting or ".rotary_emb." in name or name == "lm_head.weight"
+    return drafting or ".rotary_emb." in name
 
 
 def _copy(name: str, source: Tensor, target: Tensor) -> None:

@@ -1,0 +1,26 @@
+"""Reads Mistral's params.json as the config.json that the same model would have."""
+
+from collections.abc import Mapping
+from typing import Any
+
+_NAMES = {
+    "dim": "hidden_size",
+    "n_layers": "num_hidden_layers",
+    "n_heads": "num_attention_heads",
+    "n_kv_heads": "num_key_value_heads",
+}
+
+
+def from_mistral(params: Mapping[str, Any]) -> dict[str, Any]:
+    """Rename the fields that shape the cache, and keep the others for the fingerprint."""
+    config = {"sliding_window": None} | {_NAMES.get(key, key): params[key] for key in params}
+    windows, layers = config["sliding_window"], config.get("num_hidden_layers")
+    if isinstance(windows, list) and windows and isinstance(layers, int):  # A repeating pattern.
+        kinds = ["sliding_attention" if each else "full_attention" for each in windows]
+        config["layer_types"] = kinds * min(layers // len(kinds), 1 << 12)
+        config["sliding_window"] = next(filter(None, windows), None)
+    # The file names an architecture only if that is no transformer.
+    if (kind := params.get("model_type", "transformer")) == "transformer":
+        kind = "mistral4" if params.get("kv_lora_rank") else "mistral"
+    kind = "mistral_large_4" if params.get("dsa") else kind
+    return config | {"model_type": kind, "dtype": params.get("dtype") or "bfloat16"}
