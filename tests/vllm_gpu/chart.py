@@ -10,8 +10,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 LINES = {
-    "NixlConnector, block-outer": ("NixlConnector", "#e8890c"),
-    "zmq": ("Ours, zmq (TCP)", "#868e96"),
+    "NixlConnector, block-outer": ("NixlConnector, with a block-outer cache", "#e8890c"),
     "ucx": ("Ours, ucx", "#66b8c7"),
     "local": ("Ours, local", "#0b7285"),
 }
