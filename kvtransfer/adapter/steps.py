@@ -5,17 +5,16 @@ in each of its steps, `on_preempted` if it must, and `finish`. For each step it 
 its ranks, and brings their answers to `on_report`.
 """
 
-import math
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import chain
 from queue import SimpleQueue
 from typing import NamedTuple
 
 from kvtransfer.adapter.base import AdapterConfig, Lookup, Request, SchedulerBlocks, Tables
+from kvtransfer.adapter.blocks import BlockTracker
 from kvtransfer.adapter.policy import PREFIX_WAIT, Adapter, Load
 from kvtransfer.adapter.ranks import GroupOffer, RankGroup, RankInfo, StepPlan, StepReport
 from kvtransfer.adapter.service import StatusService
@@ -27,7 +26,6 @@ from kvtransfer.errors import ConfigError
 from kvtransfer.keys import Prompt
 from kvtransfer.layout import KVLayout
 from kvtransfer.model.fingerprint import Side, difference
-from kvtransfer.plan.selection import ABSENT
 from kvtransfer.rpc.ticket import Ticket
 from kvtransfer.rpc.trust import Address
 
@@ -85,16 +83,13 @@ class StepAdapter(Adapter):
         _check_one_model(layouts)
         group, self._blocks = RankGroup(ranks, config.trust, counters), blocks
         super().__init__(config, layouts, blocks, group, counters)
-        self._groups = {number: each for rank in ranks for number, each in rank.groups.items()}
-        self._spans = {n: each.block_size * each.ranks for n, each in self._groups.items()}
-        """The tokens in a block of each group, over all the ranks that share its sequence."""
+        groups = {number: each for rank in ranks for number, each in rank.groups.items()}
+        self._tracker = BlockTracker(blocks, groups)
         self._requests: dict[str, _RequestState] = {}
         self._leaders: dict[Ticket, _RequestState] = {}
         self._renew_at: dict[Load, float] = {}
         self._pulling: set[_RequestState] = set()
         """Until every rank has reported, which may be after the request has ended."""
-        self._converted: set[int] = set()
-        """The blocks whose KV came in another dtype, or was computed from such KV."""
         self._lookups = SimpleQueue[tuple[Lookup, Future[GroupOffer | None]]]()
         self._computed, self._passes, self._empty_steps = 0, 0, _STEPS_IN_FLIGHT
         self._has_stepped = False
@@ -170,7 +165,7 @@ class StepAdapter(Adapter):
         load.tokens = load.tokens[:tokens]
         if load.stored and self.store:  # Some engines fail a request whose load times out.
             load.timeout = self.store.timeout
-        load.start(partial(self.connector.pull, request_id, self._tables(state.request)))
+        load.start(partial(self.connector.pull, request_id, self._tracker.tables(state.request)))
         self._pulling.add(state)
 
     def on_scheduled(self, request_id: str, start: int, count: int) -> None:
@@ -223,14 +218,14 @@ class StepAdapter(Adapter):
             self._withdraw(state)
             return
         if not state.offer and (is_last or (state.early and state.reserved)):
-            state.offer = self._offer(prompt, self._tables(request), state.early > 0)
+            state.offer = self._offer(prompt, self._tracker.tables(request), state.early > 0)
             self.status.on_offer(request, state.offer.revoke)
             if state.early:
                 ticket, cached = state.offer.ticket, state.cached or 0
                 self.status.on_early_ticket(request, ticket, prompt.tokens, cached)
         if state.offer:  # A block that is half written would have to be read twice.
-            spare = 0 if is_last else computed % math.lcm(*self._spans.values())
-            self.connector.fill(state.offer, computed - spare, state.early)
+            filled = computed if is_last else self._tracker.whole(computed)
+            self.connector.fill(state.offer, filled, state.early)
 
     def _withdraw(self, state: _RequestState, even_full: bool = False) -> None:
         """Revoke the request's offer, unless it is full. A router takes only one early ticket."""
@@ -238,23 +233,9 @@ class StepAdapter(Adapter):
             state.offer.revoke()
             state.offer, state.early = None, 0
 
-    def _tables(self, request: Request) -> Tables:
-        return [self._blocks.table(request, group) for group in range(max(self._groups) + 1)]
-
-    def _live(self, prompt: Prompt, tables: Tables) -> Tables:
-        """Return each table from the first block that the prompt's last token attends to."""
-        live = list(tables)
-        for number, span in self._spans.items():
-            first = self._groups[number].live(0, len(prompt) - 1).start
-            live[number] = tables[number][first // span :]
-        return live
-
     def _offer(self, prompt: Prompt, tables: Tables, early: bool = False) -> GroupOffer:
         """Offer a prompt, and pin the blocks that a reader can need."""
-        tables = [
-            [ABSENT] * (len(table) - len(live)) + list(live)
-            for table, live in zip(tables, self._live(prompt, tables), strict=True)
-        ]
+        tables = self._tracker.needed(len(prompt), tables)
         offer = self.connector.offer(self.weights.model, prompt, tables, early)
         self.pin(offer, tables)
         return offer
@@ -267,9 +248,7 @@ class StepAdapter(Adapter):
         return answer
 
     def _offer_hit(self, prompt: Prompt | None, tables: Tables) -> GroupOffer | None:
-        exact = self.weights.is_named and all(map(self._converted.isdisjoint, tables))
-        # A hit has the window of the token after it, and an offer needs that of its last one.
-        if not (prompt and exact) or ABSENT in chain(*self._live(prompt, tables)):
+        if not (prompt and self.weights.is_named and self._tracker.can_offer(len(prompt), tables)):
             return None
         offer = self._offer(prompt, tables, early=True)
         self.connector.fill(offer, len(prompt))
@@ -283,7 +262,7 @@ class StepAdapter(Adapter):
         if not store.admits_write():
             return
         prompt = replace(load.prompt, tokens=tokens[: whole_entries(len(tokens))])
-        offer = self._offer(prompt, self._tables(state.request))
+        offer = self._offer(prompt, self._tracker.tables(state.request))
         self.connector.fill(offer, len(prompt))
 
         def put(opened: bool) -> None:
@@ -335,7 +314,7 @@ class StepAdapter(Adapter):
             if isinstance(load.finish(), Receipt) and not load.ended:
                 load.may_ask_store = False
                 self._mark_written(state, load.tokens.start)
-                self._uncache_partial_blocks(state)
+                self._tracker.uncache_partial_blocks(state.request, load.tokens)
 
     # The prefix cache must hold nothing that passes for what it is not.
 
@@ -344,32 +323,10 @@ class StepAdapter(Adapter):
 
         Requests here may use such KV, but it is never offered or stored.
         """
-        load, table = state.load, partial(self._blocks.table, state.request)
-        if self._converted and not state.hits_checked:
-            # A hit that ends inside a block is a copy, of a block that the table does not show.
-            load.converted |= any(
-                start % span or not self._converted.isdisjoint(table(group, slice(start // span)))
-                for group, span in self._spans.items()
-            )
-        state.hits_checked = True
-        if load.converted or self._converted:
-            mark = self._converted.update if load.converted else self._converted.difference_update
-            for group, span in self._spans.items():
-                mark(set(table(group, slice(start // span, None))) - {ABSENT})
-
-    def _uncache_partial_blocks(self, state: _RequestState) -> None:
-        """Keep the blocks before a pulled window out of the prefix cache.
-
-        Only a window's live tokens move. The engine would cache the blocks before them as whole,
-        and a shorter prompt's window would read the gap.
-        """
-        tokens, unfilled = state.load.tokens, set[int]()
-        for number, span in self._spans.items():
-            first = self._groups[number].live(tokens.start, tokens.stop).start
-            part = slice(tokens.start // span, -(-first // span))
-            unfilled.update(self._blocks.table(state.request, number, part))
-        if unfilled := unfilled - {ABSENT}:
-            self._blocks.uncache(state.request, tokens.stop, unfilled)
+        if not state.hits_checked:
+            state.load.converted |= self._tracker.hit_converted(state.request, start)
+            state.hits_checked = True
+        self._tracker.mark_written(state.request, start, state.load.converted)
 
     def drop_kv(self, also: Callable[[Request], bool] = lambda request: False) -> None:
         """Drop the cached KV, and keep the running requests' from being offered or stored.

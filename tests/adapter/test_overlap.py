@@ -170,6 +170,33 @@ def test_a_dead_prefill_costs_a_recompute(engine, when):
 
 
 @pytest.mark.parametrize("when", CHUNKS)
+@pytest.mark.parametrize("fault", ["lease_expired", "lease_revoked", "ticket_replayed"])
+def test_a_fault_of_one_ranks_lease_costs_a_recompute(engine, when, fault):
+    prefill, decode, other = engine(chunk=40, tp=2), engine(), engine()
+    first = prefill.early(PROMPT)
+    for _ in range(CHUNKS[when]):
+        prefill.step()
+    if not CHUNKS[when]:  # Its leases open, and have no token yet.
+        prefill._admit(first)
+        prefill.adapter.on_scheduled(first.request_id, 0, 1)
+        plan = prefill.adapter.take_plan()
+        for rank in prefill.ranks:
+            rank.start_step(plan), rank.end_step()
+    ticket, [offer] = prefill.router.ticket(), prefill.ranks[1]._offers.values()
+    if fault == "ticket_replayed":
+        other.add(PROMPT, ticket)
+        other.until(lambda: offer._lease.renewals or offer.done())
+    elif fault == "lease_revoked":
+        offer.revoke()
+    else:
+        offer._lease.deadline = 0
+        offer.wait(60)
+    assert path(decode.decode(PROMPT, ticket)) == RECOMPUTED
+    assert decode.counts("pull_failures") == {fault: 1}
+    prefill.drain()
+
+
+@pytest.mark.parametrize("when", CHUNKS)
 def test_an_abort_at_decode_frees_both_sides(engine, when):
     prefill, decode = engine(chunk=40, tp=2), engine(tp=2)
     _, second = begin(prefill, decode, CHUNKS[when])

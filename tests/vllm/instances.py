@@ -185,12 +185,12 @@ def with_sources(params, **changes):
 
 
 @contextmanager
-def routing(model, prefill, decode, *options):
+def routing(model, prefill, decode, *options, env=None):
     """Our router, once it has heard from both."""
     listed = []
     for role, worker in (("prefill", prefill), ("decode", decode)):
         listed += [f"--{role}", f"{worker.url}?kv_port={worker.kv_port}"]
-    with Program("router", "--model", model, "--port", 0, *listed, *options) as program:
+    with Program("router", "--model", model, "--port", 0, *listed, *options, env=env) as program:
         router = Router(program.wait_for(r"serving on (\S+)\n")[1])
         router.program = program
         with router.http:
