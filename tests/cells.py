@@ -28,7 +28,11 @@ def cells(layout, tables, tokens, stop):
                 continue
             if group.window and token <= stop - group.window:
                 continue
-            row = (token // (run * ranks)) * run + token % run
+            if group.chunk and token // group.chunk != stop // group.chunk:
+                continue
+            if (token + 1) % group.compression:  # A compressed row goes by its last token.
+                continue
+            row = ((token // (run * ranks)) * run + token % run) // group.compression
             block, slot = tables[plane.group][row // group.block_size], row % group.block_size
             for head in plane.heads:
                 at = plane.offset + block * plane.strides.block + slot * plane.strides.slot
@@ -126,15 +130,28 @@ def random_parts(rng):
     return parts
 
 
+def random_sparse_parts(rng):
+    """Chunked or compressed layers, alone or beside any others."""
+    parts, sizes = random_parts(rng), [2, 3, 4, 16, 50]
+    kinds = [{rng.choice(["chunk", "compression"]): rng.choice(sizes)} for _ in range(2)]
+    return [
+        replace(part, **kinds[part.layer % 3], window=None)
+        if part.layer % 3 < 2 and not part.state
+        else part
+        for part in parts
+    ]
+
+
 def random_ranks(rng, parts):
     """The layouts of all ranks of one random deployment."""
     layers = 1 + max(part.layer for part in parts)
     tp = rng.choice([1, 1, 2, 3, 4, 6])
     cuts = sorted(rng.sample(range(1, layers), min(rng.choice([0, 0, 1, 2]), layers - 1)))
+    most = 1 if any(part.compression > 1 for part in parts) else tp
     sharding = Sharding(
         tp=tp,
         pp=tuple(b - a for a, b in itertools.pairwise([0, *cuts, layers])),
-        dcp=rng.choice([d for d in range(1, tp + 1) if tp % d == 0]),
+        dcp=rng.choice([d for d in range(1, most + 1) if tp % d == 0]),
         interleave=rng.choice([1, 1, 2, 3, 4, 16]),
     )
     order = rng.choice(ORDERS)

@@ -107,11 +107,13 @@ def _group(part: Part, block_size: int, sharding: Sharding, rank: int) -> Group:
         return Group(1, state=True)
     interleave = sharding.interleave if sharding.dcp > 1 else 1
     return Group(
-        block_size,
+        -(-block_size // max(part.compression, 1)),  # A block spans `block_size` tokens or more.
         interleave=interleave,
         ranks=sharding.dcp,
         rank=rank % sharding.dcp,
         window=part.window,
+        chunk=part.chunk,
+        compression=part.compression,
     )
 
 

@@ -28,6 +28,8 @@ class EntryFormat:
                     raise LayoutError(
                         f"{plane} is recurrent state, which no run of tokens determines"
                     )
+                if layout.groups[plane.group].compression > 1:
+                    raise LayoutError(f"{plane} is compressed, and a store keeps a row per token")
                 ours, seen = plane.heads, whole.get(plane.key, plane).heads
                 heads = range(min(ours.start, seen.start), max(ours.stop, seen.stop))
                 whole[plane.key] = plane if heads == ours else replace(plane, heads=heads)

@@ -40,6 +40,7 @@ class Group:
     """How tokens map to the rows of the planes that share a block table."""
 
     block_size: int
+    """The rows in a block. A row is one token, unless the group is compressed."""
     _: KW_ONLY
     interleave: int = 1
     """Tokens go to `ranks` ranks in turn, this many at a time."""
@@ -49,9 +50,13 @@ class Group:
     """A token attends to this many tokens, itself included."""
     state: bool = False
     """One row of recurrent state, valid after exactly the offered tokens."""
+    chunk: int | None = None
+    """Tokens are cut into chunks of this many, and a token attends only within its own."""
+    compression: int = 1
+    """A row sums up this many tokens, and exists once the last of them does."""
 
     def __post_init__(self) -> None:
-        for name in ("block_size", "interleave", "ranks", "window"):
+        for name in ("block_size", "interleave", "ranks", "window", "chunk", "compression"):
             value = getattr(self, name)
             if value is not None and not 1 <= value < 1 << 31:
                 raise LayoutError(f"{name} is {value}; it must be from 1 to 2**31 - 1")
@@ -59,6 +64,12 @@ class Group:
             raise LayoutError(f"rank {self.rank} is not among the group's {self.ranks} ranks")
         if self.state and (self.block_size, self.ranks, self.window) != (1, 1, None):
             raise LayoutError("a state group has block_size 1, one rank and no window")
+        if sum(map(bool, (self.state, self.window, self.chunk, self.compression > 1))) > 1:
+            raise LayoutError(f"{self} may have only one of state, window, chunk and compression")
+        if self.compression > 1 and self.ranks > 1:
+            raise LayoutError(
+                f"compressed rows cannot be dealt out to {self.ranks} ranks; use a dcp of 1"
+            )
 
     def owner(self, token: _Position) -> _Position:
         """The rank that holds a token."""
@@ -67,15 +78,15 @@ class Group:
     def row(self, token: _Position) -> _Position:
         """A token's row on the rank that holds it."""
         if self.ranks == 1:
-            return token
+            return token if self.compression == 1 else token // self.compression
         if self.interleave == 1:  # The usual case, and a remainder is slow.
             return token // self.ranks
         return token // (self.interleave * self.ranks) * self.interleave + token % self.interleave
 
     def token(self, row: _Position) -> _Position:
-        """The token in a row of this rank."""
+        """The first token in a row of this rank."""
         if self.ranks == 1:
-            return row
+            return row if self.compression == 1 else row * self.compression
         if self.interleave == 1:
             return row * self.ranks + self.rank
         turn = row // self.interleave * self.ranks + self.rank
@@ -85,7 +96,7 @@ class Group:
         """How many rows of this rank the first `tokens` tokens fill."""
         if self.state:
             return min(tokens, 1)
-        turns, rest = divmod(tokens, self.interleave * self.ranks)
+        turns, rest = divmod(tokens // self.compression, self.interleave * self.ranks)
         mine = min(max(rest - self.rank * self.interleave, 0), self.interleave)
         return turns * self.interleave + mine
 
@@ -97,6 +108,8 @@ class Group:
         """Those of tokens [start, stop) that token `stop` attends to. State counts as token 0."""
         if self.state:
             return range(1 if start < stop else 0)
+        if self.chunk:
+            return range(max(start, stop - stop % self.chunk), stop)
         return range(start if self.window is None else max(start, stop - self.window + 1), stop)
 
 
@@ -151,7 +164,7 @@ class Plane:
 
     @property
     def row_bytes(self) -> int:
-        """Bytes per token, without padding."""
+        """Bytes per row, without padding."""
         return len(self.heads) * self.channels * self.itemsize
 
     def axes(self, block_size: int) -> list[tuple[int, int]]:

@@ -29,6 +29,10 @@ class Part:
     """Recurrent state: cached once per sequence instead of once per token."""
     side: str = ""
     """Names a side cache: a tensor per layer, whose blocks hold its parts one after another."""
+    chunk: int | None = None
+    """Chunked attention: a token attends only within its own chunk of this many tokens."""
+    compression: int = 1
+    """The tokens that one cached row sums up."""
 
 
 def _number(config: Config, name: str) -> int:

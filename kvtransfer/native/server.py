@@ -98,6 +98,7 @@ class Plane(Struct):
     ranks: int
     rank: int
     state: int
+    compression: int
 
 
 _PLANE = size_of(Plane)
@@ -109,7 +110,7 @@ def _filled_rows(address: int, mark: int, layer: int) -> int:
     """Return how many of a plane's rows lie below a watermark, in every layer up to `layer`."""
     plane, mask = Plane(address), (1 << MARK_BITS) - 1
     tokens = max(mark & mask, mark >> MARK_BITS & mask if layer < mark >> 2 * MARK_BITS else 0)
-    turn = plane.interleave * plane.ranks
+    tokens, turn = tokens // plane.compression, plane.interleave * plane.ranks
     mine = min(max(tokens % turn - plane.rank * plane.interleave, 0), plane.interleave)
     return min(tokens, 1) if plane.state else tokens // turn * plane.interleave + mine
 

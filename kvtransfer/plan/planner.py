@@ -206,6 +206,16 @@ def _check_pair(holder: _Holder, first: Group, plane: Plane, dst: Group) -> None
             f"the source keeps a window of {src.window} tokens of {plane}, "
             f"but the destination needs {dst.window or 'all'}; declare the same window"
         )
+    if src.chunk is not None and (dst.chunk is None or src.chunk % dst.chunk):
+        raise IncompatibleLayoutsError(
+            f"the source keeps the last chunk of {src.chunk} tokens of {plane}, "
+            f"but the destination has {dst.chunk or 'no chunks'}; declare the same chunk"
+        )
+    if src.compression != dst.compression:
+        raise IncompatibleLayoutsError(
+            f"a row of {plane} sums up {src.compression} tokens at the source and "
+            f"{dst.compression} at the destination; declare the same compression"
+        )
     if not (holder.plane.opaque or plane.opaque):
         return
     for name, theirs, ours in [
@@ -229,7 +239,9 @@ def values_per_head(plane: Plane) -> int:
 
 def needs_conversion(src: Plane, dst: Plane, allow_lossy: bool) -> bool:
     """Whether the encodings differ. Raise if that is impossible, or a loss that is not allowed."""
-    if (theirs := values_per_head(src)) != (ours := values_per_head(dst)):
+    raw = _is_raw(src) or _is_raw(dst)
+    theirs, ours = values_per_head(src), values_per_head(dst)
+    if theirs != ours and not (raw and src.dtype != dst.dtype):
         raise IncompatibleLayoutsError(
             f"{dst} has {theirs} values per head at the source and {ours} at the "
             "destination; describe the same model on both sides"
@@ -237,7 +249,7 @@ def needs_conversion(src: Plane, dst: Plane, allow_lossy: bool) -> bool:
     if (src.dtype, src.scale, src.channels) == (dst.dtype, dst.scale, dst.channels):
         return False
     change = f"{dst} is {_describe(src)} at the source and {_describe(dst)} at the destination"
-    if any(_is_raw(plane) for plane in (src, dst)):
+    if raw:
         raise IncompatibleLayoutsError(f"{change}, and its bytes cannot be converted")
     if not allow_lossy and not (dst.dtype in _LOSSLESS.get(src.dtype, ()) and dst.scale == 1):
         raise IncompatibleLayoutsError(

@@ -41,7 +41,7 @@ def _fields_of(message: Any) -> list[tuple[str, bool, bool]]:
 
 
 def layout_to_proto(layout: KVLayout) -> layout_pb2.Layout:
-    groups = [encode(layout_pb2.Group, group) for group in layout.groups]
+    groups = [_group_to_proto(group) for group in layout.groups]
     planes = [_plane_to_proto(plane) for plane in layout.planes]
     return encode(layout_pb2.Layout, layout, groups=groups, planes=planes)
 
@@ -49,9 +49,28 @@ def layout_to_proto(layout: KVLayout) -> layout_pb2.Layout:
 def layout_from_proto(message: layout_pb2.Layout) -> KVLayout:
     if (count := max(len(message.planes), len(message.groups))) > MAX_PLANES:
         raise LayoutError(f"a layout has {count:,} planes or groups; the most is {MAX_PLANES:,}")
-    groups = tuple(decode(Group, group, window=group.window or None) for group in message.groups)
+    groups = tuple(_group_from_proto(group) for group in message.groups)
     planes = tuple(_plane_from_proto(plane) for plane in message.planes)
     return decode(KVLayout, message, groups=groups, planes=planes)
+
+
+def _group_to_proto(group: Group) -> layout_pb2.Group:
+    if group.chunk or group.compression > 1:
+        return encode(layout_pb2.Group, group, block_size=0, slots=group.block_size)
+    return encode(layout_pb2.Group, group, compression=None)
+
+
+def _group_from_proto(message: layout_pb2.Group) -> Group:
+    return Group(
+        message.block_size or message.slots,
+        interleave=message.interleave,
+        ranks=message.ranks,
+        rank=message.rank,
+        window=message.window or None,
+        state=message.state,
+        chunk=message.chunk or None,
+        compression=message.compression or 1,
+    )
 
 
 def _plane_to_proto(plane: Plane) -> layout_pb2.Plane:

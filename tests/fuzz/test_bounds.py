@@ -28,6 +28,9 @@ LAYOUTS = {
     "gqa": KVLayout.from_parts("m", gqa(), block_size=8, order="hnd", transpose_k=True),
     "window": KVLayout.from_parts("m", gqa(window=6), block_size=8),
     "state": KVLayout.from_parts("m", [Part(0, "ssm", 2, 8, "float32", state=True)]),
+    "compressed": KVLayout.from_parts(
+        "m", [Part(0, "k", 2, 8, "float32", compression=4)], block_size=8
+    ),
 }
 TABLE = [7, 2, 4]
 
@@ -101,6 +104,7 @@ def test_a_reader_that_asks_for_any_tile(fuzz, opened, name):
 
     def case(rng):
         arrays = [0, 0, 1] if group.state else [0, 14, 16, 2, 2]
+        arrays = [0, 1, 2, 1, 2] if group.compression > 1 else arrays
         numbers = [
             1,
             rng.choice([wire.PACK, wire.PACK, wire.SUM, wire.STAGE, wire.UNSTAGE]),
@@ -134,15 +138,15 @@ def test_a_reader_that_asks_for_any_chunk(fuzz, fence, opened, name):
     reader = offer.ticket.sources[0].reader(b"pull")
     claim = {"readers": 1, "model": "m", "prompt_digest": offer.ticket.prompt_digest}
     source._lease_service.Claim(connector_pb2.ClaimRequest(reader=reader, **claim), None)
-    state = layout.groups[0].state
+    state, short = layout.groups[0].state, layout.groups[0].compression > 1
     valid = transport_pb2.ChunkRequest(
         id=1,
         lease=reader.lease,
         pull=reader.pull,
         planes=ints_to_bytes(np.array([0])),
         head_stop=2,
-        starts=ints_to_bytes(np.array([0] if state else [14, 16])),
-        counts=ints_to_bytes(np.array([1] if state else [2, 4])),
+        starts=ints_to_bytes(np.array([0] if state else [4, 8] if short else [14, 16])),
+        counts=ints_to_bytes(np.array([1] if state else [1, 2] if short else [2, 4])),
     )
     fence.src, fence.on = blocks_of(source.cache, TABLE[:1] if state else TABLE), True
     sent, asker = [], duplicate(port)

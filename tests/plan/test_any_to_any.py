@@ -9,7 +9,7 @@ import torch
 from kvtransfer import KVLayout
 from kvtransfer.kernels import kernel_for
 from kvtransfer.plan import Copy, Planner, block_tables
-from tests.cells import Rank, Truth, gqa, mla, random_parts, random_ranks
+from tests.cells import Rank, Truth, gqa, mla, random_parts, random_ranks, random_sparse_parts
 
 BATCHES, PAIRS_PER_BATCH = 10, 200
 
@@ -43,9 +43,9 @@ def run(kernel, sources, destination, tokens, offered, parts=None, limit=1 << 30
     return sum(copy.nbytes for copy in copies)
 
 
-def check_pair(kernel, seed):
+def check_pair(kernel, seed, draw=random_parts):
     rng, truth = random.Random(seed), Truth(seed)
-    parts = random_parts(rng)
+    parts = draw(rng)
     offered = rng.choice([1, 2, 3, 15, 16, 17, rng.randint(1, 70)])
     stop = offered if any(part.state for part in parts) else offered - rng.randint(0, 1)
     tokens = range(rng.choice([0, rng.randint(0, stop)]), stop)
@@ -70,6 +70,11 @@ def check_pair(kernel, seed):
 def test_every_wanted_cell_is_written_once_and_nothing_else(kernel, batch):
     for seed in range(batch * PAIRS_PER_BATCH, (batch + 1) * PAIRS_PER_BATCH):
         check_pair(kernel, seed)
+
+
+def test_chunked_and_compressed_cells_are_written_once_and_nothing_else(kernel):
+    for seed in range(PAIRS_PER_BATCH):
+        check_pair(kernel, seed, random_sparse_parts)
 
 
 @pytest.mark.parametrize("offered", [31, 32, 33])

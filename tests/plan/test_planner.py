@@ -9,8 +9,10 @@ from kvtransfer.errors import (
     CorruptDataError,
     IncompatibleLayoutsError,
     InvalidRequestError,
+    LayoutError,
     ModelMismatchError,
 )
+from kvtransfer.layout.canonical import EntryFormat
 from kvtransfer.plan import Copy, Planner, Runs, Selection, block_tables, check_tables
 from tests.cells import gqa, mla, rank_layouts
 
@@ -68,6 +70,39 @@ def test_equal_deployments_pair_off_rank_by_rank():
 def test_more_ranks_than_heads_reads_each_head_once():
     read = bytes_by_source(ranks(gqa(4, heads=2), tp=8), ranks(gqa(4, heads=2)))
     assert read == dict.fromkeys(range(8), 4 * 2 * 64 * 2 * 32 // 8)
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours", "message"),
+    [
+        ({"chunk": 8}, {}, "declare the same chunk"),
+        ({"chunk": 8}, {"chunk": 3}, "declare the same chunk"),
+        ({"chunk": 8}, {"window": 4}, "declare the same chunk"),
+        ({"window": 8}, {"chunk": 16}, "declare the same window"),
+        ({"compression": 4}, {}, "4 tokens at the source and 1 at the destination"),
+    ],
+)
+def test_a_source_that_keeps_other_rows_is_refused(theirs, ours, message):
+    sources, [destination] = (ranks([replace(p, **at) for p in gqa()]) for at in (theirs, ours))
+    with pytest.raises(IncompatibleLayoutsError, match=message):
+        Planner(sources, destination)
+
+
+@pytest.mark.parametrize("theirs", [None, 64, 128])
+def test_only_the_live_chunk_moves(theirs):
+    sources, ours = (ranks([replace(p, chunk=size) for p in gqa()]) for size in (theirs, 64))
+    [move] = Planner(sources, ours[0]).plan(0, 1000)
+    assert (move.runs.starts[0], move.runs.rows) == (960, 40)
+
+
+def test_compressed_rows_are_neither_stored_nor_dealt_out():
+    parts = [replace(part, compression=4) for part in mla()]
+    with pytest.raises(LayoutError, match="is compressed"):
+        EntryFormat.of(*ranks(parts))
+    with pytest.raises(LayoutError, match="use a dcp of 1"):
+        ranks(parts, tp=2, dcp=2)
+    with pytest.raises(LayoutError, match="only one of"):
+        ranks([replace(part, window=8) for part in parts])
 
 
 def test_only_the_live_window_moves():

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 
@@ -22,7 +23,7 @@ LAYOUT = KVLayout.from_parts("m", gqa(dtype="bfloat16"))
 PEER = """
 import json, sys
 from kvtransfer import *
-from kvtransfer.errors import TransferError
+from kvtransfer.errors import KVTransferError, TransferError
 from tests.cells import gqa
 from tests.ranks import holds, write
 
@@ -36,6 +37,14 @@ def pull(ticket, tokens, tables, transport):
             return pull.result().transport, holds(reader.cache, tables, range(tokens))
         except TransferError as error:
             return error.reason
+
+def refusal(ticket, tokens, tables):
+    with Connector(pool()) as reader:
+        pull = reader.pull(Ticket.from_bytes(bytes.fromhex(ticket)), range(tokens), tables)
+        try:
+            return repr(pull.result())
+        except KVTransferError as error:
+            return str(error)
 
 def offer(tokens, tables, filled):
     global current
@@ -108,3 +117,12 @@ def test_the_release_reads_today(old, opened, transport):
     assert pull(offer)() == "ticket_replayed"
     (offer := source.offer(range(TOKENS), TABLES)).revoke()
     assert pull(offer)() == "lease_revoked"
+
+
+@pytest.mark.parametrize("kind", [{"chunk": 256}, {"compression": 2}])
+def test_the_release_refuses_a_kind_of_group_that_it_does_not_know(old, opened, kind):
+    """Ten tokens fit one block either way, so nothing else would stop it."""
+    layout = KVLayout.from_parts("m", [replace(part, **kind) for part in gqa(dtype="bfloat16")])
+    source = opened(connect(PagedCache.allocate(layout, 13), listen="127.0.0.1:0"))
+    ticket = bytes(source.offer(range(10), TABLES).ticket).hex()
+    assert "block_size is 0" in old(f"refusal({ticket!r}, 10, {TABLES})")()

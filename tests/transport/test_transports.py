@@ -18,7 +18,7 @@ from kvtransfer.errors import (
     TransportUnavailableError,
 )
 from kvtransfer.transport.chunks.server import Chunk
-from tests.cells import Rank, Truth, gqa, mla, random_parts, random_ranks
+from tests.cells import Rank, Truth, gqa, mla, random_parts, random_ranks, random_sparse_parts
 from tests.ranks import RankProcess, connect, holds, shuffled_tables, write
 from tests.waiting import wait_until
 
@@ -278,10 +278,17 @@ def test_staging_does_not_grow_with_the_prompt(opened, transport):
     assert max(sum(sample) for sample in samples) - sum(before) < 256 << 20
 
 
-@pytest.mark.parametrize("seed", range(12))
-def test_random_deployments_through_the_connector(opened, device, transport, seed):
+@pytest.mark.parametrize(
+    ("draw", "seed"),
+    [
+        *((random_parts, seed) for seed in range(12)),
+        *((random_sparse_parts, seed) for seed in range(4)),
+        *(pytest.param(random_sparse_parts, n, marks=pytest.mark.thorough) for n in range(4, 30)),
+    ],
+)
+def test_random_deployments_through_the_connector(opened, device, transport, draw, seed):
     rng, truth, tokens = random.Random(seed), Truth(), 37
-    parts = random_parts(rng)
+    parts = draw(rng)
     sources = [Rank(rng, at, tokens, device).fill(truth, tokens) for at in random_ranks(rng, parts)]
     destinations = [Rank(rng, at, tokens, device) for at in random_ranks(rng, parts)]
     serving = [opened(connect(rank.cache, listen="127.0.0.1:0")) for rank in sources]

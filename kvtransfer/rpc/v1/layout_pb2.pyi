@@ -29,20 +29,26 @@ class Layout(_message.Message):
     def __init__(self, model: _Optional[str] = ..., groups: _Optional[_Iterable[_Union[Group, _Mapping]]] = ..., planes: _Optional[_Iterable[_Union[Plane, _Mapping]]] = ..., replica: _Optional[int] = ..., replicas: _Optional[int] = ..., config: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class Group(_message.Message):
-    __slots__ = ("block_size", "interleave", "ranks", "rank", "window", "state")
+    __slots__ = ("block_size", "interleave", "ranks", "rank", "window", "state", "chunk", "compression", "slots")
     BLOCK_SIZE_FIELD_NUMBER: _ClassVar[int]
     INTERLEAVE_FIELD_NUMBER: _ClassVar[int]
     RANKS_FIELD_NUMBER: _ClassVar[int]
     RANK_FIELD_NUMBER: _ClassVar[int]
     WINDOW_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
+    CHUNK_FIELD_NUMBER: _ClassVar[int]
+    COMPRESSION_FIELD_NUMBER: _ClassVar[int]
+    SLOTS_FIELD_NUMBER: _ClassVar[int]
     block_size: int
     interleave: int
     ranks: int
     rank: int
     window: int
     state: bool
-    def __init__(self, block_size: _Optional[int] = ..., interleave: _Optional[int] = ..., ranks: _Optional[int] = ..., rank: _Optional[int] = ..., window: _Optional[int] = ..., state: bool = ...) -> None: ...
+    chunk: int
+    compression: int
+    slots: int
+    def __init__(self, block_size: _Optional[int] = ..., interleave: _Optional[int] = ..., ranks: _Optional[int] = ..., rank: _Optional[int] = ..., window: _Optional[int] = ..., state: bool = ..., chunk: _Optional[int] = ..., compression: _Optional[int] = ..., slots: _Optional[int] = ...) -> None: ...
 
 class Plane(_message.Message):
     __slots__ = ("layer", "part", "dtype", "scale", "head_start", "head_stop", "channels", "group", "tensor", "offset", "block_stride", "slot_stride", "head_stride", "channel_stride", "opaque")

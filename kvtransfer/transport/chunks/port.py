@@ -31,7 +31,7 @@ def _planes(cache: PagedCache) -> Ints:
         place = whole.starts(cache.addresses)[0], kind, plane.layer, plane.heads.start
         strides = (plane.strides.block, 0, 0, 1) if plane.opaque else plane.strides
         paging = group.block_size, group.interleave, group.ranks, group.rank, group.state
-        rows.append((*place, *whole.row, *strides, plane.group, *paging))
+        rows.append((*place, *whole.row, *strides, plane.group, *paging, group.compression))
     return np.array(rows, np.int64)
 
 

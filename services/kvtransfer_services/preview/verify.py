@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvtransfer import ConfigError, KVLayout, PagedCache, Plane, host
+from kvtransfer import ConfigError, KVLayout, PagedCache, host
 from kvtransfer.connector.reader.pull import PullState
 from kvtransfer.layout import Ints
 from kvtransfer.plan import Joiner, Planner
@@ -21,20 +21,22 @@ from kvtransfer.transport.sink import Destination, Sink
 
 _POISON = 0xA5
 Reference = dict[tuple[int, str], Tensor]
-"""The KV by plane: [tokens, all heads, values], in numbers that every encoding holds exactly."""
+"""The KV by plane: [rows, all heads, values], in numbers that every encoding holds exactly."""
 
 
 def _pool(layout: KVLayout, tables: list[Ints], reference: Reference, query: int) -> PagedCache:
     """Return a poisoned pool, with the reference's tokens that it holds and that `query` sees."""
-    count = 1 + max(len(table) for table in tables)
+    count = 1 + max(len(tables[plane.group]) for plane in layout.planes)
     pages = [planes[0].strides.block for planes in layout.tensors.values()]
     tensors = [torch.full((count, page), _POISON, dtype=torch.uint8) for page in pages]
     for plane in layout.planes if reference else ():
         group = layout.groups[plane.group]
         run, ranks, size = group.interleave, group.ranks, group.block_size
-        token = torch.arange(len(reference[plane.key]))
+        token = torch.arange(len(reference[plane.key]))  # Or the number of a compressed row.
         token = token[token // run % ranks == group.rank]
         token = token[token > query - (group.window or query + 1)]
+        if group.chunk:
+            token = token[token >= query // group.chunk * group.chunk]
         row = token // (run * ranks) * run + token % run
         cells = reference[plane.key][token, plane.heads.start : plane.heads.stop]
         shape = count, size, len(plane.heads), plane.channels, plane.itemsize
@@ -57,11 +59,16 @@ def _encode(cells: Tensor, dtype: str) -> Tensor:
     return torch.cat([latent, scales, rope], -1)
 
 
-def _random_reference(planes: list[Plane], tokens: int) -> Reference:
+def _random_reference(layouts: list[KVLayout], tokens: int) -> Reference:
     reference: Reference = {}
+    planes = [plane for layout in layouts for plane in layout.planes]
+    groups = {
+        plane.key: layout.groups[plane.group] for layout in layouts for plane in layout.planes
+    }
     for plane in sorted(planes, key=lambda plane: -plane.heads.stop):
         if plane.key not in reference:
-            shape = tokens, plane.heads.stop, values_per_head(plane)
+            rows = 1 if groups[plane.key].state else tokens // groups[plane.key].compression
+            shape = rows, plane.heads.stop, values_per_head(plane)
             reference[plane.key] = torch.randint(0, 9, shape, dtype=torch.int16)
             if any(other.dtype == "fp8_ds_mla" for other in planes if other.key == plane.key):
                 reference[plane.key][..., :512:128] = 448  # fp8's largest, so that each scale is 1.
@@ -91,8 +98,7 @@ def verify(
 ) -> bool:
     def agrees(sources: list[KVLayout], destinations: list[KVLayout]) -> bool:
         _check_memory([*sources, *[destinations[0]] * 4], tokens)
-        planes = [plane for layout in (*sources, *destinations) for plane in layout.planes]
-        reference = _random_reference(planes, tokens)
+        reference = _random_reference([*sources, *destinations], tokens)
         theirs = [_random_tables(layout, tokens) for layout in sources]
         filled = [_pool(*each, reference, tokens - 1) for each in zip(sources, theirs, strict=True)]
         for layout in destinations:
@@ -117,7 +123,10 @@ def verify(
 
 
 def _check_memory(layouts: Sequence[KVLayout], tokens: int) -> None:
-    needed = sum(at.bytes_per_block * max(g.blocks(tokens) for g in at.groups) for at in layouts)
+    needed = sum(
+        at.bytes_per_block * max(at.groups[plane.group].blocks(tokens) for plane in at.planes)
+        for at in layouts
+    )
     memory = host.free_memory()
     if needed > memory / 2:
         raise ConfigError(
