@@ -8,7 +8,7 @@ is the proof that every wanted cell is written exactly once.
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise
+from itertools import count, pairwise
 from typing import NamedTuple
 
 from kvtransfer.errors import IncompatibleLayoutsError
@@ -104,11 +104,15 @@ class Planner:
                 group = layout.groups[plane.group]
                 holders[plane.key].append(_Holder(source, position, plane, group))
 
+        # Replicas take turns by these, since a hybrid may have a part in only every fourth layer.
+        counters: dict[str, Iterator[int]] = defaultdict(count)
+        turns = {key: next(counters[key[1]]) for key in sorted(holders)}
+
         pairs: dict[tuple[int, range, bool, Hashable], list[tuple[int, int]]] = defaultdict(list)
         for position, plane in enumerate(destination.planes):
             if not holders[plane.key]:
                 raise _missing(plane, sources, destination)
-            for heads, holder in _cover(destination, plane, holders[plane.key]):
+            for heads, holder in _cover(destination, plane, holders[plane.key], turns[plane.key]):
                 converts = needs_conversion(holder.plane, plane, allow_lossy)
                 alike = likeness(holder.plane), likeness(plane)
                 pairs[holder.source, heads, converts, alike].append((holder.position, position))
@@ -159,7 +163,7 @@ def _missing(
 
 
 def _cover(
-    destination: KVLayout, plane: Plane, holders: list[_Holder]
+    destination: KVLayout, plane: Plane, holders: list[_Holder], turn: int
 ) -> Iterator[tuple[range, _Holder]]:
     """One holder for each run of the plane's heads and each rank of the source's interleave."""
     group, theirs, wanted = destination.groups[plane.group], holders[0].group, plane.heads
@@ -178,8 +182,8 @@ def _cover(
                     "the ticket must cover every rank"
                 )
             # Share n replicas evenly among m readers, layer by layer; one to one where n == m.
-            turn = destination.replica * len(replicas) + plane.layer % len(replicas)
-            holder = replicas[turn // destination.replicas]
+            place = destination.replica * len(replicas) + turn % len(replicas)
+            holder = replicas[place // destination.replicas]
             if plane.opaque and not heads == wanted == holder.plane.heads:
                 raise IncompatibleLayoutsError(
                     f"{plane} is opaque, so heads {holder.plane.heads} cannot be cut to {wanted}; "

@@ -62,6 +62,12 @@ def test_replicated_reads_are_spread_evenly(theirs, ours):
     assert read == dict.fromkeys(range(theirs), ours * 24 * 64 * 1152 // theirs)
 
 
+def test_replicas_share_a_part_that_only_every_fourth_layer_has():
+    parts = [replace(part, layer=4 * part.layer + 3) for part in mla(8)]
+    read = bytes_by_source(ranks(parts, tp=4), ranks(parts))
+    assert read == dict.fromkeys(range(4), 2 * 64 * 1152)
+
+
 def test_equal_deployments_pair_off_rank_by_rank():
     layouts = ranks(mla(8), tp=4, pp=2)
     assert [list(bytes_by_source(layouts, [at])) for at in layouts] == [[i] for i in range(8)]
