@@ -33,6 +33,7 @@ class Options(TypedDict, total=False):
     rank: int
     revision: str | None
     weights_id: str | None
+    served: bool
 
 
 def locate(

@@ -46,6 +46,7 @@ class _Draft:
 def arrange(
     model: str,
     parts: list[Part],
+    layer_count: int = 0,
     *,
     block_size: int = 16,
     order: str = "nhd",
@@ -55,7 +56,10 @@ def arrange(
     align: int = 1,
     scales: Mapping[tuple[int, str], float] | None = None,
 ) -> KVLayout:
-    """Place the parts. `align` pads pages to a multiple of bytes; `scales` go by (layer, part)."""
+    """Place the parts. `align` pads pages to a multiple of bytes; `scales` go by (layer, part).
+
+    `layer_count` tells the pipeline stages of any last layers that cache nothing.
+    """
     order = _check_order(order, transpose_k)
     if not parts or align < 1:
         raise LayoutError("a layout needs one or more parts, and an align of 1 or more")
@@ -64,7 +68,7 @@ def arrange(
             f"scales has the key {unknown.pop()!r}, which is no (layer, part) of this model; "
             f"its parts are {', '.join(dict.fromkeys(part.name for part in parts))}"
         )
-    layers = sharding.layers(rank, 1 + max(part.layer for part in parts))
+    layers = sharding.layers(rank, layer_count or 1 + max(part.layer for part in parts))
     # Every rank lists every group, so that block tables line up across pipeline stages.
     groups = list(dict.fromkeys(_group(part, block_size, sharding, rank) for part in parts))
     drafts = []
@@ -73,6 +77,12 @@ def arrange(
         heads = sharding.heads(rank, part.heads, group.ranks)
         sizes = {"n": group.block_size, "h": len(heads), "d": part.channels}
         drafts.append(_Draft(part, groups.index(group), heads, sizes))
+
+    if not drafts:
+        raise LayoutError(
+            f"layers {layers[0]} to {layers[-1]}, the stage of rank {rank}, cache nothing; "
+            "choose a pp whose stages each have a layer with a cache"
+        )
 
     def axes(draft: _Draft) -> list[str]:
         return (_SIDE_ORDER if draft.part.side or draft.part.state else order).split("b")
@@ -85,7 +95,7 @@ def arrange(
         page = -(-_place(members, axes(members[0])[1], transpose_k) // align) * align
         planes += [_plane(draft, number, page, scales or {}) for draft in members]
     planes.sort(key=lambda plane: plane.layer)
-    heads_total = min(draft.part.heads for draft in drafts) if drafts else 1
+    heads_total = min(draft.part.heads for draft in drafts)
     replica, replicas = sharding.replica(rank, heads_total)
     return KVLayout(model, tuple(groups), tuple(planes), replica=replica, replicas=replicas)
 

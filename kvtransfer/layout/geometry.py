@@ -13,8 +13,9 @@ from numpy.typing import NDArray
 from kvtransfer.errors import LayoutError
 from kvtransfer.model.checkpoint import Checkpoint
 from kvtransfer.model.dtypes import ITEMSIZE, dtype_name
-from kvtransfer.model.families import Part, parts_of
+from kvtransfer.model.families import Part, parts_of, size_of
 from kvtransfer.model.fingerprint import fields_of
+from kvtransfer.model.quantisation import served_dtype
 
 if TYPE_CHECKING:
     from kvtransfer.layout.arrange import Arrangement
@@ -221,16 +222,21 @@ class KVLayout:
         dtype: object = None,
         revision: str | None = None,
         weights_id: str | None = None,
+        served: bool = False,
         **arrangement: "Unpack[Arrangement]",
     ) -> "KVLayout":
         """The layout for a hub name or a folder. The dtype defaults to the model's.
 
         `revision` pins a hub name. A folder's weights are hashed, unless `weights_id` names them.
+        With `served`, it has only the tokens that an engine keeps, and the engine's default dtype.
         """
+        from kvtransfer.layout.arrange import arrange
+
         if not isinstance(model, Checkpoint):
             model = Checkpoint.open(model, revision, weights_id)
-        parts = parts_of(model.config, dtype_name(dtype or model.dtype))
-        layout = KVLayout.from_parts("", parts, **arrangement)  # Refuse it before any hashing.
+        dtype = dtype or (served_dtype(model) if served else model.dtype)
+        parts = parts_of(model.config, dtype_name(dtype), served=served)
+        layout = arrange("", parts, size_of(model.config)[0], **arrangement)  # Before any hashing.
         return replace(layout, model=model.fingerprint, config=fields_of(model.config))
 
     @staticmethod

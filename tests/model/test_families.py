@@ -1,15 +1,20 @@
 import json
+import re
 import shutil
+from collections import Counter
 
 import pytest
 import torch
 import transformers
 from safetensors.torch import save_file
 
-from kvtransfer import KVLayout, Prompt
-from kvtransfer.errors import ConfigError, InvalidRequestError, UnsupportedModelError
+from kvtransfer import KVLayout, Prompt, Sharding
+from kvtransfer.errors import ConfigError, InvalidRequestError, LayoutError, UnsupportedModelError
+from kvtransfer.model.families.table import FAMILIES
 from tests import configs
+from tests.cluster import ROOT
 from tests.configs import saved
+from tests.model.architectures import CAUSAL, TEXT_ONLY
 
 TINY = {
     "vocab_size": 32,
@@ -45,6 +50,82 @@ def shapes(layout):
 def test_published_models(tmp_path, config, per_token):
     layout = KVLayout.from_model(saved(tmp_path, config), block_size=64)
     assert layout.bytes_per_block == 64 * per_token
+
+
+def per_layer(layout):
+    """The bytes of each layer, for each row of each of its parts."""
+    sizes = Counter()
+    for plane in layout.planes:
+        sizes[plane.layer] += plane.row_bytes
+    return [sizes[layer] for layer in range(max(sizes) + 1)]
+
+
+_BLOCKS = [{"n_heads_in_group": 2}, {"no_op": True}, {"n_heads_in_group": 4}]
+_MIMO = {"hybrid_layer_pattern": [0, 1, 1], "head_dim": 6, "v_head_dim": 4}
+_KDA = {"num_heads": 2, "head_dim": 8, "short_conv_kernel_size": 4}
+_POOLED = {"kv_lora_rank": 16, "qk_rope_head_dim": 0, "index_head_dim": 128, "index_kpool": 4}
+_QWEN4 = {"indexer_head_dim": 8, "indexer_compress_ratio": 3, "layer_types": ["full_attention"] * 3}
+# Architectures that transformers lacks, or caches otherwise than vLLM 0.36, whose source has these.
+BY_SOURCE = [
+    *((kind, {}, [96] * 3) for kind in ("internlm2", "minicpm", "orion", "mimo")),
+    *((kind, {"head_dim": 5}, [40] * 3) for kind in ("bailing_moe", "solar", "internlm3")),
+    ("phi3small", {}, [96] * 3),
+    ("kimi_k2", {"kv_lora_rank": 16}, [160] * 3),
+    ("step3_text", {"head_dim": 5}, [20] * 3),
+    ("chatglm", {"num_layers": 2}, [192] * 2),
+    (
+        "chatglm",
+        {"num_layers": 2, "multi_query_attention": 1, "multi_query_group_num": 1},
+        [48] * 2,
+    ),
+    ("nemotron-nas", {"block_configs": [{"attention": at} for at in _BLOCKS]}, [96, 0, 48]),
+    ("mimo_v2", _MIMO | {"swa_num_key_value_heads": 3, "swa_head_dim": 8}, [40, 72, 72]),
+    ("deepseek_v2", {"use_mla": False, "kv_lora_rank": None}, [96] * 3),
+    (
+        "glm5_next",
+        _POOLED | {"linear_attn_config": _KDA, "num_hidden_layers": 4},
+        [3 * 16 * 3 * 2 + 2 * 64 * 4] * 3 + [32 + 132 + 4 * 2 * 128 * 2],
+    ),
+    ("qwen4_exp", _QWEN4 | {"head_dim": 5}, [40 + 16 + 4 * 16] * 3),
+]
+
+
+@pytest.mark.parametrize(("kind", "fields", "sizes"), BY_SOURCE)
+def test_what_only_an_engines_source_shows(tmp_path, kind, fields, sizes):
+    config = TINY | {"model_type": kind, "num_hidden_layers": 3, "dtype": "bfloat16"} | fields
+    assert per_layer(KVLayout.from_model(saved(tmp_path, config), served=True)) == sizes
+
+
+def test_every_listed_architecture_is_checked_and_documented():
+    checked = {*CAUSAL, *TEXT_ONLY, *(kind for kind, _, _ in BY_SOURCE)}
+    assert all({name, name.removesuffix("_text"), f"{name}_text"} & checked for name in FAMILIES)
+    table = (ROOT / "docs/layouts.md").read_text().partition("| Shown |")[2].split("\n\n")[0]
+    assert set(re.findall(r"`([\w-]+)`", table)) == set(FAMILIES)
+
+
+def test_the_text_of_a_model_that_speaks(tmp_path):
+    text = TINY | {"model_type": "qwen3_omni_moe_text"}
+    config = {"model_type": "qwen3_omni_moe", "thinker_config": {"text_config": text}}
+    assert shapes(KVLayout.from_model(saved(tmp_path, config))) == [(2, 12, None)] * 6
+
+
+def test_each_piece_of_a_convolution_is_sharded_by_itself(tmp_path):
+    folder = saved(tmp_path, configs.NEMOTRON_3_NANO)
+    layout = KVLayout.from_model(folder, dtype="fp8", sharding=Sharding(tp=16), rank=5)
+    assert [(p.part, p.heads, p.channels, p.dtype) for p in layout.planes if p.layer == 0] == [
+        ("conv_x", range(20, 24), 3 * 64, "bfloat16"),
+        ("conv_b", range(2, 3), 3 * 128, "bfloat16"),
+        ("conv_c", range(2, 3), 3 * 128, "bfloat16"),
+        ("recurrent", range(20, 24), 64 * 128, "float32"),
+    ]
+
+
+def test_pipeline_stages_count_the_layers_that_cache_nothing(tmp_path):
+    folder = saved(tmp_path, configs.NEMOTRON_3_NANO)
+    last = KVLayout.from_model(folder, sharding=Sharding(pp=(49, 3)), rank=1)
+    assert {plane.layer for plane in last.planes} == {50}
+    with pytest.raises(LayoutError, match="layers 51 to 51, the stage of rank 1, cache nothing"):
+        KVLayout.from_model(folder, sharding=Sharding(pp=(51, 1)), rank=1)
 
 
 def test_deepseeks_fp8_rows_and_indexer(tmp_path):
@@ -118,7 +199,11 @@ def test_a_file_as_windows_saves_it_reads_like_a_clean_one(tmp_path, encoding):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "jamba"}, "architecture 'jamba' cannot be derived"),
+        ({"model_type": "reformer"}, "architecture 'reformer' cannot be derived"),
+        ({"model_type": "bert"}, "is an encoder"),
+        ({"model_type": "bart"}, "attends to an encoder"),
+        ({"model_type": "deepseek_v4", "compress_ratios": [16] * 61}, "'compressed by 16'"),
+        ({"model_type": "nemotron_h"}, "malformed"),
         ({"model_type": None}, "names no model_type"),
         ({"kv_lora_rank": None}, "kv_lora_rank = None"),
         ({"num_hidden_layers": "many"}, "num_hidden_layers = 'many'"),

@@ -10,6 +10,7 @@ import pytest
 from kvtransfer.model.checkpoint import Checkpoint
 from tests.checkpoints import SMOLLM2, random_prompt, reference_tokens
 from tests.cluster import Program, Router, environment
+from tests.configs import saved
 from tests.release import released
 from tests.waiting import wait_until
 
@@ -32,6 +33,51 @@ def test_revisions_are_those_that_the_release_printed(tmp_path):
     assert sampled(tmp_path) == "local-e7b9aa9fe2a43c6a"
     (tmp_path / "adapter_config.json").write_text("{}")
     assert sampled(tmp_path) == "44136fa355b3678a-e7b9aa9fe2a43c6a"
+
+
+LAYOUTS = """
+import json, sys
+from kvtransfer import KVLayout, Sharding
+from kvtransfer.errors import ConfigError
+
+def described(folder, **how):
+    try:
+        layout = KVLayout.from_model(folder, **how)
+    except ConfigError:
+        return None
+    groups = [{"chunk": None, "compression": 1} | vars(group) for group in layout.groups]
+    return repr((layout.model, layout.replica, layout.replicas, layout.planes)), groups
+
+sharded = {"dtype": "fp8", "sharding": Sharding(tp=2, pp=2), "rank": 3}
+print(json.dumps([described(at, **how) for at in sys.argv[1:] for how in ({}, sharded)]))
+"""
+RELEASED = """deepseek_v2 deepseek_v3 deepseek_v32 kimi_k2 mistral4 llama llama4_text mistral
+ministral ministral3 mixtral qwen2 qwen2_vl qwen2_vl_text qwen2_5_vl qwen2_5_vl_text qwen3
+qwen3_vl_text qwen2_moe qwen3_moe qwen3_vl_moe_text gemma gemma2 gemma3_text gemma3n_text
+gemma4_text phi3 phi3small"""
+
+
+def test_the_models_that_the_release_knew_keep_their_fingerprints_and_layouts(tmp_path):
+    sizes = {"hidden_size": 64, "num_attention_heads": 4, "kv_lora_rank": 8, "qk_rope_head_dim": 2}
+    sizes |= {"num_hidden_layers": 6, "num_kv_shared_layers": 2}
+    variants = [
+        {},
+        {"use_sliding_window": True, "max_window_layers": 2},
+        {"use_sliding_window": True, "max_window_layers": 2, "sliding_window": 5, "head_dim": 8},
+        {"index_head_dim": 8, "index_topk_freq": 2, "num_key_value_heads": 2, "sliding_window": 5},
+        {"layer_types": ["chunked_attention", "sliding_attention"] * 3, "attention_chunk_size": 4},
+        {"dtype": "bfloat16", "quantization_config": {"kv_cache_quant_algo": "FP8"}},
+    ]
+    folders = [
+        saved(tmp_path / f"{kind}{n}", sizes | variant, model_type=kind)
+        for kind in RELEASED.split()
+        for n, variant in enumerate(variants)
+    ]
+    old, new = (
+        json.loads(subprocess.check_output([sys.executable, "-c", LAYOUTS, *folders], env=env))
+        for env in (environment(**released()), environment())
+    )
+    assert None not in old and old == new
 
 
 @pytest.mark.thorough

@@ -1,7 +1,9 @@
+import json
 from dataclasses import replace
 
 import pytest
 
+from kvtransfer import KVLayout
 from kvtransfer.plan import Planner
 from tests import configs
 
@@ -30,6 +32,102 @@ def test_the_bytes_of_deepseek_v3(plan, destination, bytes_per_token):
     ran = plan("tp=8,block=64", destination, "--tokens", 1001, "--json")
     assert (ran.status, ran.json["compatible"]) == (0, True)
     assert ran.json["bytes"] == 1001 * bytes_per_token
+
+
+N = 10_000
+V4_LAYER = 127 * 584
+V4_BY_4 = N // 4 * (584 + 132) + 7 * 4 * (2048 + 512)
+V4_BY_128 = N // 128 * 584 + 127 * 4 * 1024
+PUBLISHED = {
+    "DEEPSEEK_V4_FLASH": 43 * V4_LAYER + 21 * V4_BY_4 + 20 * V4_BY_128,
+    "GLM_5": 78 * N * (1152 + 132),
+    "GPT_OSS_20B": 12 * (N + 127) * 2048,
+    "KIMI_K25_NVFP4": 61 * N * 576,
+    "KIMI_K3": 24 * N * 1152 + 69 * 96 * 128 * (3 * 3 * 2 + 128 * 4),
+    "LLAMA_4_SCOUT": (12 * N + 36 * (N - 8192)) * 4096,
+    "MINIMAX_M25": 62 * N * 4096,
+    "NEMOTRON_3_NANO": 6 * N * 1024 + 23 * ((4096 + 2048) * 3 * 2 + 4096 * 128 * 4),
+    "QWEN_35": 10 * N * 2048 + 30 * (8192 * 3 * 2 + 32 * 128 * 128 * 4),
+}
+
+
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_the_bytes_are_what_an_engine_moves(plan, name):
+    ran = plan("tp=4", "", "--tokens", N, "--json", config=getattr(configs, name))
+    assert (ran.status, ran.json["bytes"], ran.json["warnings"]) == (0, PUBLISHED[name], [])
+
+
+def test_chunks_are_named_with_their_live_tokens(plan):
+    ran = plan("", "", "--tokens", N, config=configs.LLAMA_4_SCOUT)
+    rows = [" ".join(line.split()) for line in ran.out.splitlines()]
+    assert {"chunks of 8,192 36 bfloat16 1,808", "full 12 bfloat16 10,000"} <= set(rows)
+
+
+@pytest.mark.parametrize(
+    ("found", "own_file", "dtype"),
+    [
+        ({"kv_cache_scheme": {"num_bits": 8, "type": "float"}}, False, "float8_e4m3fn"),
+        ({"kv_cache_quant_algo": "FP8"}, False, "float8_e4m3fn"),
+        ({"quantization": {"kv_cache_quant_algo": "FP8"}}, True, "float8_e4m3fn"),
+        ({"quantization": {"kv_cache_quant_algo": None}}, True, "bfloat16"),
+        ({"quant_method": "fp8"}, False, "bfloat16"),
+    ],
+)
+def test_the_dtype_is_the_one_that_the_quantisation_names(plan, tmp_path, found, own_file, dtype):
+    if own_file:
+        (tmp_path / "hf_quant_config.json").write_text(json.dumps(found))
+    ran = plan("", "", "--json", quantization_config=None if own_file else found)
+    assert [cache["dtypes"] for cache in ran.json["caches"]] == [[dtype]]
+    assert KVLayout.from_model(tmp_path, served=True).planes[0].dtype == dtype
+    assert KVLayout.from_model(tmp_path).planes[0].dtype == "bfloat16"
+
+
+def test_an_unknown_cache_dtype_must_be_replaced(plan):
+    found = {"kv_cache_quant_algo": "NVFP4"}
+    ran = plan("", "", quantization_config=found)
+    assert ran.status == 2 and "'NVFP4'" in ran.err
+    assert plan("dtype=fp8", "dtype=fp8", quantization_config=found).status == 0
+
+
+@pytest.mark.parametrize(
+    ("config", "tp", "heads"),
+    [
+        (configs.DEEPSEEK_V3, 3, "128 attention heads"),
+        (configs.LLAMA_4_SCOUT, 5, "8 KV heads"),
+        (configs.LLAMA_4_SCOUT, 16, "40 attention heads"),
+        (configs.NEMOTRON_3_NANO | {"mamba_num_heads": 8}, 16, "8 heads of recurrent state"),
+    ],
+)
+def test_a_tp_that_no_engine_runs_is_named(plan, config, tp, heads):
+    said = f"no engine runs --to tp={tp}, since tp {tp} does not divide the model's {heads}"
+    assert plan("tp=4", f"tp={tp}", "--json", config=config).json["warnings"] == [said]
+    text = plan("tp=4", f"tp={tp}", config=config).out
+    assert said in text and "Compatible" not in text
+
+
+@pytest.mark.parametrize(
+    ("config", "source", "destination"),
+    [
+        (configs.DEEPSEEK_V4_FLASH | {"num_hidden_layers": 4}, "tp=2,block=256", "pp=2,block=12"),
+        (
+            configs.LLAMA_4_SCOUT["text_config"]
+            | {"num_hidden_layers": 4, "attention_chunk_size": 100},
+            "tp=4,dcp=2",
+            "tp=2,block=7",
+        ),
+        (configs.NEMOTRON_3_NANO | {"hybrid_override_pattern": "ME*E"}, "tp=2", "tp=4,dcp=2"),
+    ],
+    ids=["compressed", "chunked", "recurrent"],
+)
+@pytest.mark.parametrize("tokens", [3, 300, 301])
+def test_verify_runs_every_kind_of_cache(plan, config, source, destination, tokens):
+    ran = plan(source, destination, "--tokens", tokens, "--verify", "--json", config=config)
+    assert (ran.status, ran.json["verified"]) == (0, True)
+
+
+def test_packed_rows_do_not_convert(plan):
+    ran = plan("", "dtype=bf16", "--json", config=configs.DEEPSEEK_V4_FLASH)
+    assert ran.status == 1 and "cannot be converted" in ran.json["reason"]
 
 
 def test_the_table_says_who_reads_what_and_how_long_it_takes(plan):

@@ -31,10 +31,13 @@ def plan(
 ) -> None:
     """Say whether two deployments are compatible, and which rank would read what from whom."""
     from kvtransfer.model.checkpoint import Checkpoint
-    from kvtransfer_services.preview.summary import layouts_of, show, summarise, totals
+    from kvtransfer_services.preview.caches import caches_of
+    from kvtransfer_services.preview.summary import deployment_of, show, summarise, totals
 
     checkpoint = Checkpoint.open(model, revision, weights_id="unread")  # No plan depends on them.
-    sides = layouts_of(checkpoint, source, "--from"), layouts_of(checkpoint, destination, "--to")
+    prefill = deployment_of(checkpoint, source, "--from")
+    decode = deployment_of(checkpoint, destination, "--to")
+    sides, warnings = (prefill.ranks, decode.ranks), prefill.warnings + decode.warnings
     try:
         reads = summarise(*sides, tokens, allow_lossy)
     except IncompatibleLayoutsError as error:
@@ -42,9 +45,13 @@ def plan(
         print(json.dumps(refusal) if as_json else escape(f"Not compatible: {error}"))
         raise typer.Exit(1) from None
     report = {"compatible": True, **totals(reads, link_speed)}
+    caches = caches_of(decode.ranks, tokens)
     if not as_json:
-        show(reads)
-        print(f"Compatible. {tokens:,} tokens make {report['bytes']:,} bytes at the destination.")
+        show(caches, reads)
+        verdict = (
+            f"The layouts fit, but {'; and '.join(warnings)}.\n" if warnings else "Compatible. "
+        )
+        print(f"{verdict}{tokens:,} tokens make {report['bytes']:,} bytes at the destination.")
         milliseconds = report["seconds"] * 1e3
         print(f"At {link_speed:g} Gbit/s for each rank, that takes {milliseconds:,.2f} ms.")
     if verify:
@@ -52,7 +59,7 @@ def plan(
 
         report["verified"] = run(*sides, tokens, allow_lossy)
     if as_json:
-        print(json.dumps(report | {"reads": reads}))
+        print(json.dumps(report | {"warnings": warnings, "caches": caches, "reads": reads}))
     elif verify:
         print("Verified, byte for byte." if report["verified"] else "NOT VERIFIED: bytes differ.")
     raise typer.Exit(0 if report.get("verified", True) else 1)

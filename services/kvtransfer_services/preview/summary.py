@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from itertools import groupby, pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 from rich import box
 from rich.console import Console
@@ -12,7 +12,9 @@ from rich.table import Table
 
 from kvtransfer import ConfigError, KVLayout, Sharding, UnsupportedModelError
 from kvtransfer.model.checkpoint import Checkpoint
+from kvtransfer.model.quantisation import served_dtype
 from kvtransfer.plan import Move, Planner
+from kvtransfer_services.preview.caches import uneven_heads
 
 Read = dict[str, Any]
 """All that one destination rank takes from one source rank."""
@@ -21,21 +23,30 @@ _KEYS = "tp", "pp", "dcp", "interleave", "block", "order", "dtype"
 _MAX_RANKS = 1024
 
 
-def layouts_of(checkpoint: Checkpoint, spec: str, flag: str) -> list[KVLayout]:
+class Deployment(NamedTuple):
+    ranks: list[KVLayout]
+    warnings: list[str]
+
+
+def deployment_of(checkpoint: Checkpoint, spec: str, flag: str) -> Deployment:
     """Return each rank's layout for a `spec` such as `tp=8,dcp=8,block=64` or `pp=20+21+20`."""
     try:
         given = _parse(spec)
         options = {"block_size": given.pop("block", 16), "order": given.pop("order", "nhd")}
-        if (dtype := given.pop("dtype", "auto")) != "auto":
-            options["dtype"] = dtype
+        dtype = given.pop("dtype", "auto")
+        options |= {"dtype": served_dtype(checkpoint) if dtype == "auto" else dtype, "served": True}
         options["sharding"] = sharding = Sharding(**given)
         if (ranks := sharding.ranks) > _MAX_RANKS:
             raise ConfigError(f"it has {ranks} ranks, and the limit is {_MAX_RANKS}")
-        return [KVLayout.from_model(checkpoint, rank=rank, **options) for rank in range(ranks)]
+        layouts = [KVLayout.from_model(checkpoint, rank=rank, **options) for rank in range(ranks)]
     except UnsupportedModelError:
         raise
     except ConfigError as error:
         raise ConfigError(f"{flag} {spec}: {error}") from None
+    if heads := " or its ".join(dict.fromkeys(uneven_heads(checkpoint, sharding))):
+        why = f"tp {sharding.tp} does not divide the model's {heads}"
+        return Deployment(layouts, [f"no engine runs {flag} {spec}, since {why}"])
+    return Deployment(layouts, [])
 
 
 def _parse(spec: str) -> dict[str, Any]:
@@ -72,7 +83,7 @@ def summarise(
                 "destination": rank,
                 "source": source,
                 "layers": sorted({layer for move in moves for layer in move.dst.layers.tolist()}),
-                "heads": sorted({head for move in moves for head in move.dst.heads}),
+                "heads": _heads(moves),
                 "tokens": max(move.runs.rows for move in moves),
                 "bytes": sum(move.dst.nbytes(move.runs) for move in moves),  # At the destination.
                 "bytes_read": sum(move.nbytes for move in moves),  # At the source, and on the link.
@@ -80,6 +91,12 @@ def summarise(
             for source, moves in sorted(by_source.items())
         ]
     return reads
+
+
+def _heads(moves: Sequence[Move]) -> list[int]:
+    """Return the KV heads. Those of recurrent state count only where nothing else is read."""
+    attention = [move for move in moves if not move.dst.group.state]
+    return sorted({head for move in attention or moves for head in move.dst.heads})
 
 
 def totals(reads: Sequence[Read], gbit_per_s: float) -> dict[str, float]:
@@ -97,7 +114,11 @@ def _traffic(reads: Sequence[Read], side: str) -> Counter[int]:
     return total
 
 
-def show(reads: Sequence[Read]) -> None:
+def show(caches: Sequence[dict[str, Any]], reads: Sequence[Read]) -> None:
+    kinds = Table("Cache", "Layers", "Dtype", "Rows moved", box=box.SIMPLE_HEAD, show_edge=False)
+    for cache in caches:
+        dtypes = ", ".join(cache["dtypes"])
+        kinds.add_row(cache["kind"], str(len(cache["layers"])), dtypes, f"{cache['rows']:,}")
     headings = "Decode", "Reads prefill", "Layers", "Heads", "Tokens", "Bytes", "In all"
     table = Table(*headings, box=box.SIMPLE_HEAD, show_edge=False)
     received = _traffic(reads, "destination")
@@ -117,7 +138,7 @@ def show(reads: Sequence[Read]) -> None:
     sent = _traffic(reads, "source")
     for size, alike_ranks in groupby(sorted(sent), lambda rank: decimal(sent[rank])):
         senders.add_row(_ranges(list(alike_ranks)), size)
-    Console().print(table, "", senders, "")
+    Console().print(kinds, "", table, "", senders, "")
 
 
 def _likeness(read: Read) -> tuple[list[int], list[int], int]:
@@ -132,4 +153,5 @@ def _ranges(numbers: list[int]) -> str:
     if len(steps) == 1 and steps != {1} and len(numbers) > 3:
         return f"{numbers[0]}, {numbers[1]}, ... {numbers[-1]}"
     runs = [[n for _, n in run] for _, run in groupby(enumerate(numbers), lambda p: p[1] - p[0])]
-    return ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
+    texts = [f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs]
+    return f"{texts[0]}, {texts[1]}, ... {texts[-1]}" if len(texts) > 4 else ", ".join(texts)

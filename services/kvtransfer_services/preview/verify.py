@@ -86,11 +86,11 @@ def _with_layers(layouts: Sequence[KVLayout], layers: range) -> Iterator[KVLayou
 
 def _layer_groups(layouts: Sequence[KVLayout]) -> list[range]:
     """Return each layer by itself, to bound the memory, unless layers share a tensor."""
-    count = 1 + max(plane.layer for layout in layouts for plane in layout.planes)
+    layers = sorted({plane.layer for layout in layouts for plane in layout.planes})
     tensors = [planes for layout in layouts for planes in layout.tensors.values()]
     if any(planes[0].layer != planes[-1].layer for planes in tensors):
-        return [range(count)]
-    return [range(layer, layer + 1) for layer in range(count)]
+        return [range(layers[-1] + 1)]
+    return [range(layer, layer + 1) for layer in layers]
 
 
 def verify(
