@@ -10,8 +10,8 @@ _MODELOPT_FILE = "hf_quant_config.json"
 
 
 def served_dtype(checkpoint: Checkpoint) -> str:
-    if checkpoint.config["model_type"] == "deepseek_v4":  # Its usual kernels take no other.
-        return "fp8_ds_mla"
+    if checkpoint.config["model_type"] in ("deepseek_v4", "deepseek_ref"):
+        return "fp8_ds_mla"  # The usual kernels of DeepSeek-V4 take no other.
     found = _quantisation(checkpoint)
     scheme = found.get("kv_cache_scheme") or found.get("kv_cache_quant_algo")
     if isinstance(scheme, dict):

@@ -105,11 +105,12 @@ def test_an_option_that_changes_the_cache(tmp_path, kind, changes):
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("kind", sorted({text_kind(kind) for kind in DERIVED}))
+@pytest.mark.parametrize("kind", DERIVED)
 def test_a_usual_field_counts_only_where_the_architecture_reads_it(tmp_path, kind):
-    compared, options = 0, [{"head_dim": 32}, {"num_key_value_heads": 1}]
-    if "kv_lora_rank" not in small_fields(kind):  # No MLA attends within a window.
-        options.append({"sliding_window": 5})
+    kind, compared = text_kind(kind), 0
+    options = [{"head_dim": 32}, {"num_key_value_heads": 1}, {"sliding_window": 5}]
+    if "kv_lora_rank" in small_fields(kind):  # MLA has neither KV heads nor a window.
+        options = [{"v_head_dim": 32}]
     for changes in options:
         try:
             config = CONFIG_MAPPING[kind](**copy.deepcopy(small_fields(kind) | changes))
@@ -122,9 +123,10 @@ def test_a_usual_field_counts_only_where_the_architecture_reads_it(tmp_path, kin
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("kind", sorted({text_kind(kind) for kind in DERIVED}))
+@pytest.mark.parametrize("kind", DERIVED)
 def test_a_missing_field_means_what_transformers_takes_it_for(kind):
     """Or it is refused. A file may leave out any field that has the architecture's default."""
+    kind = text_kind(kind)
     whole = as_saved(CONFIG_MAPPING[kind](**copy.deepcopy(small_fields(kind))))
     compared = 0
     for name in whole.keys() - {"model_type"}:

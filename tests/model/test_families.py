@@ -62,12 +62,18 @@ def per_layer(layout):
 
 _BLOCKS = [{"n_heads_in_group": 2}, {"no_op": True}, {"n_heads_in_group": 4}]
 _MIMO = {"hybrid_layer_pattern": [0, 1, 1], "head_dim": 6, "v_head_dim": 4}
+_SPARSE = {"sparse_attention_freq": [0, 1, 1], "sparse_index_dim": 8}
 _KDA = {"num_heads": 2, "head_dim": 8, "short_conv_kernel_size": 4}
 _POOLED = {"kv_lora_rank": 16, "qk_rope_head_dim": 0, "index_head_dim": 128, "index_kpool": 4}
 _QWEN4 = {"indexer_head_dim": 8, "indexer_compress_ratio": 3, "layer_types": ["full_attention"] * 3}
 # Architectures that transformers lacks, or caches otherwise than vLLM 0.36, whose source has these.
 BY_SOURCE = [
-    *((kind, {}, [96] * 3) for kind in ("internlm2", "minicpm", "orion", "mimo")),
+    *((kind, {}, [96] * 3) for kind in ("internlm2", "minicpm", "orion", "mimo", "deepseek")),
+    *((kind, {}, [96] * 3) for kind in ("phi3_v", "phi4mm", "dots_ocr", "minicpmv", "minicpmo")),
+    # Flat configs that makers publish under another name than transformers has.
+    ("step3p7", {"head_dim": 5}, [40] * 3),
+    ("minimax_m3", {"sparse_attention_config": _SPARSE, "head_dim": 5}, [40, 56, 56]),
+    ("deepseek_ref", {"compress_ratios": [0, 0, 128]}, [584, 584, 2 * 584 + 4096]),
     *((kind, {"head_dim": 5}, [40] * 3) for kind in ("bailing_moe", "solar", "internlm3")),
     ("phi3small", {}, [96] * 3),
     ("kimi_k2", {"kv_lora_rank": 16}, [160] * 3),
@@ -200,6 +206,7 @@ def test_a_file_as_windows_saves_it_reads_like_a_clean_one(tmp_path, encoding):
     ("changes", "message"),
     [
         ({"model_type": "reformer"}, "architecture 'reformer' cannot be derived"),
+        ({"model_type": "kimi_linear", "dsa_config": {"index_topk": 8}}, "has a dsa_config"),
         ({"model_type": "bert"}, "is an encoder"),
         ({"model_type": "bart"}, "attends to an encoder"),
         ({"model_type": "deepseek_v4", "compress_ratios": [16] * 61}, "'compressed by 16'"),

@@ -14,6 +14,11 @@ def aliases(**usual: str) -> Callable[[Layer], Config]:
     return lambda model: {name: model.get(own) for name, own in usual.items() if model.get(own)}
 
 
+def no_head_dim(model: Layer) -> Config:
+    """A head always has `hidden_size / num_attention_heads` channels."""
+    return {"head_dim": None}
+
+
 def mha(*sizes: str) -> Callable[[Layer], Config]:
     """Each query head has a KV head. `sizes` are the names of the layers, heads and width."""
 
@@ -72,7 +77,8 @@ def dbrx(model: Layer) -> Config:
 
 
 def modernbert(model: Layer) -> Config:
-    return _OWN_HEADS | {"sliding_window": (model.get("local_attention", 128) or 0) // 2}
+    half = (model.get("local_attention", 128) or 0) // 2
+    return _OWN_HEADS | {"sliding_window": model.get("sliding_window", half)}
 
 
 def hrm(model: Layer) -> Config:
@@ -133,6 +139,7 @@ def nemotron_h(model: Layer) -> Config:
     return {
         "layer_types": kinds,
         "num_hidden_layers": len(kinds or model.get("hybrid_override_pattern")),
+        "head_dim": model.first("head_dim", "attention_head_dim"),
         "mamba_n_heads": model["mamba_num_heads"],
         "mamba_d_head": model["mamba_head_dim"],
         "mamba_d_state": model["ssm_state_size"],
@@ -152,13 +159,14 @@ def zamba(model: Layer) -> Config:
 
 
 def kimi(model: Layer) -> Config:
+    if model.get("dsa_config"):
+        raise UnsupportedModelError(
+            f"this {model.get('model_type')} model has a dsa_config, whose indexer's cache "
+            "cannot be derived; declare it with KVLayout.from_parts"
+        )
     own = Layer(model.get("linear_attn_config") or {}, model.dtype, model.served)
     names = {"linear_num_heads": "num_heads", "linear_head_dim": "head_dim"}
     return aliases(**names, linear_conv_kernel_dim="short_conv_kernel_size")(own)
-
-
-def griffin(model: Layer) -> Config:
-    return {"head_dim": None, "sliding_window": model.get("attention_window_size", 2048)}
 
 
 def olmo_hybrid(model: Layer) -> Config:

@@ -54,6 +54,10 @@ def gemma4(layer: Layer) -> str:
     return FULL if last else every("sliding_window_pattern")(layer)
 
 
+def muse_glimmer(layer: Layer) -> str:
+    return SLIDING if (layer["num_hidden_layers"] - 1 - layer.index) % 4 else FULL
+
+
 def _has_rope(layer: Layer) -> bool:
     if flags := layer.get("no_rope_layers"):  # Despite the name, 1 marks a layer with RoPE.
         return bool(flags[layer.index])

@@ -81,7 +81,7 @@ _ATTENTION = {
     "apertus arcee aria_text cohere diffllama doge flex_olmo granite granitemoe": _gqa(),
     "granitemoeshared hunyuan_v1_dense hunyuan_v1_moe hyperclovax jais2 nanochat": _gqa(),
     "nemotron olmo olmo2 olmoe phi bailing_moe": _gqa(),
-    "internlm2 internlm3 minicpm orion solar": _gqa(),
+    "internlm2 internlm3 minicpm orion phi3_v phi4mm solar": _gqa(),
     "llama": _7b(if_served(uniform)),
     "mistral ministral": _7b(always(SLIDING), kv=8, window=4096),
     "mixtral": _7b(always(SLIDING), kv=8),
@@ -89,20 +89,22 @@ _ATTENTION = {
     "phi3": _gqa(always(SLIDING)),
     "phi3small": _gqa(always(FULL)),  # Block-sparse attention skips reads, but caches every token.
     "gemma": _gqa(if_served(uniform), kv=16, dim=256),
-    "qwen3_vl_text": _gqa(always(FULL), dim=128, served={"kv": 32}),
-    "qwen3_vl_moe_text": _gqa(always(FULL), served={"kv": 16}),
+    "qwen3_vl_text": _gqa(if_served(uniform), dim=128, served={"kv": 32}),
+    "qwen3_vl_moe_text": _gqa(if_served(uniform), served={"kv": 16}),
     "qwen3_moe": _gqa(
         if_served(uniform), served={"kv": 4, "window": 4096}, use_sliding_window=False
     ),
     "qwen3_omni_moe_text ernie4_5_moe ernie4_5_vl_moe_text": _gqa(kv=4),
-    "glm glm4 ernie4_5": _gqa(kv=2, dim=128),
+    "glm glm4 ernie4_5 paddleocr_vl_text": _gqa(kv=2, dim=128),
     "glm4v_text starcoder2": _gqa(kv=2),
-    "glm4_moe glm4v_moe_text phimoe phi4_multimodal emu3_text_model": _gqa(kv=8),
+    "glm4_moe glm4v_moe_text glm_ocr_text phimoe phi4_multimodal emu3_text_model": _gqa(kv=8),
     "hy_v3 minimax_m2 seed_oss solar_open": _gqa(kv=8, dim=128),
     "bitnet": _gqa(kv=5),
     "helium": _gqa(kv=20, dim=128),
     "moshi": _gqa(window=3000),
-    "stablelm": _gqa(rename=lambda model: {"head_dim": None}, kv=32),
+    "stablelm": _gqa(rename=renames.no_head_dim, kv=32),
+    "deepseek deepseek_ocr2_text": _gqa(rename=renames.no_head_dim),
+    "hunyuan_vl_text": _gqa(rename=aliases(head_dim="attention_head_dim")),
     "jetmoe": _gqa(rename=aliases(head_dim="kv_channels"), kv=16, dim=128),
     "step3_text": _gqa(rename=lambda model: {"num_key_value_heads": 1}, dim=256),
     "falcon": _gqa(rename=renames.falcon),
@@ -130,7 +132,7 @@ _ATTENTION = {
     "qwen2": _gqa(schedules.qwen, served={"kv": 32, "window": 4096}),
     "qwen2_vl qwen2_vl_text qwen2_5_vl qwen2_5_vl_text": _gqa(schedules.qwen, served={"kv": 8}),
     "qwen2_5_omni_text": _gqa(schedules.qwen, kv=4),
-    "mimo": _gqa(schedules.qwen),
+    "dots_ocr mimo minicpmo minicpmv": _gqa(schedules.qwen),
     "qwen3": _gqa(schedules.qwen, dim=128, served={"kv": 32, "window": 4096}),
     "qwen2_moe": _gqa(if_served(schedules.qwen2_moe), served={"kv": 16, "window": 4096}),
     "dots1": _gqa(schedules.dots1, kv=32, window=4096),
@@ -161,9 +163,10 @@ _ATTENTION = {
     "granitemoe_swa": _gqa(every(4, first=True), window=128),
     "laguna": _gqa(always(FULL), kv=8, dim=128, window=512),
     "mellum": _gqa(always(FULL), kv=4, dim=128, window=1024),
+    "muse_glimmer_text": _gqa(schedules.muse_glimmer, kv=2, dim=128, window=2048),
     "olmo3": _gqa(every(4), window=4096),
     "smollm3": _gqa(schedules.smollm3, kv=4, no_rope_layer_interval=4),
-    "step3p5": _gqa(
+    "step3p5 step3p7": _gqa(
         always(FULL), aliases(num_key_value_heads="num_attention_groups"), kv=8, dim=128
     ),
     "modernbert-decoder": _gqa(
@@ -189,7 +192,7 @@ _ATTENTION = {
     "glm_moe_dsa": _dsa(),
     "axk2": _dsa(rope=32),
     "hy_v4": _dsa(index_topk_freq=4),
-    "minimax_m3_vl_text": _family(
+    "minimax_m3 minimax_m3_vl_text": _family(
         {FULL: attention.gqa, "minimax_m3_sparse": attention.block_sparse},
         schedules.minimax_m3,
         renames.minimax_m3,
@@ -197,7 +200,7 @@ _ATTENTION = {
         dim=128,
         index_head_dim=128,
     ),
-    "deepseek_v4": _family(
+    "deepseek_v4 deepseek_ref": _family(
         {
             SLIDING: attention.recent,
             "compressed_sparse_attention": partial(attention.compressed, indexed=True),
@@ -259,7 +262,7 @@ _RECURRENT = {
         schedules.nemotron_h,
         renames.nemotron_h,
         kv=8,
-        dim=128,
+        attention_head_dim=128,
         conv_kernel=4,
         mamba_ssm_cache_dtype="float32",
     ),
@@ -315,7 +318,8 @@ _RECURRENT = {
     "recurrent_gemma": _family(
         {LINEAR: recurrent.griffin, SLIDING: attention.gqa},
         schedules.griffin,
-        renames.griffin,
+        aliases(sliding_window="attention_window_size"),
+        window=2048,
         conv1d_width=4,
     ),
     "rwkv": _family({LINEAR: recurrent.rwkv}, always(LINEAR)),
