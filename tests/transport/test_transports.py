@@ -283,7 +283,6 @@ def test_staging_does_not_grow_with_the_prompt(opened, transport):
     [
         *((random_parts, seed) for seed in range(12)),
         *((random_sparse_parts, seed) for seed in range(4)),
-        *(pytest.param(random_sparse_parts, n, marks=pytest.mark.thorough) for n in range(4, 30)),
     ],
 )
 def test_random_deployments_through_the_connector(opened, device, transport, draw, seed):

@@ -215,9 +215,8 @@ _ATTENTION = {
 }
 
 _RECURRENT = {
-    "mamba falcon_mamba": _mamba(
-        {LINEAR: recurrent.mamba}, always(LINEAR), renames.mamba, mamba_d_state=16
-    ),
+    # Its state size has no default, since Mistral's format calls a Mamba2 "mamba" and gives none.
+    "mamba falcon_mamba": _mamba({LINEAR: recurrent.mamba}, always(LINEAR), renames.mamba),
     "jamba": _mamba(
         _hybrid(recurrent.mamba),
         schedules.jamba,
