@@ -8,7 +8,7 @@ is the proof that every wanted cell is written exactly once.
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise
+from itertools import count, pairwise
 from typing import NamedTuple
 
 from kvtransfer.errors import IncompatibleLayoutsError
@@ -104,11 +104,15 @@ class Planner:
                 group = layout.groups[plane.group]
                 holders[plane.key].append(_Holder(source, position, plane, group))
 
+        # Replicas take turns by these, since a hybrid may have a part in only every fourth layer.
+        counters: dict[str, Iterator[int]] = defaultdict(count)
+        turns = {key: next(counters[key[1]]) for key in sorted(holders)}
+
         pairs: dict[tuple[int, range, bool, Hashable], list[tuple[int, int]]] = defaultdict(list)
         for position, plane in enumerate(destination.planes):
             if not holders[plane.key]:
                 raise _missing(plane, sources, destination)
-            for heads, holder in _cover(destination, plane, holders[plane.key]):
+            for heads, holder in _cover(destination, plane, holders[plane.key], turns[plane.key]):
                 converts = needs_conversion(holder.plane, plane, allow_lossy)
                 alike = likeness(holder.plane), likeness(plane)
                 pairs[holder.source, heads, converts, alike].append((holder.position, position))
@@ -159,7 +163,7 @@ def _missing(
 
 
 def _cover(
-    destination: KVLayout, plane: Plane, holders: list[_Holder]
+    destination: KVLayout, plane: Plane, holders: list[_Holder], turn: int
 ) -> Iterator[tuple[range, _Holder]]:
     """One holder for each run of the plane's heads and each rank of the source's interleave."""
     group, theirs, wanted = destination.groups[plane.group], holders[0].group, plane.heads
@@ -178,8 +182,8 @@ def _cover(
                     "the ticket must cover every rank"
                 )
             # Share n replicas evenly among m readers, layer by layer; one to one where n == m.
-            turn = destination.replica * len(replicas) + plane.layer % len(replicas)
-            holder = replicas[turn // destination.replicas]
+            place = destination.replica * len(replicas) + turn % len(replicas)
+            holder = replicas[place // destination.replicas]
             if plane.opaque and not heads == wanted == holder.plane.heads:
                 raise IncompatibleLayoutsError(
                     f"{plane} is opaque, so heads {holder.plane.heads} cannot be cut to {wanted}; "
@@ -206,6 +210,16 @@ def _check_pair(holder: _Holder, first: Group, plane: Plane, dst: Group) -> None
             f"the source keeps a window of {src.window} tokens of {plane}, "
             f"but the destination needs {dst.window or 'all'}; declare the same window"
         )
+    if src.chunk is not None and (dst.chunk is None or src.chunk % dst.chunk):
+        raise IncompatibleLayoutsError(
+            f"the source keeps the last chunk of {src.chunk} tokens of {plane}, "
+            f"but the destination has {dst.chunk or 'no chunks'}; declare the same chunk"
+        )
+    if src.compression != dst.compression:
+        raise IncompatibleLayoutsError(
+            f"a row of {plane} sums up {src.compression} tokens at the source and "
+            f"{dst.compression} at the destination; declare the same compression"
+        )
     if not (holder.plane.opaque or plane.opaque):
         return
     for name, theirs, ours in [
@@ -229,7 +243,9 @@ def values_per_head(plane: Plane) -> int:
 
 def needs_conversion(src: Plane, dst: Plane, allow_lossy: bool) -> bool:
     """Whether the encodings differ. Raise if that is impossible, or a loss that is not allowed."""
-    if (theirs := values_per_head(src)) != (ours := values_per_head(dst)):
+    raw = _is_raw(src) or _is_raw(dst)
+    theirs, ours = values_per_head(src), values_per_head(dst)
+    if theirs != ours and not (raw and src.dtype != dst.dtype):
         raise IncompatibleLayoutsError(
             f"{dst} has {theirs} values per head at the source and {ours} at the "
             "destination; describe the same model on both sides"
@@ -237,7 +253,7 @@ def needs_conversion(src: Plane, dst: Plane, allow_lossy: bool) -> bool:
     if (src.dtype, src.scale, src.channels) == (dst.dtype, dst.scale, dst.channels):
         return False
     change = f"{dst} is {_describe(src)} at the source and {_describe(dst)} at the destination"
-    if any(_is_raw(plane) for plane in (src, dst)):
+    if raw:
         raise IncompatibleLayoutsError(f"{change}, and its bytes cannot be converted")
     if not allow_lossy and not (dst.dtype in _LOSSLESS.get(src.dtype, ()) and dst.scale == 1):
         raise IncompatibleLayoutsError(
