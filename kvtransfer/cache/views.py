@@ -86,7 +86,8 @@ def _what_is_cached(
         return model
     if "rank" not in options and (ranks := options.get("sharding", Sharding()).ranks) > 1:
         raise LayoutError(f"the sharding has {ranks} ranks; say with rank= which one this is")
-    part, view = min(parts, key=lambda each: each[0] not in ("k", "latent"))  # Not an indexer.
+    # An indexer has another dtype, and a latent beside `recent` is compressed.
+    part, view = min(parts, key=lambda each: {"k": 0, "recent": 0, "latent": 1}.get(each[0], 2))
     assert view is not None
     sizes = dict(zip(_axis_names(axes, part, view), view.shape, strict=True))
     if "token" in sizes and "block_size" not in options:

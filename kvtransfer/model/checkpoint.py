@@ -45,7 +45,7 @@ class Checkpoint:
     ) -> "Checkpoint":
         """Find a model, and fetch only its config. A path may name the folder or the file.
 
-        As in vLLM, a path ignores `revision`, and Mistral's params.json stands in for config.json.
+        As in vLLM, a path ignores `revision`. Without a config.json, Mistral's params.json counts.
         """
         check_weights_id(weights_id, "weights_id")
         name = os.fspath(model)

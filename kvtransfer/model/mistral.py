@@ -18,7 +18,9 @@ def from_mistral(params: Mapping[str, Any]) -> dict[str, Any]:
     if isinstance(windows, list) and windows and isinstance(layers, int):  # A repeating pattern.
         kinds = ["sliding_attention" if each else "full_attention" for each in windows]
         config["layer_types"] = kinds * min(layers // len(kinds), 1 << 12)
-        config["sliding_window"] = next(filter(None, windows), None)
+        sizes = [each for each in windows if each] or [None]
+        # Several sizes stay a list, which is refused where a layout is derived.
+        config["sliding_window"] = sizes[0] if sizes.count(sizes[0]) == len(sizes) else sizes
     # The file names an architecture only if that is no transformer.
     if (kind := params.get("model_type", "transformer")) == "transformer":
         kind = "mistral4" if params.get("kv_lora_rank") else "mistral"

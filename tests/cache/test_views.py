@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from kvtransfer import Connector, KVLayout, LayoutError, PagedCache, Part, Sharding
-from tests.configs import DEEPSEEK_V32, saved
+from tests.configs import DEEPSEEK_V4_FLASH, DEEPSEEK_V32, saved
 
 L, B, N, H, D = 3, 5, 4, 6, 8
 """Layers, blocks, slots, heads and channels. All differ, so that any confusion shows."""
@@ -23,6 +23,15 @@ def kv(pairs):
 
 def plain(*shape, **how):
     return kv(torch.zeros(L, 2, *shape, **how))
+
+
+def test_compressed_rows_do_not_decide_the_block_size(tmp_path):
+    model = saved(tmp_path, DEEPSEEK_V4_FLASH, num_hidden_layers=4)
+    pool = PagedCache.allocate(KVLayout.from_model(model, block_size=256), 2)
+    layers = [{} for _ in range(4)]
+    for plane in pool.layout.planes:
+        layers[plane.layer][plane.part] = pool.view(*plane.key)
+    assert PagedCache.from_views(model, layers, axes=NHD).blocks == 2
 
 
 def carver(device):

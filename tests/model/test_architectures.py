@@ -72,6 +72,9 @@ def test_the_layout_is_what_a_small_model_leaves_in_its_cache(tmp_path, kind):
 @pytest.mark.parametrize(
     ("kind", "changes"),
     [
+        ("bloom", {"n_embed": 96}),
+        ("falcon_mamba", {"expand": 16, "intermediate_size": 40}),
+        ("mamba", {"expand": 16, "intermediate_size": 40}),
         ("falcon", {"new_decoder_architecture": True, "num_kv_heads": 2}),
         ("falcon", {"multi_query": False}),
         ("gpt_bigcode", {"multi_query": False}),

@@ -216,6 +216,8 @@ def test_a_file_as_windows_saves_it_reads_like_a_clean_one(tmp_path, encoding):
         ({"num_hidden_layers": "many"}, "num_hidden_layers = 'many'"),
         ({"model_type": "qwen3", "layer_types": ["linear_attention"]}, "'linear_attention'"),
         ({"model_type": "llama", "num_kv_shared_layers": "2"}, "malformed"),
+        ({"model_type": "llama", "num_kv_shared_layers": -3}, "-3 share KV"),
+        ({"num_hidden_layers": 1 << 24}, "the most is 4,096"),
     ],
 )
 def test_what_cannot_be_derived_is_refused_by_name(tmp_path, changes, message):

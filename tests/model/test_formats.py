@@ -35,7 +35,10 @@ def test_mistrals_format_gives_its_cache(tmp_path, changes, row_bytes, windows):
     assert list(by_layer.values()) == windows
 
 
-@pytest.mark.parametrize("changes", [{"model_type": "mamba"}, MLA | {"dsa": {"index_topk": 8}}])
+@pytest.mark.parametrize(
+    "changes",
+    [{"model_type": "mamba"}, MLA | {"dsa": {"index_topk": 8}}, {"sliding_window": [64, 128]}],
+)
 def test_a_cache_that_params_json_does_not_describe_is_refused(tmp_path, changes):
     with pytest.raises(UnsupportedModelError):
         KVLayout.from_model(saved(tmp_path, **changes))

@@ -3,7 +3,7 @@ from dataclasses import replace
 
 import pytest
 
-from kvtransfer import KVLayout
+from kvtransfer import KVLayout, UnsupportedModelError
 from kvtransfer.plan import Planner
 from tests import configs
 
@@ -82,11 +82,13 @@ def test_the_dtype_is_the_one_that_the_quantisation_names(plan, tmp_path, found,
     assert KVLayout.from_model(tmp_path).planes[0].dtype == "bfloat16"
 
 
-def test_an_unknown_cache_dtype_must_be_replaced(plan):
+def test_an_unknown_cache_dtype_is_warned_of_unless_it_is_replaced(plan, tmp_path):
     found = {"kv_cache_quant_algo": "NVFP4"}
-    ran = plan("", "", quantization_config=found)
-    assert ran.status == 2 and "'NVFP4'" in ran.err
-    assert plan("dtype=fp8", "dtype=fp8", quantization_config=found).status == 0
+    ran = plan("", "dtype=bf16", "--json", quantization_config=found)
+    [warning] = ran.json["warnings"]
+    assert ran.status == 0 and "--from is counted in bfloat16" in warning and "'NVFP4'" in warning
+    with pytest.raises(UnsupportedModelError, match="NVFP4"):
+        KVLayout.from_model(tmp_path, served=True)
 
 
 @pytest.mark.parametrize(

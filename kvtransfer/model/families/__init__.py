@@ -10,6 +10,7 @@ from kvtransfer.model.families.table import FAMILIES
 
 __all__ = ["Config", "Part", "parts_of", "size_of"]
 
+_MAX_LAYERS = 4096
 _OLDER_KINDS = {"attention": FULL, "mamba": LINEAR}
 _OLDER_KINDS |= dict.fromkeys(["deepseek_sparse_attention", "qwen_sparse_attention"], INDEXED)
 
@@ -45,8 +46,12 @@ def size_of(config: Config) -> tuple[int, int | None]:
 
 def _own_layers(model: Layer) -> int:
     """The last layers of some models attend to an earlier layer's cache, and keep none."""
-    shared: int = model.get("num_kv_shared_layers") or 0
-    return model["num_hidden_layers"] - shared
+    layers, shared = model["num_hidden_layers"], model.get("num_kv_shared_layers") or 0
+    if not 0 <= shared <= layers <= _MAX_LAYERS:
+        raise ValueError(
+            f"it has {layers:,} layers, of which {shared:,} share KV; the most is {_MAX_LAYERS:,}"
+        )
+    return int(layers - shared)
 
 
 @contextmanager

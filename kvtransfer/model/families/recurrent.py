@@ -27,7 +27,10 @@ def _conv(layer: Layer, kernel: str, **pieces: tuple[int, int]) -> list[Part]:
 
 
 def mamba(layer: Layer) -> list[Part]:
-    width = layer["mamba_expand"] * layer["hidden_size"]
+    if layer.get("mamba_d_inner"):
+        width = layer["mamba_d_inner"]
+    else:
+        width = layer["mamba_expand"] * layer["hidden_size"]
     conv = _conv(layer, "mamba_d_conv", x=(width, 1))
     return [*conv, _state(layer, "recurrent", width, layer["mamba_d_state"])]
 
@@ -121,7 +124,7 @@ def xlstm(layer: Layer) -> list[Part]:
     """For each head a matrix, a normaliser and a maximum."""
     heads = layer["num_heads"]
     keys, values = (
-        -(-int(layer["hidden_size"] * layer.get(factor)) // 64) * 64 // heads
+        -(-int(layer["hidden_size"] * float(layer.get(factor))) // 64) * 64 // heads
         for factor in ("qk_dim_factor", "v_dim_factor")
     )
     return [_state(layer, "recurrent", heads, keys * values + keys + 1)]

@@ -37,6 +37,10 @@ def mha(*sizes: str) -> Callable[[Layer], Config]:
 gpt2 = mha("n_layer", "n_head", "n_embd")
 
 
+def bloom(model: Layer) -> Config:
+    return gpt2(model.having(**aliases(hidden_size="n_embed")(model)))
+
+
 def bert(model: Layer) -> Config:
     if not model.get("is_decoder"):
         raise UnsupportedModelError(
@@ -126,7 +130,12 @@ def deepseek_v4(model: Layer) -> Config:
     }
 
 
-mamba = aliases(mamba_expand="expand", mamba_d_conv="conv_kernel", mamba_d_state="state_size")
+mamba = aliases(
+    mamba_expand="expand",
+    mamba_d_conv="conv_kernel",
+    mamba_d_state="state_size",
+    mamba_d_inner="intermediate_size",  # It counts before `expand`, as in Falcon-Mamba-7B.
+)
 
 
 def mamba2(model: Layer) -> Config:

@@ -115,7 +115,8 @@ _ATTENTION = {
     "nemotron-nas": _family(_GQA | _NOTHING, rename=renames.nemotron_nas),
     # A KV head for each query head.
     "biogpt git gpt_neox gpt_neox_japanese opt persimmon": _gqa(rename=mha()),
-    "bloom codegen ctrl gpt2 gpt-sw3 gptj": _gqa(rename=renames.gpt2),
+    "codegen ctrl gpt2 gpt-sw3 gptj": _gqa(rename=renames.gpt2),
+    "bloom": _gqa(rename=renames.bloom),
     "gpt_neo": _gqa(rename=mha("num_layers", "num_heads", "hidden_size")),
     "mpt": _gqa(rename=mha("n_layers", "n_heads", "d_model")),
     "xglm": _gqa(rename=mha("num_layers", "attention_heads", "d_model")),

@@ -30,11 +30,17 @@ class Deployment(NamedTuple):
 
 def deployment_of(checkpoint: Checkpoint, spec: str, flag: str) -> Deployment:
     """Return each rank's layout for a `spec` such as `tp=8,dcp=8,block=64` or `pp=20+21+20`."""
+    warnings = []
     try:
         given = _parse(spec)
         options = {"block_size": given.pop("block", 16), "order": given.pop("order", "nhd")}
-        dtype = given.pop("dtype", "auto")
-        options |= {"dtype": served_dtype(checkpoint) if dtype == "auto" else dtype, "served": True}
+        if (dtype := given.pop("dtype", "auto")) == "auto":
+            try:
+                dtype = served_dtype(checkpoint)
+            except UnsupportedModelError as error:
+                dtype = checkpoint.dtype
+                warnings.append(f"{flag} is counted in {dtype}, since {error}")
+        options |= {"dtype": dtype, "served": True}
         options["sharding"] = sharding = Sharding(**given)
         if (ranks := sharding.ranks) > _MAX_RANKS:
             raise ConfigError(f"it has {ranks} ranks, and the limit is {_MAX_RANKS}")
@@ -45,8 +51,8 @@ def deployment_of(checkpoint: Checkpoint, spec: str, flag: str) -> Deployment:
         raise ConfigError(f"{flag} {spec}: {error}") from None
     if heads := " or its ".join(dict.fromkeys(uneven_heads(checkpoint, sharding))):
         why = f"tp {sharding.tp} does not divide the model's {heads}"
-        return Deployment(layouts, [f"no engine runs {flag} {spec}, since {why}"])
-    return Deployment(layouts, [])
+        warnings.append(f"no engine runs {flag} {spec}, since {why}")
+    return Deployment(layouts, warnings)
 
 
 def _parse(spec: str) -> dict[str, Any]:
