@@ -14,10 +14,10 @@ _NAMES = {
 def from_mistral(params: Mapping[str, Any]) -> dict[str, Any]:
     """Rename the fields that shape the cache, and keep the others for the fingerprint."""
     config = {"sliding_window": None} | {_NAMES.get(key, key): params[key] for key in params}
-    windows, layers = config["sliding_window"], config.get("num_hidden_layers")
-    if isinstance(windows, list) and windows and isinstance(layers, int):  # A repeating pattern.
+    windows, layers = config["sliding_window"], config.get("num_hidden_layers", 0)
+    if isinstance(windows, list) and windows and layers in range(1 << 13):  # A repeating pattern.
         kinds = ["sliding_attention" if each else "full_attention" for each in windows]
-        config["layer_types"] = kinds * min(layers // len(kinds), 1 << 12)
+        config["layer_types"] = kinds * (int(layers) // len(kinds))
         sizes = [each for each in windows if each] or [None]
         # Several sizes stay a list, which is refused where a layout is derived.
         config["sliding_window"] = sizes[0] if sizes.count(sizes[0]) == len(sizes) else sizes

@@ -25,6 +25,7 @@ def saved(folder, **changes):
         ({}, 2 * 8 * 128 * 2, [None] * 4),
         ({"sliding_window": 64}, 2 * 8 * 128 * 2, [64] * 4),
         ({"sliding_window": [None, 64]}, 2 * 8 * 128 * 2, [None, 64] * 2),
+        ({"sliding_window": [None, 64.0], "n_layers": 4.0}, 2 * 8 * 128 * 2, [None, 64] * 2),
         (MLA, 576 * 2, [None] * 4),
     ],
 )

@@ -143,7 +143,8 @@ async def _serve(model: str) -> None:
     """Print prefill's and decode's ports for gRPC and then for HTTP, and serve for ever."""
     layout, servers, ports = KVLayout.from_model(model, weights_id="mock", block_size=16), [], []
     for role in ("prefill", "decode"):
-        servers.append(server := grpc.aio.server())
+        # As a real worker does, it lets an idle router ping as often as it likes.
+        servers.append(server := grpc.aio.server(options=[("grpc.http2.max_ping_strikes", 0)]))
         worker_pb2_grpc.add_WorkerServicer_to_server(_MockWorker(role, layout), server)
         vllm_pb2_grpc.add_VllmCallsServicer_to_server(_MockVllmCalls(), server)
         ports.append(server.add_insecure_port("127.0.0.1:0"))
