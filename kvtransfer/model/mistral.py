@@ -14,7 +14,7 @@ _NAMES = {
 def from_mistral(params: Mapping[str, Any]) -> dict[str, Any]:
     """Rename the fields that shape the cache, and keep the others for the fingerprint."""
     config = {"sliding_window": None} | {_NAMES.get(key, key): params[key] for key in params}
-    windows, layers = config["sliding_window"], config.get("num_hidden_layers", 0)
+    windows, layers = config["sliding_window"], params.get("n_layers", 0)
     if isinstance(windows, list) and windows and layers in range(1 << 13):  # A repeating pattern.
         kinds = ["sliding_attention" if each else "full_attention" for each in windows]
         config["layer_types"] = kinds * (int(layers) // len(kinds))
