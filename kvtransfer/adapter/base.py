@@ -9,7 +9,8 @@ from kvtransfer.rpc.trust import Trust
 from kvtransfer.settings import TransferSettings
 
 Tables = Sequence[Sequence[int]]
-"""A block table for each of the engine's cache groups. A block that left a window is ABSENT."""
+"""A block table for each of the engine's cache groups. A block that left a window is ABSENT.
+A state group's table is the one block that holds the state."""
 Lookup = Callable[[], tuple[Prompt | None, Tables]]
 """Returns the start of a prompt that the prefix cache holds now, if any, and its blocks."""
 
@@ -28,6 +29,9 @@ class AdapterConfig:
     store_gets: int = 64
     """The most gets at once. More wait their turn."""
     store_writers: int = 64
+    backoff: int = 0
+    """How many of a prompt's last tokens prefill leaves to decode, since state cannot be rewound.
+    The integration shortens the request. Its ticket is then for exactly what was computed."""
 
 
 class BlockManager(Protocol):
@@ -60,11 +64,18 @@ class SchedulerBlocks(BlockManager, Protocol):
     def table(self, request: Request, group: int, part: slice = ...) -> list[int]:
         """Return the request's block table in one cache group, or a part of it."""
 
+    def state(self, request: Request, group: int, tokens: int) -> int:
+        """Return a state group's block, for the pull or the step that ends at so many tokens."""
+
     def reserve(self, request: Request) -> bool:
         """Give a request that is being admitted the blocks for its whole prompt, if they are free.
 
-        Until it is preempted, those are the blocks that its later steps write.
+        Until it is preempted, those are the blocks that its later steps write. State is left out,
+        since it may move to another block in each step.
         """
+
+    def spare(self, count: int) -> list[int] | None:
+        """Return so many blocks that hold nothing, if the pool has them. Pin them at once."""
 
     def lookup(self, prompt: Prompt) -> Lookup:
         """Hash a prompt that a router names. Any thread may call this, but not its result."""

@@ -1,6 +1,7 @@
 """Which of a scheduler's blocks hold which tokens, and which may be offered or cached."""
 
 import math
+import sys
 from collections.abc import Mapping
 from functools import partial
 
@@ -14,17 +15,25 @@ class BlockTracker:
 
     def __init__(self, blocks: SchedulerBlocks, groups: Mapping[int, Group]) -> None:
         self._blocks, self._groups = blocks, groups
-        self._spans = {number: each.block_size * each.ranks for number, each in groups.items()}
+        self.states = [number for number, each in groups.items() if each.state]
+        spans = {n: each.block_size * each.ranks for n, each in groups.items() if not each.state}
+        self._grain = math.lcm(*spans.values())
+        self._spans = spans | dict.fromkeys(self.states, sys.maxsize)
         """The tokens in a block of each group, over all the ranks that share its sequence."""
         self._converted: set[int] = set()
         """The blocks whose KV came in another dtype, or was computed from such KV."""
 
-    def tables(self, request: Request) -> Tables:
-        return [self._blocks.table(request, group) for group in range(max(self._groups) + 1)]
+    def tables(self, request: Request, tokens: int) -> Tables:
+        """Return the request's tables, for the pull or the step that ends at so many tokens."""
+        blocks = self._blocks
+        return [
+            [blocks.state(request, n, tokens)] if n in self.states else blocks.table(request, n)
+            for n in range(max(self._groups) + 1)
+        ]
 
     def whole(self, tokens: int) -> int:
         """Return how many of so many tokens fill whole blocks in every group."""
-        return tokens - tokens % math.lcm(*self._spans.values())
+        return tokens - tokens % self._grain
 
     def needed(self, tokens: int, tables: Tables) -> Tables:
         """Return the tables without the blocks that have left the window of the last token."""

@@ -33,6 +33,19 @@ class RankInfo:
     """The rank's part of every ticket, if it listens."""
 
 
+def groups_of(ranks: Sequence[RankInfo]) -> dict[int, Group]:
+    """Return all of the engine's groups. A pipeline stage has only those of its own layers."""
+    return {number: group for rank in ranks for number, group in rank.groups.items()}
+
+
+class StateCopy(NamedTuple):
+    """A copy of a state, from the block that a step writes to the one that was offered."""
+
+    group: int
+    source: int
+    target: int
+
+
 class Fill(NamedTuple):
     """The tokens of an offer that are written once a step has run."""
 
@@ -40,6 +53,8 @@ class Fill(NamedTuple):
     tokens: range
     piece: int
     """The bytes of layers for which the watermark may also rise within the step. 0 is never."""
+    copies: Sequence[StateCopy] = ()
+    """What each rank copies once the step has run, before the watermark rises."""
 
 
 @dataclass
@@ -158,11 +173,13 @@ class RankGroup:
         offer = self._offers[lease] = GroupOffer(ticket, lambda: self._revocations.put(lease))
         return offer
 
-    def fill(self, offer: GroupOffer, tokens: int, piece: int = 0) -> None:
+    def fill(
+        self, offer: GroupOffer, tokens: int, piece: int = 0, copies: Sequence[StateCopy] = ()
+    ) -> None:
         """Have the offer's watermark rise to `tokens` in the next step."""
         if tokens > offer.filled:
             lease = offer.ticket.sources[0].lease
-            self._plan.fills.append(Fill(lease, range(offer.filled, tokens), piece))
+            self._plan.fills.append(Fill(lease, range(offer.filled, tokens), piece, copies))
             offer.filled = tokens
 
     def pull(self, request_id: str, tables: Tables, **keywords: object) -> GroupPull:

@@ -4,15 +4,16 @@ import logging
 import secrets
 import threading
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from kvtransfer.adapter.base import Tables
-from kvtransfer.adapter.ranks import RankInfo, StepPlan, StepReport
+from kvtransfer.adapter.ranks import RankInfo, StateCopy, StepPlan, StepReport
 from kvtransfer.cache import PagedCache
 from kvtransfer.connector import Offer, Pull, Receipt
 from kvtransfer.connector.connector import HostedConnector
@@ -29,23 +30,40 @@ _RENEWALS = 1024
 log = logging.getLogger(__name__)
 
 
+class Origin(NamedTuple):
+    """Where a group of the layout gets its block table from."""
+
+    group: int
+    """The engine's number for it."""
+    split: int = 1
+    """How many blocks the kernels, and so the layout, make of each of the scheduler's."""
+
+
 @dataclass(frozen=True)
 class RankCache:
     """One rank's cache, as an integration describes it."""
 
     cache: PagedCache
     groups: Mapping[int, Group]
-    """The groups with layers on this rank, by the engine's numbers, in its scheduler's blocks."""
-    split: int = 1
-    """How many blocks the kernels, and so the layout, make of each of the scheduler's."""
+    """The groups with layers on this rank, by the engine's numbers, in its scheduler's tokens."""
+    origins: Sequence[Origin]
+    """One for each group of the layout. Layers with unlike rows may share a table."""
 
     def tables(self, tables: Tables) -> Tables:
         """Translate the scheduler's block tables into the layout's."""
-        ours = [np.array(tables[number], np.int64)[:, None] for number in self.groups]
-        parts = np.arange(self.split)
+        ours = [(np.array(tables[n], np.int64)[:, None], split) for n, split in self.origins]
         return [
-            np.where(t == ABSENT, ABSENT, t * self.split + parts).ravel().tolist() for t in ours
+            np.where(t == ABSENT, ABSENT, t * split + np.arange(split)).ravel().tolist()
+            for t, split in ours
         ]
+
+    @torch.inference_mode()
+    def copy_states(self, copies: Sequence[StateCopy]) -> None:
+        """Queue the copies on the engine's stream."""
+        blocks = {group: (source, target) for group, source, target in copies}
+        for number, (plane, *_) in self.cache.layout.tensors.items():
+            if pair := blocks.get(self.origins[plane.group].group):
+                self.cache.tensors[number][pair[1]] = self.cache.tensors[number][pair[0]]
 
 
 @dataclass
@@ -55,6 +73,7 @@ class _Filling:
     offer: Offer
     tokens: range
     piece: int
+    copies: Sequence[StateCopy]
     layers: int = 0
     """The layers in which they have been published."""
 
@@ -81,9 +100,11 @@ class RankRunner:
         self._pulls: dict[str, tuple[bytes, Pull | Future[Receipt]]] = {}
         """Each request's pull and its id."""
         self._fills: list[_Filling] = []
-        planes = cache.cache.layout.planes
-        self._row_bytes = sum(each.row_bytes for each in planes) / len({p.layer for p in planes})
+        groups, planes = cache.cache.layout.groups, cache.cache.layout.planes
+        rows = [each.row_bytes for each in planes if not groups[each.group].state]
+        self._row_bytes = sum(rows) / len({each.layer for each in planes})
         """A token's bytes in a layer, on average."""
+        self._has_state = len(rows) < len(planes)
         self._report, self._fallbacks = StepReport(), Counter[str]()
         self._pull_ended = threading.Event()
         self._begun = self._ended = 0
@@ -145,6 +166,7 @@ class RankRunner:
             blocks = self._cache.tables(tables)
             pull = self._connector.pull(blocks=blocks, rank=self._rank, **keywords)
         except KVTransferError as error:
+            self._connector.release(keywords["ticket"])
             refused = Future[Receipt]()
             refused.set_exception(error)
             return refused
@@ -166,13 +188,17 @@ class RankRunner:
         for fill in self._fills:
             news = (layers - fill.layers) * len(fill.tokens) * self._row_bytes
             if news >= fill.piece > 0:
-                fill.offer.advance(fill.tokens.stop, layers=layers)
+                # State moves with the last token, and is final only once the step has ended.
+                stop = min(fill.tokens.stop, fill.offer.ticket.tokens - self._has_state)
+                fill.offer.advance(stop, layers=layers)
                 fill.layers = layers
 
     def end_step(self) -> None:
         """Note that all of the step's writes are queued. Never call it for a step that failed."""
         fills, self._fills, self._ended = self._fills, [], self._begun
         for fill in fills:
+            if fill.copies and not fill.offer.done():  # Or its blocks may be another's by now.
+                self._cache.copy_states(fill.copies)
             fill.offer.advance(fill.tokens.stop)
 
     def poll_pulls(self, ended: Collection[str]) -> dict[str, bool]:

@@ -16,7 +16,15 @@ from typing import NamedTuple
 from kvtransfer.adapter.base import AdapterConfig, Lookup, Request, SchedulerBlocks, Tables
 from kvtransfer.adapter.blocks import BlockTracker
 from kvtransfer.adapter.policy import PREFIX_WAIT, Adapter, Load
-from kvtransfer.adapter.ranks import GroupOffer, RankGroup, RankInfo, StepPlan, StepReport
+from kvtransfer.adapter.ranks import (
+    GroupOffer,
+    RankGroup,
+    RankInfo,
+    StateCopy,
+    StepPlan,
+    StepReport,
+    groups_of,
+)
 from kvtransfer.adapter.service import StatusService
 from kvtransfer.adapter.status import Counters
 from kvtransfer.adapter.store import whole_entries
@@ -59,6 +67,8 @@ class _RequestState:
     reserved: bool = False
     """Whether it was given the blocks for its whole prompt as it was admitted."""
     offer: GroupOffer | None = None
+    spares: dict[int, int] = field(default_factory=dict)
+    """The offer's block in each state group, if it opened before the request had the last one."""
     ticket: Ticket | None = None
     """The ticket that it came with, if it was the first to bring that."""
     leader: "_RequestState | None" = None
@@ -83,8 +93,7 @@ class StepAdapter(Adapter):
         _check_one_model(layouts)
         group, self._blocks = RankGroup(ranks, config.trust, counters), blocks
         super().__init__(config, layouts, blocks, group, counters)
-        groups = {number: each for rank in ranks for number, each in rank.groups.items()}
-        self._tracker = BlockTracker(blocks, groups)
+        self._tracker = BlockTracker(blocks, groups_of(ranks))
         self._requests: dict[str, _RequestState] = {}
         self._leaders: dict[Ticket, _RequestState] = {}
         self._renew_at: dict[Load, float] = {}
@@ -121,7 +130,8 @@ class StepAdapter(Adapter):
     ) -> None:
         """Take a new request. `offers` asks for a ticket, and `call` is a router's name for it.
 
-        A request that offers may bring a ticket for the start of its prompt.
+        A request that offers may bring a ticket for the start of its prompt. It may also have been
+        shortened by the `backoff`, and `prompt` is then the whole one.
         """
         self.counters.add("requests")
         self.status.on_request(request, call, prefills=offers)
@@ -130,10 +140,11 @@ class StepAdapter(Adapter):
             self, prompt, f"request {request.request_id!r} got no KV", is_current=is_current
         )
         load.on_handoff = partial(self.status.on_handoff, request)
+        load.last_tokens += len(prompt) - request.num_prompt_tokens if prompt else 0
         offers = offers and self.config.role != "decode"
         state = self._requests[request.request_id] = _RequestState(request, load, offers, early)
         if offers or self.config.role != "prefill":
-            load.accept(read_ticket, prefix=offers)
+            load.accept(read_ticket, prefix=offers or self.config.backoff > 0)
         if not load.ticket:
             return
         if (leader := self._leaders.setdefault(load.ticket, state)) is state:
@@ -165,7 +176,8 @@ class StepAdapter(Adapter):
         load.tokens = load.tokens[:tokens]
         if load.stored and self.store:  # Some engines fail a request whose load times out.
             load.timeout = self.store.timeout
-        load.start(partial(self.connector.pull, request_id, self._tracker.tables(state.request)))
+        tables = self._tracker.tables(state.request, load.tokens.stop)
+        load.start(partial(self.connector.pull, request_id, tables))
         self._pulling.add(state)
 
     def on_scheduled(self, request_id: str, start: int, count: int) -> None:
@@ -180,7 +192,9 @@ class StepAdapter(Adapter):
         self._empty_steps = 0
         if left and state.offers:
             state.cached = start if state.cached is None else state.cached
-            self._fill(state, start + min(left, count))
+            self._fill(state, start + count)
+        elif state.offer and self._tracker.states:  # This step may write over the offered state.
+            self._withdraw(state, even_full=True)
 
     def on_preempted(self, request_id: str) -> None:
         """Note that the request has lost its blocks. Call it before the step's `on_scheduled`."""
@@ -205,27 +219,46 @@ class StepAdapter(Adapter):
 
     # Offers.
 
-    def _fill(self, state: _RequestState, computed: int) -> None:
+    def _fill(self, state: _RequestState, stop: int) -> None:
         """Raise the request's watermark to what the step computes, and first offer it if it can be.
 
-        It can be once it has all its blocks, since it then waits for nothing but its turn.
+        It can be once it has all its blocks, since it then waits for nothing but its turn. `stop`
+        is where the step ends, which with drafts is past the prompt.
         """
         request, prompt = state.request, state.load.prompt
-        is_last = computed == request.num_prompt_tokens
+        is_last = stop >= request.num_prompt_tokens
         if is_last and not state.early:  # A lease from before a preemption has aged since.
             self._withdraw(state, even_full=True)
         if not (prompt and self.may_share(state.load)):
             self._withdraw(state)
             return
         if not state.offer and (is_last or (state.early and state.reserved)):
-            state.offer = self._offer(prompt, self._tracker.tables(request), state.early > 0)
-            self.status.on_offer(request, state.offer.revoke)
-            if state.early:
-                ticket, cached = state.offer.ticket, state.cached or 0
-                self.status.on_early_ticket(request, ticket, prompt.tokens, cached)
-        if state.offer:  # A block that is half written would have to be read twice.
-            filled = computed if is_last else self._tracker.whole(computed)
-            self.connector.fill(state.offer, filled, state.early)
+            self._open(state, prompt, stop, is_last)
+        if state.offer and is_last:
+            final = partial(self._blocks.state, request, tokens=stop)
+            copies = [StateCopy(n, final(n), spare) for n, spare in state.spares.items()]
+            self.connector.fill(state.offer, request.num_prompt_tokens, state.early, copies)
+        elif state.offer:  # A block that is half written would have to be read twice.
+            self.connector.fill(state.offer, self._tracker.whole(stop), state.early)
+
+    def _open(self, state: _RequestState, prompt: Prompt, stop: int, is_last: bool) -> None:
+        """Offer what the request computes of its prompt.
+
+        Only its last step knows the blocks of its state, so an earlier offer has spare ones.
+        """
+        request, groups = state.request, [] if is_last else self._tracker.states
+        if (spares := self._blocks.spare(len(groups)) if groups else []) is None:
+            return
+        state.spares = dict(zip(groups, spares, strict=True))
+        tables = list(self._tracker.tables(request, stop))
+        for group, spare in state.spares.items():
+            tables[group] = [spare]
+        computed = prompt.prefix(request.num_prompt_tokens)
+        state.offer = self._offer(computed, tables, state.early > 0)
+        self.status.on_offer(request, state.offer.revoke)
+        if state.early:
+            ticket, cached = state.offer.ticket, state.cached or 0
+            self.status.on_early_ticket(request, ticket, prompt.tokens, cached)
 
     def _withdraw(self, state: _RequestState, even_full: bool = False) -> None:
         """Revoke the request's offer, unless it is full. A router takes only one early ticket."""
@@ -262,7 +295,7 @@ class StepAdapter(Adapter):
         if not store.admits_write():
             return
         prompt = replace(load.prompt, tokens=tokens[: whole_entries(len(tokens))])
-        offer = self._offer(prompt, self._tracker.tables(state.request))
+        offer = self._offer(prompt, self._tracker.tables(state.request, len(prompt)))
         self.connector.fill(offer, len(prompt))
 
         def put(opened: bool) -> None:

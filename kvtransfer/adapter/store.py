@@ -60,7 +60,8 @@ class StoreCache:
         self._client, self._counters = connect(), counters
         self.model: str | None = entries.model
         """The fingerprint whose entries are used, or None if none are."""
-        self._has_windows = any(group.window for layout in layouts for group in layout.groups)
+        groups = (group for layout in layouts for group in layout.groups)
+        self._drops_tokens = any(group.window or group.chunk for group in groups)
         self._gets = ThreadPoolExecutor(config.store_gets, "kvtransfer-get")
         self._writes = Queue[Callable[[], object] | None]()
         self._writers = threading.Semaphore(config.store_writers)
@@ -73,8 +74,8 @@ class StoreCache:
 
     @property
     def writable(self) -> bool:
-        """Whether the engine has entries to write. A sliding window drops some of their tokens."""
-        return self.model is not None and not self._has_windows
+        """Whether the engine has entries to write. Windows and chunks drop some tokens."""
+        return self.model is not None and not self._drops_tokens
 
     def use(self, model: str | None) -> None:
         """Load and save this fingerprint's entries from now on, or with None, none at all."""

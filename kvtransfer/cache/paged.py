@@ -28,18 +28,20 @@ class PagedCache:
     """A pool of KV blocks: a layout, and the tensors that it describes.
 
     `tensors[i]` holds the planes whose `tensor` is `i`, and its first axis counts blocks. The
-    layout is checked against their real sizes and strides. For your own tensors, `from_views` is
-    easier.
+    layout is checked against their real sizes and strides. Groups may differ in their number of
+    blocks, and `blocks` is the largest. For your own tensors, `from_views` is easier.
     """
 
     def __init__(self, layout: KVLayout, tensors: Sequence[Tensor]) -> None:
         self.layout = layout
         self.tensors = tuple(tensors)
         _check_tensors(layout, self.tensors)
-        self.blocks = len(self.tensors[0])
+        self.blocks = max(map(len, self.tensors))
+        self.pools = _pool_sizes(layout, self.tensors)
+        """How many blocks each group has."""
         self.device = self.tensors[0].device
         self.addresses: Ints = np.array([tensor.data_ptr() for tensor in self.tensors])
-        self.sharing = _sharing_groups(layout, self.addresses)
+        self.sharing = _sharing_groups(layout, self.addresses, self.pools)
         self.file: memfd.SharedFile | None = None
         """What other processes can map, for host memory that `allocate` made."""
 
@@ -90,7 +92,7 @@ class PagedCache:
         return torch.empty(0, dtype=_torch_dtype(plane), device=self.device).set_(
             tensor.untyped_storage(),
             start // plane.itemsize,
-            (self.blocks, size, len(plane.heads), plane.channels),
+            (len(tensor), size, len(plane.heads), plane.channels),
             [stride // plane.itemsize for stride in plane.strides],
         )
 
@@ -130,10 +132,9 @@ def _check_tensors(layout: KVLayout, tensors: Sequence[Tensor]) -> None:
     if first.device.type not in ("cpu", "cuda"):
         raise LayoutError(f"the tensors are on {first.device}; only cpu and cuda are supported")
     for number, tensor in enumerate(tensors):
-        if (len(tensor), tensor.device) != (len(first), first.device):
+        if tensor.device != first.device:
             raise LayoutError(
-                f"tensor {number} has {len(tensor)} blocks on {tensor.device}, "
-                f"but tensor 0 has {len(first)} on {first.device}"
+                f"tensor {number} is on {tensor.device}, but tensor 0 is on {first.device}"
             )
         _check_size(layout, number, tensor)
         for plane in layout.tensors[number]:
@@ -141,8 +142,27 @@ def _check_tensors(layout: KVLayout, tensors: Sequence[Tensor]) -> None:
         _check_order(layout, number, tensor[0])
 
 
-def _sharing_groups(layout: KVLayout, addresses: Ints) -> set[tuple[int, int]]:
-    """Return the pairs of groups that share memory. Within one group, sharing is refused."""
+def _pool_sizes(layout: KVLayout, tensors: Sequence[Tensor]) -> tuple[int, ...]:
+    """Count each group's blocks. One whose planes are all on other ranks takes any block."""
+    firsts: dict[int, int] = {}
+    for plane in layout.planes:
+        ours, first = plane.tensor, firsts.setdefault(plane.group, plane.tensor)
+        if len(tensors[ours]) != len(tensors[first]):
+            raise LayoutError(
+                f"tensor {ours} has {len(tensors[ours])} blocks, but tensor {first} of the same "
+                f"group has {len(tensors[first])}"
+            )
+    sizes = {group: len(tensors[first]) for group, first in firsts.items()}
+    return tuple(sizes.get(group, max(sizes.values())) for group in range(len(layout.groups)))
+
+
+def _sharing_groups(
+    layout: KVLayout, addresses: Ints, pools: Sequence[int]
+) -> set[tuple[int, int]]:
+    """Return the pairs of groups whose equal block ids are the same memory.
+
+    Within one group, sharing is refused.
+    """
     pairs, reaching = set(), list[tuple[int, Plane]]()
     for plane in sorted(layout.planes, key=lambda plane: addresses[plane.tensor] + plane.offset):
         start = addresses[plane.tensor] + plane.offset
@@ -150,7 +170,8 @@ def _sharing_groups(layout: KVLayout, addresses: Ints) -> set[tuple[int, int]]:
         for _, other in reaching:
             if other.group == plane.group:
                 raise LayoutError(f"{other} and {plane} overlap; was one tensor passed twice?")
-            pairs.add((other.group, plane.group))
+            if pools[other.group] == pools[plane.group]:
+                pairs.add((other.group, plane.group))
         reaching.append((start + plane.dense(layout.groups[plane.group].block_size), plane))
     return pairs
 

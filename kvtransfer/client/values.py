@@ -230,7 +230,10 @@ class WorkerInfo:
     @property
     def block_size(self) -> int:
         """How many tokens each key of its reports adds to the one before."""
-        return min((g.block_size for g in self.layout.groups if not g.state), default=_NO_BLOCKS)
+        groups = [group for group in self.layout.groups if not group.state]
+        # The windows beside a compressed cache have blocks of a few tokens, and are not reported.
+        groups = [group for group in groups if group.compression > 1] or groups
+        return min((g.block_size * g.compression for g in groups), default=_NO_BLOCKS)
 
     def to_proto(self) -> pb.WorkerInfo:
         first, *others = map(layout_to_proto, self.layouts)

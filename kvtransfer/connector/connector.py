@@ -220,7 +220,7 @@ class Connector:
                 f"{stop}; offer exactly the tokens that will be pulled"
             )
         tokens = range(start, stop)
-        tables = block_tables(layout, self.cache.blocks, blocks, tokens, stop, self.cache.sharing)
+        tables = block_tables(layout, self.cache.pools, blocks, tokens, stop, self.cache.sharing)
         spec = PullSpec(ticket, digest_of(prompt), len(prompt), tokens, tables, readers, rank)
         pull = None
         try:

@@ -20,7 +20,7 @@ Blocks = Sequence[int] | Sequence[Sequence[int]]
 
 def block_tables(
     layout: KVLayout,
-    pool: int,
+    pools: Sequence[int],
     blocks: Blocks,
     tokens: range,
     query: int,
@@ -35,7 +35,7 @@ def block_tables(
             f"the layout has {len(layout.groups)} groups, but {len(tables)} block tables were given"
         )
     checked = []
-    for group, given in zip(layout.groups, tables, strict=True):
+    for group, given, pool in zip(layout.groups, tables, pools, strict=True):
         table = np.asarray(given)
         if table.ndim != 1 or (table.size and table.dtype.kind not in "iu"):
             raise InvalidRequestError("a block table must be a flat list of integers")
@@ -59,11 +59,14 @@ def block_tables(
     return tuple(checked)
 
 
-def check_tables(layout: KVLayout, pool: int, tables: Sequence[Ints], tokens: int) -> None:
+def check_tables(
+    layout: KVLayout, pools: Sequence[int], tables: Sequence[Ints], tokens: int
+) -> None:
     """Refuse a source's tables unless they are whole and stay inside its pool."""
     lengths = [group.blocks(tokens) for group in layout.groups]
     if [len(table) for table in tables] != lengths or any(
-        len(table) and not ABSENT <= lowest(table) <= highest(table) < pool for table in tables
+        len(table) and not ABSENT <= lowest(table) <= highest(table) < pool
+        for table, pool in zip(tables, pools, strict=True)
     ):
         raise CorruptDataError("the source sent block tables that do not fit its own pool")
 

@@ -63,9 +63,15 @@ class SourceInfo:
 
     address: Address
     layout: KVLayout
-    blocks: int
+    pools: tuple[int, ...]
+    """How many blocks each group has."""
     port: DataConnection
     """Its data port, which whoever needs it opens."""
+
+    def extent(self, tensor: int) -> int:
+        """How many bytes from a tensor's start its blocks can touch."""
+        blocks = max(self.pools[plane.group] for plane in self.layout.tensors[tensor])
+        return self.layout.extent(tensor, blocks)
 
 
 @dataclass(frozen=True)

@@ -78,7 +78,7 @@ class LocalTransport(Transport):
         own = _served.get(source.beacon.name)
         if own is not None and own.device == self.context.cache.device:
             layout = replace(remote.layout, model=own.layout.model)  # Its weights may be new.
-            if (own.layout, own.blocks) != (layout, remote.blocks):
+            if (own.layout, own.pools) != (layout, remote.pools):
                 raise TransportUnavailableError("it names a pool of ours, and describes another")
             mappings.callback(
                 [own].clear
@@ -169,7 +169,7 @@ def _addresses(
     """Return each tensor's address, after checking that all its layout can reach is mapped."""
     fits = len(places) == len(remote.layout.tensors) and all(
         place.segment < len(segments)
-        and place.offset + remote.layout.extent(number, remote.blocks) <= segments[place.segment][1]
+        and place.offset + remote.extent(number) <= segments[place.segment][1]
         for number, place in enumerate(places)
     )
     if not fits:

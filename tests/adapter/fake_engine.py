@@ -16,7 +16,7 @@ import torch
 from kvtransfer import KVLayout, PagedCache, Part, Prompt, Sharding, Trust
 from kvtransfer.adapter.base import AdapterConfig
 from kvtransfer.adapter.ranks import StepReport
-from kvtransfer.adapter.runner import RankCache, RankRunner
+from kvtransfer.adapter.runner import Origin, RankCache, RankRunner
 from kvtransfer.adapter.steps import StepAdapter
 from kvtransfer.connector.connector import HostedConnector
 from kvtransfer.rpc.trust import Address
@@ -146,7 +146,7 @@ class FakeEngine(ExitStack):
             arrangement = {"block_size": BLOCK, "sharding": Sharding(tp=tp), "rank": rank}
             layout = KVLayout.from_parts("config@first", parts, **arrangement)
             self.caches.append(cache := PagedCache.allocate(layout, blocks))
-            described = RankCache(cache, dict(enumerate(layout.groups)))
+            described = RankCache(cache, dict(enumerate(layout.groups)), [Origin(0)])
             options = {"listen": "127.0.0.1:0", "threads": 1, "lease_ttl": ttl}
             options["peer_timeout"] = peer_timeout
             connect = partial(HostedConnector, cache, **options)

@@ -23,10 +23,10 @@ def run(kernel, sources, destination, tokens, offered, parts=None, limit=1 << 30
     """Returns the bytes that the kernel was told to write."""
     planner = Planner([source.layout for source in sources], destination.layout)
     ours = block_tables(
-        destination.layout, destination.cache.blocks, destination.tables, tokens, tokens.stop
+        destination.layout, destination.cache.pools, destination.tables, tokens, tokens.stop
     )
     theirs = [
-        block_tables(s.layout, s.cache.blocks, s.tables, range(offered), offered - 1)
+        block_tables(s.layout, s.cache.pools, s.tables, range(offered), offered - 1)
         for s in sources
     ]
     copies = []

@@ -79,7 +79,7 @@ def test_joined_copies_write_every_wanted_cell_once_and_nothing_else(kernel, run
             Planner(theirs, target.layout),
         )
         tables = block_tables(
-            target.layout, target.cache.blocks, target.tables, range(start, stop), stop
+            target.layout, target.cache.pools, target.tables, range(start, stop), stop
         )
         for number, source in enumerate(sources):
             joiner = Joiner(source.fill(truth, offered).cache.addresses, target.cache.addresses)

@@ -167,18 +167,18 @@ def test_another_model_is_refused():
 )
 def test_bad_block_tables_are_refused(blocks, message):
     with pytest.raises(InvalidRequestError, match=message):
-        block_tables(ranks(mla())[0], 8, blocks, range(40), 40)
+        block_tables(ranks(mla())[0], [8], blocks, range(40), 40)
 
 
 def test_blocks_that_left_the_window_may_be_anything_and_are_never_used():
-    [table] = block_tables(ranks(gqa(window=10))[0], 8, [0, 0, -1, 5, 6], range(70), 69)
+    [table] = block_tables(ranks(gqa(window=10))[0], [8], [0, 0, -1, 5, 6], range(70), 69)
     assert table.tolist() == [-1, -1, -1, 5, 6]
 
 
 @pytest.mark.parametrize("table", [[0, 8], [0, -2], [0], [0, 1, 2]])
 def test_a_sources_tables_must_fit_its_pool(table):
     with pytest.raises(CorruptDataError):
-        check_tables(ranks(mla())[0], 8, [np.array(table)], 20)
+        check_tables(ranks(mla())[0], [8], [np.array(table)], 20)
 
 
 @pytest.mark.parametrize(

@@ -8,10 +8,15 @@ from types import SimpleNamespace
 from unittest import mock
 
 import torch
+from vllm.model_executor.layers.attention.chunked_local_attention import (
+    ChunkedLocalAttention,
+    create_chunked_local_attention_backend,
+)
 from vllm.model_executor.layers.attention.mla_attention import MLAAttention
 from vllm.model_executor.models.deepseek_v2 import DeepseekV32IndexerCache
 from vllm.v1.attention.backend import AttentionType
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
+from vllm.v1.core import single_type_kv_cache_manager as managers
 from vllm.v1.kv_cache_interface import get_kv_quant_mode
 
 from tests.vllm.releases import as_vllms, attention_cache
@@ -49,7 +54,39 @@ def _scatter(key, value, key_cache, value_cache, slots, dtype, k_scale, v_scale)
         cache[slots // cache.shape[1], slots % cache.shape[1]] = new
 
 
-class Attention:
+class Rows:
+    """A cache with a row for each `compression` tokens."""
+
+    window, compression = None, 1
+
+    def attends_from(self, step):
+        return max(step.start - self.window + 1, 0) if self.window else 0
+
+    def slots(self, tokens, step):
+        """Those of the tokens that end a row on this rank, and the slots of these rows."""
+        rows, size = step.rows // self.compression, step.size // self.compression
+        tokens = tokens[rows[tokens + 1] > rows[tokens]]
+        return tokens, step.table[rows[tokens] // size] * size + rows[tokens] % size
+
+    def forward(self, view, step):
+        """Write the step's rows, and return whether those that it attends to were right."""
+
+        def write(first, last):
+            tokens, slots = self.slots(torch.arange(first, max(first, last)), step)
+            if len(tokens):
+                self.write(view, slots, step.seeds[tokens])
+
+        # Writing the true KV of the tokens that it already has must change nothing.
+        # Only its own blocks are compared, since pulls may be writing to others.
+        own = torch.isin(torch.arange(len(view)) * step.pool // len(view), step.table)
+        before = view[own].view(torch.uint8)
+        write(self.attends_from(step), step.start)
+        same = torch.equal(before, view[own].view(torch.uint8))
+        write(step.start, step.stop)
+        return same
+
+
+class Attention(Rows):
     def __init__(self, backend, layer, heads, cache_dtype, window=None, isa="vec"):
         self.backend, self.layer, self.heads, self.window = backend, layer, heads, window
         self.kv_cache_dtype = self.cache_dtype = cache_dtype
@@ -100,6 +137,31 @@ class Attention:
             update(impl, self, key, value, view, slots)
 
 
+class Chunked(as_vllms(ChunkedLocalAttention), Attention):
+    """Llama 4's local attention, in the place of `plain`."""
+
+    head_size, kv_cache_torch_dtype = HEAD_SIZE, torch.bfloat16
+
+    def __init__(self, plain, chunk):
+        vars(self).update(vars(plain), attention_chunk_size=chunk, num_kv_heads=len(plain.heads))
+        self.backend = create_chunked_local_attention_backend(plain.backend, chunk)
+
+    def attends_from(self, step):
+        return step.start - step.start % self.attention_chunk_size
+
+
+class Drafter(Attention):
+    """A DFlash drafter's window. It reads only what a token after the step attends to."""
+
+    def get_kv_cache_config(self, config):
+        spec = super().get_kv_cache_config(config).spec
+        return managers.DFlashSlidingWindowManager.layer_config(spec, sliding_window=self.window)
+
+    def attends_from(self, step):
+        drafts = step.stop >= step.request.num_prompt_tokens
+        return max(step.stop - self.window + 1, 0) if drafts else step.start
+
+
 class Latent(as_vllms(MLAAttention), Attention):
     sliding_window, indexer, non_causal_multi_token_decode, head_size = None, None, False, 576
     topk_buffer_width, impl = None, SimpleNamespace(get_fp8_ds_mla_row_bytes=lambda: 656)
@@ -116,8 +178,8 @@ class Latent(as_vllms(MLAAttention), Attention):
         view[slots // view.shape[2], 0, slots % view.shape[2]] = row
 
 
-class Indexer(as_vllms(DeepseekV32IndexerCache)):
-    window, head_dim, dtype = None, 132, torch.uint8
+class Indexer(as_vllms(DeepseekV32IndexerCache), Rows):
+    head_dim, dtype = 132, torch.uint8
     get_attn_backend = DeepseekV32IndexerCache.get_attn_backend
 
     def __init__(self, layer, config):

@@ -14,7 +14,7 @@ from tests.vllm.instances import Instance, started
 from tests.vllm.models import MLA_OPTIONS, write_mla
 
 if importlib.util.find_spec("vllm") is None:  # These import it.
-    _NAMES = "identity", "layouts", "overlap", "scheduler", "start"
+    _NAMES = "compressed", "identity", "layouts", "overlap", "scheduler", "start", "state"
     collect_ignore = [f"test_{name}.py" for name in _NAMES]
 
 SMOL_OPTIONS = [

@@ -24,6 +24,8 @@ from vllm.distributed.kv_transfer.kv_connector.v1 import KVConnectorRole
 from vllm.distributed.utils import get_pp_indices
 from vllm.engine.arg_utils import EngineArgs
 from vllm.lora.request import LoRARequest
+from vllm.model_executor.layers.mamba import mamba_utils
+from vllm.model_executor.layers.mamba.abstract import MambaBase
 from vllm.utils.hashing import sha256
 from vllm.v1.attention.backends.utils import get_dcp_local_seq_lens
 from vllm.v1.core import kv_cache_utils as planning
@@ -76,7 +78,11 @@ def _context(request, salt, version):
 
 
 class Engine:
-    """With `overlapped`, it keeps two steps in flight and calls the hooks in a drafter's order."""
+    """With `overlapped`, it keeps two steps in flight and calls the hooks in a drafter's order.
+
+    `layers` gives each layer's caches, in place of the attention that it is passed. `conv` is the
+    order of a convolution's state.
+    """
 
     def __init__(
         self,
@@ -96,6 +102,10 @@ class Engine:
         isa="vec",
         overlapped=False,
         chunk=200,
+        layers=lambda config, layer, rank, attention: attention,
+        caching=True,
+        conv="SD",
+        longest=400,
         **extra,
     ):
         self.config = config = config_of(model, **extra)
@@ -103,20 +113,30 @@ class Engine:
         parallel.tensor_parallel_size, parallel.pipeline_parallel_size = tp, pp
         parallel.decode_context_parallel_size = dcp
         parallel.cp_kv_cache_interleave_size = interleave
-        config.model_config.max_model_len = 128 if blocks < 100 else 400
+        config.model_config.max_model_len = 128 if blocks < 100 else longest
         settings = config.cache_config
         settings.block_size, settings.num_gpu_blocks_override = block, blocks
-        settings.kv_cache_layout, settings.enable_prefix_caching = order, True
+        settings.kv_cache_layout, settings.enable_prefix_caching = order, caching
+        settings.cache_dtype = dtype if dtype == "fp8_ds_mla" else "auto"
+        settings.mamba_block_size = block if caching else config.model_config.max_model_len
+        settings.mamba_cache_mode = "align" if caching else "none"
+        self._conv = mock.patch.object(mamba_utils, "get_conv_state_layout", lambda: conv)
         config.scheduler_config.enable_chunked_prefill = True
         config.scheduler_config.async_scheduling = self._ahead = overlapped and pp == 1
         self._drafts, self._in_flight = overlapped, []
         config.scheduler_config.max_num_batched_tokens = chunk
         config.scheduler_config.max_num_scheduled_tokens = chunk
-        self._layer = lambda *place: self._layers(backend, dtype, window, isa, *place)
+        self._layer = lambda *place: layers(
+            config, *place, dict(self._attention(backend, dtype, window, isa, *place))
+        )
+        plain = next(self._attention(backend, dtype, None, isa, 0, 0))[1]
+        page = releases.cache_of(plain, config)  # As vLLM's platform pads a state to it.
+        settings.mamba_page_size_padded = getattr(page, "spec", page).page_size_bytes
         self.ranks = [self._rank(stage, rank) for stage in range(pp) for rank in range(tp)]
-        caches = [
-            {n: releases.cache_of(m, config) for n, m in r.modules.items()} for r in self.ranks
-        ]
+        with self._conv:
+            caches = [
+                {n: releases.cache_of(m, config) for n, m in r.modules.items()} for r in self.ranks
+            ]
         scheduler_plan, plans = releases.plan(config, caches)
         self.replies, self.requests, self.computed, self._salts = {}, {}, {}, {}
         self.on_layer = lambda name: None
@@ -124,7 +144,7 @@ class Engine:
         """Stands for the weights. A request's KV is of those under which it began."""
         with ExitStack() as stack:
             for rank, plan in zip(self.ranks, plans, strict=True):
-                self._start(stack, rank, plan, KVCacheLayout[order], kernel_block or block)
+                self._start(stack, rank, plan, KVCacheLayout[order], kernel_block)
             self._start_scheduler(stack, scheduler_plan)
             self._stack = stack.pop_all()
 
@@ -134,7 +154,7 @@ class Engine:
     def __exit__(self, *_):
         self._stack.close()
 
-    def _layers(self, backend, dtype, window, isa, layer, rank):
+    def _attention(self, backend, dtype, window, isa, layer, rank):
         name, model = f"model.layers.{layer}.self_attn", self.config.model_config
         if model.use_mla:
             yield f"{name}.attn", Latent(backend_of(backend), layer, [0], dtype)
@@ -151,7 +171,7 @@ class Engine:
     def _rank(self, stage, rank):
         depth = self.config.model_config.hf_text_config.num_hidden_layers
         layers = range(*get_pp_indices(depth, stage, self.parallel.pipeline_parallel_size))
-        modules = dict(pair for layer in layers for pair in self._layer(layer, rank))
+        modules = dict(pair for layer in layers for pair in self._layer(layer, rank).items())
         return SimpleNamespace(stage=stage, rank=rank, modules=modules)
 
     @contextmanager
@@ -160,6 +180,7 @@ class Engine:
         tp = SimpleNamespace(rank_in_group=rank.rank, world_size=self.parallel.tensor_parallel_size)
         pp = SimpleNamespace(rank_in_group=rank.stage, is_last_rank=last)
         with (
+            self._conv,
             mock.patch.multiple(ours, get_tp_group=lambda: tp, get_pp_group=lambda: pp),
             mock.patch.multiple(
                 releases.runner,
@@ -172,19 +193,28 @@ class Engine:
             yield
 
     def _start(self, stack, rank, plan, order, kernel_block):
-        sizes = [kernel_block] * len(plan.kv_cache_groups)
+        groups = plan.kv_cache_groups
+        rank.groups = {name: at for at, group in enumerate(groups) for name in group.layer_names}
+        rank.sizes = [getattr(group, "kv_cache_spec", group).block_size for group in groups]
+        states = {n: m for n, m in rank.modules.items() if isinstance(m, MambaBase)}
+        whole = {rank.groups[name] for name in states}
+        sizes = [
+            size if at in whole else kernel_block or size for at, size in enumerate(rank.sizes)
+        ]
         rank.views = allocate_kv_cache(plan, torch.device("cpu"), order, sizes)
-        rank.groups = {n: at for at, g in enumerate(plan.kv_cache_groups) for n in g.layer_names}
+        rank.zeroed = [view for name, view in rank.views.items() if name not in states]
         storage = next(iter(rank.views.values())).untyped_storage()
         rank.memory = torch.empty(0, dtype=torch.uint8).set_(storage)
         rank.connector = ours.KVTransferConnector(self.config, KVConnectorRole.WORKER, plan)
         stack.callback(rank.connector.shutdown)
         self.config.compilation_config.static_forward_context = rank.modules
         with self._as(rank):
+            for name, module in states.items():
+                module.bind_kv_cache(rank.views[name])
             rank.hooks = releases.Hooks(self.config, plan, rank.connector, rank.views)
 
     def _start_scheduler(self, stack, plan):
-        self.config.cache_config.num_gpu_blocks = plan.num_blocks
+        self.config.cache_config.num_gpu_blocks = self._pool = plan.num_blocks
         size, hashed = planning.resolve_kv_cache_block_sizes(plan, self.config)
         grammars = mock.Mock(**{"should_advance.return_value": False})
         kind = AsyncScheduler if self._ahead else Scheduler
@@ -229,20 +259,23 @@ class Engine:
 
         def forward(rank):
             for layer in rank.modules if names else ():
-                if layer.endswith(".attn"):
+                if isinstance(rank.modules[layer], Attention):
                     rank.connector.wait_for_layer_load(layer)
                     self.on_layer(layer)
                 for name, tokens in step.num_scheduled_tokens.items():
-                    self._forward(rank, layer, self.requests[name], tokens)
+                    drafts = len(step.scheduled_spec_decode_tokens.get(name, ()))
+                    self._forward(rank, layer, self.requests[name], tokens, drafts)
 
         for rank in self.ranks:
             drafts = self._drafts and rank.stage == last
+            for view in rank.zeroed if step.new_block_ids_to_zero else ():
+                view.unflatten(0, (self._pool, -1))[step.new_block_ids_to_zero] = 0
             with self._as(rank):
                 outputs.append(
                     rank.hooks.step(step, names, sampled, partial(forward, rank), drafts)
                 )
         for name, tokens in step.num_scheduled_tokens.items():
-            self.computed[name] += tokens
+            self.computed[name] += tokens - len(step.scheduled_spec_decode_tokens.get(name, ()))
         self._in_flight.append((step, outputs))
 
     def _collect(self, step, pending):
@@ -255,37 +288,25 @@ class Engine:
             finished = [each for each in batch.outputs if each.finish_reason is not None]
             self.replies |= {each.request_id: each.kv_transfer_params for each in finished}
 
-    def _forward(self, rank, name, request, new):
-        stop, dcp = request.num_computed_tokens, self.parallel.decode_context_parallel_size
+    def _forward(self, rank, name, request, new, drafts):
+        end, dcp = request.num_computed_tokens, self.parallel.decode_context_parallel_size
         tokens = [*request.all_token_ids, 7, 7]  # With those that steps in flight will sample.
         version = self._versions.setdefault(request.request_id, self.version)
         context = _context(request, self._salts[request.request_id], version)
         seeds = accumulate(tokens, lambda a, b: (a * 31 + b) % 999_983, initial=context)
         seeds, interleave = torch.tensor(list(seeds)[1:]), self.parallel.cp_kv_cache_interleave_size
         rows = get_dcp_local_seq_lens(
-            torch.arange(stop + 1), dcp, rank.rank % dcp, interleave
+            torch.arange(end + 1), dcp, rank.rank % dcp, interleave
         ).long()
         tables = self.scheduler.kv_cache_manager.get_block_ids(request.request_id)
-        size = self.config.cache_config.block_size
-
-        module, view, table = rank.modules[name], rank.views[name], tables[rank.groups[name]]
-
-        def write(first, last):
-            tokens = torch.arange(first, last)
-            tokens = tokens[rows[tokens + 1] > rows[tokens]]
-            slots = torch.tensor(table)[rows[tokens] // size] * size + rows[tokens] % size
-            if len(tokens):
-                module.write(view, slots, seeds[tokens])
-
-        # Writing the true KV of the tokens that it already has must change nothing.
-        # Only its own blocks are compared, since pulls may be writing to others.
-        blocks = torch.arange(len(view)) * self.config.cache_config.num_gpu_blocks // len(view)
-        own = torch.isin(blocks, torch.tensor(table))
-        before, start = view[own], stop - new
-        write(max(start - (module.window or stop + 1) + 1, 0), start)
-        same = torch.equal(before, view[own])
-        assert same, f"{name} has wrong KV in stage {rank.stage}, rank {rank.rank}"
-        write(start, stop)
+        step = SimpleNamespace(request=request, seeds=seeds, rows=rows, pool=self._pool)
+        step.start, step.stop, step.end = end - new, end - drafts, end
+        step.table, step.size = (
+            torch.tensor(tables[rank.groups[name]]),
+            rank.sizes[rank.groups[name]],
+        )
+        right = rank.modules[name].forward(rank.views[name], step)
+        assert right, f"{name} has wrong KV in stage {rank.stage}, rank {rank.rank}"
 
     @cached_property
     def router(self):

@@ -3,6 +3,8 @@
 import json
 from pathlib import Path
 
+from safetensors.torch import load, save_file
+
 from tests.checkpoints import FAMILIES, write_checkpoint
 
 WINDOW = 48
@@ -66,6 +68,33 @@ def write_sparse(folder):
     wider = {"q_lora_rank": 1536, "num_attention_heads": 64, "num_key_value_heads": 64}
     write_checkpoint("deepseek_v32", folder, **FAMILIES["deepseek_v3"] | MLA | wider)
     return amend(folder, architectures=["DeepseekV3ForCausalLM"])
+
+
+_KDA = {"kda_layers": [1, 2, 3], "full_attn_layers": [4], "num_heads": 8, "head_dim": 128}
+RECURRENT = {
+    "qwen3_5_text": {"linear_num_key_heads": 4, "linear_num_value_heads": 8},
+    "nemotron_h": {"mamba_num_heads": 16, "n_groups": 2, "hybrid_override_pattern": "M-M*"}
+    | {"time_step_min": 1e-9},
+    "kimi_linear": {"linear_attn_config": _KDA | {"short_conv_kernel_size": 4}}
+    | {"mla_use_nope": True, "num_key_value_heads": 16, "first_k_dense_replace": 99}
+    | {"pad_token_id": None},
+    "lfm2": {"layer_types": ["conv", "conv", "full_attention", "conv"]},
+}
+"""Gated delta net, Mamba2 and short convolutions beside GQA, and KDA beside MLA."""
+
+
+def write_recurrent(family, folder, **sizes):
+    """A hybrid whose state remembers a whole prompt, so that a wrong one changes the answer."""
+    sizes = _NARROW | {"num_key_value_heads": 2} | RECURRENT[family] | sizes
+    write_checkpoint(family, folder, **sizes)
+    weights = load((path := Path(folder, "model.safetensors")).read_bytes())
+    for name, weight in weights.items():
+        weight += name.endswith("norm_f.weight")  # Nemotron's last norm has an unusual name.
+        weight -= 5 * name.endswith("dt_bias")  # A small step makes the state decay slowly.
+    # transformers saves Kimi's dense MLP under the name of its experts.
+    weights = {name.replace("block_sparse_moe", "mlp"): each for name, each in weights.items()}
+    save_file(weights, path, {"format": "pt"})
+    return str(folder)
 
 
 def write_8b(folder):

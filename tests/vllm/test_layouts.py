@@ -14,26 +14,13 @@ from kvtransfer.integrations.vllm import pages
 from kvtransfer.transport.ucx import transport as ucx
 from tests.checkpoints import random_prompt
 from tests.vllm.engines import Engine
+from tests.vllm.legs import hand_over
 
 pytestmark = pytest.mark.vllm
 
 CPU = {"backend": "CPU_ATTN", "order": "LBHNC", "block": 32}
 SPARSE = {"backend": "FLASHMLA_SPARSE", "block": 64}
 LOSSY = {"allow_lossy": True}
-
-
-def hand_over(model, source, target, lengths=(2, 131, 330)):
-    """Each prompt's handoff. All were pulled whole, and nothing is left."""
-    handoffs = []
-    with Engine(model, **source) as prefill, Engine(model, **target) as decode:
-        for length in lengths:
-            prompt = random_prompt(length)
-            name = decode.add(prompt, prefill.prefill(prompt), max_tokens=1)
-            handoffs.append(decode.finish(name)["kv_transfer"])
-            assert (handoffs[-1]["route"], decode.computed[name]) == ("disaggregated", 1)
-        prefill.drain()
-        decode.drain()
-    return handoffs
 
 
 @pytest.mark.parametrize("order", ["LBNHC", "LBHNC", "BLHNC", "BLNHC", "BHLNC"])

@@ -2,7 +2,7 @@
 
 import random
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from types import SimpleNamespace
 from unittest import mock
 
@@ -10,41 +10,17 @@ import pytest
 
 from kvtransfer import Offer, Prompt
 from kvtransfer.client.values import ticket_params
-from kvtransfer.connector.reader.task import PullTask
 from kvtransfer.integrations.vllm import core, identity
 from kvtransfer.integrations.vllm.layouts import LayerProgress
 from tests.checkpoints import random_prompt
 from tests.vllm.engines import Engine, adapter, counts
+from tests.vllm.legs import counting, finish, second_leg
 from tests.waiting import wait_until
 
 pytestmark = pytest.mark.vllm
 
 PROMPT, CHUNK = random_prompt(120), 48
 TOKEN_BYTES = 4 * 2 * 4 * 32 * 2
-
-
-@contextmanager
-def counting():
-    """Gives a function that returns how many bytes have landed, in any pull."""
-    landed, read = [], PullTask._read
-
-    async def count(self, rank, moves, sink):
-        await read(self, rank, moves, sink)
-        landed.extend(move.nbytes for move in moves)
-
-    with mock.patch.object(PullTask, "_read", count):
-        yield lambda: sum(landed)
-
-
-def second_leg(prefill, decode, prompt=PROMPT, **fields):
-    name = decode.add(prompt, ticket_params(prefill.router.ticket()), **fields)
-    decode.step()
-    return name
-
-
-def finish(prefill, decode, name):
-    decode.until(lambda: prefill.step() or name in decode.replies)
-    return decode.replies[name]["kv_transfer"]
 
 
 @pytest.mark.parametrize(
@@ -61,7 +37,7 @@ def test_a_chunk_lands_before_the_next_is_computed(engine, ours, theirs):
     with counting() as landed:
         first = prefill.early(PROMPT)
         prefill.step()
-        second, chunk = second_leg(prefill, decode), ours.get("chunk", CHUNK)
+        second, chunk = second_leg(prefill, decode, PROMPT), ours.get("chunk", CHUNK)
         decode.until(lambda: landed() == chunk * TOKEN_BYTES)
         assert (prefill.computed[first], decode.computed[second]) == (chunk, 0)
         moved = finish(prefill, decode, second)
@@ -73,7 +49,7 @@ def test_a_layer_lands_before_the_next_is_computed(engine):
 
     def on_layer(name):
         if not names:
-            names.append(second_leg(prefill, decode))
+            names.append(second_leg(prefill, decode, PROMPT))
         decode.until(lambda: landed() == int(name.split(".")[2]) * 119 * TOKEN_BYTES // 4)
 
     with counting() as landed:
@@ -94,10 +70,10 @@ def test_a_layer_lands_before_the_next_is_computed(engine):
 )
 def test_a_layer_counts_as_written_only_once_all_its_caches_are(order, never, split, written):
     entered = [f"layers.{name}" for name in order.split()]
-    views = dict.fromkeys([*entered, *(f"layers.{name}" for name in never.split())])
+    caches = {*entered, *(f"layers.{name}" for name in never.split())}
     config = SimpleNamespace(parallel_config=SimpleNamespace(use_ubatching=split))
-    plan = SimpleNamespace(kv_cache_tensors=[SimpleNamespace(layers=list(views))])
-    assert list(map(LayerProgress(config, plan, views).enter, entered)) == written
+    plan = SimpleNamespace(kv_cache_tensors=[SimpleNamespace(layers=list(caches))])
+    assert list(map(LayerProgress(config, plan, caches).enter, entered)) == written
 
 
 @pytest.mark.parametrize(("free", "offered_after"), [(48, CHUNK), (47, 380)])
@@ -139,7 +115,7 @@ def test_a_prompt_is_not_finished_under_other_weights(engine):
     prefill, decode = engine(chunk=CHUNK), engine()
     first = prefill.early(PROMPT)
     prefill.step()
-    second = second_leg(prefill, decode)
+    second = second_leg(prefill, decode, PROMPT)
     prefill.update(1, "second")
     assert finish(prefill, decode, second)["route"] == "recomputed"
     assert "ticket" not in prefill.finish(first)
@@ -153,7 +129,7 @@ def test_a_forward_pass_that_fails_publishes_nothing(engine, gqa, chunk):
         failing = mock.patch.object(prefill, "_forward", side_effect=MemoryError)
         with failing, pytest.raises(MemoryError):
             prefill.step()
-        second = second_leg(prefill, decode)
+        second = second_leg(prefill, decode, PROMPT)
         with mock.patch.object(prefill, "_forward"):  # As a rank in its own process goes on.
             assert finish(prefill, decode, second)["route"] == "recomputed"
 
@@ -180,7 +156,7 @@ def test_a_core_that_waits_for_a_pull_does_not_sleep_as_well(engine, pp, rests):
     assert step == ({}, False)
     prefill.early(PROMPT)
     prefill.step()
-    second = second_leg(prefill, decode)
+    second = second_leg(prefill, decode, PROMPT)
     step = core.after_step(decode.scheduler.connector._adapter, lambda: ({}, False), decode.core)
     assert step == ({}, not rests)
     finish(prefill, decode, second)

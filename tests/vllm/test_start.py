@@ -3,6 +3,7 @@
 import socket
 import subprocess
 import sys
+from fractions import Fraction
 from functools import partial
 from unittest import mock
 
@@ -19,8 +20,8 @@ from vllm.v1.request import Request
 
 from kvtransfer.errors import ConfigError
 from kvtransfer.integrations.vllm import pages, startup
+from kvtransfer.integrations.vllm.groups import group_of
 from kvtransfer.integrations.vllm.identity import LoraNames, PromptBuilder
-from kvtransfer.integrations.vllm.layouts import group_of
 from kvtransfer.integrations.vllm.startup import Settings, check_supported
 from kvtransfer.layout import Sharding
 from kvtransfer.transport.ucx import rdma
@@ -32,7 +33,6 @@ from tests.vllm.releases import NEW
 pytestmark = pytest.mark.vllm
 
 HEADS = {"block_size": 16, "num_kv_heads": 1, "head_size": 32, "dtype": torch.bfloat16}
-STATE = {"block_size": 16, "shapes": ((4, 4),), "dtypes": (torch.float32,)}
 new_only = pytest.mark.skipif(not NEW, reason="it came after 0.32")
 
 
@@ -81,25 +81,40 @@ def attention(older):
 @pytest.mark.parametrize(
     ("manager", "spec", "policy", "words"),
     [
-        ("Mamba", partial(specs.MambaSpec, **STATE), {}, "no recurrent"),
+        ("RSWA", attention("RSWASpec"), {"rswa_window": 8}, r"\(RSWA.*middle of a sequence"),
+        ("CrossAttention", attention("CrossAttentionSpec"), {}, r"\(CrossAtt.*an encoder's output"),
         (
             "FullAttention",
-            partial(specs.MLAAttentionSpec, tokens_per_state=4, **HEADS),
+            partial(attention("FullAttentionSpec"), tokens_per_state=Fraction(1, 4)),
             {},
-            "compressed",
+            r"\(FullAttention.*whole number of tokens",
         ),
-        ("RSWA", attention("RSWASpec"), {"rswa_window": 8}, "RSWA"),
         (
             "ChunkedLocalAttention",
             attention("ChunkedLocalAttentionSpec"),
-            {"attention_chunk_size": 64},
-            "--disable-hybrid",
+            {"attention_chunk_size": 72},
+            r"\(ChunkedLocal.*--block-size that divides",
+        ),
+        (
+            "SlidingWindow",
+            partial(attention("SlidingWindowSpec"), tokens_per_state=4),
+            {"sliding_window": 64},
+            r"\(SlidingWindow.*compressed, and also drops",
         ),
     ],
 )
-def test_caches_without_one_lasting_row_for_each_token_are_refused(manager, spec, policy, words):
+def test_a_cache_that_cannot_move_is_refused_with_its_kind_and_why(manager, spec, policy, words):
     with pytest.raises(ConfigError, match=words):
-        group_of(group(manager, spec, **policy), Sharding(), 0)
+        group_of(group(manager, spec, **policy), "layer", Sharding(), 0)
+
+
+def test_a_subclass_of_a_known_kind_is_not_guessed():
+    known = managers.FullAttentionManager if NEW else specs.FullAttentionSpec
+    newer = type("Newer", (known,), {})
+    with mock.patch.object(managers, "NewerManager", newer, create=True):
+        declared = group("Newer", partial(specs.AttentionSpec if NEW else newer, **HEADS))
+    with pytest.raises(ConfigError, match=r"layer \(Newer\): it does not know which blocks"):
+        group_of(declared, "layer", Sharding(), 0)
 
 
 def test_this_release_is_known_and_a_later_one_is_warned_of(gqa, monkeypatch):

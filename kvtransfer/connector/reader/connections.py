@@ -11,7 +11,7 @@ from typing import Any
 from google.protobuf.message import Message
 
 from kvtransfer.connector.reader.leases import Leases, MappedLeases, PortLeases, RpcLeases
-from kvtransfer.errors import LeaseLostError, PeerUnavailableError
+from kvtransfer.errors import CorruptDataError, LeaseLostError, PeerUnavailableError
 from kvtransfer.rpc.channel import dial
 from kvtransfer.rpc.codec import layout_from_proto
 from kvtransfer.rpc.status import typed_errors
@@ -97,8 +97,11 @@ class SourceConnection:
         if described.incarnation != self.incarnation:
             raise LeaseLostError(f"{self.address} has restarted since it issued the ticket")
         layout = layout_from_proto(described.layout)
+        pools = tuple(described.pools) or (described.blocks,) * len(layout.groups)
+        if len(pools) != len(layout.groups):
+            raise CorruptDataError(f"{self.address} describes pools that are not its layout's")
         port = DataConnection(context.client, self.address.host, described.data, context.encrypts)
-        self.remote, self._port = SourceInfo(self.address, layout, described.blocks, port), port
+        self.remote, self._port = SourceInfo(self.address, layout, pools, port), port
         self.transport, self.link = self._transports.connect(self.remote, self._endpoint)
         self._open.callback(self.link.close)
         if needs_port:

@@ -118,7 +118,7 @@ class PullTask:
                 await self._context.loop.sleep(max(rank.waited / 10, 0.001))
                 rank.waited += time.monotonic() - waiting
         remote = rank.peer.remote
-        check_tables(remote.layout, remote.blocks, rank.share.claim.tables, self._spec.length)
+        check_tables(remote.layout, remote.pools, rank.share.claim.tables, self._spec.length)
 
     async def _read_rank(self, rank: _Rank) -> None:
         port, sink = rank.peer.remote.port, Sink(self._context, self._spec.tables, self._state)

@@ -92,6 +92,7 @@ class LeaseService:
             incarnation=secrets.token_bytes(16),
             layout=layout_to_proto(cache.layout),
             blocks=cache.blocks,
+            pools=cache.pools,
         )
         self.source: Source | None = None
         """Its part of every ticket, less lease and signature, once it listens."""
@@ -150,7 +151,7 @@ class LeaseService:
             )
         # A reader may compute the last token itself, so keep all that this token attends to.
         tables = block_tables(
-            layout, self._cache.blocks, blocks, range(tokens), tokens - 1, self._cache.sharing
+            layout, self._cache.pools, blocks, range(tokens), tokens - 1, self._cache.sharing
         )
         lease = Lease(lease_id, digest, tokens, tables, deadline=time.monotonic() + timeout)
         with self._leases() as table:

@@ -89,7 +89,10 @@ class KVTransferConnector(KVConnectorBase_V1, SupportsHMA):
         described = describe()
         self._allocation.share(described.cache)
         startup.check_pages(described.cache.layout, settings)
-        self._layers = LayerProgress(config, self._kv_cache_config, kv_caches)
+        groups = self._kv_cache_config.kv_cache_groups
+        growing = (groups[number] for number, each in described.groups.items() if not each.state)
+        caches = {name for group in growing for name in group.layer_names}
+        self._layers = LayerProgress(config, self._kv_cache_config, caches)
         self._has_drafter = DRAFTER in described.cache.layout.config
         # A pull waits for the GPU only if vLLM zeroes its blocks, or ignores `has_unordered_loads`.
         ordered = hasattr(KVConnectorBase_V1, "has_unordered_loads")
@@ -181,11 +184,12 @@ class KVTransferConnector(KVConnectorBase_V1, SupportsHMA):
         return tokens, bool(tokens)
 
     def get_loaded_kv_cache_group_ids(self, request: Any) -> tuple[int, ...]:
-        """Name no group, so that vLLM still zeroes the blocks. A pull fills only the tokens' rows.
+        """Name only the windows that vLLM would otherwise replay, so that it zeroes the rest.
 
-        Where a model needs that, it is queued before the pull starts, and the pull waits for it.
+        A pull fills only its tokens' rows. Where a model needs the others zeroed, that is queued
+        before the pull starts, and the pull waits for it.
         """
-        return ()
+        return self._adapter.pulled_windows(request.request_id)
 
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
         self._adapter.start(request.request_id, num_external_tokens)

@@ -84,6 +84,7 @@ def _further_options(config: Any) -> dict[str, str]:
     model, loader = config.model_config, config.load_config
     extra = loader.model_loader_extra_config
     extra = {key: extra[key] for key in dict(extra) if key not in _SPEED_OPTIONS}
+    has_state, device = model.is_hybrid or model.is_attention_free, config.device_config.device_type
     implied = resolve_quantization_config(model.quantization, None)
     options = {
         "--load-format": loader.load_format not in _PLAIN_FORMATS and loader.load_format,
@@ -93,6 +94,8 @@ def _further_options(config: Any) -> dict[str, str]:
         "--model-class-overrides": getattr(model, "model_class_overrides", None),
         "--model-impl": model.model_impl not in ("auto", "vllm") and model.model_impl,
         "--code-revision": model.code_revision,
+        # Other devices' kernels may keep a state in another order: the CPU's transpose some.
+        "--device": has_state and device != "cuda" and device,
     }
     return fields_of({name: value for name, value in options.items() if value}) | _changes(model)
 

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from dataclasses import replace
 from typing import Any
 
@@ -10,16 +10,15 @@ import torch
 import vllm
 from torch import Tensor
 
-from kvtransfer.adapter.runner import RankCache
+from kvtransfer.adapter.runner import Origin, RankCache
 from kvtransfer.cache import PagedCache
 from kvtransfer.errors import LayoutError, UnsupportedModelError
+from kvtransfer.integrations.vllm.groups import group_of, is_recurrent, specs_of
 from kvtransfer.integrations.vllm.pages import Layer, Piece, pieces_of
+from kvtransfer.integrations.vllm.states import order_of_state, pieces_of_state
 from kvtransfer.layout import Group, KVLayout, Plane, Sharding, Strides
 from kvtransfer.model.fingerprint import Fields
 
-# By exact class, since each subclass frees or rewrites blocks in a way of its own.
-_WHOLE = {"FullAttentionSpec", "MLAAttentionSpec", "FullAttentionManager"}
-_SLIDING = {"SlidingWindowSpec", "SlidingWindowMLASpec", "SlidingWindowManager"}
 _USUAL_NAME = re.compile(r"model\.layers\.\d+\.self_attn\.(attn|indexer\.k_cache)")
 _HEAD_COUNTS = re.compile(r'(?:key_value_heads|kv_heads?)\w*": (\d+|\[)')
 _FIX_ORDER = "set VLLM_KV_CACHE_LAYOUT to LBNHC or LBHNC"
@@ -43,28 +42,32 @@ def translate(
     # A layer that reads another's cache has a view, but no memory of its own.
     owners = {name for tensor in cache_config.kv_cache_tensors for name in tensor.layers}
     groups, planes, tensors = dict[int, Group](), list[Plane](), list[Tensor]()
+    places: dict[tuple[Origin, Group], int] = {}
     for number, group in enumerate(cache_config.kv_cache_groups):
         for name, spec in specs_of(group).items():
-            if name in owners:
-                groups[number] = groups.get(number) or group_of(group, sharding, rank)
-                layer = Layer(name, spec, modules[name], views[name])
-                heads = _heads(spec, sharding, rank, total)
-                planes += _planes(layer, heads, sharding, rank, len(tensors), len(groups) - 1)
-                tensors.append(_bytes(layer))
+            if name not in owners:
+                continue
+            rows = group_of(group, name, sharding, rank)
+            layer = Layer(name, spec, modules[name], views[name])
+            split = len(layer.view) // cache_config.num_blocks
+            if rows.block_size % split:
+                raise LayoutError(f"the kernels' blocks of {name} do not hold whole rows")
+            groups[number] = replace(
+                rows, block_size=rows.block_size * rows.compression, compression=1
+            )
+            ours = Origin(number, split), replace(rows, block_size=rows.block_size // split)
+            where = len(tensors), places.setdefault(ours, len(places))
+            planes += _planes(layer, *_pieces(layer, rows, sharding, rank, total), *where)
+            tensors.append(_bytes(layer))
     if not tensors:
         raise UnsupportedModelError("this model keeps no KV cache; drop --kv-transfer-config")
-    if len({len(tensor) for tensor in tensors}) > 1:
-        raise LayoutError(
-            "the attention kernels split the blocks of some layers and not of others; "
-            "choose a --block-size that they all take as it is, such as 64"
-        )
-    split = len(tensors[0]) // cache_config.num_blocks
-    ours = tuple(replace(each, block_size=each.block_size // split) for each in groups.values())
+    origins, paging = zip(*places, strict=True)
     whole = 1 if config.model_config.use_mla else total or sharding.tp
     replica, replicas = sharding.replica(rank, whole)
     name, fields = model
-    layout = KVLayout(name, ours, tuple(planes), replica=replica, replicas=replicas, config=fields)
-    return RankCache(PagedCache(layout, tensors), groups, split)
+    replication = {"replica": replica, "replicas": replicas}
+    layout = KVLayout(name, paging, tuple(planes), **replication, config=fields)
+    return RankCache(PagedCache(layout, tensors), groups, origins)
 
 
 class LayerProgress:
@@ -72,11 +75,12 @@ class LayerProgress:
 
     A cache counts as written once the pass has entered it and then another. An indexer's is never
     entered, and is written within its layer. Any other that is not entered holds the count back.
+    State is left out of `caches`, since it moves only once the pass has ended.
     """
 
-    def __init__(self, config: Any, cache_config: Any, views: Mapping[str, Tensor]) -> None:
+    def __init__(self, config: Any, cache_config: Any, caches: Set[str]) -> None:
         owners = {name for tensor in cache_config.kv_cache_tensors for name in tensor.layers}
-        entered = (name for name in views.keys() & owners if not name.endswith(".indexer.k_cache"))
+        entered = (name for name in caches & owners if not name.endswith(".indexer.k_cache"))
         self._caches = sorted(((_number(name), name) for name in entered), reverse=True)
         if config.parallel_config.use_ubatching:  # Each part of a batch enters every layer.
             self._caches.append((0, ""))
@@ -92,43 +96,6 @@ class LayerProgress:
             unwritten.pop()
         self._entered.add(name)
         return unwritten[-1][0] if unwritten else 0
-
-
-def specs_of(group: Any) -> dict[str, Any]:
-    """Return each layer's spec by name. Later releases keep them in the group itself."""
-    holder = group if hasattr(group, "manager_config") else group.kv_cache_spec
-    specs = getattr(holder, "kv_cache_specs", dict.fromkeys(group.layer_names, holder))
-    return {name: specs[name] for name in group.layer_names if name in specs}
-
-
-def group_of(group: Any, sharding: Sharding, rank: int) -> Group:
-    """Describe a group in the scheduler's blocks. Each token must have one fixed row."""
-    specs = specs_of(group)
-    for name, spec in specs.items():
-        if manager := getattr(group, "manager_config", None):
-            kind, policy, cacheable = manager.manager_cls, manager.params, group.prefix_cacheable
-        else:
-            kind, policy, cacheable = type(spec), spec, spec.prefix_cacheable
-        if kind.__name__.startswith("ChunkedLocal"):
-            raise UnsupportedModelError(
-                f"{name} frees its blocks chunk by chunk; pass --disable-hybrid-kv-cache-manager"
-            )
-        ordinary = cacheable and group.enable_kv_transfer and not group.host_resident
-        if kind.__name__ not in _WHOLE | _SLIDING or not ordinary or spec.tokens_per_state != 1:
-            raise UnsupportedModelError(
-                f"kvtransfer cannot move the cache of {name} ({kind.__name__}); it moves full and "
-                "sliding-window attention, and no recurrent, compressed or host-resident state"
-            )
-    window = policy.sliding_window if kind.__name__ in _SLIDING else None
-    if sharding.dcp == 1 or not spec.dcp_sharded:
-        return Group(spec.block_size, window=window)
-    return Group(
-        spec.block_size,
-        interleave=sharding.interleave,
-        ranks=sharding.dcp,
-        rank=rank % sharding.dcp,
-        window=window,
-    )
 
 
 def _total_heads(model: Any) -> int | None:
@@ -148,18 +115,35 @@ def _heads(spec: Any, sharding: Sharding, rank: int, total: int | None) -> range
     return sharding.heads(rank, total, dcp=1) if total and total <= sharding.tp else None
 
 
-def _planes(
-    layer: Layer, heads: range | None, sharding: Sharding, rank: int, tensor: int, group: int
-) -> list[Plane]:
+def _pieces(
+    layer: Layer, rows: Group, sharding: Sharding, rank: int, total: int | None
+) -> tuple[list[tuple[Piece, range]], str]:
+    """Return the pieces of a page with their heads, and the name of its order if it is opaque."""
     if "PrefixLM" in type(layer.module).__name__:
         raise UnsupportedModelError(
             f"{layer.name} attends to later tokens, so no prefix of its cache can be reused"
         )
-    pieces, opaque = pieces_of(layer) if heads else None, ""
-    if pieces is None:
-        pieces, opaque = [_whole_page(layer)], _order(layer)
+    spec = layer.spec
+    if is_recurrent(spec):
+        if sharded := pieces_of_state(layer, sharding.tp, rank):
+            return sharded, ""
+        heads, order = range(1) if spec.tp_replicated else None, order_of_state(layer)
+    elif rows.state:  # A ring, which moves whole.
+        heads, order = range(1) if spec.max_tp_shards == 1 else None, _order(layer)
+    else:
+        heads, order = _heads(spec, sharding, rank, total), _order(layer)
+        if heads and (pieces := pieces_of(layer, rows)):
+            return [(piece, heads) for piece in pieces], ""
+    page = _whole_page(layer, *(1, 1) if rows.state else (layer.view.shape[2], spec.num_kv_heads))
+    order += f" in vLLM {vllm.__version__}"
     if heads is None:
-        heads, opaque = range(rank, rank + 1), f"{opaque} at tp {sharding.tp}"
+        return [(page, range(rank, rank + 1))], f"{order} at tp {sharding.tp}"
+    return [(page, heads)], order
+
+
+def _planes(
+    layer: Layer, pieces: list[tuple[Piece, range]], opaque: str, tensor: int, group: int
+) -> list[Plane]:
     number = _number(layer.name)
     prefix = "" if _USUAL_NAME.fullmatch(layer.name) else f"{layer.name}."
     return [
@@ -176,7 +160,7 @@ def _planes(
             scale=scale,
             opaque=opaque,
         )
-        for part, dtype, channels, at, strides, scale in pieces
+        for (part, dtype, channels, at, strides, scale), heads in pieces
     ]
 
 
@@ -191,12 +175,12 @@ def _order(layer: Layer) -> str:
     outer = "tokens" if min(heads, tokens) > 1 and layer.strides.slot > layer.strides.head else ""
     words = layer.backend, getattr(layer.module, "isa", ""), layer.view.dtype, layer.cache_dtype
     name = " ".join(str(word).removeprefix("torch.") for word in words if word)
-    return f"{name} by {outer or 'heads'} in vLLM {vllm.__version__}"
+    return f"{name} by {outer or 'heads'}"
 
 
-def _whole_page(layer: Layer) -> Piece:
-    page, tokens, heads = layer.view[0], layer.view.shape[2], layer.spec.num_kv_heads
-    channels, rest = divmod(page.nbytes, tokens * heads)
+def _whole_page(layer: Layer, rows: int, heads: int) -> Piece:
+    page = layer.view[0]
+    channels, rest = divmod(page.nbytes, rows * heads)
     if rest or _span(layer) != page.nbytes:
         raise LayoutError(
             f"kvtransfer does not know the pages of {layer.backend}, and can move them whole "

@@ -5,6 +5,7 @@ with those bytes. So the backend decides here, and a shape can only confirm. Bac
 exact class: two report the name FLASH_ATTN, and a subclass may shuffle its pages.
 """
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -13,17 +14,19 @@ import torch
 from torch import Tensor
 from vllm.utils import deep_gemm
 
-from kvtransfer.layout import Strides, dtype_name
+from kvtransfer.layout import Group, Strides, dtype_name
 from kvtransfer.model.dtypes import DS_MLA_BYTES
 
 _FP8 = {"fp8": "float8_e4m3fn", "fp8_e4m3": "float8_e4m3fn", "fp8_e5m2": "float8_e5m2"}
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 _INDEXER_VALUES, _INDEXER_SCALE_BYTES = 128, 4
+_CHUNKED = re.compile(r"^ChunkedLocalAttention_\d+_")
+"""How vLLM names the subclass that masks a backend's attention. Its pages are the backend's."""
 
 
 @dataclass(frozen=True)
 class Layer:
-    """One attention layer in vLLM, and the view of its cache."""
+    """One layer in vLLM, and the view of its cache."""
 
     name: str
     spec: Any
@@ -56,9 +59,12 @@ class Piece(NamedTuple):
     scale: float = 1.0
 
 
-def pieces_of(layer: Layer) -> list[Piece] | None:
+def pieces_of(layer: Layer, rows: Group) -> list[Piece] | None:
     """Describe a page, if we know it. ROCm's builds shuffle some, and have their own fp8."""
-    read = None if torch.version.hip else _BACKENDS.get(layer.backend)
+    if torch.version.hip or rows.compression > 1:  # A model's own kernels write compressed pages.
+        return None
+    # Without the hybrid manager a chunked layer stays opaque, as the first release describes it.
+    read = _BACKENDS.get(_CHUNKED.sub("", layer.backend) if rows.chunk else layer.backend)
     return read(layer) if read and layer.view.shape[1] == layer.spec.num_kv_heads else None
 
 

@@ -11,7 +11,7 @@ from vllm.v1.engine import EngineCoreRequestType
 from vllm.v1.request import RequestStatus
 
 from kvtransfer.adapter.base import AdapterConfig
-from kvtransfer.adapter.ranks import RankInfo, StepPlan
+from kvtransfer.adapter.ranks import RankInfo, StepPlan, groups_of
 from kvtransfer.adapter.steps import StepAdapter
 from kvtransfer.client.values import (
     CALL_FIELD,
@@ -46,10 +46,18 @@ class VllmAdapter(StepAdapter):
         role = _ROLES[config.kv_transfer_config.kv_role]
         max_requests = max(2 * config.scheduler_config.max_num_seqs, _FEWEST_REQUESTS)
         max_model_len = config.model_config.max_model_len
-        ours = AdapterConfig(settings, Trust.from_environment(), role, max_model_len, max_requests)
         self._loras, self._gets_names = LoraNames(settings.adapter_ids), False
         self._prompts = PromptBuilder(config, self._loras)
-        self._vllm_blocks = VllmBlocks(config, manager, self._prompts)
+        groups = groups_of(ranks)
+        states = {number for number, group in groups.items() if group.state}
+        self._vllm_blocks = blocks = VllmBlocks(config, manager, self._prompts, states)
+        self._replayed = {n: each for n, each in groups.items() if n in blocks.uncached - states}
+        """The windows that vLLM computes again after a hit, unless a pull has filled them."""
+        # A drafter of several modules computes its last tokens again, too.
+        unfinished = max(config.num_prefill_lookahead_tokens - 1, 1)
+        backoff = unfinished if states or self._replayed else 0
+        trust = Trust.from_environment()
+        ours = AdapterConfig(settings, trust, role, max_model_len, max_requests, backoff=backoff)
         self._inputs: Any = None
         """The queue on which the engine core rests."""
         self._waited = False
@@ -76,17 +84,27 @@ class VllmAdapter(StepAdapter):
             with suppress(InvalidTicketError):
                 if ticket := _ticket(params):
                     self.connector.release(ticket)
+        offers = bool(params.get("do_remote_decode"))
+        if offers and self.config.backoff and self.config.role != "decode":
+            offers = bool(prompt) and self._vllm_blocks.stop_early(request, self.config.backoff)
         self.add(
             request,
             prompt,
             partial(_ticket, {} if request.abort_immediately else params),
-            offers=bool(params.get("do_remote_decode")),
+            offers=offers,
             early=max(early, 0) if isinstance(early, int) else 0,
             call=call if isinstance(call, str) else "",
             is_current=lambda: bool(
                 prompt and self._loras.name(request.lora_request) == prompt.adapter
             ),
         )
+
+    def pulled_windows(self, request_id: str) -> tuple[int, ...]:
+        """Return the replayed windows, unless one begins in a cache hit, which lacks them."""
+        load, windows = self.load_of(request_id), self._replayed
+        firsts = (window.live(0, load.tokens.stop).start for window in windows.values())
+        whole = not load.stored and all(first >= load.tokens.start for first in firsts)
+        return tuple(windows) if whole else ()
 
     def plan_step(self, step: Any) -> StepPlan:
         for request_id in step.preempted_req_ids or ():
@@ -96,6 +114,7 @@ class VllmAdapter(StepAdapter):
         computed |= {new.req_id: new.num_computed_tokens for new in step.scheduled_new_reqs}
         for request_id, count in step.num_scheduled_tokens.items():
             self.on_scheduled(request_id, computed[request_id], count)
+        self._vllm_blocks.update_headroom()
         plan = self.take_plan()
         plan.waits &= self._steps_alone  # Otherwise an empty step may hold up others' work.
         self._waited = plan.waits

@@ -134,7 +134,8 @@ def preferred_layout(config: Any) -> str | None:
     over_ucx = transport == "ucx" or (transport == "auto" and rdma.active_ports())
     on_cuda = config.device_config.device_type == "cuda" and not torch.version.hip
     # vLLM cannot split such blocks for its kernels, and MultiConnector refuses unlike preferences.
-    may_split = cache.user_specified_block_size and cache.block_size > cache.DEFAULT_BLOCK_SIZE
+    large = cache.user_specified_block_size and cache.block_size > cache.DEFAULT_BLOCK_SIZE
+    may_split = large or config.model_config.is_hybrid  # Its blocks grow to the size of a state.
     if VERSION < (0, 36) or not (over_ucx and on_cuda) or may_split or _MULTI in sys.modules:
         return None
     return "BLHNC" if config.model_config.use_mla else "BLNHC"
@@ -162,7 +163,12 @@ def _may_interleave(config: Any) -> bool:
 
 
 def check_pages(layout: KVLayout, settings: Settings) -> None:
-    """Warn of opaque pages, and refuse them if there is a store."""
+    """Warn of opaque pages. If there is a store, refuse them, and state too."""
+    if settings.store and any(group.state for group in layout.groups):
+        raise ConfigError(
+            "the store cannot keep this cache: it has recurrent state or a ring, and an entry has "
+            "only a row for each token; drop the option `store`"
+        )
     opaque = {plane.opaque: plane for plane in reversed(layout.planes) if plane.opaque}
     for order, plane in opaque.items():
         if settings.store:
@@ -182,9 +188,10 @@ def warn_of_costs(config: Any, settings: Settings, layouts: Sequence[KVLayout]) 
             "a request whose pull fails will get an error; to compute its prompt instead, "
             'add "kv_load_failure_policy": "recompute" to --kv-transfer-config'
         )
-    if settings.store and any(group.window for layout in layouts for group in layout.groups):
+    groups = (group for layout in layouts for group in layout.groups)
+    if settings.store and any(group.window or group.chunk for group in groups):
         log.warning(
-            "this instance will read the store but not write to it, since its sliding-window "
+            "this instance will read the store but not write to it, since its windowed or chunked "
             "layers drop their older tokens; pass --disable-hybrid-kv-cache-manager to write"
         )
     measured = cache.kv_cache_memory_bytes is None and cache.num_gpu_blocks_override is None

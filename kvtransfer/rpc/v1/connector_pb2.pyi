@@ -40,18 +40,20 @@ class DescribeRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class Description(_message.Message):
-    __slots__ = ("incarnation", "layout", "blocks", "shortcut", "data")
+    __slots__ = ("incarnation", "layout", "blocks", "shortcut", "data", "pools")
     INCARNATION_FIELD_NUMBER: _ClassVar[int]
     LAYOUT_FIELD_NUMBER: _ClassVar[int]
     BLOCKS_FIELD_NUMBER: _ClassVar[int]
     SHORTCUT_FIELD_NUMBER: _ClassVar[int]
     DATA_FIELD_NUMBER: _ClassVar[int]
+    POOLS_FIELD_NUMBER: _ClassVar[int]
     incarnation: bytes
     layout: _layout_pb2.Layout
     blocks: int
     shortcut: _transport_pb2.Shortcut
     data: _transport_pb2.DataPort
-    def __init__(self, incarnation: _Optional[bytes] = ..., layout: _Optional[_Union[_layout_pb2.Layout, _Mapping]] = ..., blocks: _Optional[int] = ..., shortcut: _Optional[_Union[_transport_pb2.Shortcut, _Mapping]] = ..., data: _Optional[_Union[_transport_pb2.DataPort, _Mapping]] = ...) -> None: ...
+    pools: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, incarnation: _Optional[bytes] = ..., layout: _Optional[_Union[_layout_pb2.Layout, _Mapping]] = ..., blocks: _Optional[int] = ..., shortcut: _Optional[_Union[_transport_pb2.Shortcut, _Mapping]] = ..., data: _Optional[_Union[_transport_pb2.DataPort, _Mapping]] = ..., pools: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class ConnectRequest(_message.Message):
     __slots__ = ("transport", "named")

@@ -115,7 +115,7 @@ class UcxTransport(Transport):
         reader = None
         try:
             reader = _UcxReader(self._started, source, remote.port)
-            self.context.loop.run(reader.probe(remote.layout.extent(0, remote.blocks)))
+            self.context.loop.run(reader.probe(remote.extent(0)))
         except PeerUnavailableError as error:
             if reader is not None:
                 reader.close()

@@ -166,7 +166,7 @@ def planning(shape: Shape, tokens: int, repeats: int) -> Figures:
 
     def plan() -> float:
         began = time.perf_counter()
-        ours = block_tables(destination, pool, blocks, range(tokens), tokens)
+        ours = block_tables(destination, [pool], blocks, range(tokens), tokens)
         joined = list(joiner.join(planner.plan(0, tokens), [tables.theirs], ours))
         seconds = time.perf_counter() - began
         assert sum(copy.nbytes for _, copies in joined for copy in copies) == shape.nbytes
