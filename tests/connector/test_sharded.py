@@ -1,8 +1,10 @@
 """Sharded deployments, with every rank in a process of its own."""
 
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
+import torch
 
 from kvtransfer import Connector, KVLayout, PagedCache, Part, Readers, Sharding, Ticket, errors
 from tests import configs
@@ -109,6 +111,29 @@ def test_a_ticket_that_misses_a_rank_is_refused(opened):
     assert offer.wait(5) == "released"
     with pytest.raises(errors.PromptMismatchError):
         Ticket.merge([offer.ticket, source.offer([6], [0]).ticket])
+
+
+def test_groups_with_unlike_pools_move_a_state_of_real_size(opened, transport):
+    """Kernels split attention's blocks and not a state's. This state is Nemotron-H-56B's."""
+    parts = [*gqa(1), Part(1, "ssm", 256, 64 * 256, "float32", state=True)]
+
+    def cache(seed, **arrangement):
+        layout = KVLayout.from_parts("m", parts, **arrangement)
+        firsts, generator = (planes[0] for planes in layout.tensors.values()), torch.Generator()
+        shapes = [([9, 2][plane.group], plane.strides.block) for plane in firsts]
+        generator.manual_seed(seed)
+        random = partial(torch.randint, 64, dtype=torch.uint8, generator=generator)
+        return PagedCache(layout, list(map(random, shapes)))
+
+    theirs, ours = cache(0), cache(1, sharding=Sharding(tp=2), rank=1)
+    source = opened(Connector(theirs, listen="127.0.0.1:0"))
+    reader = opened(Connector(ours, transport=transport, verify_checksums=True))
+    with pytest.raises(errors.InvalidRequestError, match="block 2 is outside the pool of 2"):
+        source.offer(range(16), [[8], [2]])
+    ticket = source.offer(range(16), [[8], [1]]).ticket
+    assert reader.pull(ticket, range(16), [[7], [0]]).result().transport == transport
+    assert torch.equal(ours.view(1, "ssm")[0], theirs.view(1, "ssm")[1, :, 128:])
+    assert torch.equal(ours.view(0, "k")[7], theirs.view(0, "k")[8, :, 1:])
 
 
 def test_recurrent_state_is_pulled_only_at_its_own_position(opened):

@@ -61,6 +61,10 @@ MLA = _NARROW | {
 }
 GRAPHS = "-cc", '{"mode":0,"cudagraph_mode":"FULL_DECODE_ONLY"}'
 """CUDA graphs for decode, without the minute that torch.compile takes."""
+NGRAM = (
+    "--speculative-config",
+    '{"method":"ngram","num_speculative_tokens":3,"prompt_lookup_max":3}',
+)
 
 
 def write_sparse(folder):
@@ -71,22 +75,25 @@ def write_sparse(folder):
 
 
 _KDA = {"kda_layers": [1, 2, 3], "full_attn_layers": [4], "num_heads": 8, "head_dim": 128}
+_DELTA = {"linear_num_key_heads": 4, "linear_num_value_heads": 8}
 RECURRENT = {
-    "qwen3_5_text": {"linear_num_key_heads": 4, "linear_num_value_heads": 8},
+    "qwen3_5_text": _DELTA,
+    "qwen3_next": _DELTA | {"num_experts": 2, "num_experts_per_tok": 2},
     "nemotron_h": {"mamba_num_heads": 16, "n_groups": 2, "hybrid_override_pattern": "M-M*"}
     | {"time_step_min": 1e-9},
     "kimi_linear": {"linear_attn_config": _KDA | {"short_conv_kernel_size": 4}}
     | {"mla_use_nope": True, "num_key_value_heads": 16, "first_k_dense_replace": 99}
     | {"pad_token_id": None},
-    "lfm2": {"layer_types": ["conv", "conv", "full_attention", "conv"]},
 }
-"""Gated delta net, Mamba2 and short convolutions beside GQA, and KDA beside MLA."""
+"""A gated delta net and Mamba2 beside GQA, and KDA beside MLA."""
+TRITON_GDN = "--gdn-prefill-backend", "triton"
+"""For a host without FlashInfer, which has the default kernel."""
 
 
 def write_recurrent(family, folder, **sizes):
     """A hybrid whose state remembers a whole prompt, so that a wrong one changes the answer."""
     sizes = _NARROW | {"num_key_value_heads": 2} | RECURRENT[family] | sizes
-    write_checkpoint(family, folder, **sizes)
+    write_checkpoint(family, folder, max_shard_size="10GB", **sizes)
     weights = load((path := Path(folder, "model.safetensors")).read_bytes())
     for name, weight in weights.items():
         weight += name.endswith("norm_f.weight")  # Nemotron's last norm has an unusual name.

@@ -5,6 +5,7 @@ Every step compares the state that it goes on from with the true one for its ran
 
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from unittest import mock
 
 import pytest
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
@@ -12,6 +13,7 @@ from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from kvtransfer import Prompt
 from kvtransfer.client.values import ticket_params
 from kvtransfer.errors import ConfigError
+from kvtransfer.transport import Sink
 from tests.checkpoints import random_prompt
 from tests.vllm import recurrent
 from tests.vllm.engines import Engine, counts
@@ -63,6 +65,14 @@ def test_only_the_state_and_the_tokens_move(gqa, source, target):
     assert [each["bytes"] for each in moved] == [
         (length - 1) * TOKEN_BYTES + STATE_BYTES for length in lengths
     ]
+
+
+def test_between_like_ranks_a_layers_state_is_one_fragment(gqa):
+    with mock.patch.object(Sink, "copy", autospec=True, side_effect=Sink.copy) as copy:
+        hand_over(gqa, DELTA, DELTA, [2])
+    copies = [each for call in copy.call_args_list for each in call.args[1]]
+    sizes = [size for each in copies for size in each.fragments()[2]]
+    assert sorted(sizes) == [TOKEN_BYTES, *[STATE_BYTES // 3] * 3]
 
 
 def test_kda_beside_mla(latent):

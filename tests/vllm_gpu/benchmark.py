@@ -21,7 +21,7 @@ from itertools import count, pairwise
 from kvtransfer import Ticket
 from tests.checkpoints import random_prompt, write_checkpoint
 from tests.vllm.instances import GpuInstance, routing
-from tests.vllm.models import GQA, GRAPHS, MLA, write_8b
+from tests.vllm.models import GQA, GRAPHS, MLA, TRITON_GDN, write_8b, write_recurrent
 from tests.vllm_gpu.contenders import NIXL, BareReader, Call, Contender, nixl_instance
 
 TOKENS, RUNNING, CLIENTS = 4096, 16, 6
@@ -30,10 +30,17 @@ _8B = (
     *("--load-format", "dummy", "--max-model-len", 33_000),
     *("--worker-extension-cls", "tests.vllm_gpu.one_layer.Extension"),
 )
+_QWEN = {"num_hidden_layers": 32, "num_key_value_heads": 4, "head_dim": 256}
+_QWEN |= {"linear_num_key_heads": 16, "linear_num_value_heads": 32}
+"""The cache of Qwen3.5-9B: 8 layers of attention, and 24 of state."""
 MODELS = {
     "gqa": (partial(write_checkpoint, "llama", **GQA | {"num_hidden_layers": 32}), ()),
     "mla": (partial(write_checkpoint, "deepseek_v3", **MLA | {"num_hidden_layers": 61}), ()),
     "8b": (write_8b, _8B),
+    "hybrid": (
+        partial(write_recurrent, "qwen3_5_text", **_QWEN),
+        (*TRITON_GDN, "--mamba-ssm-cache-dtype", "float32"),
+    ),
 }
 _seeds = count()
 
@@ -51,7 +58,7 @@ class Race:
         self._stack, self._name, self._is_large = stack, name, name == "8b"
 
         def make(role, **named):
-            named["pool"] = "5G" if self._is_large else "2G"
+            named["pool"] = "5G" if name in ("8b", "hybrid") else "2G"
             instance = GpuInstance(self._model, role, *GRAPHS, *own, *options, **named)
             self._instances.append(stack.enter_context(instance))
             return instance
@@ -59,6 +66,8 @@ class Race:
         self._instances, self.contenders = [], {}
         self.contenders[ALONE] = Contender(make(None))
         layouts = {BLOCK_OUTER: {"VLLM_KV_CACHE_LAYOUT": "BLHNC"}, NIXL: {}}
+        if name == "hybrid":  # Its blocks are large already, but its state has two orders.
+            layouts = {f"{NIXL}, DS": {"VLLM_SSM_CONV_STATE_LAYOUT": "DS"}, NIXL: {}}
         for label in [BLOCK_OUTER] if self._is_large else layouts:  # Memory is short for both.
             roles = "kv_producer", "kv_consumer"
             prefill, decode = (nixl_instance(make, role, **layouts[label]) for role in roles)
@@ -184,7 +193,8 @@ class Race:
             self.first_tokens(tokens, rounds if tokens < TOKENS else max(rounds // 3, 2))
         if self._is_large:
             self.zmq_into_the_host(rounds)
-        self.throughput(max(rounds // 5, 2))
+        if self._name != "hybrid":  # The reader without a model has only one block table.
+            self.throughput(max(rounds // 5, 2))
         self.time_between_tokens(max(rounds // 7, 2))
 
 

@@ -3,27 +3,14 @@
 import pytest
 
 from tests.checkpoints import write_checkpoint
-from tests.vllm.models import GQA, GRAPHS, MLA, write_hybrid, write_sparse
-from tests.vllm_gpu.pairs import (
-    DECODE,
-    EAGER,
-    GQA_ROW,
-    LAYERS,
-    PREFILL,
-    Fleet,
-    check_pair,
-    every_token,
-)
+from tests.vllm.answers import check_pair
+from tests.vllm.models import GQA, GRAPHS, MLA, NGRAM, write_hybrid, write_sparse
+from tests.vllm_gpu.pairs import DECODE, EAGER, GQA_ROW, LAYERS, PREFILL, Fleet, every_token
 
 pytestmark = [pytest.mark.vllm_gpu, pytest.mark.timeout(1200)]
 
 MLA_ROW, INDEXER_ROW, WINDOW = 576 * 2, 128 + 4, 200
 FP8 = "--kv-cache-dtype", "fp8", "--attention-config", '{"flash_attn_version":3}', *GRAPHS
-NGRAM = (
-    "--speculative-config",
-    '{"method":"ngram","num_speculative_tokens":3,"prompt_lookup_max":3}',
-    *GRAPHS,
-)
 
 
 @pytest.fixture(scope="module")
@@ -41,7 +28,7 @@ def fleet(tmp_path_factory):
             fleet.add(f"mla {side}", mla, role, *GRAPHS, transport="ucx")
             fleet.add(f"window {side}", window, role, *GRAPHS, transport="ucx")
             fleet.add(f"sparse {side}", sparse, role, EAGER, transport="ucx")
-            fleet.add(f"ngram {side}", qwen, role, *NGRAM, transport="ucx")
+            fleet.add(f"ngram {side}", qwen, role, *NGRAM, *GRAPHS, transport="ucx")
         fleet.add("fp8 prefill", qwen, PREFILL, *FP8, transport="ucx")
         fleet.add("fp8 decode", qwen, DECODE, *FP8, "--block-size", 16)
         fleet.add("flashmla decode", mla, DECODE, *GRAPHS, "--attention-backend", "FLASHMLA")

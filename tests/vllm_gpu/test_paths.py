@@ -7,21 +7,10 @@ import pytest
 from tests.checkpoints import random_prompt, write_checkpoint
 from tests.store.stores import start
 from tests.vllm import gated
+from tests.vllm.answers import SCORED, check_answers, check_pair, routed
 from tests.vllm.instances import handoff_of, tokens_of
 from tests.vllm.models import GQA, GRAPHS
-from tests.vllm_gpu.pairs import (
-    DECODE,
-    EAGER,
-    GQA_ROW,
-    LAYERS,
-    PREFILL,
-    SCORED,
-    Fleet,
-    check_answers,
-    check_pair,
-    every_token,
-    routed,
-)
+from tests.vllm_gpu.pairs import DECODE, EAGER, GQA_ROW, LAYERS, PREFILL, Fleet, every_token
 from tests.waiting import wait_until
 
 pytestmark = [pytest.mark.vllm_gpu, pytest.mark.timeout(1200)]
