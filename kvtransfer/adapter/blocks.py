@@ -18,8 +18,9 @@ class BlockTracker:
         self.states = [number for number, each in groups.items() if each.state]
         spans = {n: each.block_size * each.ranks for n, each in groups.items() if not each.state}
         self._grain = math.lcm(*spans.values())
-        self._spans = spans | dict.fromkeys(self.states, sys.maxsize)
-        """The tokens in a block of each group, over all the ranks that share its sequence."""
+        self._spans = spans or dict.fromkeys(self.states, sys.maxsize)
+        """The tokens in a block of each group, over all the ranks that share its sequence. State
+        goes with the attention beside it. Where there is none, any hit may be of converted KV."""
         self._converted: set[int] = set()
         """The blocks whose KV came in another dtype, or was computed from such KV."""
 

@@ -231,6 +231,9 @@ class Load:
         if not (self.ticket and self._offered and prompt):
             return range(0)
         stop = min(len(self._offered), len(prompt) - self.last_tokens)
+        if self.adapter.config.backoff and stop < len(self._offered):  # Its state is too far on.
+            self.release()
+            return range(0)
         self.tokens = range(min(cached, stop), stop)
         return self.tokens
 

@@ -166,7 +166,6 @@ class RankRunner:
             blocks = self._cache.tables(tables)
             pull = self._connector.pull(blocks=blocks, rank=self._rank, **keywords)
         except KVTransferError as error:
-            self._connector.release(keywords["ticket"])
             refused = Future[Receipt]()
             refused.set_exception(error)
             return refused

@@ -35,6 +35,15 @@ class Latent(as_vllms(attention.DeepseekV4Attention), _Planar):
         self.layer, self.compression, self.compress_ratio = layer, ratio, ratio
 
 
+class Relayed(_Planar):
+    """A later pipeline stage's copy of a latent. It has the spec, and knows nothing else."""
+
+    backend, head_dim, compression = Latent.backend, 512, 4
+
+    def __init__(self, layer):
+        self.layer, self.get_kv_cache_config = layer, Latent(layer, 4).get_kv_cache_config
+
+
 class Indexer(as_vllms(attention.DeepseekV4IndexerCache), _Planar):
     PARTS, backend, head_dim, dtype = (128, 4), indexer.DeepseekV4IndexerBackend, 132, torch.uint8
     compression = compress_ratio = 4

@@ -227,9 +227,9 @@ class Engine:
         self._hasher = planning.get_request_block_hasher(hashed, sha256)
         self._aggregator = KVOutputAggregator(len(self.ranks))
 
-    def add(self, prompt, params=None, max_tokens=3, **fields):
-        name = next(_names)
-        sampling = SamplingParams(max_tokens=max_tokens, extra_args={"kv_transfer_params": params})
+    def add(self, prompt, params=None, max_tokens=3, sampling=(), **fields):
+        name, extra = next(_names), {"kv_transfer_params": params}
+        sampling = SamplingParams(max_tokens=max_tokens, extra_args=extra, **dict(sampling))
         request = Request(name, list(prompt), sampling, None, block_hasher=self._hasher, **fields)
         self.requests[name], self.computed[name] = request, 0
         self._salts[name] = request.cache_salt  # An update gives a running request another.

@@ -66,15 +66,23 @@ class Recurrent:
             states.append(true_values(seeds[:1], self.layer, part, heads, channels))
         return states
 
+    def _write(self, view, block, seed):
+        view[block] = 99  # Also where the drafts go.
+        for ours, values in zip(self._states(block), self._true_states(seed), strict=True):
+            ours.copy_(values.view(ours.shape))
+
     def forward(self, view, step):
-        """Go on from the block of the last token, in that of the step's end."""
+        """Go on from the block of the last token, in that of the step's end.
+
+        A block that vLLM puts before that one is for a checkpoint.
+        """
         before, after = (step.table[(at - 1) // step.size] for at in (step.start or 1, step.end))
         true = zip(self._states(before), self._true_states(step.seeds[step.start - 1]), strict=True)
         right = all(torch.equal(ours.float().flatten(), it.float().flatten()) for ours, it in true)
-        view[after] = 99  # Also where the drafts go.
-        true = self._true_states(step.seeds[step.stop - 1])
-        for ours, values in zip(self._states(after), true, strict=True):
-            ours.copy_(values.view(ours.shape))
+        whole = (step.stop - 1) // step.size
+        if whole * step.size > step.start and step.table[whole - 1] not in (0, before):
+            self._write(view, step.table[whole - 1], step.seeds[whole * step.size - 1])
+        self._write(view, after, step.seeds[step.stop - 1])
         return right or not step.start
 
 

@@ -35,7 +35,7 @@ def dflash(config, layer, rank, attention):
 def test_deepseek_v4s_pages(gqa, model, source, target):
     if model is V41 and not NEW:  # It does not say yet that every rank has the whole ring.
         source, target = source | {"tp": 2}, target | {"tp": 2}
-    hand_over(gqa, model | source, model | target, [2, 4, 5, 128, 129, 257, 258, 703])
+    hand_over(gqa, model | source, model | target, [3, 4, 5, 128, 129, 257, 258, 703])
 
 
 def test_only_the_pages_that_v4_needs_move(gqa):
@@ -69,6 +69,25 @@ def test_v4_is_right_after_a_cache_hit_on_both_sides(engine, model, length):
     expected = (0, length - 512 + compressed.WINDOW) if replays else (length - 513, 1)
     assert (pulled, decode.computed[name]) == expected
     decode.decode([*prompt, 7, 8])
+
+
+def test_a_replayed_window_is_not_pulled_in_part(engine):
+    small, prompt = V41 | {"block": 64}, random_prompt(620)
+    prefill, decode = engine(**small), engine(**small)
+    decode.decode(prompt[:513], max_tokens=1)
+    assert decode.decode(prompt, prefill.prefill(prompt))["route"] == "local"
+
+
+@pytest.mark.skipif(not NEW, reason="it came after 0.32")
+def test_a_later_stages_copy_of_a_cache_moves_like_the_original(gqa):
+    def relayed(config, layer, rank, attention):
+        caches = compressed.v41(config, layer, rank, attention)
+        if layer == 2 and config.parallel_config.pipeline_parallel_size == 2:
+            caches["model.layers.1.attn"] = compressed.Relayed(1)
+        return caches
+
+    for source, target in [(2, 1), (1, 2)]:
+        hand_over(gqa, *(V41 | {"layers": relayed, "pp": pp} for pp in (source, target)), [300])
 
 
 def test_compressed_pages_move_only_to_blocks_of_their_size(engine):

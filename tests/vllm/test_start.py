@@ -252,6 +252,14 @@ def test_sleep_mode_is_refused(gqa):
         check_supported(config)
 
 
+def test_replayssm_is_refused_only_where_state_is_offered(gqa):
+    prefill, decode = config_of(gqa, "kv_producer"), config_of(gqa, "kv_consumer")
+    prefill.cache_config.use_replayssm = decode.cache_config.use_replayssm = True
+    check_supported(decode)
+    with pytest.raises(ConfigError, match="drop --use-replayssm"):
+        check_supported(prefill)
+
+
 def test_ports_follow_from_kv_port_and_options_from_the_environment(gqa, monkeypatch):
     monkeypatch.setenv("KVTRANSFER_HOST", "::1")
     monkeypatch.setenv("KVTRANSFER_TRANSPORT", "zmq")

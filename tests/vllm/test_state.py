@@ -15,9 +15,9 @@ from kvtransfer.client.values import ticket_params
 from kvtransfer.errors import ConfigError
 from kvtransfer.transport import Sink
 from tests.checkpoints import random_prompt
-from tests.vllm import recurrent
+from tests.vllm import legs, recurrent
 from tests.vllm.engines import Engine, counts
-from tests.vllm.legs import counting, finish, hand_over, second_leg
+from tests.vllm.legs import counting, finish, second_leg
 from tests.vllm.recurrent import hybrid
 
 pytestmark = pytest.mark.vllm
@@ -30,6 +30,10 @@ NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 3}
 DRAFTS = {"arguments": {"speculative_config": NGRAM}, "block": 32}
 
 
+def hand_over(model, source, target, lengths=(3, 131, 330)):
+    return legs.hand_over(model, source, target, lengths)
+
+
 @pytest.mark.parametrize(
     ("source", "target"),
     [({"tp": 4, "conv": "DS"}, {"tp": 2, "block": 32}), ({"block": 32}, {"tp": 4, "conv": "DS"})],
@@ -40,7 +44,7 @@ DRAFTS = {"arguments": {"speculative_config": NGRAM}, "block": 32}
 )
 def test_each_kind_moves_between_unlike_tp_blocks_and_orders(gqa, kind, source, target):
     layers = {"layers": hybrid(getattr(recurrent, kind))}
-    hand_over(gqa, source | layers, target | layers, [2, 33, 34, 330])
+    hand_over(gqa, source | layers, target | layers, [3, 33, 34, 330])
 
 
 @pytest.mark.parametrize(
@@ -60,7 +64,7 @@ def test_each_kind_moves_between_unlike_tp_blocks_and_orders(gqa, kind, source, 
     ids=str,
 )
 def test_only_the_state_and_the_tokens_move(gqa, source, target):
-    lengths = [2, 33, 34, 64, 65, 66, 330]
+    lengths = [3, 33, 34, 64, 65, 66, 330]
     moved = hand_over(gqa, source | DELTA, target | DELTA, lengths)
     assert [each["bytes"] for each in moved] == [
         (length - 1) * TOKEN_BYTES + STATE_BYTES for length in lengths
@@ -69,10 +73,10 @@ def test_only_the_state_and_the_tokens_move(gqa, source, target):
 
 def test_between_like_ranks_a_layers_state_is_one_fragment(gqa):
     with mock.patch.object(Sink, "copy", autospec=True, side_effect=Sink.copy) as copy:
-        hand_over(gqa, DELTA, DELTA, [2])
+        hand_over(gqa, DELTA, DELTA, [3])
     copies = [each for call in copy.call_args_list for each in call.args[1]]
     sizes = [size for each in copies for size in each.fragments()[2]]
-    assert sorted(sizes) == [TOKEN_BYTES, *[STATE_BYTES // 3] * 3]
+    assert sorted(sizes) == [*[STATE_BYTES // 3] * 3, 2 * TOKEN_BYTES]
 
 
 def test_kda_beside_mla(latent):
@@ -103,9 +107,23 @@ def test_a_state_whose_sharding_is_not_declared_moves_only_to_its_like(gqa):
                 assert counts(decode, "pull_failures") == {"incompatible_layouts": 1}
 
 
-def test_a_state_converts_to_a_wider_dtype(gqa):
+def test_a_state_converts_to_a_wider_dtype_and_is_then_never_offered(engine):
     wider = {"arguments": {"mamba_ssm_cache_dtype": "float32"}}
-    hand_over(gqa, DELTA, DELTA | wider | {"tp": 2})
+    prefill, both, own = engine(**DELTA), engine(tp=2, **DELTA | wider), random_prompt(120, "own")
+    both.decode(own)
+    assert both.decode(PROMPT[:113], prefill.prefill(PROMPT[:113]))["route"] == "disaggregated"
+    assert "ticket" not in both.prefill(PROMPT)
+    assert prefill.decode(own, both.prefill(own))["route"] == "recomputed"  # It may not narrow.
+
+
+def test_a_last_step_that_is_padded_with_drafts_offers_the_prompts_state(gqa):
+    prompt = random_prompt(66)
+    with Engine(gqa, **DELTA | DRAFTS) as prefill, Engine(gqa, **DELTA) as decode:
+        prefill.decode(prompt[:65], max_tokens=1)
+        with mock.patch.object(prefill, "_forward", wraps=prefill._forward) as forward:
+            params = prefill.prefill(prompt)
+        assert {call.args[3:] for call in forward.call_args_list} == {(4, 3)}
+        assert decode.decode(prompt, params)["tokens"] == 65
 
 
 def test_the_check_notices_another_prompts_state(gqa):
@@ -164,17 +182,20 @@ def test_the_router_gets_the_whole_prompt_and_a_ticket_for_all_but_its_last_toke
 
 def test_a_ticket_is_of_no_use_to_a_prompt_that_ends_with_it(engine):
     prefill, decode = engine(**DELTA), engine(**DELTA)
-    assert decode.decode(PROMPT[:-1], prefill.prefill(PROMPT))["route"] == "recomputed"
+    assert decode.decode(PROMPT[:-1], prefill.prefill(PROMPT))["route"] == "local"
+    assert not counts(decode, "pull_failures")
 
 
 def test_a_prompt_that_cannot_be_shortened_is_not_offered(engine):
     prefill = engine(**DELTA)
     image = MultiModalFeatureSpec(None, "image", "cat", PlaceholderRange(110, 10))
-    for prompt, fields in [([5], {}), (PROMPT, {"mm_features": [image]})]:
+    scored = {"prompt_logprobs": 0}, {"prompt_logprob_token_ids": [5]}
+    uncut = {"mm_features": [image]}, *({"sampling": each} for each in scored)
+    for prompt, fields in [([5, 6], {}), *((PROMPT, each) for each in uncut)]:
         name = prefill.add(prompt, {"do_remote_decode": True}, **fields)
         assert prefill.requests[name].num_prompt_tokens == len(prompt)
         prefill.abort(name)
-    assert "ticket" not in prefill.prefill([5])
+    assert "ticket" not in prefill.prefill([5, 6])
 
 
 def test_a_prefill_that_goes_on_takes_its_offer_back(engine):
@@ -276,6 +297,17 @@ def test_a_next_turn_pulls_the_state_that_decode_holds(engine):
         first = prefill.early(turn, offered(stack, decode, turn))
         assert finish(decode, prefill, first)["tokens"] == 112
     assert finish(prefill, decode, second_leg(prefill, decode, turn))["tokens"] == len(turn) - 113
+
+
+def test_a_repeated_prompt_does_not_pull_a_state_that_is_past_its_prefill(engine):
+    prefill, decode, prompt = engine(**DELTA), engine(**DELTA), PROMPT[:113]
+    decode.decode(prompt)
+    decode.drain()
+    with ExitStack() as stack:
+        ticket = offered(stack, decode, prompt)
+        first = prefill.early(prompt, ticket)
+        assert (ticket.tokens, finish(decode, prefill, first)["route"]) == (112, "local")
+    assert finish(prefill, decode, second_leg(prefill, decode, prompt))["route"] == "disaggregated"
 
 
 def test_a_cached_state_is_not_offered_while_a_request_holds_it(engine):

@@ -94,14 +94,14 @@ class VllmBlocks:
 
     def stop_early(self, request: Any, tokens: int) -> bool:
         """Drop a new request's last tokens, and all of its answer. Return False if it cannot be."""
-        kept = max(request.num_prompt_tokens - tokens, 1)
+        kept, asked = request.num_prompt_tokens - tokens, request.sampling_params
         media = (each.mm_position.offset + each.mm_position.length for each in request.mm_features)
-        needs_all = request.sampling_params.prompt_logprobs is not None
-        if needs_all or kept == request.num_prompt_tokens or max(media, default=0) > kept:
+        is_scored = asked.prompt_logprobs is not None or asked.prompt_logprob_token_ids is not None
+        # Linear attention takes a lone token for a decode, and goes on from a stale state.
+        if is_scored or kept < 2 or max(media, default=0) > kept:
             return False
-        request.prompt_token_ids = request.prompt_token_ids[:kept]
+        del request.prompt_token_ids[kept:], request._all_token_ids[kept:]
         request.num_prompt_tokens, request.max_tokens = kept, 1
-        del request._all_token_ids[kept:]
         hashed = max(kept - getattr(self._pool, "num_hash_lookahead_tokens", 0), 0)
         del request.block_hashes[hashed // self._pool.hash_block_size :]
         return True

@@ -189,7 +189,7 @@ class KVTransferConnector(KVConnectorBase_V1, SupportsHMA):
         A pull fills only its tokens' rows. Where a model needs the others zeroed, that is queued
         before the pull starts, and the pull waits for it.
         """
-        return self._adapter.pulled_windows(request.request_id)
+        return tuple(self._adapter.replayed)
 
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
         self._adapter.start(request.request_id, num_external_tokens)

@@ -40,6 +40,8 @@ class Layer:
     @property
     def cache_dtype(self) -> str:
         """The dtype as --kv-cache-dtype spells it. A quantised view's own is always uint8."""
+        if getattr(self.spec, "model_version", None):  # Not all of DeepSeek-V4's modules have it.
+            return str(self.spec.cache_dtype_str)
         return str(getattr(self.module, "kv_cache_dtype", "auto"))
 
     @property

@@ -51,11 +51,11 @@ class VllmAdapter(StepAdapter):
         groups = groups_of(ranks)
         states = {number for number, group in groups.items() if group.state}
         self._vllm_blocks = blocks = VllmBlocks(config, manager, self._prompts, states)
-        self._replayed = {n: each for n, each in groups.items() if n in blocks.uncached - states}
+        self.replayed = {n: each for n, each in groups.items() if n in blocks.uncached - states}
         """The windows that vLLM computes again after a hit, unless a pull has filled them."""
         # A drafter of several modules computes its last tokens again, too.
         unfinished = max(config.num_prefill_lookahead_tokens - 1, 1)
-        backoff = unfinished if states or self._replayed else 0
+        backoff = unfinished if states or self.replayed else 0
         trust = Trust.from_environment()
         ours = AdapterConfig(settings, trust, role, max_model_len, max_requests, backoff=backoff)
         self._inputs: Any = None
@@ -99,12 +99,14 @@ class VllmAdapter(StepAdapter):
             ),
         )
 
-    def pulled_windows(self, request_id: str) -> tuple[int, ...]:
-        """Return the replayed windows, unless one begins in a cache hit, which lacks them."""
-        load, windows = self.load_of(request_id), self._replayed
-        firsts = (window.live(0, load.tokens.stop).start for window in windows.values())
-        whole = not load.stored and all(first >= load.tokens.start for first in firsts)
-        return tuple(windows) if whole else ()
+    def match(self, request_id: str, cached: int) -> int | None:
+        """Pull nothing if a replayed window begins in the cache hit, which does not have it."""
+        tokens, load = super().match(request_id, cached), self.load_of(request_id)
+        firsts = (window.live(0, load.tokens.stop).start for window in self.replayed.values())
+        if tokens and any(first < cached for first in firsts):
+            load.release()
+            return 0
+        return tokens
 
     def plan_step(self, step: Any) -> StepPlan:
         for request_id in step.preempted_req_ids or ():

@@ -95,6 +95,11 @@ def check_supported(config: Any) -> None:
         raise ConfigError(
             "sleep mode takes away memory that peers have mapped; drop --enable-sleep-mode"
         )
+    if config.cache_config.use_replayssm and config.kv_transfer_config.is_kv_producer:
+        raise ConfigError(
+            "ReplaySSM may write a state only after its step has been published; drop "
+            "--use-replayssm on an instance that prefills"
+        )
     if config.parallel_config.prefill_context_parallel_size > 1:
         raise ConfigError(
             "prefill context parallelism is not supported; drop --prefill-context-parallel-size"
