@@ -250,7 +250,7 @@ def test_a_prefill_that_ends_between_chunks_leaves_decode_to_compute(engine, end
 def test_no_state_is_copied_into_the_blocks_of_a_lease_that_has_ended(engine):
     prefill = engine(chunk=48, **DELTA)
     first = prefill.early(PROMPT)
-    prefill.step()
+    prefill.until(lambda: prefill.computed[first] == 112)  # The next step is its last.
     state = prefill.scheduler.connector._adapter._requests[first]
     state.offer.revoke()
     spares = list(state.spares.values())
