@@ -235,8 +235,10 @@ class StepAdapter(Adapter):
         if not state.offer and (is_last or (state.early and state.reserved)):
             self._open(state, prompt, stop, is_last)
         if state.offer and is_last:
-            final = partial(self._blocks.state, request, tokens=stop)
-            copies = [StateCopy(n, final(n), spare) for n, spare in state.spares.items()]
+            copies = [
+                StateCopy(group, self._blocks.state(request, group, stop), spare)
+                for group, spare in state.spares.items()
+            ]
             self.connector.fill(state.offer, request.num_prompt_tokens, state.early, copies)
         elif state.offer:  # A block that is half written would have to be read twice.
             self.connector.fill(state.offer, self._tracker.whole(stop), state.early)

@@ -249,12 +249,17 @@ def overstating(method, reply):
         reply.blocks += 1000
 
 
+def overstating_a_group(method, reply):
+    if method == "Describe":
+        reply.pools.append(reply.blocks + 1000)
+
+
 def garbling(method, reply):
     if method == "Connect":
         reply.endpoint += b"\xff"
 
 
-@pytest.mark.parametrize("lie", [overstating, garbling])
+@pytest.mark.parametrize("lie", [overstating, overstating_a_group, garbling])
 def test_a_source_whose_pool_cannot_be_as_it_says_is_not_mapped(fence, opened, monkeypatch, lie):
     source = opened(Connector(PagedCache.allocate(LAYOUTS["gqa"], POOL), listen="127.0.0.1:0"))
     reader = opened(Connector(PagedCache.allocate(LAYOUTS["gqa"], POOL), transport="local"))

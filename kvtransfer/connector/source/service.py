@@ -92,7 +92,7 @@ class LeaseService:
             incarnation=secrets.token_bytes(16),
             layout=layout_to_proto(cache.layout),
             blocks=cache.blocks,
-            pools=cache.pools,
+            pools=cache.pools if min(cache.pools) < cache.blocks else (),
         )
         self.source: Source | None = None
         """Its part of every ticket, less lease and signature, once it listens."""
