@@ -45,6 +45,11 @@ def whole_entries(tokens: int) -> int:
     return tokens // ENTRY_TOKENS * ENTRY_TOKENS
 
 
+def drops_tokens(layouts: Sequence[KVLayout]) -> bool:
+    """Whether a window or a chunk drops tokens, so that an engine has no whole entries to write."""
+    return any(group.window or group.chunk for layout in layouts for group in layout.groups)
+
+
 class StoreCache:
     """Gets and puts entries for one engine in the background. Safe to share among threads.
 
@@ -60,8 +65,7 @@ class StoreCache:
         self._client, self._counters = connect(), counters
         self.model: str | None = entries.model
         """The fingerprint whose entries are used, or None if none are."""
-        groups = (group for layout in layouts for group in layout.groups)
-        self._drops_tokens = any(group.window or group.chunk for group in groups)
+        self._drops_tokens = drops_tokens(layouts)
         self._gets = ThreadPoolExecutor(config.store_gets, "kvtransfer-get")
         self._writes = Queue[Callable[[], object] | None]()
         self._writers = threading.Semaphore(config.store_writers)
@@ -74,7 +78,7 @@ class StoreCache:
 
     @property
     def writable(self) -> bool:
-        """Whether the engine has entries to write. Windows and chunks drop some tokens."""
+        """Whether the engine has entries to write."""
         return self.model is not None and not self._drops_tokens
 
     def use(self, model: str | None) -> None:

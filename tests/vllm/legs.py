@@ -1,5 +1,6 @@
 """Drives a request's two legs on a pair of `Engine`s."""
 
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from unittest import mock
 
@@ -40,6 +41,14 @@ def second_leg(prefill, decode, prompt, **fields):
     name = decode.add(prompt, ticket_params(prefill.router.ticket()), **fields)
     decode.step()
     return name
+
+
+def offered(stack, decode, prompt):
+    """The ticket for what decode's prefix cache has of a prompt, which `stack` keeps open."""
+    with ThreadPoolExecutor(1) as thread:
+        asked = thread.submit(stack.enter_context, decode.router.offer_cached(prompt))
+        decode.until(asked.done)
+    return asked.result()
 
 
 def finish(prefill, decode, name):

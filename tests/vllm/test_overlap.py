@@ -1,7 +1,6 @@
 """Both legs at once, on vLLM's real scheduler and allocator."""
 
 import random
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from types import SimpleNamespace
 from unittest import mock
@@ -14,7 +13,7 @@ from kvtransfer.integrations.vllm import core, identity
 from kvtransfer.integrations.vllm.layouts import LayerProgress
 from tests.checkpoints import random_prompt
 from tests.vllm.engines import Engine, adapter, counts
-from tests.vllm.legs import counting, finish, second_leg
+from tests.vllm.legs import counting, finish, offered, second_leg
 from tests.waiting import wait_until
 
 pytestmark = pytest.mark.vllm
@@ -165,10 +164,8 @@ def test_a_core_that_waits_for_a_pull_does_not_sleep_as_well(engine, pp, rests):
 def test_a_hit_that_lacks_the_first_block_of_its_last_window_is_not_offered(engine):
     decode = engine(window=33)
     decode.decode(PROMPT)
-    with ExitStack() as stack, ThreadPoolExecutor(1) as thread:
-        asked = thread.submit(stack.enter_context, decode.router.offer_cached(PROMPT))
-        decode.until(asked.done)
-        assert asked.result() is None
+    with ExitStack() as stack:
+        assert offered(stack, decode, PROMPT) is None
 
 
 def test_small_pools_serve_many_requests_and_leak_nothing(engine):
@@ -199,10 +196,8 @@ def test_a_next_turn_pulls_the_prompt_and_the_answer_that_decode_holds(engine, t
     decode.decode(PROMPT, max_tokens=30, **fields)
     turn = PROMPT + [7] * 30 + random_prompt(50)
     named = Prompt(turn, salt="a", adapter="sql" * (case == "adapter"))
-    with ExitStack() as stack, ThreadPoolExecutor(1) as thread:
-        asked = thread.submit(stack.enter_context, decode.router.offer_cached(named))
-        decode.until(asked.done)
-        first = prefill.early(turn, asked.result(), **fields)
+    with ExitStack() as stack:
+        first = prefill.early(turn, offered(stack, decode, named), **fields)
         assert finish(decode, prefill, first)["tokens"] == held
     assert prefill.computed[first] == len(turn) - held
     second = second_leg(prefill, decode, turn, **fields)

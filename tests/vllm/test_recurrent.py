@@ -1,4 +1,4 @@
-"""Hybrid models between real servers that differ in TP, block size and the convolution's order.
+"""Hybrid models between real servers that differ in TP and in the convolution's order.
 
 None drafts, since the CPU build then answers wrongly by itself. Each model's last test kills its
 prefill.

@@ -3,7 +3,6 @@
 Every step compares the state that it goes on from with the true one for its rank.
 """
 
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from unittest import mock
 
@@ -17,7 +16,7 @@ from kvtransfer.transport import Sink
 from tests.checkpoints import random_prompt
 from tests.vllm import legs, recurrent
 from tests.vllm.engines import Engine, counts
-from tests.vllm.legs import counting, finish, second_leg
+from tests.vllm.legs import counting, finish, offered, second_leg
 from tests.vllm.recurrent import hybrid
 
 pytestmark = pytest.mark.vllm
@@ -279,13 +278,6 @@ def test_a_full_pool_never_preempts_a_prefill_whose_ticket_has_left(engine, bloc
     assert {each["kv_transfer"]["route"] for each in decode.replies.values()} == {"disaggregated"}
     prefill.drain()
     assert prefill.scheduler.kv_cache_manager.watermark_blocks == 0
-
-
-def offered(stack, decode, prompt):
-    with ThreadPoolExecutor(1) as thread:
-        asked = thread.submit(stack.enter_context, decode.router.offer_cached(prompt))
-        decode.until(asked.done)
-    return asked.result()
 
 
 def test_a_next_turn_pulls_the_state_that_decode_holds(engine):

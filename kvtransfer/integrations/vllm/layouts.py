@@ -65,8 +65,9 @@ def translate(
     whole = 1 if config.model_config.use_mla else total or sharding.tp
     replica, replicas = sharding.replica(rank, whole)
     name, fields = model
-    replication = {"replica": replica, "replicas": replicas}
-    layout = KVLayout(name, paging, tuple(planes), **replication, config=fields)
+    layout = KVLayout(
+        name, paging, tuple(planes), replica=replica, replicas=replicas, config=fields
+    )
     return RankCache(PagedCache(layout, tensors), groups, origins)
 
 
@@ -125,7 +126,7 @@ def _pieces(
         )
     spec = layer.spec
     if is_recurrent(spec):
-        if sharded := pieces_of_state(layer, sharding.tp, rank):
+        if sharded := pieces_of_state(layer, sharding, rank):
             return sharded, ""
         heads, order = range(1) if spec.tp_replicated else None, order_of_state(layer)
     elif rows.state:  # A ring, which moves whole.

@@ -12,6 +12,7 @@ from pydantic import Field, Json
 from vllm.platforms import current_platform
 from vllm.utils.network_utils import get_ip
 
+from kvtransfer.adapter.store import drops_tokens
 from kvtransfer.errors import ConfigError
 from kvtransfer.layout import KVLayout
 from kvtransfer.rpc.channel import PEER_TIMEOUT
@@ -193,8 +194,7 @@ def warn_of_costs(config: Any, settings: Settings, layouts: Sequence[KVLayout]) 
             "a request whose pull fails will get an error; to compute its prompt instead, "
             'add "kv_load_failure_policy": "recompute" to --kv-transfer-config'
         )
-    groups = (group for layout in layouts for group in layout.groups)
-    if settings.store and any(group.window or group.chunk for group in groups):
+    if settings.store and drops_tokens(layouts):
         log.warning(
             "this instance will read the store but not write to it, since its windowed or chunked "
             "layers drop their older tokens; pass --disable-hybrid-kv-cache-manager to write"

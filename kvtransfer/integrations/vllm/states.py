@@ -12,7 +12,7 @@ from torch import Tensor
 from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 
 from kvtransfer.integrations.vllm.pages import Layer, Piece
-from kvtransfer.layout import Strides, dtype_name
+from kvtransfer.layout import Sharding, Strides, dtype_name
 
 _KERNEL_SIZES = "conv_kernel_size", "conv_size", "L_cache"
 
@@ -26,7 +26,7 @@ class _Component(NamedTuple):
     """How many distinct shards it has, if beyond so many ranks neighbours hold copies."""
 
 
-def pieces_of_state(layer: Layer, tp: int, rank: int) -> list[tuple[Piece, range]]:
+def pieces_of_state(layer: Layer, sharding: Sharding, rank: int) -> list[tuple[Piece, range]]:
     """Return each piece of a page with its heads, or none if vLLM does not say how it shards."""
     spec, pieces = layer.spec, []
     read = _declared if hasattr(spec, "component_specs") else _implied
@@ -36,7 +36,7 @@ def pieces_of_state(layer: Layer, tp: int, rank: int) -> list[tuple[Piece, range
             channels = min(channels, _history(layer.module) or channels)
         block, head, channel = (stride * view.itemsize for stride in view.stride())
         offset, strides = view.data_ptr() - layer.view.data_ptr(), Strides(block, 0, head, channel)
-        first = rank * min(shards or tp, tp) // tp * heads
+        first = sharding.heads(rank, min(shards or sharding.tp, sharding.tp), dcp=1).start * heads
         piece = Piece(name, dtype_name(view.dtype), channels, offset, strides)
         pieces.append((piece, range(first, first + heads)))
     return pieces
