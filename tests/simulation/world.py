@@ -217,6 +217,7 @@ class Connector(product.connector.HostedConnector):
 def choose(transport):
     """The connector's options for one of TRANSPORTS."""
     product.ucx.DIRECT_BYTES = 1 << 30 if transport == "ucx packed" else 0
+    product.ucx.FEW_FRAGMENTS = 0
     Connector.native = not transport.endswith("release")
     timeouts = {"peer_timeout": network.TIMEOUT, "lease_ttl": network.TIMEOUT}
     return {"transport": transport.split()[0], **timeouts}

@@ -102,6 +102,14 @@ def test_large_fragments_are_read_directly_and_small_ones_packed(
     assert not RDMA_PORT or rdma_packets() >= receipt.bytes / 4096
 
 
+def test_the_few_small_fragments_of_one_token_are_read_directly(opened, source, device, path):
+    layout, last = KVLayout.from_parts("m", PARTS, block_size=32), range(TOKENS - 1, TOKENS)
+    reader = opened(connect(PagedCache.allocate(layout, BLOCKS, device), transport="ucx"))
+    reader.pull(source.offer(TOKENS), range(TOKENS), TABLES, start=last.start).result()
+    assert holds(reader.cache, TABLES, last)
+    assert (path.packed, path.descriptors - 1) == (0, len(layout.planes))
+
+
 def test_small_pages_that_lie_side_by_side_are_read_as_one(opened, path):
     layout, blocks = KVLayout.from_parts("m", PARTS, block_size=4), range(TOKENS // 4)
     caches = [PagedCache.allocate(layout, len(blocks)) for _ in range(2)]

@@ -32,6 +32,8 @@ from kvtransfer.transport.ucx.staging import CHUNK_BYTES, StagingSender
 
 DIRECT_BYTES = 16 << 10
 """Fragments of this mean size are read directly. docs/performance.md has the measurement."""
+FEW_FRAGMENTS = 32
+"""So many are read directly, however small, since to have them packed takes a round trip."""
 _STEP_BYTES = 128 << 20
 """The most bytes posted at once, and so the most that a cancelled pull has to drain."""
 _GPU_STEP_BYTES = 512 << 20
@@ -252,6 +254,7 @@ class _UcxReader:
 
 
 def _reads_directly(moves: Sequence[Move], copies: Sequence[Copy]) -> bool:
-    """Whether the fragments are large enough to beat packing, or a row is too large to pack."""
+    """Whether so few or such large fragments beat packing, or a row is too large to pack."""
     size, fragments = sum(c.nbytes for c in copies), sum(c.fragment_count for c in copies)
-    return size >= DIRECT_BYTES * fragments or all(m.src.row.nbytes > CHUNK_BYTES for m in moves)
+    is_faster = fragments <= FEW_FRAGMENTS or size >= DIRECT_BYTES * fragments
+    return is_faster or all(move.src.row.nbytes > CHUNK_BYTES for move in moves)
