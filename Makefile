@@ -12,8 +12,8 @@ isolated = @PATH="$$PATH:/usr/sbin:/sbin:$(CURDIR)/build/valkey/bin"; \
 export HF_HUB_DISABLE_TELEMETRY = 1
 
 .PHONY: demo setup check proto test \
-	test-browser test-chaos test-deploy test-gpu test-network test-rdma test-store test-thorough \
-	test-vllm test-vllm-gpu
+	test-browser test-chaos test-deploy test-gpu test-network test-rdma test-sglang \
+	test-store test-thorough test-vllm test-vllm-gpu
 
 demo: setup
 	$(BIN)/kvtransfer demo
@@ -64,6 +64,9 @@ test-deploy: setup
 
 test-thorough: setup
 	$(BIN)/python -m pytest -m thorough --numprocesses 2 --timeout 1800
+
+test-sglang: setup
+	tests/sglang/run $(BIN)/python
 
 test-vllm: setup
 	tests/vllm/run $(BIN)/python

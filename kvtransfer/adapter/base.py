@@ -25,6 +25,7 @@ class AdapterConfig:
     """One of prefill, decode and both."""
     max_model_len: int
     max_requests: int
+    engine: str = ""
     pull_timeout: float = 600.0
     store_gets: int = 64
     """The most gets at once. More wait their turn."""

@@ -8,7 +8,7 @@ import logging
 import secrets
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from urllib.parse import quote
 
 from kvtransfer.adapter.base import AdapterConfig, BlockManager, Tables
@@ -19,6 +19,7 @@ from kvtransfer.client import Handoff, WorkerInfo
 from kvtransfer.connector import Offer, Pull, Receipt
 from kvtransfer.connector.connector import HostedConnector
 from kvtransfer.errors import (
+    ConfigError,
     InvalidTicketError,
     KVTransferError,
     ModelMismatchError,
@@ -28,7 +29,7 @@ from kvtransfer.errors import (
 )
 from kvtransfer.keys import Prompt
 from kvtransfer.layout import KVLayout
-from kvtransfer.model.fingerprint import Fingerprint
+from kvtransfer.model.fingerprint import Fingerprint, Side, difference
 from kvtransfer.rpc.ticket import Ticket
 
 PREFIX_WAIT = 1.0
@@ -87,6 +88,7 @@ class Adapter:
         connector: HostedConnector | RankGroup,
         counters: Counters,
     ) -> None:
+        _check_one_model(layouts)
         self.config, self.layouts, self.counters = config, layouts, counters
         self._pool, self.connector = blocks, connector
         self.weights, self._incarnation = WeightsVersion(layouts[0].model), secrets.token_hex(16)
@@ -115,6 +117,15 @@ class Adapter:
             self.counters.add("store_events", "dropped_write")
         return self.may_share(load)
 
+    def follow_weights(self) -> bool:
+        """Describe and store KV under the weights' fingerprint. Return whether that is new."""
+        model = self.weights.model
+        if self.store:
+            self.store.use(model if self.weights.is_named else None)
+        if is_new := model != self.layouts[0].model:
+            self.layouts = [replace(layout, model=model) for layout in self.layouts]
+        return is_new
+
     def describe(self, prompt_tokens_computed: int) -> WorkerInfo:
         """Return what the instance tells a router of itself."""
         config, counters, layouts = self.config, self.counters, self.layouts
@@ -138,11 +149,24 @@ class Adapter:
             max_requests=config.max_requests,
             allow_lossy=config.settings.allow_lossy,
             store=stored if self.store else {},
+            engine=config.engine,
         )
 
     def close(self) -> None:
         if self.store:
             self.store.close()
+
+
+def _check_one_model(layouts: Sequence[KVLayout]) -> None:
+    """Refuse ranks with different models. Each reads the files on its own node."""
+    first, *others = (
+        Side(f"on rank {n}", each.model, each.config) for n, each in enumerate(layouts)
+    )
+    if other := next((each for each in others if each.model != first.model), None):
+        raise ConfigError(
+            f"the model {other.where} is not the one {first.where}: {difference(other, first)}; "
+            "give every node the same files, or pin a hub name with --revision"
+        )
 
 
 @dataclass(eq=False)
@@ -178,8 +202,8 @@ class Load:
     stored: int = 0
     """How many tokens the store offered. From then on, pulls are from the store."""
     handoff: Handoff = field(default_factory=lambda: Handoff("local"))
-    failure: str = ""
-    """The reason for which its own ticket gave no KV, if it gave none."""
+    error: KVTransferError | None = None
+    """Why its own ticket gave no KV, if it gave none."""
     converted: bool = False
     """Whether any of the request's KV came in another dtype."""
     ended: bool = False
@@ -199,7 +223,7 @@ class Load:
                 self.timeout = adapter.config.pull_timeout
         except InvalidTicketError as error:
             self._rejected = ticket
-            self._fail(error)
+            self.fail(error)
 
     @property
     def renewal_interval(self) -> float:
@@ -212,7 +236,7 @@ class Load:
                 self.adapter.connector.renew(self.ticket)
         except TransferError as error:
             self.release()
-            self._fail(error)
+            self.fail(error)
 
     def match(self, cached: int) -> range | None:
         """Return the tokens after `cached` that can be pulled, or None until `lookup` is done."""
@@ -256,7 +280,7 @@ class Load:
             receipt = self.pull.result(self.timeout)
         except KVTransferError as error:
             if not (self.ended and isinstance(error, PullCancelledError)):
-                self._fail(error)
+                self.fail(error)
             return error
         if not self.ended:
             route = self.handoff.route if self.stored else "disaggregated"
@@ -303,7 +327,7 @@ class Load:
         self.release()
         self.release_rejected()
 
-    def _fail(self, error: KVTransferError) -> None:
+    def fail(self, error: KVTransferError) -> None:
         """Count a source that gave no KV. A failure of the store is only a cache miss."""
         if self.stored and self.adapter.store:
             self.adapter.store.fail(error)
@@ -312,7 +336,7 @@ class Load:
             self.adapter.connector.log_mismatch(self.log_prefix, self._rejected)
         elif not isinstance(error, QuarantinedError):  # That one fails the request.
             log.warning("%s (%s): %s", self.log_prefix, error.reason, error)
-        self.failure = error.reason
+        self.error = error
         self.adapter.counters.add("pull_failures", error.reason)
         self._record(Handoff("recomputed"))
 

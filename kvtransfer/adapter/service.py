@@ -1,4 +1,4 @@
-"""The gRPC services on `kv_port`, for an engine that takes its requests over HTTP, as vLLM does.
+"""The gRPC services on `kv_port`, for an engine that takes its requests over HTTP.
 
 They give a router what that API cannot: the engine's cache and load, a ticket before its prompt is
 computed, an offer of the prefix cache, and how each request's KV came.
@@ -70,20 +70,22 @@ class StatusService:
 
     def __init__(
         self,
-        listen: Address,
-        trust: Trust,
         describe: Callable[[], WorkerInfo],
-        offer_cached: Callable[[Prompt], Future[GroupOffer | None]],
+        offer_cached: Callable[[Prompt], Future[GroupOffer | None]] | None = None,
     ) -> None:
         self._describe, self._offer_cached = describe, offer_cached
         self.reporter, self._watchers = Reporter(self._backlogs), dict[str, _EarlyOffers]()
         self._running: dict[str, _RunningRequest] = {}
         self._before_first_token: dict[str, _RunningRequest] = {}
         self._named, self._lock = OrderedDict[str, _HttpCall](), threading.Lock()
-        services = {**pb.DESCRIPTOR.services_by_name, **vllm_pb2.DESCRIPTOR.services_by_name}
-        self._server = Server(listen, trust, [Service(each, self) for each in services.values()])
-        self.port, self.close = self._server.port, self._server.stop
-        self._server.start()
+        self.close: Callable[[], None] = lambda: None
+
+    def listen(self, address: Address, trust: Trust, *others: Service) -> None:
+        """Start to serve, with any other services that share the port."""
+        ours = {**pb.DESCRIPTOR.services_by_name, **vllm_pb2.DESCRIPTOR.services_by_name}
+        server = Server(address, trust, [*(Service(each, self) for each in ours.values()), *others])
+        self.port, self.close = server.port, server.stop
+        server.start()
 
     def _backlogs(self) -> Iterator[tuple[str, int]]:
         for running in self._running.copy().values():
@@ -179,6 +181,8 @@ class StatusService:
     def OfferCached(
         self, request: pb.OfferCachedRequest, context: grpc.ServicerContext
     ) -> Iterator[connector_pb2.Ticket]:
+        if not self._offer_cached:
+            return
         asked, ended = self._offer_cached(prompt_from_proto(request.prompt)), threading.Event()
 
         def end() -> None:
@@ -214,6 +218,8 @@ class StatusService:
         return connector_pb2.Ack()
 
     def _refuse(self, request: object, context: object) -> NoReturn:
-        raise ConfigError("this is a vLLM worker; name it by its API, as http://HOST:PORT")
+        raise ConfigError(
+            "this is a vLLM or SGLang worker; name it by its API, as http://HOST:PORT"
+        )
 
     Prefill = Decode = Drop = _refuse

@@ -2,8 +2,8 @@
 
 import threading
 import time
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections import Counter, OrderedDict, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 import grpc
@@ -12,6 +12,18 @@ from kvtransfer.client.values import Handoff, Report, WorkerInfo, short_key
 
 _BUSY_INTERVAL = 0.02
 """Changes are gathered for this long, so that a router gets at most 50 reports a second."""
+COUNTERS = {
+    "pulls": ("transport", "Pulls that were confirmed."),
+    "pull_tokens": ("transport", "Tokens that were pulled instead of computed."),
+    "pull_bytes": ("transport", "Bytes that those pulls read."),
+    "pull_failures": ("reason", "Tickets that gave no KV."),
+    "offers": ("outcome", "Leases that have ended."),
+    "fallbacks": ("transport", "Peers that a rank reads a slower way than by this transport."),
+    "store_tokens": ("direction", "Tokens that were loaded from the store, or saved to it."),
+    "store_events": ("event", "Uses of the store that came to nothing."),
+}
+"""The counters that join an engine's own metrics, with the label and the help of each."""
+PULL_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10)
 STORE_COUNTS = {
     "loaded_tokens": ("store_tokens", "loaded"),
     "saved_tokens": ("store_tokens", "saved"),
@@ -47,6 +59,27 @@ class Counters:
         self.add("pull_bytes", transport, handoff.bytes)
         self.add("store_tokens", "loaded", handoff.tokens if transport == "store" else 0)
         self.listener("pull_seconds", transport, handoff.seconds)
+
+
+class RecentPrefixes:
+    """Estimates a prefix cache from the requests that filled it and from its size. Pure.
+
+    The least recently used blocks leave first, and of one prompt the last ones.
+    """
+
+    def __init__(self, listener: Callable[[bytes, bool], object]) -> None:
+        self._listener, self._keys = listener, OrderedDict[bytes, None]()
+
+    def touch(self, keys: Sequence[bytes]) -> None:
+        for key in reversed(keys):
+            if key not in self._keys:
+                self._keys[key] = None
+                self._listener(key, True)
+            self._keys.move_to_end(key)
+
+    def trim(self, blocks: int) -> None:
+        while len(self._keys) > blocks:
+            self._listener(self._keys.popitem(last=False)[0], False)
 
 
 @dataclass(eq=False)

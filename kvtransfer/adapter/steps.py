@@ -27,17 +27,13 @@ from kvtransfer.adapter.ranks import (
 )
 from kvtransfer.adapter.service import StatusService
 from kvtransfer.adapter.status import Counters
-from kvtransfer.adapter.store import whole_entries
+from kvtransfer.adapter.store import PUT_SECONDS, whole_entries
 from kvtransfer.client import Handoff, WorkerInfo
 from kvtransfer.connector import Receipt
-from kvtransfer.errors import ConfigError
 from kvtransfer.keys import Prompt
-from kvtransfer.layout import KVLayout
-from kvtransfer.model.fingerprint import Side, difference
 from kvtransfer.rpc.ticket import Ticket
 from kvtransfer.rpc.trust import Address
 
-_PUT_SECONDS = 60.0
 _STEPS_IN_FLIGHT = 2
 
 
@@ -90,7 +86,6 @@ class StepAdapter(Adapter):
         listen: Address,
     ) -> None:
         layouts, counters = [rank.layout for rank in ranks], Counters()
-        _check_one_model(layouts)
         group, self._blocks = RankGroup(ranks, config.trust, counters), blocks
         super().__init__(config, layouts, blocks, group, counters)
         self._tracker = BlockTracker(blocks, groups_of(ranks))
@@ -103,7 +98,8 @@ class StepAdapter(Adapter):
         self._computed, self._passes, self._empty_steps = 0, 0, _STEPS_IN_FLIGHT
         self._has_stepped = False
         """Since the KV was last dropped. An update of the weights may come in hundreds of calls."""
-        self.status = StatusService(listen, config.trust, self.info, self.offer_cached)
+        self.status = StatusService(self.info, self.offer_cached)
+        self.status.listen(listen, config.trust)
 
     def info(self) -> WorkerInfo:
         return self.describe(self._computed)
@@ -215,7 +211,8 @@ class StepAdapter(Adapter):
         else:  # Only an early ticket has left, so no other can still be pulled.
             self._withdraw(state, even_full=not state.early)
         load, ticket = state.load, state.offer.ticket if state.offer else None
-        return Finished(load.handoff, load.failure, ticket, self.status.on_finish(state.request))
+        failure = load.error.reason if load.error else ""
+        return Finished(load.handoff, failure, ticket, self.status.on_finish(state.request))
 
     # Offers.
 
@@ -303,7 +300,7 @@ class StepAdapter(Adapter):
         def put(opened: bool) -> None:
             try:
                 if opened:
-                    store.put(prompt, offer.ticket, load.stored, _PUT_SECONDS)
+                    store.put(prompt, offer.ticket, load.stored, PUT_SECONDS)
             finally:
                 offer.revoke()
 
@@ -391,25 +388,9 @@ class StepAdapter(Adapter):
 
     def _follow_weights(self) -> None:
         """Take the weights' fingerprint. If it is new, all KV here is of other weights."""
-        model = self.weights.model
-        if self.store:
-            self.store.use(model if self.weights.is_named else None)
-        if model != self.layouts[0].model:
+        if self.follow_weights():
             self.drop_kv()
-            self.layouts = [replace(layout, model=model) for layout in self.layouts]
             self.on_new_model()
 
     def on_new_model(self) -> None:
         self.status.reporter.start_over()
-
-
-def _check_one_model(layouts: Sequence[KVLayout]) -> None:
-    """Refuse ranks with different models. Each reads the files on its own node."""
-    first, *others = (
-        Side(f"on rank {n}", each.model, each.config) for n, each in enumerate(layouts)
-    )
-    if other := next((each for each in others if each.model != first.model), None):
-        raise ConfigError(
-            f"the model {other.where} is not the one {first.where}: {difference(other, first)}; "
-            "give every node the same files, or pin a hub name with --revision"
-        )

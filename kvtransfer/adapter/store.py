@@ -25,6 +25,7 @@ from kvtransfer.layout import KVLayout
 from kvtransfer.layout.canonical import ENTRY_TOKENS, EntryFormat
 from kvtransfer.rpc.ticket import Ticket
 
+PUT_SECONDS = 60.0
 _MAX_WRITES = 64
 """The most unfinished writes. More are dropped."""
 _PROBE_SECONDS = 0.2

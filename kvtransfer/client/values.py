@@ -15,8 +15,10 @@ MAX_LOGPROBS = 20
 """The most alternatives that a token's logprobs may list."""
 MAX_SAMPLES = 128
 """The most samples that one prompt may have."""
+EMBEDDED, VLLM, SGLANG = "embedded", "vllm", "sglang"
 CALL_FIELD = "kvtransfer_call"
-"""The key in vLLM's `kv_transfer_params` under which a router names its call."""
+"""The key under which a router names its call, in vLLM's `kv_transfer_params` or in SGLang's
+`custom_params`."""
 EARLY_FIELD = "kvtransfer_early"
 """The key under which it asks for the ticket before the prompt is computed. The value is how many
 bytes of each rank's layers are worth a rise of the watermark."""
@@ -34,7 +36,7 @@ def ticket_params(ticket: Ticket) -> dict[str, object]:
 
 
 _NO_BLOCKS = 16
-"""The tokens in a key, for a model that has only recurrent state."""
+"""The tokens in a key, where a model has only recurrent state or a page may be one token."""
 
 
 def check_logprobs(name: str, count: int | None) -> None:
@@ -222,6 +224,8 @@ class WorkerInfo:
     store: Mapping[str, int] = field(default_factory=dict)
     """Counters of its use of a store. Empty if it has none."""
     other_ranks: Sequence[KVLayout] = ()
+    engine: str = ""
+    """One of "embedded", "vllm" and "sglang". A worker of the first release names none."""
 
     @property
     def layouts(self) -> tuple[KVLayout, ...]:
@@ -230,6 +234,8 @@ class WorkerInfo:
     @property
     def block_size(self) -> int:
         """How many tokens each key of its reports adds to the one before."""
+        if self.engine == SGLANG:
+            return _NO_BLOCKS
         groups = [group for group in self.layout.groups if not group.state]
         # The windows beside a compressed cache have blocks of a few tokens, and are not reported.
         groups = [group for group in groups if group.compression > 1] or groups

@@ -23,6 +23,7 @@ from kvtransfer.errors import ConfigError, InvalidRequestError, KVTransferError,
 from kvtransfer.host import spare_descriptors
 from kvtransfer.kernels import thread_count
 from kvtransfer.keys import PromptLike, digest_of
+from kvtransfer.layout import Ints
 from kvtransfer.native.leases import MAX_READERS
 from kvtransfer.plan import Blocks, block_tables
 from kvtransfer.rpc.channel import PEER_TIMEOUT
@@ -174,6 +175,8 @@ class Connector:
         """
         _check_timeout(timeout)
         filled = len(prompt) if filled is None else filled
+        if blocks is None:
+            raise InvalidRequestError("an offer needs the blocks that hold its prompt")
         offer = self._source.offer(secrets.token_bytes(16), prompt, blocks, filled, timeout)
         if timeout < 20 * self._sweep_seconds:  # The next sweep would be late by much of that.
             self._loop.post(partial(self._loop.later, timeout, self._source.expire))
@@ -281,12 +284,17 @@ class HostedConnector(Connector):
         """This connector's part of every ticket, less lease and signature, if it listens."""
         return None if self._lease_service is None else self._lease_service.source
 
-    def offer_under(self, lease: bytes, prompt: PromptLike, blocks: Blocks) -> Offer:
+    def offer_under(self, lease: bytes, prompt: PromptLike, blocks: Blocks | None) -> Offer:
         """Offer under a lease id of the scheduler's, which writes the ticket before its ranks run.
 
-        The id is 16 random bytes, and is never used again. No token is filled yet.
+        The id is 16 random bytes, and is never used again. No token is filled yet. An engine that
+        allocates chunk by chunk gives no `blocks`, and calls `extend` before each `advance`.
         """
         return self._source.offer(lease, prompt, blocks, 0, _TIMEOUT)
+
+    def extend(self, offer: Offer, group: int, start: int, blocks: Ints) -> None:
+        """Give an offer a group's blocks from entry `start` on, which are not filled yet."""
+        self._source.extend(offer, group, start, blocks)
 
     def rename(self, model: str) -> None:
         """Offer and pull under this fingerprint from now on, as the engine has new weights."""

@@ -1,9 +1,14 @@
 """Which layers, heads and tokens each rank of a parallel engine holds."""
 
+import json
+import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import accumulate
 
 from kvtransfer.errors import LayoutError
+
+_HEAD_COUNTS = re.compile(r'(?:key_value_heads|kv_heads?)\w*": (\d+|\[)')
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,3 +65,15 @@ class Sharding:
         peers = range(rank % self.dcp, self.tp, self.dcp)
         twins = [peer for peer in peers if self.heads(peer, heads, self.dcp) == mine]
         return twins.index(rank % self.tp), len(twins)
+
+
+def local_heads(sharding: Sharding, rank: int, count: int, total: int | None) -> range | None:
+    """Return which heads a rank's `count` are, or None if it has one and no `total` says whose."""
+    if count > 1 or sharding.tp == 1:
+        return range(rank * count, (rank + 1) * count)
+    return sharding.heads(rank, total, dcp=1) if total and total <= sharding.tp else None
+
+
+def has_only_kv_heads(config: Mapping[str, object], total: int) -> bool:
+    """Whether nothing in a config hints that a layer has another number of KV heads."""
+    return set(_HEAD_COUNTS.findall(json.dumps(config, default=str))) <= {str(total)}

@@ -13,7 +13,7 @@ from typing import Any
 from kvtransfer.errors import ConfigError, UnsupportedModelError
 from kvtransfer.model.fingerprint import Fingerprint, check_weights_id, digest, fields_of
 from kvtransfer.model.mistral import from_mistral
-from kvtransfer.model.weights import hash_weights
+from kvtransfer.model.weights import hash_weights, stamp_weights
 
 CONFIGS = ("config.json", "params.json")
 """The names of a config, in Hugging Face's format and in Mistral's."""
@@ -86,6 +86,12 @@ class Checkpoint:
     def download(self, patterns: Sequence[str]) -> Path:
         """Return the folder, once it holds the matching files of this revision."""
         return _download(self.name, self.commit, patterns) if self.commit else self.folder
+
+
+def loaded_files(folder: Path, *, weights: bool) -> list[Path]:
+    """Return a folder's configs, and if asked its weights."""
+    paths = [folder / name for name in stamp_weights(folder)] if weights else []
+    return [*paths, *(each for name in CONFIGS for each in folder.glob(name))]
 
 
 def find_folder(

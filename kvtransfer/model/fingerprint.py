@@ -3,7 +3,7 @@
     llama/3f6c1d0a9b7e2c44@12fd25f7...+vllm-91c0aa3e+drafter-5be0c2d417a9f3e1
     the config             the revision: which weights, then tags: what the engine adds
 
-KV moves only between equal fingerprints.
+KV moves only between equal fingerprints. conventions.py says what the tags stand for.
 """
 
 import hashlib
@@ -89,15 +89,28 @@ class Side(NamedTuple):
 def difference(first: Side, second: Side) -> str:
     """Say which parts of two fingerprints differ, and which fields if both sides give theirs."""
     one, other = Fingerprint.parse(first.model), Fingerprint.parse(second.model)
-    drafters = [tag.startswith(DRAFTER) for tag in {*one.tags} ^ {*other.tags}]
+    drafters = [tag.startswith(DRAFTER) for tag in {*one.tags} ^ {*other.tags} if "=" not in tag]
     parts = {
         "the weights differ": one.revision != other.revision,
         "the config differs": one.config != other.config,
         "the engine or its settings differ": not all(drafters),
         "the drafter differs": any(drafters),
     }
-    said = " and ".join(part for part, differs in parts.items() if differs)
-    return ": ".join(filter(None, [said, _field_differences(first, second)]))
+    said = [part for part, differs in parts.items() if differs]
+    whole = " and ".join([*said, *_convention_differences(first, second)])
+    return ": ".join(filter(None, [whole, _field_differences(first, second)]))
+
+
+def _convention_differences(first: Side, second: Side) -> list[str]:
+    ones, others = (
+        dict(tag.split("=", 1) for tag in Fingerprint.parse(side.model).tags if "=" in tag)
+        for side in (first, second)
+    )
+    return [
+        f"the convention {name} is {ones.get(name, 'standard')} {first.where} "
+        f"and {others.get(name, 'standard')} {second.where}"
+        for name in sorted({name for name, _ in ones.items() ^ others.items()})
+    ]
 
 
 def _field_differences(first: Side, second: Side) -> str:

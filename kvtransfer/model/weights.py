@@ -9,7 +9,7 @@ import hashlib
 import json
 import logging
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import suppress
 from fnmatch import fnmatch
@@ -69,6 +69,18 @@ def stamp_weights(folder: Path) -> dict[str, Stamp]:
 def check_unchanged(folder: Path, stamps: Mapping[str, Stamp]) -> None:
     if changed := stamp_weights(folder).items() ^ stamps.items():
         raise changed_error(folder / min(changed)[0])
+
+
+def check_older(paths: Iterable[Path], started: int) -> None:
+    """Refuse files that are newer than an engine's start, in ns. It loads them before we read."""
+    for path in paths:
+        links = [each for each in (path, *path.absolute().parents) if each.is_symlink()]
+        ctimes = [path.stat().st_ctime_ns, *(each.lstat().st_ctime_ns for each in links)]
+        # A folder that is renamed into place gets a new ctime, and a new file in it an mtime too.
+        if (parent := path.parent.stat()).st_ctime_ns != parent.st_mtime_ns:
+            ctimes.append(parent.st_ctime_ns)
+        if max(ctimes) > started:
+            raise changed_error(path)
 
 
 def changed_error(path: Path) -> ConfigError:

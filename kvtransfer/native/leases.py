@@ -49,8 +49,8 @@ HELD = 1
 _LEFT, _CONFIRMED = 1, 2
 """A share is the word once its reader has claimed it, and then the word plus one of these."""
 
-CLAIM, RENEW, CHECK, CONFIRM, RELEASE = range(5)
-"""What a reader can do with a lease."""
+CLAIM, RENEW, CHECK, CONFIRM, RELEASE, REREAD = range(6)
+"""What a reader can do with a lease. CLAIM and REREAD give its watermark, and then its tables."""
 
 
 @struct

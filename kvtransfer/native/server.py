@@ -215,13 +215,13 @@ def _serve_tile(address: int, stream: int, data: int, size: int, reply: int) -> 
 
 @native
 def _serve_lease(address: int, data: int, reply: int) -> int:
-    """Do a lease's operation. A claim's tables go into `reply`."""
+    """Do a lease's operation. The tables that it gives go into `reply`."""
     port, operation, reader = Port(address), Request(data).operation, data + wire.READER
-    if not 0 <= operation <= leases.RELEASE:
+    if not 0 <= operation <= leases.REREAD:
         return status.INVALID
     mark = leases.operate(port.table, port.bell, operation, reader)
     length = leases.Reader(reader).length
-    if mark < 0 or operation != leases.CLAIM:
+    if mark < 0 or operation not in (leases.CLAIM, leases.REREAD):
         return mark
     if not 0 <= length <= leases.BYTES // 8 or zmq_msg_init_size(reply, PAYLOAD + 8 * length):
         zmq_msg_init(reply)

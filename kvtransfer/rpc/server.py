@@ -76,7 +76,8 @@ class _TokenInterceptor(grpc.ServerInterceptor):
 
     def intercept_service(self, continuation: Any, call: grpc.HandlerCallDetails) -> Any:
         header = str(dict(call.invocation_metadata).get("authorization", ""))
-        if self._trust.accepts(header.removeprefix("Bearer ")):
+        bearer = header.removeprefix("Bearer ")
+        if self._trust.accepts(bearer) or self._trust.accepts(bearer, call.method):
             return continuation(call)
         # As streams, so that no thread waits for a message that may be huge, or never come.
         if call.method == f"/{health.SERVICE_NAME}/Check":

@@ -27,6 +27,8 @@ class Source:
     signature: bytes = field(default=b"", repr=False)
     opening: bool = False
     """Whether the ticket may reach a reader before the rank has opened the lease."""
+    grows: bool = False
+    """Whether the lease's block tables grow with its watermark."""
 
     def reader(self, pull: bytes = b"", rank: int = 0) -> pb.Reader:
         """Name this lease in a call, for one reader of a pull or for whoever holds the ticket."""
@@ -104,7 +106,8 @@ class Ticket:
         try:
             sources = tuple(
                 Source(
-                    Address.parse(s.address), s.incarnation, s.lease, s.ttl, s.signature, s.opening
+                    *(Address.parse(s.address), s.incarnation, s.lease, s.ttl, s.signature),
+                    *(s.opening, s.grows),
                 )
                 for s in message.sources
             )

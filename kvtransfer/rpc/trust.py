@@ -214,11 +214,20 @@ class Trust:
                 f"token; {NEEDS_TOKEN}"
             )
 
-    def accepts(self, bearer: str) -> bool:
-        """Whether that is a cluster token, or none is needed. The time taken reveals nothing."""
-        tokens, given = self.tokens, _digest(bearer)
+    def accepts(self, bearer: str, method: str = "") -> bool:
+        """Whether that is a cluster token, a token for this one method, or none is needed.
+
+        The time taken reveals nothing.
+        """
+        given = _digest(bearer)
+        tokens = [method_token(each, method) if method else each for each in self.tokens]
         matches = [hmac.compare_digest(given, _digest(token)) for token in tokens]
         return any(matches) or not tokens
+
+
+def method_token(token: str, method: str) -> str:
+    """Derive a token that opens one gRPC method, for a peer whose address a client has chosen."""
+    return hmac.digest(token.encode(), method.encode(), "sha256").hex()
 
 
 def _read(flag: str, path: str) -> str:

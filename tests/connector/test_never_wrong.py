@@ -12,6 +12,7 @@ import torch
 from kvtransfer import Prompt, Readers, errors
 from kvtransfer.connector.reader.task import PullTask
 from kvtransfer.native import jobs
+from kvtransfer.transport.ucx import transport as ucx
 from kvtransfer.transport.workers import Job, Workers
 from tests.connector.conftest import TABLES, TOKENS
 from tests.ranks import holds, write
@@ -37,6 +38,7 @@ def paused_write(monkeypatch):
             job.set = threading.Thread(target=end_later).start
         return submit(workers, job)
 
+    monkeypatch.setattr(ucx, "FEW_FRAGMENTS", 0)  # A direct read is no job of the workers'.
     monkeypatch.setattr(Workers, "submit", paused)
     monkeypatch.setattr(Workers, "assist", lambda *_: None)
     yield started, resume

@@ -130,6 +130,7 @@ def test_lease_calls(fuzz, opened):
         claim = {"readers": 1, "model": "m", "prompt_digest": offer.ticket.prompt_digest}
         calls = {"Claim": connector_pb2.ClaimRequest(reader=reader, **claim), "Confirm": reader}
         calls |= {"Renew": connector_pb2.RenewRequest(reader=reader), "Release": reader}
+        calls["Reread"] = reader
         answered = 0
         for method in ["Claim", *rng.choices(list(calls), k=2)]:
             with suppress(DecodeError, KVTransferError):

@@ -80,7 +80,8 @@ class FakeVllm:
 
     def __enter__(self):
         self._pool, listen = Pool(), Address(self._host, self._kv_port)
-        self.status = self._service(listen, self._trust, self._info, self._offer_cached)
+        self.status = self._service(self._info, self._offer_cached)
+        self.status.listen(listen, self._trust)
         translator = EventTranslator(self._info(), self.status.reporter.on_cache_event)
         self._tap, self._events = EventTap(self._pool), EventThread(translator)
         self._loop = asyncio.new_event_loop()

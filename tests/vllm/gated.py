@@ -29,7 +29,7 @@ def closed(gate, place):
         gate.with_suffix(".reached").unlink(missing_ok=True)
 
 
-def _hold(places):
+def hold(places):
     with suppress(FileNotFoundError):
         if places and (place := _GATE.read_text()) in places:
             _GATE.with_suffix(".reached").touch()
@@ -57,8 +57,8 @@ def __getattr__(name):
 
     class GatedConnector(KVTransferConnector):
         def bind_connector_metadata(self, plan):
-            _hold({f"before {fill.tokens.start}" for fill in plan.fills})
-            _hold({f"until {fill.tokens.stop}" for fill in plan.fills})
+            hold({f"before {fill.tokens.start}" for fill in plan.fills})
+            hold({f"until {fill.tokens.stop}" for fill in plan.fills})
             plan.fills = [fill._replace(piece=min(fill.piece, 1)) for fill in plan.fills]
             super().bind_connector_metadata(plan)
 
@@ -66,6 +66,6 @@ def __getattr__(name):
             for _, _, tables in self._get_connector_metadata().offers:
                 _tamper(self._rank._cache, tables)
             super().wait_for_save()
-            _hold({f"after {fill.tokens.stop}" for fill in self._get_connector_metadata().fills})
+            hold({f"after {fill.tokens.stop}" for fill in self._get_connector_metadata().fills})
 
     return globals().setdefault(name, GatedConnector)

@@ -46,12 +46,14 @@ def free_ports():
 
 
 class Server(Process):
-    """A module of this environment that serves OpenAI's API. Leaving its block kills it."""
+    """A module that serves OpenAI's API. Leaving its block kills it."""
+
+    PYTHON = sys.executable
 
     def __init__(self, port, module, *arguments, env=None):
         self.url = f"http://127.0.0.1:{port}"
         self.http = httpx.Client(base_url=self.url, timeout=120, trust_env=False)
-        command = [sys.executable, "-m", module, *arguments]
+        command = [self.PYTHON, "-m", module, *arguments]
         super().__init__(command, environment(**ENVIRONMENT | (env or {})))
 
     def __exit__(self, *_):
@@ -101,6 +103,7 @@ class Instance(Server):
     With a role of None it has no connector. Call `ready` on it.
     """
 
+    PYTHON = os.environ.get("VLLM_PYTHON", sys.executable)
     OPTIONS = (
         *("--enforce-eager", "--gpu-memory-utilization", 0.01, "--max-model-len", 1024),
         *("--max-num-seqs", 16, "--kv-cache-memory-bytes", 128 << 20),
@@ -184,12 +187,14 @@ def with_sources(params, **changes):
     return params | {"ticket": base64.b64encode(bytes(ticket)).decode()}
 
 
+def address_of(worker):
+    return f"{worker.url}?kv_port={worker.kv_port}"
+
+
 @contextmanager
 def routing(model, prefill, decode, *options, env=None):
     """Our router, once it has heard from both."""
-    listed = []
-    for role, worker in (("prefill", prefill), ("decode", decode)):
-        listed += [f"--{role}", f"{worker.url}?kv_port={worker.kv_port}"]
+    listed = "--prefill", address_of(prefill), "--decode", address_of(decode)
     with Program("router", "--model", model, "--port", 0, *listed, *options, env=env) as program:
         router = Router(program.wait_for(r"serving on (\S+)\n")[1])
         router.program = program

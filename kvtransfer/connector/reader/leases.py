@@ -65,6 +65,10 @@ class Leases(ABC):
         """Claim a share, and learn its block tables and its watermark."""
 
     @abstractmethod
+    async def reread(self, share: Share) -> None:
+        """Learn the watermark again, and tables that cover it."""
+
+    @abstractmethod
     async def watch(self, share: Share, pull: Outcome, seconds: float) -> None:
         """Wait for a new watermark. It may give up after `seconds`, or when the pull has ended."""
 
@@ -84,9 +88,10 @@ class RpcLeases(Leases):
         request = pb.ClaimRequest(
             reader=_reader(share), readers=readers, model=model, prompt_digest=digest
         )
-        reply = await self.ask("Claim", request)
-        share.claim.tables = [ints_from_bytes(table) for table in reply.tables]
-        share.filled = watermark_from_proto(reply.watermark)
+        _take_reply(share, await self.ask("Claim", request))
+
+    async def reread(self, share: Share) -> None:
+        _take_reply(share, await self.ask("Reread", _reader(share)))
 
     async def watch(self, share: Share, pull: Outcome, seconds: float) -> None:
         seen = watermark_to_proto(share.filled)
@@ -104,6 +109,20 @@ def _reader(share: Share) -> pb.Reader:
     return share.source.reader(share.claim.pull, share.rank)
 
 
+def _take_reply(share: Share, reply: pb.ClaimReply) -> None:
+    share.claim.tables = [ints_from_bytes(table) for table in reply.tables]
+    share.filled = watermark_from_proto(reply.watermark)
+
+
+def _take_entries(share: Share, result: int, entries: bytes | bytearray) -> None:
+    status.check(result, share.source.address)
+    if len(entries) != 8 * share.bounds[-1]:
+        raise CorruptDataError("the source sent block tables of another length than the prompt's")
+    flat = np.frombuffer(entries, np.int64)
+    share.claim.tables = [flat[start:stop] for start, stop in pairwise(share.bounds)]
+    share.filled = mark_from_word(result)
+
+
 @dataclass
 class _NativeLeases(Leases):
     """Leases whose slots native code reads."""
@@ -112,22 +131,17 @@ class _NativeLeases(Leases):
 
     @abstractmethod
     async def _operate(self, operation: int, share: Share) -> tuple[int, bytes | bytearray]:
-        """Return a watermark or a status, and for a claim the lease's entries."""
+        """Return a watermark or a status, and for CLAIM or REREAD the lease's entries."""
 
     async def claim(self, share: Share) -> None:
         result, entries = await self._operate(leases.CLAIM, share)
+        # A slot has only a hash, so its owner must say what differs.
         if result in (status.MISMATCH, status.INVALID):
-            await self.rpc.claim(
-                share
-            )  # A slot has only a hash, so its owner must say what differs.
-        status.check(result, share.source.address)
-        if len(entries) != 8 * share.bounds[-1]:
-            raise CorruptDataError(
-                "the source sent block tables of another length than the prompt's"
-            )
-        flat = np.frombuffer(entries, np.int64)
-        share.claim.tables = [flat[start:stop] for start, stop in pairwise(share.bounds)]
-        share.filled = mark_from_word(result)
+            await self.rpc.claim(share)
+        _take_entries(share, result, entries)
+
+    async def reread(self, share: Share) -> None:
+        _take_entries(share, *await self._operate(leases.REREAD, share))
 
     async def call(self, operation: int, share: Share) -> None:
         status.check((await self._operate(operation, share))[0], share.source.address)
@@ -165,7 +179,8 @@ class MappedLeases(_NativeLeases):
             raise PeerUnavailableError(f"{share.source.address} has ended")
         if operation == leases.RENEW:
             self._check_running(share)
-        entries = bytearray(8 * share.bounds[-1] if operation == leases.CLAIM else 0)
+        wants_tables = operation in (leases.CLAIM, leases.REREAD)
+        entries = bytearray(8 * share.bounds[-1] if wants_tables else 0)
         return self.table.call(operation, share.claim.reader, entries), entries
 
     def _check_running(self, share: Share) -> None:

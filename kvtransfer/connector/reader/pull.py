@@ -195,6 +195,12 @@ class Pull:
         return self._drain(0)
 
 
+def failure_of(pull: Pull) -> KVTransferError | None:
+    """Return the error that has ended a pull, even if a write to its blocks may still land."""
+    outcome = pull._state.outcome
+    return outcome if isinstance(outcome, KVTransferError) else None
+
+
 def _unwrap(outcome: Receipt | KVTransferError) -> Receipt:
     if isinstance(outcome, KVTransferError):
         raise copy(outcome)

@@ -117,6 +117,9 @@ class PullTask:
                 waiting = time.monotonic()
                 await self._context.loop.sleep(max(rank.waited / 10, 0.001))
                 rank.waited += time.monotonic() - waiting
+        self._check_tables(rank)
+
+    def _check_tables(self, rank: _Rank) -> None:
         remote = rank.peer.remote
         check_tables(remote.layout, remote.pools, rank.share.claim.tables, self._spec.length)
 
@@ -149,9 +152,12 @@ class PullTask:
             if (read := filled).tokens >= tokens.stop:
                 return
             self._state.check()
-            waiting = time.monotonic()
+            waiting, seen = time.monotonic(), share.filled
             await rank.peer.leases.watch(share, self._state, self._interval)
             rank.waited += time.monotonic() - waiting
+            if share.source.grows and share.filled != seen:
+                await rank.peer.leases.reread(share)
+                self._check_tables(rank)
 
     def _plan(self, number: int, read: Watermark, filled: Watermark) -> list[Move]:
         """Return one rank's moves for what it has filled since. Ranks in step share the plan."""

@@ -153,6 +153,14 @@ class LeaseTable:
                 if not self._is_claimed(lease):
                     lease.expires = now + self._ttl
 
+    def extend(self, lease_id: bytes, group: int, start: int, blocks: Ints, now: float) -> None:
+        """Write a part of a group's table, before the watermark covers it."""
+        if lease := self._current(lease_id, now):
+            first = lease.room[1].start // 8
+            at = first + int(self._shared.words[first + group]) + start
+            lease.tables[group][start : start + len(blocks)] = blocks
+            self._shared.words[at : at + len(blocks)] = blocks
+
     def revoke(self, lease_id: bytes, now: float) -> None:
         if lease := self._current(lease_id, now):
             self._end(lease, status.REVOKED)

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 
 from kvtransfer.connector.source.leases import Lease, LeaseTable
@@ -17,6 +18,7 @@ from kvtransfer.errors import ConfigError, InvalidRequestError, LeaseLostError
 from kvtransfer.keys import PromptLike, digest_of
 from kvtransfer.layout import Ints
 from kvtransfer.plan import Blocks, Watermark, block_tables
+from kvtransfer.plan.selection import ABSENT
 from kvtransfer.rpc.codec import (
     ints_to_bytes,
     layout_to_proto,
@@ -80,6 +82,11 @@ def _check_filled(filled: int, offered: int) -> None:
         raise InvalidRequestError(f"cannot fill {filled} of {offered} offered tokens")
 
 
+def _claim_reply(lease: Lease) -> pb.ClaimReply:
+    tables = [ints_to_bytes(blocks) for blocks in lease.tables]
+    return pb.ClaimReply(tables=tables, watermark=watermark_to_proto(lease.filled))
+
+
 class LeaseService:
     """Puts the lease table behind a clock and a lock, and serves connector.proto from it."""
 
@@ -140,8 +147,14 @@ class LeaseService:
             table.model, self.description = model, description
 
     def offer(
-        self, lease_id: bytes, prompt: PromptLike, blocks: Blocks, filled: int, timeout: float
+        self,
+        lease_id: bytes,
+        prompt: PromptLike,
+        blocks: Blocks | None,
+        filled: int,
+        timeout: float,
     ) -> Offer:
+        """Open a lease. Without `blocks` its tables are empty, and `extend` fills them in."""
         assert self.source
         layout, tokens, digest = self._cache.layout, len(prompt), digest_of(prompt)
         _check_filled(filled, tokens)
@@ -149,10 +162,11 @@ class LeaseService:
             raise InvalidRequestError(
                 f"an offer has {tokens:,} tokens; it needs 1 to {MAX_TOKENS:,}"
             )
-        # A reader may compute the last token itself, so keep all that this token attends to.
-        tables = block_tables(
-            layout, self._cache.pools, blocks, range(tokens), tokens - 1, self._cache.sharing
-        )
+        if blocks is None:
+            tables = tuple(np.full(group.blocks(tokens), ABSENT) for group in layout.groups)
+        else:  # A reader may compute the last token itself, so keep all that this token attends to.
+            pools, sharing = self._cache.pools, self._cache.sharing
+            tables = block_tables(layout, pools, blocks, range(tokens), tokens - 1, sharing)
         lease = Lease(lease_id, digest, tokens, tables, deadline=time.monotonic() + timeout)
         with self._leases() as table:
             if self._closed:
@@ -161,9 +175,21 @@ class LeaseService:
             ended = self._endings[lease] = Future[str]()
         if filled:
             self.advance(lease_id, filled, None)
-        source = replace(self.source, lease=lease_id)
+        source = replace(self.source, lease=lease_id, grows=blocks is None)
         ticket = Ticket(lease.model, digest, tokens, (source,))
         return Offer(ticket.signed(self._trust), lease, ended, self)
+
+    def extend(self, offer: Offer, group: int, start: int, blocks: Ints) -> None:
+        length = self._cache.layout.groups[group].blocks(offer.ticket.tokens)
+        pool = self._cache.pools[group]
+        in_pool = ((blocks >= ABSENT) & (blocks < pool)).all()
+        if not (in_pool and 0 <= start <= length - len(blocks)):
+            raise InvalidRequestError(
+                f"{len(blocks)} blocks from entry {start} on do not fit a table of {length}, or a "
+                f"pool of {pool}"
+            )
+        with self._leases() as table:
+            table.extend(offer.ticket.sources[0].lease, group, start, blocks, time.monotonic())
 
     def advance(self, lease_id: bytes, tokens: int, layers: int | None) -> None:
         """Raise the watermark, once the device has done the writes that are queued now."""
@@ -227,9 +253,12 @@ class LeaseService:
         reader, binding = request.reader, (request.model, request.prompt_digest)
         with self._leases() as table:
             claim = self._lease_id(reader), reader.pull, reader.rank, request.readers, binding
-            lease = table.claim(*claim, time.monotonic())
-            tables = [ints_to_bytes(blocks) for blocks in lease.tables]
-            return pb.ClaimReply(tables=tables, watermark=watermark_to_proto(lease.filled))
+            return _claim_reply(table.claim(*claim, time.monotonic()))
+
+    def Reread(self, request: pb.Reader, context: object) -> pb.ClaimReply:
+        with self._leases() as table:
+            lease = table.reading(self._lease_id(request), request.pull, time.monotonic())
+            return _claim_reply(lease)
 
     def Renew(self, request: pb.RenewRequest, context: object) -> pb.Watermark:
         lease_id, pull = self._lease_id(request.reader), request.reader.pull

@@ -15,9 +15,10 @@ from vllm.transformers_utils.config import get_config
 
 from kvtransfer.errors import ConfigError, InvalidRequestError
 from kvtransfer.keys import Prompt
-from kvtransfer.model.checkpoint import CONFIGS, Checkpoint, find_folder
+from kvtransfer.model.checkpoint import CONFIGS, Checkpoint, find_folder, loaded_files
+from kvtransfer.model.conventions import options_tag
 from kvtransfer.model.fingerprint import DRAFTER, UNSET, Fields, digest, fields_of
-from kvtransfer.model.weights import changed_error, hash_weights, stamp_weights
+from kvtransfer.model.weights import check_older, hash_weights, stamp_weights
 
 _PLAIN_FORMATS = {
     *("auto", "hf", "safetensors", "fastsafetensors", "instanttensor", "runai_streamer", "dummy")
@@ -38,15 +39,12 @@ log = logging.getLogger(__name__)
 def identify(config: Any, weights_id: str | None = None) -> tuple[str, Fields]:
     """Return the fingerprint of the model as vLLM loaded it, and the fields behind it.
 
-    It is the checkpoint's, with a tag for what vLLM was told to change, and one for a drafter. So
-    it never equals another engine's, which may order a key's channels differently.
+    It is the checkpoint's, with a tag for what vLLM was told to change, and one for a drafter.
     """
     model = config.model_config
     checkpoint = Checkpoint.open(model.model, model.revision, weights_id)
     basic, further = _basic_options(config), _further_options(config)
-    # Stored entries are keyed by the tag, so options that are not in use must leave it as it is.
-    tag = digest([basic, further]) if further else digest(list(basic.values()))[:8]
-    name = f"{checkpoint.fingerprint}+vllm-{tag}"
+    name = f"{checkpoint.fingerprint}+{options_tag(basic, further)}"
     if not checkpoint.commit:
         _check_loaded(checkpoint.folder, config, weights=not weights_id)
     if model.hf_config_path:
@@ -141,15 +139,7 @@ def _drafter(config: Any, weights_id: str | None) -> tuple[str, bool] | None:
 def _check_loaded(folder: Path, config: Any, *, weights: bool) -> None:
     """Refuse files newer than vLLM's start. It loads them minutes before we can read them."""
     started = int(config.instance_id.partition("_")[0])  # When vLLM made its config, in ns.
-    paths = [folder / name for name in stamp_weights(folder)] if weights else []
-    for path in (*paths, *(each for name in CONFIGS for each in folder.glob(name))):
-        links = [each for each in (path, *path.absolute().parents) if each.is_symlink()]
-        ctimes = [path.stat().st_ctime_ns, *(each.lstat().st_ctime_ns for each in links)]
-        # A folder that is renamed into place gets a new ctime, and a new file in it an mtime too.
-        if (parent := path.parent.stat()).st_ctime_ns != parent.st_mtime_ns:
-            ctimes.append(parent.st_ctime_ns)
-        if max(ctimes) > started:
-            raise changed_error(path)
+    check_older(loaded_files(folder, weights=weights), started)
 
 
 @dataclass

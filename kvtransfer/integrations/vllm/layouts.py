@@ -1,6 +1,5 @@
 """Describes one rank's cache in vLLM as a layout over the same memory."""
 
-import json
 import re
 from collections.abc import Mapping, Set
 from dataclasses import replace
@@ -17,10 +16,10 @@ from kvtransfer.integrations.vllm.groups import group_of, is_recurrent, specs_of
 from kvtransfer.integrations.vllm.pages import Layer, Piece, pieces_of
 from kvtransfer.integrations.vllm.states import order_of_state, pieces_of_state
 from kvtransfer.layout import Group, KVLayout, Plane, Sharding, Strides
+from kvtransfer.layout.sharding import has_only_kv_heads, local_heads
 from kvtransfer.model.fingerprint import Fields
 
 _USUAL_NAME = re.compile(r"model\.layers\.\d+\.self_attn\.(attn|indexer\.k_cache)")
-_HEAD_COUNTS = re.compile(r'(?:key_value_heads|kv_heads?)\w*": (\d+|\[)')
 _FIX_ORDER = "set VLLM_KV_CACHE_LAYOUT to LBNHC or LBHNC"
 
 
@@ -102,18 +101,14 @@ class LayerProgress:
 def _total_heads(model: Any) -> int | None:
     """Return the KV heads of every layer, unless the config hints that layers differ."""
     total = int(model.get_total_num_kv_heads())
-    named = set(_HEAD_COUNTS.findall(json.dumps(model.hf_text_config.to_dict(), default=str)))
-    alike = named <= {str(total)} and not model.model_arch_config.per_layer_overrides
-    return total if alike else None
+    alike = has_only_kv_heads(model.hf_text_config.to_dict(), total)
+    return total if alike and not model.model_arch_config.per_layer_overrides else None
 
 
 def _heads(spec: Any, sharding: Sharding, rank: int, total: int | None) -> range | None:
-    """Return the rank's heads, or None if it has one and nothing says which others share it."""
     if spec.max_tp_shards == 1:
         return range(spec.num_kv_heads)
-    if spec.num_kv_heads > 1 or sharding.tp == 1:
-        return range(rank * spec.num_kv_heads, (rank + 1) * spec.num_kv_heads)
-    return sharding.heads(rank, total, dcp=1) if total and total <= sharding.tp else None
+    return local_heads(sharding, rank, spec.num_kv_heads, total)
 
 
 def _pieces(

@@ -10,17 +10,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.metrics import (
     KVConnectorStats,
 )
 
-_COUNTERS = {
-    "pulls": ("transport", "Pulls that every rank confirmed."),
-    "pull_tokens": ("transport", "Tokens that were pulled instead of computed."),
-    "pull_bytes": ("transport", "Bytes that those pulls read, over all ranks."),
-    "pull_failures": ("reason", "Tickets that gave no KV."),
-    "offers": ("outcome", "Leases that have ended."),
-    "fallbacks": ("transport", "Peers that a rank reads a slower way than by this transport."),
-    "store_tokens": ("direction", "Tokens that were loaded from the store, or saved to it."),
-    "store_events": ("event", "Uses of the store that came to nothing."),
-}
-_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10)
+from kvtransfer.adapter.status import COUNTERS, PULL_BUCKETS
 
 
 class Stats(KVConnectorStats):
@@ -58,7 +48,7 @@ class StatsBuffer:
         with self._lock:
             if name == "pull_seconds":
                 self._news["seconds"].append(amount)
-            elif name in _COUNTERS:
+            elif name in COUNTERS:
                 self._news["counts"].append((name, label, int(amount)))
 
     def take(self, leases: int) -> Stats | None:
@@ -79,10 +69,10 @@ class Metrics(KVConnectorPromMetrics):
         super().__init__(config, kinds, labels, engines)
         self._counters = {
             name: kinds[prometheus_client.Counter](f"vllm:kvtransfer_{name}", text, [*labels, by])
-            for name, (by, text) in _COUNTERS.items()
+            for name, (by, text) in COUNTERS.items()
         }
         self._seconds = kinds[prometheus_client.Histogram](
-            "vllm:kvtransfer_pull_seconds", "The slowest rank's time.", labels, buckets=_BUCKETS
+            "vllm:kvtransfer_pull_seconds", "The slowest rank's time.", labels, buckets=PULL_BUCKETS
         )
         self._leases = kinds[prometheus_client.Gauge](
             "vllm:kvtransfer_leases", "Open leases.", labels, multiprocess_mode="mostrecent"

@@ -18,6 +18,7 @@ from kvtransfer.client.values import (
     EARLY_FIELD,
     FAILURE_FIELD,
     SECONDS_FIELD,
+    VLLM,
     ticket_params,
 )
 from kvtransfer.errors import InvalidTicketError
@@ -57,7 +58,8 @@ class VllmAdapter(StepAdapter):
         unfinished = max(config.num_prefill_lookahead_tokens - 1, 1)
         backoff = unfinished if states or self.replayed else 0
         trust = Trust.from_environment()
-        ours = AdapterConfig(settings, trust, role, max_model_len, max_requests, backoff=backoff)
+        limits = max_model_len, max_requests
+        ours = AdapterConfig(settings, trust, role, *limits, VLLM, backoff=backoff)
         self._inputs: Any = None
         """The queue on which the engine core rests."""
         self._waited = False

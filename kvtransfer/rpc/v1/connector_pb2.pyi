@@ -20,20 +20,22 @@ class Ticket(_message.Message):
     def __init__(self, model: _Optional[str] = ..., prompt_digest: _Optional[bytes] = ..., tokens: _Optional[int] = ..., sources: _Optional[_Iterable[_Union[Source, _Mapping]]] = ...) -> None: ...
 
 class Source(_message.Message):
-    __slots__ = ("address", "incarnation", "lease", "ttl", "signature", "opening")
+    __slots__ = ("address", "incarnation", "lease", "ttl", "signature", "opening", "grows")
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
     INCARNATION_FIELD_NUMBER: _ClassVar[int]
     LEASE_FIELD_NUMBER: _ClassVar[int]
     TTL_FIELD_NUMBER: _ClassVar[int]
     SIGNATURE_FIELD_NUMBER: _ClassVar[int]
     OPENING_FIELD_NUMBER: _ClassVar[int]
+    GROWS_FIELD_NUMBER: _ClassVar[int]
     address: str
     incarnation: bytes
     lease: bytes
     ttl: float
     signature: bytes
     opening: bool
-    def __init__(self, address: _Optional[str] = ..., incarnation: _Optional[bytes] = ..., lease: _Optional[bytes] = ..., ttl: _Optional[float] = ..., signature: _Optional[bytes] = ..., opening: bool = ...) -> None: ...
+    grows: bool
+    def __init__(self, address: _Optional[str] = ..., incarnation: _Optional[bytes] = ..., lease: _Optional[bytes] = ..., ttl: _Optional[float] = ..., signature: _Optional[bytes] = ..., opening: bool = ..., grows: bool = ...) -> None: ...
 
 class DescribeRequest(_message.Message):
     __slots__ = ()

@@ -51,6 +51,11 @@ class ConnectorStub(object):
                 request_serializer=kvtransfer_dot_rpc_dot_v1_dot_connector__pb2.ClaimRequest.SerializeToString,
                 response_deserializer=kvtransfer_dot_rpc_dot_v1_dot_connector__pb2.ClaimReply.FromString,
                 _registered_method=True)
+        self.Reread = channel.unary_unary(
+                '/kvtransfer.v1.Connector/Reread',
+                request_serializer=kvtransfer_dot_rpc_dot_v1_dot_connector__pb2.Reader.SerializeToString,
+                response_deserializer=kvtransfer_dot_rpc_dot_v1_dot_connector__pb2.ClaimReply.FromString,
+                _registered_method=True)
         self.Renew = channel.unary_unary(
                 '/kvtransfer.v1.Connector/Renew',
                 request_serializer=kvtransfer_dot_rpc_dot_v1_dot_connector__pb2.RenewRequest.SerializeToString,
@@ -89,6 +94,13 @@ class ConnectorServicer(object):
 
     def Claim(self, request, context):
         """Starts a pull. The first claim binds the lease to its pull id; any other id is a replay.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Reread(self, request, context):
+        """The watermark and the block tables as they are now, for a reader of a lease that grows.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -133,6 +145,11 @@ def add_ConnectorServicer_to_server(servicer, server):
             'Claim': grpc.unary_unary_rpc_method_handler(
                     servicer.Claim,
                     request_deserializer=kvtransfer_dot_rpc_dot_v1_dot_connector__pb2.ClaimRequest.FromString,
+                    response_serializer=kvtransfer_dot_rpc_dot_v1_dot_connector__pb2.ClaimReply.SerializeToString,
+            ),
+            'Reread': grpc.unary_unary_rpc_method_handler(
+                    servicer.Reread,
+                    request_deserializer=kvtransfer_dot_rpc_dot_v1_dot_connector__pb2.Reader.FromString,
                     response_serializer=kvtransfer_dot_rpc_dot_v1_dot_connector__pb2.ClaimReply.SerializeToString,
             ),
             'Renew': grpc.unary_unary_rpc_method_handler(
@@ -233,6 +250,33 @@ class Connector(object):
             target,
             '/kvtransfer.v1.Connector/Claim',
             kvtransfer_dot_rpc_dot_v1_dot_connector__pb2.ClaimRequest.SerializeToString,
+            kvtransfer_dot_rpc_dot_v1_dot_connector__pb2.ClaimReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Reread(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvtransfer.v1.Connector/Reread',
+            kvtransfer_dot_rpc_dot_v1_dot_connector__pb2.Reader.SerializeToString,
             kvtransfer_dot_rpc_dot_v1_dot_connector__pb2.ClaimReply.FromString,
             options,
             channel_credentials,

@@ -29,7 +29,7 @@ if _version_not_supported:
 
 class VllmCallsStub(object):
     """What a vLLM worker's HTTP API cannot say or do. A router names a call in its request, as
-    "kv_transfer_params": {"kvtransfer_call": "<caller>/<unique>"}.
+    "kv_transfer_params": {"kvtransfer_call": "<caller>/<unique>"}, or for SGLang in "custom_params".
     """
 
     def __init__(self, channel):
@@ -57,7 +57,7 @@ class VllmCallsStub(object):
 
 class VllmCallsServicer(object):
     """What a vLLM worker's HTTP API cannot say or do. A router names a call in its request, as
-    "kv_transfer_params": {"kvtransfer_call": "<caller>/<unique>"}.
+    "kv_transfer_params": {"kvtransfer_call": "<caller>/<unique>"}, or for SGLang in "custom_params".
     """
 
     def WatchOffers(self, request, context):
@@ -110,7 +110,7 @@ def add_VllmCallsServicer_to_server(servicer, server):
  # This class is part of an EXPERIMENTAL API.
 class VllmCalls(object):
     """What a vLLM worker's HTTP API cannot say or do. A router names a call in its request, as
-    "kv_transfer_params": {"kvtransfer_call": "<caller>/<unique>"}.
+    "kv_transfer_params": {"kvtransfer_call": "<caller>/<unique>"}, or for SGLang in "custom_params".
     """
 
     @staticmethod

@@ -26,7 +26,7 @@ from kvtransfer.rpc.v1 import connector_pb2 as kvtransfer_dot_rpc_dot_v1_dot_con
 from kvtransfer.rpc.v1 import layout_pb2 as kvtransfer_dot_rpc_dot_v1_dot_layout__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ekvtransfer/rpc/v1/worker.proto\x12\rkvtransfer.v1\x1a!kvtransfer/rpc/v1/connector.proto\x1a\x1ekvtransfer/rpc/v1/layout.proto\"\x9b\x05\n\nWorkerInfo\x12\x0c\n\x04role\x18\x01 \x01(\t\x12%\n\x06layout\x18\x02 \x01(\x0b\x32\x15.kvtransfer.v1.Layout\x12\x15\n\rmax_model_len\x18\x03 \x01(\r\x12\x14\n\x0c\x62locks_total\x18\x04 \x01(\r\x12\x15\n\rblocks_in_use\x18\x05 \x01(\r\x12\x0e\n\x06leases\x18\x06 \x01(\r\x12\x16\n\x0erequests_total\x18\x07 \x01(\x04\x12\x1e\n\x16prompt_tokens_computed\x18\x08 \x01(\x04\x12\x15\n\rtokens_pulled\x18\t \x01(\x04\x12\x42\n\rpull_failures\x18\n \x03(\x0b\x32+.kvtransfer.v1.WorkerInfo.PullFailuresEntry\x12;\n\tfallbacks\x18\x0b \x03(\x0b\x32(.kvtransfer.v1.WorkerInfo.FallbacksEntry\x12\x13\n\x0bincarnation\x18\x0c \x01(\t\x12\x14\n\x0cmax_requests\x18\r \x01(\r\x12\x13\n\x0b\x61llow_lossy\x18\x0e \x01(\x08\x12\x33\n\x05store\x18\x0f \x03(\x0b\x32$.kvtransfer.v1.WorkerInfo.StoreEntry\x12*\n\x0bother_ranks\x18\x10 \x03(\x0b\x32\x15.kvtransfer.v1.Layout\x1a\x33\n\x11PullFailuresEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x1a\x30\n\x0e\x46\x61llbacksEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x1a,\n\nStoreEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\"\x1e\n\x0cWatchRequest\x12\x0e\n\x06\x63\x61ller\x18\x01 \x01(\t\"\x87\x01\n\x06Report\x12\'\n\x04info\x18\x01 \x01(\x0b\x32\x19.kvtransfer.v1.WorkerInfo\x12\x0e\n\x06stored\x18\x02 \x03(\x06\x12\x0f\n\x07\x65victed\x18\x03 \x03(\x06\x12\x10\n\x08requests\x18\x04 \x01(\r\x12\x0f\n\x07\x62\x61\x63klog\x18\x05 \x01(\x04\x12\x10\n\x08\x64raining\x18\x06 \x01(\x08\"F\n\x06Prompt\x12\x0e\n\x06tokens\x18\x01 \x03(\r\x12\x0c\n\x04salt\x18\x02 \x01(\t\x12\x0f\n\x07\x61\x64\x61pter\x18\x03 \x01(\t\x12\r\n\x05media\x18\x04 \x03(\t\";\n\x12OfferCachedRequest\x12%\n\x06prompt\x18\x01 \x01(\x0b\x32\x15.kvtransfer.v1.Prompt\"\xb6\x01\n\x0ePrefillRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12%\n\x06prompt\x18\x02 \x01(\x0b\x32\x15.kvtransfer.v1.Prompt\x12\x1c\n\x0fprompt_logprobs\x18\x03 \x01(\rH\x00\x88\x01\x01\x12%\n\x06ticket\x18\x04 \x01(\x0b\x32\x15.kvtransfer.v1.Ticket\x12\x10\n\x08to_store\x18\x05 \x01(\x08\x42\x12\n\x10_prompt_logprobs\"\xf2\x01\n\x0cPrefillEvent\x12\'\n\x06ticket\x18\x01 \x01(\x0b\x32\x15.kvtransfer.v1.TicketH\x00\x12-\n\twatermark\x18\x02 \x01(\x0b\x32\x18.kvtransfer.v1.WatermarkH\x00\x12\x30\n\x04\x64one\x18\x03 \x01(\x0b\x32 .kvtransfer.v1.PrefillEvent.DoneH\x00\x12\x15\n\rcached_tokens\x18\x04 \x01(\r\x1a\x38\n\x04\x44one\x12\x30\n\x0fprompt_logprobs\x18\x01 \x03(\x0b\x32\x17.kvtransfer.v1.LogprobsB\x07\n\x05\x65vent\"\xf7\x01\n\rDecodeRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12%\n\x06prompt\x18\x02 \x01(\x0b\x32\x15.kvtransfer.v1.Prompt\x12)\n\x08sampling\x18\x03 \x01(\x0b\x32\x17.kvtransfer.v1.Sampling\x12%\n\x06ticket\x18\x04 \x01(\x0b\x32\x15.kvtransfer.v1.Ticket\x12\x1c\n\x0fprompt_logprobs\x18\x05 \x01(\rH\x00\x88\x01\x01\x12\x0e\n\x01n\x18\x06 \x01(\rH\x01\x88\x01\x01\x12\x11\n\tgenerated\x18\x07 \x03(\rB\x12\n\x10_prompt_logprobsB\x04\n\x02_n\"1\n\x0b\x44ropRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x0e\n\x06sample\x18\x02 \x01(\r\"\xdf\x03\n\x08Sampling\x12\x17\n\nmax_tokens\x18\x01 \x01(\rH\x00\x88\x01\x01\x12\x12\n\nmin_tokens\x18\x02 \x01(\r\x12\x13\n\x0btemperature\x18\x03 \x01(\x01\x12\x12\n\x05top_p\x18\x04 \x01(\x01H\x01\x88\x01\x01\x12\r\n\x05top_k\x18\x05 \x01(\r\x12\x11\n\x04seed\x18\x06 \x01(\x03H\x02\x88\x01\x01\x12\x0e\n\x06sample\x18\x07 \x01(\r\x12\x12\n\nignore_eos\x18\x08 \x01(\x08\x12\x16\n\x0estop_token_ids\x18\t \x03(\r\x12\x18\n\x10presence_penalty\x18\n \x01(\x01\x12\x19\n\x11\x66requency_penalty\x18\x0b \x01(\x01\x12\x1f\n\x12repetition_penalty\x18\x0c \x01(\x01H\x03\x88\x01\x01\x12:\n\nlogit_bias\x18\r \x03(\x0b\x32&.kvtransfer.v1.Sampling.LogitBiasEntry\x12\x15\n\x08logprobs\x18\x0e \x01(\rH\x04\x88\x01\x01\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\r\n\x0b_max_tokensB\x08\n\x06_top_pB\x07\n\x05_seedB\x15\n\x13_repetition_penaltyB\x0b\n\t_logprobs\"S\n\x08Logprobs\x12\x0f\n\x07logprob\x18\x01 \x01(\x02\x12\x0c\n\x04rank\x18\x02 \x01(\r\x12\x12\n\ntop_tokens\x18\x03 \x03(\r\x12\x14\n\x0ctop_logprobs\x18\x04 \x03(\x02\"\xee\x01\n\x04Step\x12\x0e\n\x06tokens\x18\x01 \x03(\r\x12\x15\n\rfinish_reason\x18\x02 \x01(\t\x12\'\n\x07handoff\x18\x03 \x01(\x0b\x32\x16.kvtransfer.v1.Handoff\x12)\n\x08logprobs\x18\x04 \x03(\x0b\x32\x17.kvtransfer.v1.Logprobs\x12\x30\n\x0fprompt_logprobs\x18\x05 \x03(\x0b\x32\x17.kvtransfer.v1.Logprobs\x12\x15\n\rcached_tokens\x18\x06 \x01(\r\x12\x0e\n\x06sample\x18\x07 \x01(\r\x12\x12\n\nkv_seconds\x18\x08 \x01(\x01\"[\n\x07Handoff\x12\r\n\x05route\x18\x01 \x01(\t\x12\x11\n\ttransport\x18\x02 \x01(\t\x12\x0e\n\x06tokens\x18\x03 \x01(\r\x12\r\n\x05\x62ytes\x18\x04 \x01(\x04\x12\x0f\n\x07seconds\x18\x05 \x01(\x01\x32\x99\x03\n\x06Worker\x12\x45\n\x08\x44\x65scribe\x12\x1e.kvtransfer.v1.DescribeRequest\x1a\x19.kvtransfer.v1.WorkerInfo\x12=\n\x05Watch\x12\x1b.kvtransfer.v1.WatchRequest\x1a\x15.kvtransfer.v1.Report0\x01\x12G\n\x07Prefill\x12\x1d.kvtransfer.v1.PrefillRequest\x1a\x1b.kvtransfer.v1.PrefillEvent0\x01\x12=\n\x06\x44\x65\x63ode\x12\x1c.kvtransfer.v1.DecodeRequest\x1a\x13.kvtransfer.v1.Step0\x01\x12\x36\n\x04\x44rop\x12\x1a.kvtransfer.v1.DropRequest\x1a\x12.kvtransfer.v1.Ack\x12I\n\x0bOfferCached\x12!.kvtransfer.v1.OfferCachedRequest\x1a\x15.kvtransfer.v1.Ticket0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ekvtransfer/rpc/v1/worker.proto\x12\rkvtransfer.v1\x1a!kvtransfer/rpc/v1/connector.proto\x1a\x1ekvtransfer/rpc/v1/layout.proto\"\xab\x05\n\nWorkerInfo\x12\x0c\n\x04role\x18\x01 \x01(\t\x12%\n\x06layout\x18\x02 \x01(\x0b\x32\x15.kvtransfer.v1.Layout\x12\x15\n\rmax_model_len\x18\x03 \x01(\r\x12\x14\n\x0c\x62locks_total\x18\x04 \x01(\r\x12\x15\n\rblocks_in_use\x18\x05 \x01(\r\x12\x0e\n\x06leases\x18\x06 \x01(\r\x12\x16\n\x0erequests_total\x18\x07 \x01(\x04\x12\x1e\n\x16prompt_tokens_computed\x18\x08 \x01(\x04\x12\x15\n\rtokens_pulled\x18\t \x01(\x04\x12\x42\n\rpull_failures\x18\n \x03(\x0b\x32+.kvtransfer.v1.WorkerInfo.PullFailuresEntry\x12;\n\tfallbacks\x18\x0b \x03(\x0b\x32(.kvtransfer.v1.WorkerInfo.FallbacksEntry\x12\x13\n\x0bincarnation\x18\x0c \x01(\t\x12\x14\n\x0cmax_requests\x18\r \x01(\r\x12\x13\n\x0b\x61llow_lossy\x18\x0e \x01(\x08\x12\x33\n\x05store\x18\x0f \x03(\x0b\x32$.kvtransfer.v1.WorkerInfo.StoreEntry\x12*\n\x0bother_ranks\x18\x10 \x03(\x0b\x32\x15.kvtransfer.v1.Layout\x12\x0e\n\x06\x65ngine\x18\x11 \x01(\t\x1a\x33\n\x11PullFailuresEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x1a\x30\n\x0e\x46\x61llbacksEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x1a,\n\nStoreEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\"\x1e\n\x0cWatchRequest\x12\x0e\n\x06\x63\x61ller\x18\x01 \x01(\t\"\x87\x01\n\x06Report\x12\'\n\x04info\x18\x01 \x01(\x0b\x32\x19.kvtransfer.v1.WorkerInfo\x12\x0e\n\x06stored\x18\x02 \x03(\x06\x12\x0f\n\x07\x65victed\x18\x03 \x03(\x06\x12\x10\n\x08requests\x18\x04 \x01(\r\x12\x0f\n\x07\x62\x61\x63klog\x18\x05 \x01(\x04\x12\x10\n\x08\x64raining\x18\x06 \x01(\x08\"F\n\x06Prompt\x12\x0e\n\x06tokens\x18\x01 \x03(\r\x12\x0c\n\x04salt\x18\x02 \x01(\t\x12\x0f\n\x07\x61\x64\x61pter\x18\x03 \x01(\t\x12\r\n\x05media\x18\x04 \x03(\t\";\n\x12OfferCachedRequest\x12%\n\x06prompt\x18\x01 \x01(\x0b\x32\x15.kvtransfer.v1.Prompt\"\xb6\x01\n\x0ePrefillRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12%\n\x06prompt\x18\x02 \x01(\x0b\x32\x15.kvtransfer.v1.Prompt\x12\x1c\n\x0fprompt_logprobs\x18\x03 \x01(\rH\x00\x88\x01\x01\x12%\n\x06ticket\x18\x04 \x01(\x0b\x32\x15.kvtransfer.v1.Ticket\x12\x10\n\x08to_store\x18\x05 \x01(\x08\x42\x12\n\x10_prompt_logprobs\"\xf2\x01\n\x0cPrefillEvent\x12\'\n\x06ticket\x18\x01 \x01(\x0b\x32\x15.kvtransfer.v1.TicketH\x00\x12-\n\twatermark\x18\x02 \x01(\x0b\x32\x18.kvtransfer.v1.WatermarkH\x00\x12\x30\n\x04\x64one\x18\x03 \x01(\x0b\x32 .kvtransfer.v1.PrefillEvent.DoneH\x00\x12\x15\n\rcached_tokens\x18\x04 \x01(\r\x1a\x38\n\x04\x44one\x12\x30\n\x0fprompt_logprobs\x18\x01 \x03(\x0b\x32\x17.kvtransfer.v1.LogprobsB\x07\n\x05\x65vent\"\xf7\x01\n\rDecodeRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12%\n\x06prompt\x18\x02 \x01(\x0b\x32\x15.kvtransfer.v1.Prompt\x12)\n\x08sampling\x18\x03 \x01(\x0b\x32\x17.kvtransfer.v1.Sampling\x12%\n\x06ticket\x18\x04 \x01(\x0b\x32\x15.kvtransfer.v1.Ticket\x12\x1c\n\x0fprompt_logprobs\x18\x05 \x01(\rH\x00\x88\x01\x01\x12\x0e\n\x01n\x18\x06 \x01(\rH\x01\x88\x01\x01\x12\x11\n\tgenerated\x18\x07 \x03(\rB\x12\n\x10_prompt_logprobsB\x04\n\x02_n\"1\n\x0b\x44ropRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x0e\n\x06sample\x18\x02 \x01(\r\"\xdf\x03\n\x08Sampling\x12\x17\n\nmax_tokens\x18\x01 \x01(\rH\x00\x88\x01\x01\x12\x12\n\nmin_tokens\x18\x02 \x01(\r\x12\x13\n\x0btemperature\x18\x03 \x01(\x01\x12\x12\n\x05top_p\x18\x04 \x01(\x01H\x01\x88\x01\x01\x12\r\n\x05top_k\x18\x05 \x01(\r\x12\x11\n\x04seed\x18\x06 \x01(\x03H\x02\x88\x01\x01\x12\x0e\n\x06sample\x18\x07 \x01(\r\x12\x12\n\nignore_eos\x18\x08 \x01(\x08\x12\x16\n\x0estop_token_ids\x18\t \x03(\r\x12\x18\n\x10presence_penalty\x18\n \x01(\x01\x12\x19\n\x11\x66requency_penalty\x18\x0b \x01(\x01\x12\x1f\n\x12repetition_penalty\x18\x0c \x01(\x01H\x03\x88\x01\x01\x12:\n\nlogit_bias\x18\r \x03(\x0b\x32&.kvtransfer.v1.Sampling.LogitBiasEntry\x12\x15\n\x08logprobs\x18\x0e \x01(\rH\x04\x88\x01\x01\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\r\n\x0b_max_tokensB\x08\n\x06_top_pB\x07\n\x05_seedB\x15\n\x13_repetition_penaltyB\x0b\n\t_logprobs\"S\n\x08Logprobs\x12\x0f\n\x07logprob\x18\x01 \x01(\x02\x12\x0c\n\x04rank\x18\x02 \x01(\r\x12\x12\n\ntop_tokens\x18\x03 \x03(\r\x12\x14\n\x0ctop_logprobs\x18\x04 \x03(\x02\"\xee\x01\n\x04Step\x12\x0e\n\x06tokens\x18\x01 \x03(\r\x12\x15\n\rfinish_reason\x18\x02 \x01(\t\x12\'\n\x07handoff\x18\x03 \x01(\x0b\x32\x16.kvtransfer.v1.Handoff\x12)\n\x08logprobs\x18\x04 \x03(\x0b\x32\x17.kvtransfer.v1.Logprobs\x12\x30\n\x0fprompt_logprobs\x18\x05 \x03(\x0b\x32\x17.kvtransfer.v1.Logprobs\x12\x15\n\rcached_tokens\x18\x06 \x01(\r\x12\x0e\n\x06sample\x18\x07 \x01(\r\x12\x12\n\nkv_seconds\x18\x08 \x01(\x01\"[\n\x07Handoff\x12\r\n\x05route\x18\x01 \x01(\t\x12\x11\n\ttransport\x18\x02 \x01(\t\x12\x0e\n\x06tokens\x18\x03 \x01(\r\x12\r\n\x05\x62ytes\x18\x04 \x01(\x04\x12\x0f\n\x07seconds\x18\x05 \x01(\x01\x32\x99\x03\n\x06Worker\x12\x45\n\x08\x44\x65scribe\x12\x1e.kvtransfer.v1.DescribeRequest\x1a\x19.kvtransfer.v1.WorkerInfo\x12=\n\x05Watch\x12\x1b.kvtransfer.v1.WatchRequest\x1a\x15.kvtransfer.v1.Report0\x01\x12G\n\x07Prefill\x12\x1d.kvtransfer.v1.PrefillRequest\x1a\x1b.kvtransfer.v1.PrefillEvent0\x01\x12=\n\x06\x44\x65\x63ode\x12\x1c.kvtransfer.v1.DecodeRequest\x1a\x13.kvtransfer.v1.Step0\x01\x12\x36\n\x04\x44rop\x12\x1a.kvtransfer.v1.DropRequest\x1a\x12.kvtransfer.v1.Ack\x12I\n\x0bOfferCached\x12!.kvtransfer.v1.OfferCachedRequest\x1a\x15.kvtransfer.v1.Ticket0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -42,41 +42,41 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_SAMPLING_LOGITBIASENTRY']._loaded_options = None
   _globals['_SAMPLING_LOGITBIASENTRY']._serialized_options = b'8\001'
   _globals['_WORKERINFO']._serialized_start=117
-  _globals['_WORKERINFO']._serialized_end=784
-  _globals['_WORKERINFO_PULLFAILURESENTRY']._serialized_start=637
-  _globals['_WORKERINFO_PULLFAILURESENTRY']._serialized_end=688
-  _globals['_WORKERINFO_FALLBACKSENTRY']._serialized_start=690
-  _globals['_WORKERINFO_FALLBACKSENTRY']._serialized_end=738
-  _globals['_WORKERINFO_STOREENTRY']._serialized_start=740
-  _globals['_WORKERINFO_STOREENTRY']._serialized_end=784
-  _globals['_WATCHREQUEST']._serialized_start=786
-  _globals['_WATCHREQUEST']._serialized_end=816
-  _globals['_REPORT']._serialized_start=819
-  _globals['_REPORT']._serialized_end=954
-  _globals['_PROMPT']._serialized_start=956
-  _globals['_PROMPT']._serialized_end=1026
-  _globals['_OFFERCACHEDREQUEST']._serialized_start=1028
-  _globals['_OFFERCACHEDREQUEST']._serialized_end=1087
-  _globals['_PREFILLREQUEST']._serialized_start=1090
-  _globals['_PREFILLREQUEST']._serialized_end=1272
-  _globals['_PREFILLEVENT']._serialized_start=1275
-  _globals['_PREFILLEVENT']._serialized_end=1517
-  _globals['_PREFILLEVENT_DONE']._serialized_start=1452
-  _globals['_PREFILLEVENT_DONE']._serialized_end=1508
-  _globals['_DECODEREQUEST']._serialized_start=1520
-  _globals['_DECODEREQUEST']._serialized_end=1767
-  _globals['_DROPREQUEST']._serialized_start=1769
-  _globals['_DROPREQUEST']._serialized_end=1818
-  _globals['_SAMPLING']._serialized_start=1821
-  _globals['_SAMPLING']._serialized_end=2300
-  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_start=2182
-  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_end=2230
-  _globals['_LOGPROBS']._serialized_start=2302
-  _globals['_LOGPROBS']._serialized_end=2385
-  _globals['_STEP']._serialized_start=2388
-  _globals['_STEP']._serialized_end=2626
-  _globals['_HANDOFF']._serialized_start=2628
-  _globals['_HANDOFF']._serialized_end=2719
-  _globals['_WORKER']._serialized_start=2722
-  _globals['_WORKER']._serialized_end=3131
+  _globals['_WORKERINFO']._serialized_end=800
+  _globals['_WORKERINFO_PULLFAILURESENTRY']._serialized_start=653
+  _globals['_WORKERINFO_PULLFAILURESENTRY']._serialized_end=704
+  _globals['_WORKERINFO_FALLBACKSENTRY']._serialized_start=706
+  _globals['_WORKERINFO_FALLBACKSENTRY']._serialized_end=754
+  _globals['_WORKERINFO_STOREENTRY']._serialized_start=756
+  _globals['_WORKERINFO_STOREENTRY']._serialized_end=800
+  _globals['_WATCHREQUEST']._serialized_start=802
+  _globals['_WATCHREQUEST']._serialized_end=832
+  _globals['_REPORT']._serialized_start=835
+  _globals['_REPORT']._serialized_end=970
+  _globals['_PROMPT']._serialized_start=972
+  _globals['_PROMPT']._serialized_end=1042
+  _globals['_OFFERCACHEDREQUEST']._serialized_start=1044
+  _globals['_OFFERCACHEDREQUEST']._serialized_end=1103
+  _globals['_PREFILLREQUEST']._serialized_start=1106
+  _globals['_PREFILLREQUEST']._serialized_end=1288
+  _globals['_PREFILLEVENT']._serialized_start=1291
+  _globals['_PREFILLEVENT']._serialized_end=1533
+  _globals['_PREFILLEVENT_DONE']._serialized_start=1468
+  _globals['_PREFILLEVENT_DONE']._serialized_end=1524
+  _globals['_DECODEREQUEST']._serialized_start=1536
+  _globals['_DECODEREQUEST']._serialized_end=1783
+  _globals['_DROPREQUEST']._serialized_start=1785
+  _globals['_DROPREQUEST']._serialized_end=1834
+  _globals['_SAMPLING']._serialized_start=1837
+  _globals['_SAMPLING']._serialized_end=2316
+  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_start=2198
+  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_end=2246
+  _globals['_LOGPROBS']._serialized_start=2318
+  _globals['_LOGPROBS']._serialized_end=2401
+  _globals['_STEP']._serialized_start=2404
+  _globals['_STEP']._serialized_end=2642
+  _globals['_HANDOFF']._serialized_start=2644
+  _globals['_HANDOFF']._serialized_end=2735
+  _globals['_WORKER']._serialized_start=2738
+  _globals['_WORKER']._serialized_end=3147
 # @@protoc_insertion_point(module_scope)

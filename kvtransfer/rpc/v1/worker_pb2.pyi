@@ -8,7 +8,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class WorkerInfo(_message.Message):
-    __slots__ = ("role", "layout", "max_model_len", "blocks_total", "blocks_in_use", "leases", "requests_total", "prompt_tokens_computed", "tokens_pulled", "pull_failures", "fallbacks", "incarnation", "max_requests", "allow_lossy", "store", "other_ranks")
+    __slots__ = ("role", "layout", "max_model_len", "blocks_total", "blocks_in_use", "leases", "requests_total", "prompt_tokens_computed", "tokens_pulled", "pull_failures", "fallbacks", "incarnation", "max_requests", "allow_lossy", "store", "other_ranks", "engine")
     class PullFailuresEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -46,6 +46,7 @@ class WorkerInfo(_message.Message):
     ALLOW_LOSSY_FIELD_NUMBER: _ClassVar[int]
     STORE_FIELD_NUMBER: _ClassVar[int]
     OTHER_RANKS_FIELD_NUMBER: _ClassVar[int]
+    ENGINE_FIELD_NUMBER: _ClassVar[int]
     role: str
     layout: _layout_pb2.Layout
     max_model_len: int
@@ -62,7 +63,8 @@ class WorkerInfo(_message.Message):
     allow_lossy: bool
     store: _containers.ScalarMap[str, int]
     other_ranks: _containers.RepeatedCompositeFieldContainer[_layout_pb2.Layout]
-    def __init__(self, role: _Optional[str] = ..., layout: _Optional[_Union[_layout_pb2.Layout, _Mapping]] = ..., max_model_len: _Optional[int] = ..., blocks_total: _Optional[int] = ..., blocks_in_use: _Optional[int] = ..., leases: _Optional[int] = ..., requests_total: _Optional[int] = ..., prompt_tokens_computed: _Optional[int] = ..., tokens_pulled: _Optional[int] = ..., pull_failures: _Optional[_Mapping[str, int]] = ..., fallbacks: _Optional[_Mapping[str, int]] = ..., incarnation: _Optional[str] = ..., max_requests: _Optional[int] = ..., allow_lossy: bool = ..., store: _Optional[_Mapping[str, int]] = ..., other_ranks: _Optional[_Iterable[_Union[_layout_pb2.Layout, _Mapping]]] = ...) -> None: ...
+    engine: str
+    def __init__(self, role: _Optional[str] = ..., layout: _Optional[_Union[_layout_pb2.Layout, _Mapping]] = ..., max_model_len: _Optional[int] = ..., blocks_total: _Optional[int] = ..., blocks_in_use: _Optional[int] = ..., leases: _Optional[int] = ..., requests_total: _Optional[int] = ..., prompt_tokens_computed: _Optional[int] = ..., tokens_pulled: _Optional[int] = ..., pull_failures: _Optional[_Mapping[str, int]] = ..., fallbacks: _Optional[_Mapping[str, int]] = ..., incarnation: _Optional[str] = ..., max_requests: _Optional[int] = ..., allow_lossy: bool = ..., store: _Optional[_Mapping[str, int]] = ..., other_ranks: _Optional[_Iterable[_Union[_layout_pb2.Layout, _Mapping]]] = ..., engine: _Optional[str] = ...) -> None: ...
 
 class WatchRequest(_message.Message):
     __slots__ = ("caller",)

@@ -27,8 +27,8 @@ if _version_not_supported:
 
 
 class WorkerStub(object):
-    """Served beside the worker's Connector, on the same port. A vLLM worker takes its requests over
-    HTTP, and serves only Describe, Watch and OfferCached.
+    """Served beside the worker's Connector, on the same port. A vLLM or SGLang worker takes its requests
+    over HTTP, and serves only Describe, Watch and OfferCached.
     """
 
     def __init__(self, channel):
@@ -70,8 +70,8 @@ class WorkerStub(object):
 
 
 class WorkerServicer(object):
-    """Served beside the worker's Connector, on the same port. A vLLM worker takes its requests over
-    HTTP, and serves only Describe, Watch and OfferCached.
+    """Served beside the worker's Connector, on the same port. A vLLM or SGLang worker takes its requests
+    over HTTP, and serves only Describe, Watch and OfferCached.
     """
 
     def Describe(self, request, context):
@@ -160,8 +160,8 @@ def add_WorkerServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Worker(object):
-    """Served beside the worker's Connector, on the same port. A vLLM worker takes its requests over
-    HTTP, and serves only Describe, Watch and OfferCached.
+    """Served beside the worker's Connector, on the same port. A vLLM or SGLang worker takes its requests
+    over HTTP, and serves only Describe, Watch and OfferCached.
     """
 
     @staticmethod

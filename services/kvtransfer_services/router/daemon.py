@@ -21,7 +21,7 @@ from kvtransfer import AsyncWorkerClient, ConfigError
 from kvtransfer.model.checkpoint import Checkpoint
 from kvtransfer.rpc.server import check_port
 from kvtransfer.rpc.trust import Address
-from kvtransfer_services.router.backends.vllm.client import VllmClient
+from kvtransfer_services.router.backends.servers.client import ServerClient
 from kvtransfer_services.router.dispatch import Dispatcher
 from kvtransfer_services.router.fleet.discovery import Target
 from kvtransfer_services.router.fleet.fleet import Fleet
@@ -29,7 +29,7 @@ from kvtransfer_services.router.http.connection import ClientConnection
 from kvtransfer_services.router.http.requests import GuardMiddleware
 from kvtransfer_services.router.http.responses import api_error
 from kvtransfer_services.router.http.tls import client_context, server_context
-from kvtransfer_services.router.openai.routes import embedded_routes, vllm_routes
+from kvtransfer_services.router.openai.routes import embedded_routes, server_routes
 from kvtransfer_services.router.openai.tokenizer import Tokenizer
 from kvtransfer_services.router.settings import RouterSettings
 from kvtransfer_services.router.status.metrics import RecordMiddleware
@@ -52,7 +52,7 @@ def create_app(settings: RouterSettings) -> FastAPI:
     def dial(target: Target) -> AsyncWorkerClient:
         trust, timeout = settings.trust, settings.peer_timeout
         if target.scheme:
-            return VllmClient(target, trust, timeout, tls)
+            return ServerClient(target, trust, timeout, tls)
         return AsyncWorkerClient(str(target), trust=trust, peer_timeout=timeout)
 
     fleet = Fleet(settings.listings, checkpoint.config, dial)
@@ -71,8 +71,8 @@ def create_app(settings: RouterSettings) -> FastAPI:
     app.add_exception_handler(HTTPException, lambda _, error: api_error(error).response())
     app.add_middleware(GuardMiddleware, key=settings.api_key, trust=settings.trust)
     app.add_middleware(RecordMiddleware, metrics=dispatcher.metrics)
-    if settings.drives_vllm:
-        app.include_router(vllm_routes(dispatcher))
+    if settings.drives_servers:
+        app.include_router(server_routes(dispatcher))
     else:
         app.include_router(embedded_routes(dispatcher, Tokenizer(checkpoint)))
     app.include_router(status_routes(settings.names[0], fleet, dispatcher.metrics))
@@ -128,7 +128,7 @@ def serve(settings: RouterSettings) -> None:
     with socket.create_server((listen.host, listen.port), family=listen.family) as listener:
         # Connections inherit this. Without it, a token could wait 40 ms for the last one's ACK.
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        needed = "config" if settings.drives_vllm else "tokenizer"
+        needed = "config" if settings.drives_servers else "tokenizer"
         log.info("loading the %s of %s", needed, settings.model)
         server = RouterServer(settings)
         if not (listen.is_loopback or settings.api_key):

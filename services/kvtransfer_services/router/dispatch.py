@@ -57,6 +57,7 @@ class Dispatcher:
                 request.max_length, affinity, is_new=is_new and not failed, is_retry=bool(failed)
             )
             workers = [worker for worker in vacant if worker not in failed] or vacant
+            workers = [*filter(backend.prefers, workers)] or workers
             pick = self._to_decode.pick(workers, request.chains, len(request), attempt.stored)
             attempt.decode, worker = pick, pick.worker
             attempt.record.on_decode_chosen(worker.address)
@@ -109,12 +110,18 @@ class Dispatcher:
     def _prefill_picks(
         self, backend: EngineBackend[Any], attempt: Attempt
     ) -> Iterator[Pick[RemoteWorker]]:
-        """Choose the prefill workers to try, each only once the one before has failed."""
-        request = backend.request
+        """Choose the prefill workers to try, each only once the one before has failed.
+
+        For a decode worker that needs one, even a full or a failed one is better than none.
+        """
+        request, is_needed = backend.request, attempt.decode.worker.needs_prefill
         is_short = request.uncached(attempt.decode.cached) < self.settings.min_remote_tokens
-        if is_short or not backend.can_split(attempt):
+        if not is_needed and (is_short or not backend.can_split(attempt)):
             return
         for _ in range(PREFILL_TRIES):
-            group = attempt.affinity.among(self.fleet.ready["prefill"])
-            if vacant := [w for w in group if w.has_room(len(request)) and w not in attempt.failed]:
+            ready = attempt.affinity.among(self.fleet.ready["prefill"])
+            group = [worker for worker in ready if backend.can_prefill(attempt, worker)]
+            sound = [worker for worker in group if worker not in attempt.failed]
+            vacant = [worker for worker in sound if worker.has_room(len(request))]
+            if vacant := (vacant or sound or group) if is_needed else vacant:
                 yield self._to_prefill.pick(vacant, request.chains, len(request), attempt.stored)

@@ -48,9 +48,9 @@ class RouterSettings(DaemonSettings, ModelSettings):
     served_model_name: Names = ()
     """The name that clients ask for, in place of --model. It can repeat."""
     prefill: _Workers = ()
-    """A prefill worker's host:port or vLLM's URL, or a name of many. It can repeat."""
+    """A prefill worker's host:port or its engine's URL, or a name of many. It can repeat."""
     decode: _Workers = ()
-    """A decode worker's host:port or vLLM's URL, or a name of many. It can repeat."""
+    """A decode worker's host:port or its engine's URL, or a name of many. It can repeat."""
     store: StoreAddress = None
     via_store: bool = False
     """Hand KV from prefill to decode through the store alone."""
@@ -83,8 +83,8 @@ class RouterSettings(DaemonSettings, ModelSettings):
             raise ConfigError("give --ssl-certfile and --ssl-keyfile together")
         if self.ssl_ca_certs and not self.ssl_certfile:
             raise ConfigError("--ssl-ca-certs needs --ssl-certfile and --ssl-keyfile")
-        if self.drives_vllm:
-            self._check_vllm()
+        if self.drives_servers:
+            self._check_servers()
         return self
 
     @property
@@ -99,10 +99,10 @@ class RouterSettings(DaemonSettings, ModelSettings):
         return [(role, Target.parse(text)) for role, texts in listed for text in texts]
 
     @property
-    def drives_vllm(self) -> bool:
+    def drives_servers(self) -> bool:
         return any(target.scheme for _, target in self.listings)
 
-    def _check_vllm(self) -> None:
+    def _check_servers(self) -> None:
         if self.via_store:
             raise ConfigError("--via-store is for embedded workers; vLLM uses a store without it")
         watched: dict[Address, Target] = {}

@@ -9,6 +9,7 @@ from kvtransfer import Offer, Prompt, Receipt
 from kvtransfer.adapter.base import AdapterConfig
 from kvtransfer.adapter.policy import Adapter, Load
 from kvtransfer.adapter.status import Counters
+from kvtransfer.client.values import EMBEDDED
 from kvtransfer.connector.connector import HostedConnector
 from kvtransfer.errors import PullCancelledError, QuarantinedError
 from kvtransfer.layout.canonical import ENTRY_TOKENS
@@ -36,6 +37,7 @@ class WorkerAdapter(Adapter):
             settings.role,
             engine.limits.max_model_len,
             settings.max_requests,
+            EMBEDDED,
             pull_timeout=settings.stall_timeout,
             store_gets=settings.max_requests,
             store_writers=1,

@@ -6,7 +6,7 @@ from aiohttp import web
 from kvtransfer.adapter.service import StatusService
 from kvtransfer.client import Handoff
 from kvtransfer.client.values import EARLY_FIELD
-from kvtransfer_services.router.backends.vllm import backend
+from kvtransfer_services.router.backends.servers import vllm as backend
 from tests.router import fake_vllm
 from tests.router.fake_vllm import MAX_MODEL_LEN, MOVED, ticket_of, tokens_of
 from tests.router.requests import begin, chunks, read

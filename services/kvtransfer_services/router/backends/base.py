@@ -137,8 +137,16 @@ class EngineBackend(Protocol[_Offer]):
 
     request: WorkerRequest
 
+    def prefers(self, decode: RemoteWorker) -> bool:
+        """Say whether a decode worker suits this prompt. If none does, any may be tried."""
+        return True
+
     def can_split(self, attempt: Attempt) -> bool:
-        """Say whether a prefill worker could be of any use to this prompt."""
+        """Say whether a prefill worker could be of any use to a decode worker that needs none."""
+
+    def can_prefill(self, attempt: Attempt, worker: RemoteWorker) -> bool:
+        """Say whether this one can prefill the prompt for the attempt's decode worker."""
+        return True
 
     async def prefill(self, attempt: Attempt, load: Reservation, cached: int) -> _Offer | None:
         """Send the prefill leg to `load.worker`, and return what decode needs to find the KV.

@@ -10,13 +10,14 @@ from kvtransfer.errors import ConfigError
 from kvtransfer.rpc.trust import Address
 
 KV_PORT = 14579
-"""vLLM's default for `kv_port`, where our connector describes the worker."""
+"""vLLM's default for `kv_port`, where our connector describes the worker. Under SGLang that is
+the bootstrap port."""
 _URL = re.compile(r"(https?)://([^/?]+?)(:[0-9]+)?(?:/|/v1/?)?(?:\?kv_port=([0-9]{1,5}))?")
 
 
 @dataclass(frozen=True)
 class Target:
-    """An embedded worker's `host:port`, or the URL of a vLLM worker."""
+    """An embedded worker's `host:port`, or the URL of a vLLM or SGLang worker."""
 
     address: Address
     scheme: str = ""

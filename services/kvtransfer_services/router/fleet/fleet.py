@@ -184,11 +184,15 @@ class Fleet:
         """Group the workers that are fit to serve, and publish those that are ready."""
         models, roles = dict.fromkeys(w.model for w in fit), {w.role for w in fit}
         self.groups = {model: _by_role([w for w in fit if w.model == model]) for model in models}
-        decoder = next((worker for worker in fit if worker.role == "decode"), None)
+        prefills, decodes = _by_role(fit).values()
         for worker in fit:
+            group = self.groups[worker.model]
             # With no decode worker at all, it is not prefill that is out of step.
-            if decoder and not self.groups[worker.model]["decode"]:
-                worker.set_state("waiting", _why_unpaired(worker, decoder))
+            if decodes and not group["decode"]:
+                worker.set_state("waiting", _why_unpaired(worker, decodes[0]))
+            elif worker.needs_prefill and not group["prefill"]:
+                why = _why_unpaired(worker, prefills[0]) if prefills else "none is ready"
+                worker.set_state("waiting", f"it cannot serve without a prefill worker, and {why}")
             else:
                 worker.set_state("ready")
         self.ready = _by_role([worker for worker in fit if worker.state == "ready"])
@@ -203,8 +207,8 @@ def _by_role(workers: list[RemoteWorker]) -> ByRole:
     return {role: [worker for worker in workers if worker.role == role] for role in ROLES}
 
 
-def _why_unpaired(prefill: RemoteWorker, decode: RemoteWorker) -> str:
-    assert prefill.info and decode.info
-    here = Side("here", prefill.model, prefill.info.layout.config)
-    differs = difference(here, Side("there", decode.model, decode.info.layout.config))
-    return f"no decode worker has its model; compared with {decode.address}, {differs}"
+def _why_unpaired(worker: RemoteWorker, other: RemoteWorker) -> str:
+    assert worker.info and other.info
+    here = Side("here", worker.model, worker.info.layout.config)
+    differs = difference(here, Side("there", other.model, other.info.layout.config))
+    return f"no {other.role} worker has its model; compared with {other.address}, {differs}"

@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 
 from kvtransfer import AsyncWorkerClient, Report, WorkerInfo
+from kvtransfer.client.values import EMBEDDED, SGLANG, VLLM
 from kvtransfer_services.router.fleet.compatibility import WorkerSpec, spec_of
 from kvtransfer_services.router.fleet.discovery import Target
 from kvtransfer_services.router.fleet.index import Chain, KeySpace, PrefixIndex
@@ -68,6 +69,16 @@ class RemoteWorker(WorkerState):
     def model(self) -> str:
         """Its fingerprint, as its reports last gave it."""
         return self.space.model
+
+    @property
+    def engine(self) -> str:
+        """Its engine's name. A worker of the first release gives none, but its address shows it."""
+        return (self.info and self.info.engine) or (VLLM if self.target.scheme else EMBEDDED)
+
+    @property
+    def needs_prefill(self) -> bool:
+        """Whether it is a decode worker that cannot compute a prompt itself."""
+        return self.role == "decode" and self.engine == SGLANG
 
     def on_report(self, report: Report) -> bool:
         """Apply a report, and return whether the worker's state may have changed."""

@@ -1,4 +1,4 @@
-"""The OpenAI routes, in front of embedded workers or of vLLM workers."""
+"""The OpenAI routes, in front of embedded workers or of vLLM and SGLang workers."""
 
 import time
 from collections.abc import Awaitable, Callable, Collection
@@ -6,8 +6,8 @@ from collections.abc import Awaitable, Callable, Collection
 from fastapi import APIRouter, Request, Response
 
 from kvtransfer.rpc.tracing import REQUEST_ID
-from kvtransfer_services.router.backends.vllm.backend import VllmBackend
-from kvtransfer_services.router.backends.vllm.request import RequestEstimator, VllmRequest
+from kvtransfer_services.router.backends.servers.request import RequestEstimator, ServerRequest
+from kvtransfer_services.router.backends.servers.sglang import SglangBackend
 from kvtransfer_services.router.dispatch import Dispatcher
 from kvtransfer_services.router.http.requests import BodyRoute, json_object, safe_headers
 from kvtransfer_services.router.http.responses import (
@@ -24,7 +24,7 @@ from kvtransfer_services.router.openai.tokenizer import Tokenizer
 from kvtransfer_services.router.scheduling.admission import GroupAffinity
 
 _TRACE_HEADERS = ("X-Request-Id", "traceparent", "tracestate")
-_VLLM_HEADERS = ("Authorization", "X-Session-ID", "X-Vllm-Priority", *_TRACE_HEADERS)
+_SERVER_HEADERS = ("Authorization", "X-Session-ID", "X-Vllm-Priority", *_TRACE_HEADERS)
 
 
 def embedded_routes(dispatcher: Dispatcher, tokenizer: Tokenizer) -> APIRouter:
@@ -54,27 +54,28 @@ def embedded_routes(dispatcher: Dispatcher, tokenizer: Tokenizer) -> APIRouter:
     return routes
 
 
-def vllm_routes(dispatcher: Dispatcher) -> APIRouter:
-    """Build routes that pass each body on, for vLLM to check."""
+def server_routes(dispatcher: Dispatcher) -> APIRouter:
+    """Build routes that pass each body on, for the engine to check."""
     estimator = RequestEstimator(dispatcher.fleet, dispatcher.settings)
 
     async def models(request: Request) -> Json:
-        return await estimator.models(safe_headers(request.headers, _VLLM_HEADERS))
+        return await estimator.models(safe_headers(request.headers, _SERVER_HEADERS))
 
     routes = _model_routes(models)
 
     @routes.post("/completions")
     @routes.post("/chat/completions")
     async def generate(request: Request) -> Response:
-        """The body is vLLM's."""
-        fields, headers = await json_object(request), safe_headers(request.headers, _VLLM_HEADERS)
+        """The body is the engine's."""
+        fields, headers = await json_object(request), safe_headers(request.headers, _SERVER_HEADERS)
         if "request_id" not in fields:  # vLLM puts its prefix back, so its log has our id.
             headers.setdefault("X-Request-Id", REQUEST_ID.get().partition("-")[2])
-        body = VllmRequest(request.scope["path"], fields, headers)
+        body = ServerRequest(request.scope["path"], fields, headers)
         check_choices(len(body.prompts), body.number("n") or 1)
 
         async def answer(emit: Emit) -> None:
-            backend = VllmBackend(await estimator.estimate(body), body, emit, dispatcher.settings)
+            estimate = await estimator.estimate(body)
+            backend = SglangBackend(estimate, body, emit, dispatcher.settings)
             await dispatcher.dispatch(backend, GroupAffinity())
 
         return AnswerResponse(answer)

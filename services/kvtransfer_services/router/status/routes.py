@@ -30,7 +30,7 @@ _COUNTERS = (
     "fallbacks",
     "store",
 )
-_UNKNOWN = ("requests", "fingerprint", "indexed_blocks", *_COUNTERS)
+_UNKNOWN = ("engine", "requests", "fingerprint", "indexed_blocks", *_COUNTERS)
 """The fields that are null for a name that does not resolve."""
 
 
@@ -80,6 +80,7 @@ def _row(worker: RemoteWorker) -> Json:
         "role": worker.role,
         "state": worker.state,
         "reason": worker.reason,
+        "engine": info and worker.engine,
         "requests": info and worker.requests,
         "fingerprint": info and info.layout.model,
         "indexed_blocks": info and len(worker.index),
@@ -88,10 +89,11 @@ def _row(worker: RemoteWorker) -> Json:
 
 
 def _group(fingerprint: str, group: ByRole) -> Json:
-    if group["decode"]:
+    if any(worker.state == "ready" for worker in group["decode"]):
         state, reason = "disaggregated" if group["prefill"] else "decode-only", None
     else:
-        state, reason = "waiting", group["prefill"][0].reason or "no decode worker is ready"
+        first, *_ = *group["prefill"], *group["decode"]
+        state, reason = "waiting", first.reason or "no decode worker is ready"
     addresses = {role: [worker.address for worker in group[role]] for role in group}
     return {"fingerprint": fingerprint, "state": state, "reason": reason, **addresses}
 

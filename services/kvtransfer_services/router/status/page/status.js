@@ -5,6 +5,7 @@ const EVERY_MS = 1000;
 const PATIENCE_MS = 8000;
 const ROWS = 12;
 const LIVE_SECONDS = 5;
+const ENGINES = { vllm: "vLLM", sglang: "SGLang" };
 const SVG = "http://www.w3.org/2000/svg";
 
 const $ = (id) => document.getElementById(id);
@@ -69,7 +70,8 @@ function group({ fingerprint, state, prefill, decode }, names) {
 
 function card(worker) {
   const made = node("article", `panel worker ${worker.state}`, node("div", "heading",
-    node("b", "", worker.name), node("code", "", worker.address), node("span", "pill", worker.state)));
+    node("b", "", worker.name), node("code", "", worker.address),
+    node("small", "engine", ENGINES[worker.engine] ?? worker.engine ?? ""), node("span", "pill", worker.state)));
   if (worker.blocks_total !== null) {
     const used = worker.blocks_in_use / (worker.blocks_total || 1);
     const facts = [

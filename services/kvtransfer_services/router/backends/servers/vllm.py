@@ -1,4 +1,4 @@
-"""Sends a client's request to vLLM workers, and relays the reply.
+"""Sends a client's request to vLLM workers, and relays the reply. sglang.py builds on this.
 
 Prefill's ticket comes over `kv_port` as soon as prefill holds blocks for the whole prompt, so both
 legs run at once. If either worker is of the first release, it comes with prefill's reply.
@@ -15,7 +15,7 @@ from typing import NamedTuple
 from fastapi.responses import Response
 
 from kvtransfer import Handoff, KVTransferError, PeerUnavailableError, Ticket
-from kvtransfer.client.values import EARLY_FIELD, FAILURE_FIELD, SECONDS_FIELD, ticket_params
+from kvtransfer.client.values import EARLY_FIELD, FAILURE_FIELD, SECONDS_FIELD, VLLM, ticket_params
 from kvtransfer.errors import TransportUnavailableError
 from kvtransfer_services.router.backends.base import (
     Attempt,
@@ -23,8 +23,8 @@ from kvtransfer_services.router.backends.base import (
     WorkerRequest,
     held_prefix,
 )
-from kvtransfer_services.router.backends.vllm.client import VllmReply, client_of, parse_reply
-from kvtransfer_services.router.backends.vllm.request import VllmRequest, without_peers
+from kvtransfer_services.router.backends.servers.client import ServerReply, client_of, parse_reply
+from kvtransfer_services.router.backends.servers.request import ServerRequest, without_peers
 from kvtransfer_services.router.fleet.worker import RemoteWorker, Reservation
 from kvtransfer_services.router.http.responses import (
     Emit,
@@ -43,34 +43,37 @@ _UNREADABLE = PeerUnavailableError.reason, TransportUnavailableError.reason
 log = logging.getLogger(__name__)
 
 
-class VllmOffer(NamedTuple):
+class ServerOffer(NamedTuple):
     """What prefill gives decode."""
 
     params: Json
-    tokens: Sequence[int] = ()
-    """The prompt as prefill tokenized it, if the ticket came early."""
-    prefill: RemoteWorker | None = None
+    """The `kv_transfer_params` that have a vLLM worker pull."""
+    tokens: Sequence[int]
+    """The prompt as prefill tokenized it, if prefill has said."""
+    prefill: RemoteWorker
+    reply: asyncio.Task[Json]
 
 
 @dataclass
-class VllmBackend(EngineBackend[VllmOffer]):
+class VllmBackend(EngineBackend[ServerOffer]):
     """Sends the client's own `body`. `request` is our estimate of it, which no worker computes."""
 
     request: WorkerRequest
-    body: VllmRequest
+    body: ServerRequest
     emit: Emit
     settings: RouterSettings
 
     def can_split(self, attempt: Attempt) -> bool:
         return self.body.can_split
 
-    async def prefill(self, attempt: Attempt, load: Reservation, cached: int) -> VllmOffer | None:
+    async def prefill(self, attempt: Attempt, load: Reservation, cached: int) -> ServerOffer | None:
         worker, client = load.worker, client_of(load.worker)
         overlaps = client.overlaps and client_of(attempt.decode.worker).overlaps
         holder, call = client_of(attempt.decode.holder), client.name_call()
         holding = held_prefix(attempt, self.request.prompt, worker, cached, self.settings)
         # A ticket also binds the media, of which our estimate knows nothing.
         pulls = overlaps and not self.body.media and holder.links.is_readable
+        pulls &= worker.engine == attempt.decode.holder.engine == VLLM
         attempt.prefill_leg.enter_context(Reservation(worker, requests=0))
         async with holding if pulls else nullcontext() as prefix:
             with client.early_offer(call) as early:
@@ -84,41 +87,49 @@ class VllmBackend(EngineBackend[VllmOffer]):
             # vLLM would put this into prefill's reply, so that decode's `usage` is true.
             cache_hits = {"remote_prefill_cached_tokens": offer.cached_tokens}
             params = ticket_params(Ticket.from_proto(offer.ticket)) | cache_hits
-            return VllmOffer(params, offer.tokens, worker)
-        return VllmOffer(params) if (params := reply.result()) else None
+            return ServerOffer(params, offer.tokens, worker, reply)
+        params, tokens = _params(reply.result()), _prompt_tokens(reply.result())
+        return ServerOffer(params, tokens, worker, reply) if "ticket" in params else None
+
+    def prefill_body(self, attempt: Attempt, worker: RemoteWorker, call: str, asks: Json) -> bytes:
+        return self.body.for_prefill(call, asks, {})
+
+    def decode_body(self, worker: RemoteWorker, call: str, offer: ServerOffer | None) -> bytes:
+        params, tokens = offer[:2] if offer else ({}, ())
+        limit = worker.info.max_model_len if worker.info else 0
+        return self.body.for_decode(call, params, tokens, limit)
 
     async def _send_prefill(
         self, attempt: Attempt, load: Reservation, call: str, early: bool, prefix: Ticket | None
     ) -> Json:
-        """Have the prompt computed, and return the `kv_transfer_params` of the reply."""
+        """Have the prompt computed, and return the reply."""
         body, holder = self.body, attempt.decode.holder
         links = client_of(attempt.decode.worker).links
         asks: Json = {EARLY_FIELD: links.piece(load.worker)} if early else {}
         if prefix:
             asks["ticket"] = ticket_params(prefix)["ticket"]
         with Reservation(load.worker, requests=0), load:
-            client = client_of(load.worker)
-            reply = await client.fetch(body.path, body.for_prefill(call, asks), body.headers)
+            leg = self.prefill_body(attempt, load.worker, call, asks)
+            reply = await client_of(load.worker).fetch(body.path, leg, body.headers)
         attempt.record.on_prefill_done()
-        params = _params(reply)
-        if params.get(FAILURE_FIELD) in _UNREADABLE:
+        if _params(reply).get(FAILURE_FIELD) in _UNREADABLE:
             log.warning("%s could not read the cache of %s", load.worker.address, holder.address)
             client_of(holder).links.on_unreadable()
-        return params
+        return reply
 
-    async def decode(self, attempt: Attempt, offer: VllmOffer | None) -> None:
+    async def decode(self, attempt: Attempt, offer: ServerOffer | None) -> None:
         if offer:
             # A refusal may quote the body, ticket and all. So we ask again, without one.
             with suppress(WorkerRefusedError):
-                await self._relay(attempt, offer)
+                await self.relay(attempt, offer)
                 return
         await attempt.prefill_leg.aclose()
-        await self._relay(attempt, VllmOffer({}))
+        await self.relay(attempt, None)
 
     def remainder(self) -> None:
-        """Return None, since the state of vLLM's parsers cannot move to another worker."""
+        """Return None, since the state of an engine's parsers cannot move to another worker."""
 
-    async def _relay(self, attempt: Attempt, offer: VllmOffer) -> None:
+    async def relay(self, attempt: Attempt, offer: ServerOffer | None) -> None:
         """Call decode, and emit its reply without any ticket and with `kv_transfer` at its end."""
         body, record, worker = self.body, attempt.record, attempt.decode.worker
         client, asking, has_one_choice = client_of(worker), asyncio.Lock(), body.choices == 1
@@ -126,7 +137,7 @@ class VllmBackend(EngineBackend[VllmOffer]):
 
         def on_handoff(handoff: Handoff, seconds: Sequence[float]) -> None:
             attempt.metrics.on_handoff(record, handoff, *seconds)
-            if offer.prefill:
+            if offer:
                 client.links.on_pull(offer.prefill, handoff)
 
         async def kv_transfer() -> Json:
@@ -134,14 +145,14 @@ class VllmBackend(EngineBackend[VllmOffer]):
             async with asking:
                 if record.handoff is None:
                     handoffs, *seconds = await client.handoffs(call)
-                    if handoffs or not offer.params:
+                    if handoffs or not offer:
                         on_handoff(total_handoff(handoffs), seconds)
-                await attempt.prefill_leg.aclose()
+                if len(body.prompts) == 1:  # Or prefill may still be computing another.
+                    await attempt.prefill_leg.aclose()
             return {"kv_transfer": record.handoff and vars(record.handoff)}
 
-        record.on_decode_called(alone=not offer.params)
-        limit = worker.info.max_model_len if worker.info else 0
-        leg = body.for_decode(call, offer.params, offer.tokens, limit)
+        record.on_decode_called(alone=not offer)
+        leg = self.decode_body(worker, call, offer)
         async with client.send(body.path, leg, body.headers) as reply, AsyncExitStack() as stack:
             if not reply.is_stream:
                 told = _params(whole := await reply.json())
@@ -163,6 +174,12 @@ class VllmBackend(EngineBackend[VllmOffer]):
 
 def _params(reply: Json) -> Json:
     return params if isinstance(params := reply.get("kv_transfer_params"), dict) else {}
+
+
+def _prompt_tokens(reply: Json) -> Sequence[int]:
+    """Return the prompt's ids, which a chat has at its top and a completion in its choice."""
+    holders = reply, *(reply.get("choices") or ())
+    return next(filter(None, (each.get("prompt_token_ids") for each in holders)), ())
 
 
 def _count_failure(attempt: Attempt, worker: RemoteWorker, reply: asyncio.Task[Json]) -> None:
@@ -188,7 +205,7 @@ def _end_prefill(
 
 
 async def _events(
-    reply: VllmReply, last_fields: Callable[[], Awaitable[Json]]
+    reply: ServerReply, last_fields: Callable[[], Awaitable[Json]]
 ) -> AsyncGenerator[bytes, None]:
     """Yield a stream's events as they came, with more fields in the last one."""
     begun, held = False, None

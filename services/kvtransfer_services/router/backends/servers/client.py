@@ -1,4 +1,4 @@
-"""The client of a vLLM worker: HTTP for its requests, and gRPC for what our connector reports."""
+"""The client of a vLLM or SGLang worker: HTTP for its requests, and gRPC for our connector."""
 
 import asyncio
 import json
@@ -26,13 +26,16 @@ from kvtransfer import (
     PeerUnavailableError,
     Report,
 )
+from kvtransfer.client.values import SGLANG
 from kvtransfer.client.worker import REQUEST_TIMEOUT
 from kvtransfer.rpc.status import typed_errors
 from kvtransfer.rpc.trust import Address, Trust
+from kvtransfer.rpc.v1.rooms_pb2 import RoomEvent
+from kvtransfer.rpc.v1.rooms_pb2_grpc import RoomsStub
 from kvtransfer.rpc.v1.vllm_pb2 import EarlyOffer, VllmCall
 from kvtransfer.rpc.v1.vllm_pb2_grpc import VllmCallsStub
 from kvtransfer.rpc.v1.worker_pb2 import WatchRequest
-from kvtransfer_services.router.backends.vllm.links import Links
+from kvtransfer_services.router.backends.servers.links import Links
 from kvtransfer_services.router.fleet.discovery import Target
 from kvtransfer_services.router.fleet.worker import RemoteWorker
 from kvtransfer_services.router.http.requests import safe_headers
@@ -44,7 +47,7 @@ _REFUSAL_HEADERS = ("Content-Type", "Retry-After", "WWW-Authenticate")
 _Value = TypeVar("_Value")
 
 
-class VllmReply(NamedTuple):
+class ServerReply(NamedTuple):
     """An HTTP response whose body is yet to be read."""
 
     status: int
@@ -82,7 +85,7 @@ class VllmReply(NamedTuple):
 def parse_reply(data: bytes) -> tuple[Json, bool]:
     """Parse a body or an event, and say whether it may be an answer's last.
 
-    vLLM also fails with status 200: in an event, or by cutting the answer short.
+    An engine also fails with status 200: in an event, or by cutting the answer short.
     """
     try:
         body: Json = json.loads(data)
@@ -90,7 +93,7 @@ def parse_reply(data: bytes) -> tuple[Json, bool]:
         reasons = {choice.get("finish_reason") for choice in choices} - {None}
         status = error and int(error.get("code") or 500)
     except (ValueError, TypeError, AttributeError):
-        raise PeerUnavailableError("its reply is not one of vLLM's") from None
+        raise PeerUnavailableError("its reply is not one of an engine's") from None
     if status:
         raise _error(status, data, {"Content-Type": "application/json"})
     if {"abort", "error"} & reasons:
@@ -102,18 +105,19 @@ def _error(status: int, body: bytes, headers: Mapping[str, str]) -> Exception:
     if 400 <= status < 500:
         return WorkerRefusedError(Response(body, status, headers))
     kind = KVTransferError if status == 500 else PeerUnavailableError
-    return kind(f"it failed with status {status}; vLLM's log says why")
+    return kind(f"it failed with status {status}; the engine's log says why")
 
 
-class VllmClient(AsyncWorkerClient):
-    """Calls one vLLM worker. A long prefill is as quiet as a frozen one, so a call times out only
+class ServerClient(AsyncWorkerClient):
+    """Calls one worker. A long prefill is as quiet as a frozen one, so a call times out only
     once `watch` has found the worker silent."""
 
     def __init__(
         self, target: Target, trust: Trust, peer_timeout: float, tls: SSLContext | None
     ) -> None:
         super().__init__(str(target.watched), trust=trust, peer_timeout=peer_timeout)
-        self._vllm = VllmCallsStub(self._channel)
+        self._vllm, self._rooms = VllmCallsStub(self._channel), RoomsStub(self._channel)
+        self._health = "/health"
         self._target, self._caller = target, secrets.token_hex(8)
         tls = tls if target.scheme == "https" else None
         self._tls_name = (trust.tls_name or target.name) if tls else None
@@ -143,6 +147,9 @@ class VllmClient(AsyncWorkerClient):
         )
         async with aclosing(reports), aclosing(self._stream(start, lambda sent: sent)) as offers:
             report: Report | None = await anext(reports)
+            # SGLang's /health generates a token, and so waits behind a long prefill.
+            is_sglang = report and report.info and report.info.engine == SGLANG
+            self._health = "/ready" if is_sglang else "/health"
             await self._probe()
             self.overlaps = False
             with suppress(KVTransferError):  # The first release has no such call.
@@ -187,8 +194,8 @@ class VllmClient(AsyncWorkerClient):
     @asynccontextmanager
     async def send(
         self, path: str, body: bytes | None, headers: Mapping[str, str]
-    ) -> AsyncIterator[VllmReply]:
-        """Send a request. Leaving the block early closes the connection, and so vLLM aborts."""
+    ) -> AsyncIterator[ServerReply]:
+        """Send a request. Leaving the block early closes the connection, and so aborts it."""
         response = await self._guarded(
             self._http.request(
                 "GET" if body is None else "POST",
@@ -201,7 +208,7 @@ class VllmClient(AsyncWorkerClient):
         )
         async with response:
             read_some = response.content.readany
-            yield VllmReply(response.status, response.headers, lambda: self._guarded(read_some()))
+            yield ServerReply(response.status, response.headers, lambda: self._guarded(read_some()))
 
     async def fetch(self, path: str, body: bytes | None, headers: Mapping[str, str]) -> Json:
         async with self.send(path, body, headers) as reply:
@@ -217,6 +224,11 @@ class VllmClient(AsyncWorkerClient):
     def abandon(self, name: str) -> None:
         """Have a call's offer freed, in the background. Failing that, its lease expires."""
         self._release_later(self._ask(self._vllm.Abandon, name))
+
+    async def post(self, event: RoomEvent) -> None:
+        """Add an event to one of the rooms that an SGLang worker serves."""
+        with typed_errors(self._address):
+            await self._start(self._rooms.Post, event, self._timeout)
 
     async def close(self) -> None:
         await self._http.close()
@@ -235,7 +247,10 @@ class VllmClient(AsyncWorkerClient):
             raise PeerUnavailableError("it ended its reports")
         except PeerUnavailableError as error:
             self._mark_silent()
-            hint = f"once vLLM has started with our connector, kv_port {self._address.port} answers"
+            hint = (
+                f"once vLLM has started with our connector, kv_port {self._address.port} answers; "
+                "for SGLang, give its bootstrap port as kv_port"
+            )
             raise PeerUnavailableError(f"{error}; {hint}") from None
 
     async def _keep_probing(self) -> None:
@@ -247,14 +262,14 @@ class VllmClient(AsyncWorkerClient):
         try:
             async with (
                 asyncio.timeout(self._timeout * 3 / 4),
-                self.send("/health", None, {}) as reply,
+                self.send(self._health, None, {}) as reply,
             ):
                 await reply.read()
         except (TimeoutError, PeerUnavailableError) as error:
             self._mark_silent()
             raise PeerUnavailableError(str(error) or "its API did not answer in time") from None
         if reply.status != 200:
-            raise PeerUnavailableError(f"its /health gives status {reply.status}")
+            raise PeerUnavailableError(f"its {self._health} gives status {reply.status}")
 
     def _mark_silent(self) -> None:
         """Start the timeout of every read. Calls that still bring bytes go on."""
@@ -280,6 +295,6 @@ class VllmClient(AsyncWorkerClient):
             raise PeerUnavailableError(f"{self._target} is unavailable: {error}") from None
 
 
-def client_of(worker: RemoteWorker) -> VllmClient:
-    assert isinstance(worker.client, VllmClient)
+def client_of(worker: RemoteWorker) -> ServerClient:
+    assert isinstance(worker.client, ServerClient)
     return worker.client

@@ -1,6 +1,6 @@
-"""A client's request to vLLM: the body of each leg, and our estimate of its prompt.
+"""A client's request: the body of each leg for vLLM, and our estimate of its prompt.
 
-vLLM judges the request, so nothing here refuses a field, however wrong its type.
+The engine judges the request, so nothing here refuses a field, however wrong its type.
 """
 
 import asyncio
@@ -16,13 +16,16 @@ from kvtransfer import KVTransferError, PeerUnavailableError, Prompt, Sampling
 from kvtransfer.client.values import CALL_FIELD
 from kvtransfer.rpc.tracing import REQUEST_ID
 from kvtransfer_services.router.backends.base import WorkerRequest
-from kvtransfer_services.router.backends.vllm.client import client_of
+from kvtransfer_services.router.backends.servers.client import client_of
 from kvtransfer_services.router.fleet.fleet import ROLES, Fleet
 from kvtransfer_services.router.fleet.worker import RemoteWorker, Reservation
 from kvtransfer_services.router.http.responses import Json, WorkerRefusedError, dump_json
 from kvtransfer_services.router.settings import RouterSettings
 
-_PEER_FIELDS = ("kv_transfer_params", "ec_transfer_params")
+_PEER_FIELDS = (
+    *("kv_transfer_params", "ec_transfer_params"),
+    *("bootstrap_host", "bootstrap_port", "bootstrap_room", "disagg_prefill_dp_rank"),
+)
 """These name addresses for a worker to dial, so no client may set one or see one."""
 _ANSWER_FIELDS = ("stream_options", "max_completion_tokens", "min_tokens", "return_token_ids")
 _TEMPLATE_FIELDS = (
@@ -49,15 +52,15 @@ def without_peers(body: Mapping[str, Any]) -> Json:
 
 
 @dataclass(frozen=True)
-class VllmRequest:
+class ServerRequest:
     path: str
     body: Json
     headers: Mapping[str, str]
 
-    def for_prefill(self, call: str, params: Json) -> bytes:
+    def for_prefill(self, call: str, params: Json, more: Json) -> bytes:
         """Build prefill's body. It keeps all that may shape the prompt, and asks for one token."""
         body = {name: value for name, value in self.body.items() if name not in _ANSWER_FIELDS}
-        body |= {"stream": False, "max_tokens": 1, "n": 1}
+        body |= {"stream": False, "max_tokens": 1, "n": 1} | more
         return _leg(body, params | {"do_remote_decode": True}, call)
 
     def for_decode(self, call: str, params: Json, tokens: Sequence[int], limit: int) -> bytes:
@@ -65,25 +68,25 @@ class VllmRequest:
 
         It still does if it needs the text or the media, or must refuse the request for `limit`.
         """
-        is_text = self._is_chat or isinstance(self.prompts[0], str)
+        is_text = self.is_chat or isinstance(self.prompts[0], str)
         whole = all(self.body.get(name) in (None, False) for name in _NEED_TEXT) and not self.media
         if not (tokens and is_text and whole and len(tokens) + max(self.max_tokens, 1) <= limit):
             return _leg(self.body, params, call)
-        if self._is_chat:
+        if self.is_chat:
             return _leg(self.body, params | {"prompt_token_ids": list(tokens)}, call)
         return _leg(self.body | {"prompt": list(tokens)}, params, call)
 
     def for_tokenize(self) -> bytes:
         """Build the body for /tokenize, without media: they would be fetched a third time."""
         body = {name: self.body[name] for name in _TEMPLATE_FIELDS if name in self.body}
-        if not self._is_chat:
+        if not self.is_chat:
             return dump_json(body | {"prompt": self.prompts[0]})
         return dump_json(body | {"messages": [_text_of(each) for each in self._messages]})
 
     @cached_property
     def prompts(self) -> list[Any]:
         """The prompts as they were given. A chat is one."""
-        given = self._messages if self._is_chat else self.body.get("prompt")
+        given = self._messages if self.is_chat else self.body.get("prompt")
         is_many = isinstance(given, list) and given and isinstance(given[0], str | list)
         return list(given or ()) if is_many else [given]
 
@@ -93,14 +96,14 @@ class VllmRequest:
 
     @property
     def max_tokens(self) -> int:
-        """The longest answer that it asks for, or 0 if it leaves that to vLLM."""
+        """The longest answer that it asks for, or 0 if it leaves that to the engine."""
         return self.number("max_completion_tokens") or self.number("max_tokens")
 
     @property
     def token_ids(self) -> list[int] | None:
         """The first prompt's tokens, if it came as token ids. Wrong ones give none."""
         prompt = self.prompts[0]
-        if self._is_chat or not isinstance(prompt, list):
+        if self.is_chat or not isinstance(prompt, list):
             return None
         with suppress(TypeError, OverflowError):
             return array("I", prompt).tolist()
@@ -128,26 +131,26 @@ class VllmRequest:
         return value if isinstance(value := self.body.get(name), str) else ""
 
     @property
-    def _is_chat(self) -> bool:
+    def is_chat(self) -> bool:
         return "/chat/" in self.path
 
     @property
     def _messages(self) -> list[Any]:
         messages = self.body.get("messages")
-        return messages if self._is_chat and isinstance(messages, list) else []
+        return messages if self.is_chat and isinstance(messages, list) else []
 
 
 class RequestEstimator:
     """Finds out enough of a request to choose its workers.
 
-    A decode worker tokenizes, since only vLLM knows the template and the tokenizer in use.
+    A decode worker tokenizes, since only the engine knows the template and the tokenizer in use.
     """
 
     def __init__(self, fleet: Fleet, settings: RouterSettings) -> None:
         self._fleet, self._settings = fleet, settings
         self._is_adapter: dict[str, bool] = {}
 
-    async def estimate(self, body: VllmRequest) -> WorkerRequest:
+    async def estimate(self, body: ServerRequest) -> WorkerRequest:
         """Estimate a request. What is not learnt in time counts as tokens that no cache holds."""
         limit = max(worker.info.max_model_len for worker in self._workers() if worker.info)
         tokens, model = body.token_ids, body.text("model")
@@ -155,7 +158,8 @@ class RequestEstimator:
         timeout = self._settings.peer_timeout / 4 + len(text) / _BYTES_PER_SECOND
         prefill, decode = (len(self._fleet.ready[role]) for role in ROLES)
         # The tokens matter only if there is a choice to make.
-        if max(prefill, decode) > 1 or (prefill and self._settings.min_remote_tokens):
+        may_be_alone = self._settings.min_remote_tokens and not self._workers()[0].needs_prefill
+        if max(prefill, decode) > 1 or (prefill and may_be_alone):
             with suppress(TimeoutError, KVTransferError, WorkerRefusedError, KeyError):
                 async with asyncio.timeout(timeout):
                     if model and model not in self._is_adapter:
@@ -164,7 +168,7 @@ class RequestEstimator:
                         worker = self._workers()[0]
                         tokens = (await _ask(worker, "/tokenize", text, body.headers))["tokens"]
         unknown = body.media * _MEDIA_TOKENS + (0 if tokens else len(text) // _BYTES_PER_TOKEN)
-        # What is too long for every worker must still reach one, for vLLM to refuse it.
+        # What is too long for every worker must still reach one, for it to refuse.
         tokens = [*(tokens or ()), *[secrets.randbits(32)] * min(unknown, limit)][:limit]
         wanted = min(body.max_tokens, limit - len(tokens))
         adapter = model if self._is_adapter.get(model) else ""
@@ -173,7 +177,7 @@ class RequestEstimator:
         return WorkerRequest(REQUEST_ID.get(), prompt, sampling)
 
     async def models(self, headers: Mapping[str, str]) -> Json:
-        """Fetch vLLM's own list of models, with its `--served-model-name` and its adapters."""
+        """Fetch the engine's own list of models, with its served names and its adapters."""
         for worker in self._workers():
             try:
                 listed = await _ask(worker, "/v1/models", None, headers)

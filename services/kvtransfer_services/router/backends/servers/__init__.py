@@ -1,0 +1,1 @@
+"""Backends for engines that serve OpenAI's API themselves: vLLM and SGLang."""
