@@ -8,6 +8,7 @@ import pytest
 
 from tests.checkpoints import SMOLLM2
 from tests.sglang.instances import CHUNK, RADIX, Instance
+from tests.sglang.models import DEEPSEEK_KEYS
 from tests.store.stores import start
 from tests.vllm import instances as vllm
 from tests.vllm.models import MLA_OPTIONS, amend, write_mla
@@ -18,9 +19,7 @@ if importlib.util.find_spec("sglang") is None:  # These import it.
 
 @pytest.fixture(scope="session")
 def latent(tmp_path_factory):
-    """With the keys that DeepSeek's own config has, and that SGLang reads."""
-    keys = {"moe_layer_freq": 1, "topk_method": "noaux_tc", "scoring_func": "sigmoid"}
-    return amend(write_mla(tmp_path_factory.mktemp("latent")), **keys)
+    return amend(write_mla(tmp_path_factory.mktemp("latent")), **DEEPSEEK_KEYS)
 
 
 @pytest.fixture(scope="session", params=["smol", "mla"])

@@ -5,7 +5,7 @@ import random
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
-from kvtransfer import WorkerClient
+from kvtransfer import Trust, WorkerClient
 from tests.checkpoints import reference_tokens
 from tests.cluster import metric_sum
 from tests.vllm.instances import Server, free_ports, routing
@@ -33,11 +33,11 @@ class Instance(Server):
         *("--max-total-tokens", 4096, "--context-length", 1024, "--max-running-requests", 16),
         "--sleep-on-idle",
     )
-    ENVIRONMENT = (("SGLANG_USE_CPU_ENGINE", "1"),)
+    ENVIRONMENT = (("SGLANG_USE_CPU_ENGINE", "1"), ("TORCHDYNAMO_DISABLE", "1"))
 
     def __init__(self, model, role, *options, env=None, backend="kvtransfer", **settings):
         port = free_ports()
-        self.model, self.kv_port = model, port + 2
+        self.model, self.kv_port, self._trust = model, port + 2, Trust(settings.get("token"))
         arguments = "serve", "--model-path", model, "--host", "127.0.0.1", "--port", port
         arguments += "--nccl-port", port + 1, "--disaggregation-bootstrap-port", self.kv_port
         arguments += "--enable-metrics", "--enable-cache-report", *self.OPTIONS, *options
@@ -70,7 +70,7 @@ class Instance(Server):
         return metric_sum(self.http, f"sglang:{name}", labels)
 
     def info(self):
-        with WorkerClient(f"127.0.0.1:{self.kv_port}") as client:
+        with WorkerClient(f"127.0.0.1:{self.kv_port}", trust=self._trust) as client:
             return client.describe()
 
     def wait_idle(self, timeout=20):
@@ -94,10 +94,23 @@ def both_legs(prefill, decode, prompt, **fields):
     return response
 
 
+class GpuInstance(Instance):
+    """With SGLang's own attention in Triton, and its scheduler that overlaps with the device."""
+
+    OPTIONS = (
+        *("--attention-backend", "triton", "--sampling-backend", "pytorch"),
+        *("--max-total-tokens", 65_536, "--context-length", 8192, "--max-running-requests", 32),
+        *("--cuda-graph-backend-prefill", "disabled", "--cuda-graph-max-bs-decode", 4),
+        *("--mem-fraction-static", 0.9, "--max-mamba-cache-size", 128),
+    )
+    ENVIRONMENT = ()
+
+
 @contextmanager
-def routed(prefill, decode, *options):
+def routed(prefill, decode, *options, token=None):
     """Our router, which disaggregates even the shortest prompt."""
-    with routing(decode.model, prefill, decode, "--min-remote-tokens", 0, *options) as router:
+    options, env = ("--min-remote-tokens", 0, *options), token and {"KVTRANSFER_TOKEN": token}
+    with routing(decode.model, prefill, decode, *options, env=env) as router:
         wait_until(lambda: "waiting" not in router.states())
         yield router
 

@@ -51,7 +51,7 @@ def test_a_refusal_is_sglangs_own(fleet, router, fields, stream):
         fleet.alone.post(**body | {"stream": False}),
     )
     assert ours.status_code == theirs.status_code == 400
-    assert ours.json()["error"]["message"] == theirs.json()["message"]
+    assert ours.json() == theirs.json()
     assert router.metric("failovers_total") == 0
 
 

@@ -196,7 +196,8 @@ def routing(model, prefill, decode, *options, env=None):
     """Our router, once it has heard from both."""
     listed = "--prefill", address_of(prefill), "--decode", address_of(decode)
     with Program("router", "--model", model, "--port", 0, *listed, *options, env=env) as program:
-        router = Router(program.wait_for(r"serving on (\S+)\n")[1])
+        token = (env or {}).get("KVTRANSFER_TOKEN")
+        router = Router(program.wait_for(r"serving on (\S+)\n")[1], token)
         router.program = program
         with router.http:
             wait_until(
