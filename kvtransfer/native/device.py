@@ -111,11 +111,15 @@ def run(stream: int, pid: int, tile: int) -> int:
     """
     if stream:
         return _launch(stream, tile)
-    staged, scratch = host.stage(pid, tile) if pid else 0, malloc(host.SCRATCH)
-    result = status.UNREADABLE if pid and not staged else status.NO_MEMORY
-    if scratch and (staged or not pid):
-        result = host.run(tile, scratch)
-    free(staged)
+    scratch = malloc(host.SCRATCH)
+    if not scratch:
+        return status.NO_MEMORY
+    if pid and host.is_in_one_order(tile):
+        result = 0 if host.read(pid, tile, scratch) else status.UNREADABLE
+    else:
+        staged = host.stage(pid, tile) if pid else 0
+        result = host.run(tile, scratch) if staged or not pid else status.UNREADABLE
+        free(staged)
     free(scratch)
     return result
 

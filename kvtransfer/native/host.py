@@ -146,6 +146,47 @@ def run(address: int, scratch: int) -> int:
 
 
 @native
+def _append(vectors: Ints, count: int, start: int, size: int) -> int:
+    """Add an iovec, or lengthen the last one. Return how many there are."""
+    if count and vectors[2 * count - 2] + vectors[2 * count - 1] == start:
+        vectors[2 * count - 1] += size
+        return count
+    vectors[2 * count], vectors[2 * count + 1] = start, size
+    return count + 1
+
+
+@native
+def is_in_one_order(address: int) -> bool:
+    """Whether each of a tile's runs is one fragment on both sides."""
+    tile, (_, inner, width) = Tile(address), loops(address)
+    return bool(inner.size == 1 and tile.src_token == width and tile.dst_token == width)
+
+
+@native
+def read(pid: int, address: int, scratch: int) -> bool:
+    """Read a tile that is in one order out of another process, straight into its destination."""
+    tile, most = Tile(address), SCRATCH // 32
+    src_planes = words(tile.src_planes, tile.planes)
+    dst_planes = words(tile.dst_planes, tile.planes)
+    src_runs, dst_runs = words(tile.src_runs, tile.runs), words(tile.dst_runs, tile.runs)
+    counts, theirs = words(tile.counts, tile.runs), scratch + 16 * most
+    here, there, total = 0, 0, 0
+    for plane in range(tile.planes):
+        for each in range(tile.runs):
+            size = counts[each] * tile.src_token
+            here = _append(words(scratch, 2 * most), here, dst_planes[plane] + dst_runs[each], size)
+            there = _append(
+                words(theirs, 2 * most), there, src_planes[plane] + src_runs[each], size
+            )
+            total += size
+            if max(here, there) == most or (plane == tile.planes - 1 and each == tile.runs - 1):
+                if process_vm_readv(pid, scratch, here, theirs, there, 0) != total:
+                    return False
+                here, there, total = 0, 0, 0
+    return True
+
+
+@native
 def stage(pid: int, address: int) -> int:
     """Read a tile's source out of another process, and point the tile at that copy.
 
@@ -169,9 +210,9 @@ def stage(pid: int, address: int) -> int:
         new_planes[plane] = ours[0] + ours[1]
         for each in range(tile.runs):
             span = (counts[each] - 1) * tile.src_token + within + tile.itemsize
-            theirs[2 * listed], theirs[2 * listed + 1] = planes[plane] + runs[each], span
+            listed = _append(theirs, listed, planes[plane] + runs[each], span)
             new_runs[each] = ours[0] + ours[1] - new_planes[plane]
-            ours[1], listed = ours[1] + span, listed + 1
+            ours[1] += span
             if listed == _IOV_MAX or (plane == tile.planes - 1 and each == tile.runs - 1):
                 if process_vm_readv(pid, memory, 1, memory + 16, listed, 0) != ours[1]:
                     free(memory)

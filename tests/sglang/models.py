@@ -11,5 +11,5 @@ def write_windowed(folder, **sizes):
     """A Gemma 3 in which every second layer has a window, and so a pool of its own."""
     ours = {"head_dim": 32, "num_hidden_layers": 4, "num_key_value_heads": 2}
     ours |= {"sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_attention"] * 2}
-    ours |= {"query_pre_attn_scalar": 32, "pad_token_id": None}
+    ours |= {"query_pre_attn_scalar": 1024, "pad_token_id": None}
     return write_checkpoint("gemma3_text", folder, **ours | sizes)

@@ -24,7 +24,9 @@ MODELS = {
     "gqa": lambda folder: write_checkpoint("qwen3", folder, **GQA),
     "mla": lambda folder: amend(write_checkpoint("deepseek_v3", folder, **MLA), **DEEPSEEK_KEYS),
     "window": lambda folder: write_windowed(folder, **GQA, sliding_window=200),
-    "state": lambda folder: write_recurrent("qwen3_5_text", folder),
+    "state": lambda folder: amend(
+        write_recurrent("qwen3_5_text", folder), full_attention_interval=4
+    ),
 }
 BF16 = "--dtype", "bfloat16"
 

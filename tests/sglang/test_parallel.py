@@ -34,7 +34,10 @@ def pair(request, tmp_path_factory):
     def instance(role, *options):
         tp, env = (2, TWO_RANKS) if role == request.param else (1, {})
         exact = "--dtype", "float32", "--tp-size", tp
-        return Instance(model, role, *exact, *options, env=env, token=TOKEN)
+        admin = "--admin-api-key", "admin"
+        instance = Instance(model, role, *exact, *admin, *options, env=env, token=TOKEN)
+        instance.http.headers["Authorization"] = "Bearer admin"
+        return instance
 
     prefill = instance("prefill", "--chunked-prefill-size", CHUNK)
     with started(prefill, instance("decode", "--page-size", 16)) as pair:

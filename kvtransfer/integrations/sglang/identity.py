@@ -2,8 +2,10 @@
 
 import json
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
+from huggingface_hub import constants
 from sglang.srt.managers.req_types import MM_PAD_SHIFT_VALUE
 from sglang.srt.runtime_context import get_device, get_model
 
@@ -32,6 +34,8 @@ def identify(
     """Return the fingerprint of the model as SGLang loaded it, and the fields behind it."""
     args = get_model()
     checkpoint = Checkpoint.open(args.model_path, args.revision, weights_id)
+    if constants.HF_HUB_OFFLINE:  # vLLM then takes a hub's name for its folder in the cache.
+        checkpoint = replace(checkpoint, commit=None)
     basic = {**conventions.DEFAULT_OPTIONS, "--quantization": config.quantization}
     further = _further_options(config, has_state)
     modules = dict(model.named_modules(remove_duplicate=False))
