@@ -47,7 +47,8 @@ from kvtransfer.rpc.v1.rooms_pb2 import FirstToken, RoomEvent
 _RENEWALS = 1024
 """The most renewals at once, so that a silent source delays no other. Threads start as needed."""
 _UNNAMED = (
-    "the weights have changed and have no name, so no KV can move; give them a weight_version"
+    "the weights have changed and have no name, so no KV can move; give them a weight_version, "
+    "which counts once the engine is idle"
 )
 
 log = logging.getLogger(__name__)
@@ -85,7 +86,7 @@ class LockstepAdapter(Adapter):
         layouts, self._sources, seeds = zip(*ranks, strict=True)
         super().__init__(config, layouts, blocks, connector, Counters())
         self.rank, self._seed, self._draws = rank, seeds[0], itertools.count()
-        self.rooms = RoomService()
+        self._gather, self.rooms = gather, RoomService()
         self.room_client = RoomClient(config.trust, config.settings.peer_timeout)
         self.senders: dict[int, Sender] = {}
         """Those that have not been closed, by room."""
@@ -112,10 +113,10 @@ class LockstepAdapter(Adapter):
         """Return the next id for a lease or a pull, which is the same on every rank."""
         return hashlib.sha256(self._seed + next(self._draws).to_bytes(8)).digest()[:16]
 
-    def ticket_of_all(self, offer: Offer) -> Ticket:
-        """Write the ticket for every rank's part of an offer. The others may yet open theirs."""
+    def ticket_of_all(self, offer: Offer, *, opening: bool) -> Ticket:
+        """Write the ticket for every rank's part of an offer, which others may be `opening`."""
         [ours] = offer.ticket.sources
-        shared = {"lease": ours.lease, "grows": ours.grows, "opening": True}
+        shared = {"lease": ours.lease, "grows": ours.grows, "opening": opening}
         sources = tuple(replace(source, **shared) for source in self._sources)
         return replace(offer.ticket, sources=sources).signed(self.config.trust)
 
@@ -149,14 +150,19 @@ class LockstepAdapter(Adapter):
 
     def save(self, prompt: Prompt, tables: Tables) -> Offer | None:
         """Have the store pull a prompt. The engine keeps the blocks until the offer is done."""
+        offer = None
         try:
             offer = self.connector.offer_under(self.draw(), prompt, tables)
         except KVTransferError as error:
             log.warning("could not offer %d tokens to the store: %s", len(prompt), error)
+        # A store of the first release cannot wait for a lease, so every rank opens its own first.
+        if not all(self._gather(offer is not None)) or not offer:
+            if offer:
+                offer.revoke()
             return None
         self.pin(offer, tables)
         offer.advance(len(prompt))
-        store, ticket = self.store, self.ticket_of_all(offer)
+        store, ticket = self.store, self.ticket_of_all(offer, opening=False)
         assert store
 
         def put() -> None:
@@ -234,7 +240,7 @@ class Sender:
             self.fail(error)
 
     def open(self, cached: int) -> None:
-        """Hand out the ticket. The request is sure to finish now, so decode may reserve blocks."""
+        """Hand out the ticket. The request has been admitted, so decode may reserve blocks."""
         if self._offer or self.error:
             return
         adapter, prompt = self._adapter, self._prompt
@@ -246,7 +252,7 @@ class Sender:
             return
         adapter.pin(offer, ())
         if adapter.rank == 0:
-            ticket = adapter.ticket_of_all(offer)
+            ticket = adapter.ticket_of_all(offer, opening=True)
             adapter.rooms.post(RoomEvent(room=self._room, ticket=ticket.to_proto()))
             adapter.status.on_offer(self._request, offer.revoke)
             adapter.status.on_early_ticket(self._request, ticket, prompt.tokens, cached)

@@ -13,18 +13,21 @@ import pytest
 from kvtransfer import PagedCache, Prompt, Sharding, Trust, errors
 from kvtransfer.adapter.base import AdapterConfig
 from kvtransfer.adapter.lockstep import LockstepAdapter, Progress, Receiver, Sender
+from kvtransfer.adapter.store import StoreCache
 from kvtransfer.connector.connector import HostedConnector
-from kvtransfer.rpc.trust import Address, method_token
+from kvtransfer.rpc.trust import Address
 from kvtransfer.rpc.v1.rooms_pb2 import FirstToken, RoomEvent
 from kvtransfer.rpc.v1.rooms_pb2_grpc import RoomsStub
 from kvtransfer.settings import TransferSettings
+from kvtransfer_services.store.daemon import StoreDaemon
+from kvtransfer_services.store.settings import StoreSettings
 from tests.adapter.fake_engine import FakeRequest
 from tests.cells import gqa, rank_layouts
 from tests.cluster import reserved_port
 from tests.ranks import holds, shuffled_tables, write
 from tests.waiting import wait_until
 
-TOKENS, CHUNK = 100, 32
+TOKENS, CHUNK = 260, 96
 PROMPT, TOKEN = Prompt(range(TOKENS)), "a secret of the cluster"
 _rooms = count(1)
 
@@ -43,7 +46,9 @@ class Engine:
             def gather(value):
                 given[rank] = value
                 barrier.wait(60)
-                return [given[each] for each in range(tp)]
+                values = [given[each] for each in range(tp)]
+                barrier.wait(60)
+                return values
 
             cache = PagedCache.allocate(layouts[rank], blocks, "cpu")
             more = settings.connector_options() | {"trust": trust}
@@ -208,16 +213,37 @@ def test_a_bad_room_is_refused_without_a_call(engine, address, room, reason):
     assert leg.poll() is Progress.FAILED and reason in str(leg.load.error)
 
 
-def test_rooms_need_the_token_and_a_listener_learns_none_that_can_post(engine):
+def test_ranks_save_under_a_ticket_that_a_released_store_can_check(engine, opened, monkeypatch):
+    store, tickets, put = (
+        opened(StoreDaemon(StoreSettings(port=0, memory="16MiB"))),
+        [],
+        StoreCache.put,
+    )
+    monkeypatch.setattr(StoreCache, "put", lambda *given: tickets.append(given[2]) or put(*given))
+    both, prompt = engine("both", 2, store=store.address), Prompt(range(256))
+    with ThreadPoolExecutor(2) as threads:
+        offers = list(threads.map(lambda rank: rank.save(prompt, both.tables), both.ranks))
+    assert [offer.wait(30) for offer in offers] == ["released"] * 2
+    wait_until(lambda: both.ranks[0].counters["store_tokens"]["saved"] == 256)
+    assert [(each.opening, each.grows) for each in tickets[0].sources] == [(False, False)] * 2
+
+
+def test_rooms_need_the_token_and_a_listener_learns_none_that_can_post(engine, monkeypatch):
     prefill, room = engine("prefill", token=TOKEN), next(_rooms)
     prefill.compute(prefill.send(room), 0, TOKENS)
     for token in None, "that of another cluster":
         receivers = engine("decode", token=token).receive(prefill.address, room)
         assert errors_of(receivers) == {errors.UnauthenticatedError}
-    learnt = method_token(TOKEN, "/kvtransfer.v1.Rooms/Listen")
-    with grpc.insecure_channel(prefill.address) as channel, pytest.raises(grpc.RpcError) as refusal:
-        RoomsStub(channel).Post(RoomEvent(), metadata=[("authorization", f"Bearer {learnt}")])
-    assert refusal.value.code() == grpc.StatusCode.UNAUTHENTICATED
-    decode = engine("decode", token=TOKEN)
-    decode.start(receivers := decode.receive(prefill.address, room))
+    decode, learnt, accepts = engine("decode", token=TOKEN), set(), Trust.accepts
+    with monkeypatch.context() as spy:
+        spy.setattr(Trust, "accepts", lambda *given: learnt.add(given[1]) or accepts(*given))
+        reach(receivers := decode.receive(prefill.address, room), Progress.READY)
+    assert learnt
+    for bearer in learnt:
+        with grpc.insecure_channel(prefill.address) as channel:
+            call = RoomsStub(channel).Post.future(
+                RoomEvent(), metadata=[("authorization", f"Bearer {bearer}")]
+            )
+            assert call.code() == grpc.StatusCode.UNAUTHENTICATED
+    decode.start(receivers)
     reach(receivers, Progress.DONE)

@@ -13,8 +13,8 @@ from tests.store.stores import start
 from tests.vllm import instances as vllm
 from tests.vllm.models import MLA_OPTIONS, amend, write_mla
 
-if importlib.util.find_spec("sglang") is None:  # These import it.
-    collect_ignore = ["test_pools.py", "test_start.py"]
+if importlib.util.find_spec("sglang") is None:
+    collect_ignore = ["test_identity.py", "test_pools.py"]
 
 
 @pytest.fixture(scope="session")

@@ -40,24 +40,38 @@ def test_vllms_first_token_comes_with_its_logprobs(fleet):
     assert list(scores["top_logprobs"][0].values()) == scores["token_logprobs"][:1]
 
 
-def test_one_fleet_has_both_engines_in_both_roles(fleet):
-    chat = {"messages": [{"role": "user", "content": "Where is Oslo?"}], "model": fleet.model}
-    alone = fleet.alone.http.post("/v1/chat/completions", json=chat | GREEDY).json()
+def chat(server, model, **fields):
+    body = {"messages": [{"role": "user", "content": "Where is Oslo?"}], "model": model}
+    return server.http.post("/v1/chat/completions", json=body | GREEDY | fields)
+
+
+@pytest.mark.parametrize("names", ["vllm decode", "prefill vllm"])
+def test_a_chat_crosses_with_its_logprobs(fleet, names):
+    asks = {"logprobs": True, "top_logprobs": 2, "cache_salt": names}
+    with routed(*(getattr(fleet, name) for name in names.split())) as router:
+        answers = [chat(each, fleet.model, **asks).json() for each in (router, fleet.alone)]
+    assert answers[0]["kv_transfer"]["route"] == "disaggregated"
+    ours, theirs = (
+        [top["logprob"] for each in scores for top in each["top_logprobs"]]
+        for scores in (answer["choices"][0]["logprobs"]["content"] for answer in answers)
+    )
+    assert len(ours) == 24 and ours == pytest.approx(theirs, abs=1e-3)
+
+
+def test_a_field_of_one_engine_cannot_cross(fleet):
+    with routed(fleet.vllm, fleet.decode) as router:
+        response = chat(router, fleet.model, add_generation_prompt=False)
+    assert response.status_code == 400 and "add_generation_prompt" in response.text
+
+
+def test_in_a_fleet_of_both_engines_a_field_goes_to_the_one_that_reads_it(fleet):
     more = "--prefill", address_of(fleet.vllm), "--decode", address_of(fleet.vllm)
     with routed(fleet.prefill, fleet.decode, *more, "--policy", "round-robin") as router:
         assert [worker["engine"] for worker in router.workers()] == ["sglang", "vllm"] * 2
-        before = [worker["requests_total"] for worker in router.workers()]
-        for salt in range(4):
-            fields = chat | GREEDY | {"cache_salt": str(salt)}
-            answer = router.http.post("/v1/chat/completions", json=fields).json()
-            assert (
-                answer["choices"][0]["message"]["content"]
-                == alone["choices"][0]["message"]["content"]
-            )
-            assert answer["kv_transfer"]["route"] == "disaggregated"
-        assert all(
-            each["requests_total"] > was for each, was in zip(router.workers(), before, strict=True)
-        )
+        for fields, is_vllms in ({"extra_key": "a"}, False), ({"bad_words": ["Rome"]}, True):
+            for salt in "ab":
+                answer = chat(router, fleet.model, **fields, cache_salt=salt).json()
+                assert answer["id"].startswith("chatcmpl-") == is_vllms
 
 
 def test_what_vllm_stored_is_a_hit_in_sglang(fleet):

@@ -1,10 +1,14 @@
 """An SGLang prefill and an SGLang decode, called as SGLang's own router calls them."""
 
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from queue import SimpleQueue
 
 import pytest
 
-from tests.checkpoints import random_prompt, reference_tokens
+from kvtransfer import Connector, PagedCache, Ticket, Trust
+from kvtransfer.adapter.rooms import RoomClient
+from tests.checkpoints import random_prompt
 from tests.sglang.instances import CHUNK, GREEDY, PULLED, both_legs, sglang_router, tokens_of
 from tests.vllm import gated
 from tests.waiting import wait_until
@@ -52,14 +56,20 @@ def test_logprobs_and_cached_tokens_come_from_prefill(fleet):
         assert given[0][0] == pytest.approx(expected[0][0], abs=1e-3)
 
 
-def test_decode_is_pulling_while_prefill_still_computes(fleet):
-    prompt = random_prompt(3 * CHUNK, "held")
+def test_each_chunk_can_be_pulled_while_prefill_computes_the_next(fleet, opened):
+    """A connector stands in for decode, so that the test can see which rows have landed."""
+    prompt, room, events = random_prompt(3 * CHUNK, "held"), fleet.prefill.room(), SimpleQueue()
+    cache = PagedCache.allocate(fleet.prefill.info().layout, len(prompt))
+    reader, rooms = opened(Connector(cache)), opened(closing(RoomClient(Trust(), 8)))
+    rooms.join(f"127.0.0.1:{fleet.prefill.kv_port}", room["bootstrap_room"], events.put)
     with ThreadPoolExecutor(1) as client:
         with gated.closed(fleet.gate, f"before {2 * CHUNK}") as reached:
-            asked = client.submit(both_legs, fleet.prefill, fleet.decode, prompt)
+            asked = client.submit(fleet.prefill.generate, prompt, **room)
             reached()
-            wait_until(lambda: fleet.decode.info().blocks_in_use >= len(prompt) // 16)
-        assert tokens_of(asked.result()) == reference_tokens(fleet.model, prompt, 12)
+            ticket = Ticket.from_proto(events.get(timeout=60).ticket)
+            pull = reader.pull(ticket, prompt, range(len(prompt)))
+            wait_until(lambda: cache.tensors[-1].any(1).sum() == 2 * CHUNK)
+        assert pull.result(60).tokens == len(prompt) and asked.result().status_code == 200
 
 
 def test_another_prompts_room_gives_an_error_and_no_token(fleet):
@@ -72,6 +82,17 @@ def test_another_prompts_room_gives_an_error_and_no_token(fleet):
     assert fleet.decode.metric("kvtransfer_pull_failures_total", reason="prompt_mismatch") == 1
     fleet.prefill.wait_idle()
     fleet.decode.wait_idle()
+
+
+def test_a_sessions_request_without_a_room_is_refused_and_the_engine_lives(fleet):
+    for instance in fleet.prefill, fleet.decode:
+        session = {
+            "id": instance.http.post("/open_session", json={"capacity_of_str_len": 99}).json()
+        }
+        response = instance.generate([1, 2], session_params=session, bootstrap_host="127.0.0.1")
+        assert response.status_code >= 400 and "bootstrap_room is 0" in response.text
+        instance.http.post("/close_session", json={"session_id": session["id"]})
+        instance.wait_idle()
 
 
 def test_a_bootstrap_host_beyond_loopback_needs_a_token(fleet):

@@ -55,6 +55,18 @@ def test_a_refusal_is_sglangs_own(fleet, router, fields, stream):
     assert router.metric("failovers_total") == 0
 
 
+def test_a_refusal_that_quotes_the_body_shows_no_room(router):
+    response = router.http.post("/v1/completions", json={"max_tokens": 1})
+    assert response.status_code == 400 and "Field required" in response.text
+    assert "bootstrap" not in response.text
+
+
+def test_an_instance_without_a_role_is_refused(fleet):
+    with routed(fleet.prefill, fleet.decode, "--decode", address_of(fleet.alone)) as router:
+        assert sorted(router.states()) == ["incompatible", "ready", "ready"]
+        assert "--disaggregation-mode" in router.program.output
+
+
 def test_a_client_cannot_name_another_prompts_room(fleet, router):
     room, prompt = fleet.prefill.room(), random_prompt(40, "guest")
     with ThreadPoolExecutor(1) as client:

@@ -54,6 +54,11 @@ def test_private_memory_is_read_by_the_kernel(opened, source, read_from, arrange
     assert sum(copy.nbytes for _, copies in read_from for copy in copies) == receipt.bytes
 
 
+def test_more_scattered_private_pages_than_one_call_takes_land_in_their_places(opened):
+    layout = KVLayout.from_parts("m", PARTS, block_size=1)
+    pull(opened, opened(RankProcess(layout, TOKENS, allocate=private_pool)), layout)
+
+
 def test_private_k_beside_v_is_read_once(opened, read_from):
     layout = KVLayout.from_parts("m", PARTS, order="lbnhpd")
     pull(opened, opened(RankProcess(layout, TOKENS, allocate=private_pool)), layout)

@@ -91,15 +91,19 @@ def _rotates_keys(module: Any) -> bool:
 
 
 def prompt_of(req: Any) -> Prompt | None:
-    """Return what a request's ticket is bound to, or None if its KV depends on more."""
+    """Return what a request's ticket is bound to, or None if its KV depends on more.
+
+    SGLang writes media into the tokens as 62-bit numbers. Here they are all one token.
+    """
     if req.input_embeds is not None or req.positional_embed_overrides is not None:
         return None
     items = req.multimodal_inputs.mm_items if req.multimodal_inputs else ()
+    tokens = req.origin_input_ids
     prompt = Prompt(
-        req.origin_input_ids,
+        [min(token, MM_PAD_SHIFT_VALUE) for token in tokens] if items else tokens,
         salt=req._user_cache_salt or "",
         adapter=req.extra_key or "",
-        media=[str(item.hash) for item in items],
+        media=[item.cache_key.hex() for item in items],
     )
     try:
         return prompt if prompt.digest else None
@@ -108,10 +112,7 @@ def prompt_of(req: Any) -> Prompt | None:
 
 
 def stored_prompt(keyed: Any, tokens: Sequence[int]) -> Prompt | None:
-    """Return the store's name for the tokens of a request or of a radix key, if they are text.
-
-    SGLang writes media into the tokens as large numbers, which are too short a hash to store by.
-    """
+    """Return the store's name for the tokens of a request or of a radix key, if they are text."""
     is_text = len(tokens) and 0 <= min(tokens) <= max(tokens) < MM_PAD_SHIFT_VALUE
     if keyed.extra_key or not is_text:
         return None

@@ -56,11 +56,16 @@ class StoreLinker(UnifiedCacheLinker):
         adapter = plugin.adapter()
         req = adapter.prefetching
         load = Load(adapter, stored_prompt(req, req.full_untruncated_fill_ids), "")
-        hit = load, req.prefix_len
-        if load.match(req.prefix_len) is not None or not load.lookup:
+        if earlier := adapter.store_loads.get(req):
+            earlier.close()
+        adapter.store_loads[req], hit = load, (load, req.prefix_len)
+        if load.match(req.prefix_len) == range(0):
             return None
         found = self._future(load)
-        load.lookup.add_done_callback(lambda _: found.set_result(hit))
+        if load.lookup:
+            load.lookup.add_done_callback(lambda _: found.set_result(hit))
+        else:  # The store has answered already.
+            found.set_result(hit)
         return found
 
     def select_prefetch_path(

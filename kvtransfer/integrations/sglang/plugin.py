@@ -24,6 +24,7 @@ STARTED = time.time_ns()
 
 _SCHEDULER = "managers.scheduler.Scheduler"
 _UPDATER = "managers.scheduler_components.weight_updater.SchedulerWeightUpdaterManager"
+_RETIRER = "managers.scheduler_components.request_retirer.RequestRetirer"
 _LINKER = "mem_cache.unified_cache.unified_cache_linker.UnifiedCacheLinkerWrapper"
 _UPDATES = (
     *(f"update_weights_from_{each}" for each in ("disk", "distributed", "tensor", "ipc")),
@@ -35,7 +36,8 @@ _BEFORE = {
     f"{_SCHEDULER}.run_batch": "on_batch",
     f"{_SCHEDULER}.record_weight_version_change": "on_version",
     f"{_SCHEDULER}.release_host_resources": "on_shutdown",
-    "managers.scheduler_components.request_retirer.RequestRetirer.release": "on_release",
+    f"{_RETIRER}.release": "on_release",
+    f"{_RETIRER}.abort_retracted": "on_release",
     f"{_LINKER}.prefetch": "on_prefetch",
     f"{_LINKER}._offload_node": "on_offload",
     **{f"{_UPDATER}.{name}": "on_update" for name in _UPDATES},
@@ -135,6 +137,8 @@ def _start(result: object, scheduler: Any) -> None:
     has_linker = wrapper and type(wrapper.cache_linker).__module__.startswith(__package__)
     is_split = scheduler.disaggregation_mode.value != "null"
     has_backend = is_split and scheduler.transfer_backend.value == NAME
+    if has_linker and is_split and not has_backend:  # Both would listen on the bootstrap port.
+        raise ConfigError(f"our linker needs --disaggregation-transfer-backend {NAME}")
     if has_backend or has_linker:
         from kvtransfer.integrations.sglang.scheduler import SglangAdapter
 

@@ -16,6 +16,7 @@ from sglang.srt.runtime_context import get_parallel
 
 from kvtransfer.adapter.base import AdapterConfig
 from kvtransfer.adapter.lockstep import LockstepAdapter, Receiver, Sender
+from kvtransfer.adapter.policy import Load
 from kvtransfer.client.values import CALL_FIELD, SGLANG
 from kvtransfer.connector.connector import HostedConnector
 from kvtransfer.errors import InvalidRequestError, UnsupportedModelError
@@ -73,6 +74,8 @@ class SglangAdapter(LockstepAdapter):
     def __init__(self, scheduler: Any, has_backend: bool, has_linker: bool) -> None:
         self.scheduler, self._allocator = scheduler, scheduler.token_to_kv_pool_allocator
         self._requests: dict[Any, Any] = {}
+        self.store_loads: dict[Any, Load] = {}
+        """The linker's latest for each request. SGLang drops a lookup without a word."""
         self._version: str | None = None
         """A name that the weights take once SGLang holds no KV."""
         self._pages = _Pages(self._allocator.size_full // scheduler.page_size)
@@ -164,13 +167,13 @@ class SglangAdapter(LockstepAdapter):
 
     def on_sender(self, result: None, req: Any, *_: object, **__: object) -> None:
         if isinstance(sender := req.disagg_kv_sender, KVSender):
-            sender.req = req
-            sender.leg = Sender(self, self._add(req), identity.prompt_of(req), req.bootstrap_room)
+            sender.req, room = req, req.bootstrap_room or 0  # A session's request may have none.
+            sender.leg = Sender(self, self._add(req), identity.prompt_of(req), room)
 
     def on_receiver(self, result: Any, req: Any, **_: object) -> None:
         if isinstance(receiver := result.kv_receiver, KVReceiver):
             patience = envs.SGLANG_DISAGGREGATION_WAITING_TIMEOUT.get()
-            room = receiver.address, receiver.room
+            room = receiver.address, receiver.room or 0
             receiver.leg = Receiver(self, self._add(req), identity.prompt_of(req), room, patience)
             if result.is_rebootstrap:
                 receiver.leg.fail(InvalidRequestError("a pause has dropped its KV; send it again"))
@@ -186,10 +189,12 @@ class SglangAdapter(LockstepAdapter):
             if isinstance(sender := req.disagg_kv_sender, KVSender):
                 sender.leg.open(req.prefix_len)
 
-    def on_release(self, req: Any, *, checkpoint: bool) -> None:
+    def on_release(self, req: Any, *, checkpoint: bool = False, **_: object) -> None:
         """End the request's offer, before SGLang frees its pages."""
         if isinstance(sender := req.disagg_kv_sender, KVSender):
             sender.leg.close()
+        if load := self.store_loads.pop(req, None):
+            load.close()
         if request := self._requests.pop(req, None):
             keeps = checkpoint and not self.scheduler.disable_radix_cache
             tokens = [*req.origin_input_ids, *req.output_ids[:-1]] if keeps else []
@@ -257,6 +262,8 @@ class SglangAdapter(LockstepAdapter):
                 self.on_weights_update()
             self._version = new_version
             self._name_weights()
+            if self._version:
+                log.warning("no KV moves until the engine is idle, and can take the weights' name")
 
     def _name_weights(self) -> None:
         """Take the weights' new name, if SGLang can drop the KV of the old ones now."""

@@ -57,6 +57,9 @@ class Dispatcher:
                 request.max_length, affinity, is_new=is_new and not failed, is_retry=bool(failed)
             )
             workers = [worker for worker in vacant if worker not in failed] or vacant
+            if not any(map(backend.prefers, workers)):  # Even a full one that suits it is better.
+                ready = affinity.among(self.fleet.ready["decode"])
+                workers = [*filter(backend.prefers, ready)] or workers
             workers = [*filter(backend.prefers, workers)] or workers
             pick = self._to_decode.pick(workers, request.chains, len(request), attempt.stored)
             attempt.decode, worker = pick, pick.worker

@@ -9,6 +9,7 @@ from statistics import fmean
 from typing import Self
 
 from kvtransfer import AsyncWorkerClient, KVTransferError, PeerUnavailableError
+from kvtransfer.client.values import SGLANG
 from kvtransfer.model.fingerprint import Fingerprint, Side, difference, fields_of
 from kvtransfer_services.router.fleet.compatibility import incompatibilities
 from kvtransfer_services.router.fleet.discovery import Target
@@ -168,6 +169,8 @@ class Fleet:
                 worker.set_state("draining", "it was told to stop")
             elif not worker.is_listed:
                 worker.set_state("draining", "its name no longer resolves to it")
+            elif worker.engine == SGLANG and worker.info and worker.info.role == "both":
+                worker.set_state("incompatible", "it was started without --disaggregation-mode")
             else:
                 live[worker] = worker.role, worker.spec
         fit: dict[str, RemoteWorker] = {}

@@ -12,7 +12,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from kvtransfer import InvalidRequestError, KVTransferError, PeerUnavailableError, Ticket
-from kvtransfer.client.values import CALL_FIELD, SGLANG
+from kvtransfer.client.values import CALL_FIELD, SGLANG, VLLM
 from kvtransfer.rpc.v1.rooms_pb2 import FirstToken, RoomEvent
 from kvtransfer.rpc.v1.worker_pb2 import Logprobs
 from kvtransfer_services.router.backends.base import Attempt
@@ -22,11 +22,19 @@ from kvtransfer_services.router.backends.servers.vllm import ServerOffer, VllmBa
 from kvtransfer_services.router.fleet.worker import RemoteWorker, Reservation
 from kvtransfer_services.router.http.responses import Json, WorkerRefusedError, dump_json
 
-_ONE_ENGINE = (
-    *("regex", "ebnf", "json_schema", "custom_logit_processor", "lora_path", "extra_key"),
-    *("input_ids", "session_params", "structured_outputs"),
-)
-"""Fields that shape the prompt or the first token, and that only one of the engines reads."""
+_OWN_FIELDS = {
+    VLLM: (
+        *("add_generation_prompt", "add_special_tokens", "chat_template", "documents"),
+        *("truncate_prompt_tokens", "structured_outputs", "allowed_token_ids", "bad_words"),
+        *("thinking_token_budget", "logprob_token_ids", "vllm_xargs", "watermarking"),
+    ),
+    SGLANG: (
+        *("input_ids", "thinking", "reasoning", "task", "lora_path", "extra_key", "session_params"),
+        *("regex", "ebnf", "json_schema", "custom_logit_processor", "watermark"),
+    ),
+}
+"""Fields that shape the prompt or the first token, and that the other engine ignores."""
+_MOST_LOGPROBS = 20
 
 
 @dataclass
@@ -36,14 +44,19 @@ class SglangBackend(VllmBackend):
     _room: int = field(init=False, default=0)
     _refusal: WorkerRefusedError | None = field(init=False, default=None)
 
+    def _own_fields(self, engine: str) -> list[str]:
+        return [name for name in _OWN_FIELDS[engine] if self.body.body.get(name) is not None]
+
     @property
     def _crosses(self) -> bool:
         """Whether one engine can prefill the request for the other."""
         body = self.body
-        return body.can_split and not (body.media or any(map(body.body.get, _ONE_ENGINE)))
+        return body.can_split and not (body.media or any(map(self._own_fields, _OWN_FIELDS)))
 
     def prefers(self, decode: RemoteWorker) -> bool:
         """SGLang refuses several samples of a prompt, and may have only vLLM to prefill for it."""
+        if self._own_fields(SGLANG):
+            return decode.engine == SGLANG
         return decode.engine != SGLANG or (self._crosses and self.body.choices == 1)
 
     def can_prefill(self, attempt: Attempt, worker: RemoteWorker) -> bool:
@@ -71,14 +84,25 @@ class SglangBackend(VllmBackend):
                 fields | {"stream": False} | ({} if decodes else {"n": 1}), worker, call
             )
         # vLLM's token is the first of the answer, so it must be sampled as such, and come as an id.
-        first = {"return_token_ids": True, "return_tokens_as_token_ids": True}
-        first_of_many = {"min_tokens": min(body.number("min_tokens"), 1)}
-        return body.for_prefill(call, asks, first | first_of_many if decodes else {})
+        shown = "return_token_ids", "return_tokens_as_token_ids", "include_reasoning"
+        first: Json = dict.fromkeys(shown, True) | {"min_tokens": min(body.number("min_tokens"), 1)}
+        if 0 < (top := body.number("top_logprobs")) < _MOST_LOGPROBS:
+            first["top_logprobs"] = top + 1  # It lists the sampled token among them, however poor.
+        return body.for_prefill(call, asks, first if decodes else {})
 
     async def decode(self, attempt: Attempt, offer: ServerOffer | None) -> None:
-        worker = attempt.decode.worker
-        if worker.engine != SGLANG:
+        if attempt.decode.worker.engine != SGLANG:
             return await super().decode(attempt, offer)
+        try:
+            return await self._decode_in_room(attempt, offer)
+        except WorkerRefusedError as refusal:
+            if str(self._room).encode() not in bytes(refusal.response().body):
+                raise
+        # It quotes the body, room and all. So we ask again, without one.
+        return await super().decode(attempt, None)
+
+    async def _decode_in_room(self, attempt: Attempt, offer: ServerOffer | None) -> None:
+        worker = attempt.decode.worker
         if not offer:
             raise self._refusal or self._why_no_prefill(attempt)
         if offer.prefill.engine != SGLANG:
@@ -93,9 +117,10 @@ class SglangBackend(VllmBackend):
     def _why_no_prefill(self, attempt: Attempt) -> KVTransferError:
         if self._crosses or attempt.record.prefill or attempt.failed:
             return PeerUnavailableError("no prefill worker gave it KV, and it computes no prompt")
+        lacks = ["echo", "prompt logprobs", *self._own_fields(VLLM), *self._own_fields(SGLANG)]
         return InvalidRequestError(
-            "vLLM prefills for SGLang here, so a request must be one prompt of text, without echo "
-            f"or prompt logprobs, and without {', '.join(_ONE_ENGINE)}"
+            "vLLM prefills for SGLang here, so a request must be one prompt of text, without "
+            + " or ".join(lacks)
         )
 
     def decode_body(self, worker: RemoteWorker, call: str, offer: ServerOffer | None) -> bytes:
