@@ -1,5 +1,9 @@
 """What SGLang needs beyond the checkpoints of tests/vllm/models.py."""
 
+from pathlib import Path
+
+from safetensors.torch import load, save_file
+
 from tests.checkpoints import write_checkpoint
 
 WINDOW = 48
@@ -12,4 +16,10 @@ def write_windowed(folder, **sizes):
     ours = {"head_dim": 32, "num_hidden_layers": 4, "num_key_value_heads": 2}
     ours |= {"sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_attention"] * 2}
     ours |= {"query_pre_attn_scalar": 1024, "pad_token_id": None}
-    return write_checkpoint("gemma3_text", folder, **ours | sizes)
+    write_checkpoint("gemma3_text", folder, **ours | sizes)
+    weights = load((path := Path(folder, "model.safetensors")).read_bytes())
+    # SGLang ties its head to the embedding. A large one would only ever repeat the last token.
+    weights["model.embed_tokens.weight"] /= 8
+    weights["model.norm.weight"] *= 16
+    save_file(weights, path, {"format": "pt"})
+    return str(folder)

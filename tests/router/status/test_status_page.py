@@ -50,6 +50,7 @@ def test_the_page_follows_a_cluster_through_a_death(page, expect, llama):
     with Cluster(llama, options=("--device", "cpu", "--threads", 1), decode=((), ())) as cluster:
         page.goto(cluster.url)
         expect(page.locator("#health")).to_have_text("3 of 3 workers ready")
+        expect(page.locator(".worker .engine")).to_have_text(["embedded"] * 3)
         expect(page.locator("#timeline")).to_have_text("No request has come yet.")
         group = page.locator("#groups .panel > *")
         fingerprint = cluster.workers("prefill")[0]["fingerprint"]
