@@ -65,9 +65,9 @@ def test_a_field_of_one_engine_cannot_cross(fleet):
 
 
 def test_in_a_fleet_of_both_engines_a_field_goes_to_the_one_that_reads_it(fleet):
-    more = "--prefill", address_of(fleet.vllm), "--decode", address_of(fleet.vllm)
+    more = "--decode", address_of(fleet.vllm)
     with routed(fleet.prefill, fleet.decode, *more, "--policy", "round-robin") as router:
-        assert [worker["engine"] for worker in router.workers()] == ["sglang", "vllm"] * 2
+        assert [worker["engine"] for worker in router.workers()] == ["sglang", "sglang", "vllm"]
         for fields, is_vllms in ({"extra_key": "a"}, False), ({"bad_words": ["Rome"]}, True):
             for salt in "ab":
                 answer = chat(router, fleet.model, **fields, cache_salt=salt).json()

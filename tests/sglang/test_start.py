@@ -46,7 +46,8 @@ def test_a_refusal_in_the_scheduler_stops_the_server(llama, options, settings, w
 def test_another_order_of_rope_channels_is_refused_by_name(tmp_path):
     model = amend(write_mla(tmp_path), **DEEPSEEK_KEYS, rope_interleave=False)
     prefill = vllm.Instance(model, "kv_producer", *MLA_OPTIONS)
-    decode = Instance(model, "decode", "--dtype", "float32")
+    idle = {"SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION": "0"}  # Its CPU code fails on this order.
+    decode = Instance(model, "decode", "--dtype", "float32", "--skip-server-warmup", env=idle)
     with vllm.started(prefill, decode), vllm.routing(model, prefill, decode) as router:
         assert router.states() == ["waiting", "waiting"]
         assert "convention rope_order is halves here and standard" in router.workers()[1]["reason"]
