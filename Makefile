@@ -51,9 +51,9 @@ test-chaos: setup
 # Mooncake listens on every address, so the servers get a network that holds only loopback.
 test-store: setup
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[mooncake,valkey]'
-	@command -v valkey-server || test -x build/valkey/bin/valkey-server || \
-		micromamba create --yes --quiet --prefix $(CURDIR)/build/valkey -c conda-forge valkey-server || \
-		{ echo "make test-store needs valkey-server, or micromamba to install it"; exit 1; }
+	@PATH="$$PATH:$(CURDIR)/build/valkey/bin"; { command -v valkey-server && command -v etcd; } || \
+		micromamba create --yes --quiet --prefix $(CURDIR)/build/valkey -c conda-forge valkey-server etcd || \
+		{ echo "make test-store needs valkey-server and etcd, or micromamba to install them"; exit 1; }
 	$(isolated) $(BIN)/python -m pytest -m backend tests/store
 
 test-network: setup

@@ -14,7 +14,7 @@ from urllib.parse import quote
 from kvtransfer.adapter.base import AdapterConfig, BlockManager, Tables
 from kvtransfer.adapter.ranks import GroupOffer, GroupPull, RankGroup
 from kvtransfer.adapter.status import STORE_COUNTS, Counters
-from kvtransfer.adapter.store import StoreCache, StoreHit, whole_entries
+from kvtransfer.adapter.store import StoreAnswer, StoreCache, whole_entries
 from kvtransfer.client import Handoff, WorkerInfo
 from kvtransfer.connector import Offer, Pull, Receipt
 from kvtransfer.connector.connector import HostedConnector
@@ -111,7 +111,7 @@ class Adapter:
 
     def should_store(self, load: "Load", tokens: int) -> bool:
         """Whether to write the request's first `tokens` tokens to the store."""
-        if not (self.store and self.store.writable and whole_entries(tokens) > load.stored):
+        if not (self.store and self.store.model and whole_entries(tokens) > load.stored):
             return False
         if load.converted:
             self.counters.add("store_events", "dropped_write")
@@ -193,7 +193,7 @@ class Load:
 
     ticket: Ticket | None = None
     """The ticket of the next pull."""
-    lookup: Future[StoreHit | None] | None = None
+    lookup: Future[StoreAnswer] | None = None
     pull: Pull | GroupPull | None = None
     tokens: range = range(0)
     """The tokens that the next pull, or the current one, copies."""
@@ -201,6 +201,8 @@ class Load:
     """The seconds that the pull may take. From a store, those left after the lookup by default."""
     stored: int = 0
     """How many tokens the store offered. From then on, pulls are from the store."""
+    shared: int = 0
+    """How many tokens the prompt shares with those in the store."""
     handoff: Handoff = field(default_factory=lambda: Handoff("local"))
     error: KVTransferError | None = None
     """Why its own ticket gave no KV, if it gave none."""
@@ -247,11 +249,11 @@ class Load:
         if store and prompt and self.lookup:
             if not self.lookup.done():
                 return None
-            hit, self.lookup = self.lookup.result(), None
+            (hit, seconds, self.shared), self.lookup = self.lookup.result(), None
             if hit:
-                self.ticket, self._lookup_seconds = hit
-                self.stored, self._offered = hit.ticket.tokens, prompt.prefix(hit.ticket.tokens)
-                self.timeout = max(store.timeout - hit.seconds, 0)
+                self.ticket, self._lookup_seconds = hit, seconds
+                self.stored, self._offered = hit.tokens, prompt.prefix(hit.tokens)
+                self.timeout = max(store.timeout - seconds, 0)
         if not (self.ticket and self._offered and prompt):
             return range(0)
         stop = min(len(self._offered), len(prompt) - self.last_tokens)
@@ -305,9 +307,9 @@ class Load:
         """Give back the ticket that will not be pulled, and any that the store has yet to send."""
         release = self.adapter.connector.release
 
-        def release_hit(lookup: Future[StoreHit | None]) -> None:
-            if hit := lookup.result():
-                release(hit.ticket)
+        def release_hit(lookup: Future[StoreAnswer]) -> None:
+            if hit := lookup.result().ticket:
+                release(hit)
 
         if self.ticket:
             release(self.ticket)

@@ -27,7 +27,7 @@ from kvtransfer.adapter.ranks import (
 )
 from kvtransfer.adapter.service import StatusService
 from kvtransfer.adapter.status import Counters
-from kvtransfer.adapter.store import PUT_SECONDS, whole_entries
+from kvtransfer.adapter.store import PUT_SECONDS, StoreCache, whole_entries
 from kvtransfer.client import Handoff, WorkerInfo
 from kvtransfer.connector import Receipt
 from kvtransfer.keys import Prompt
@@ -71,6 +71,11 @@ class _RequestState:
     """Otherwise that first request. The samples of one call share a ticket, which has one pull."""
     hits_checked: bool = False
     """Whether its prefix cache hits have been checked for converted KV."""
+    hit: int = 0
+    """The tokens in its prefix cache hit. An engine that goes back into those has only a part of
+    each window there, so it takes no checkpoint."""
+    saved: int = 0
+    """The token at which its last checkpoint was taken."""
 
 
 class StepAdapter(Adapter):
@@ -153,7 +158,7 @@ class StepAdapter(Adapter):
         state = self._requests[request_id]
         if state.leader and (state.leader.load.ticket or state.leader in self._pulling):
             return None  # It will find the leader's blocks in the prefix cache.
-        tokens = state.load.match(cached)
+        tokens, state.hit = state.load.match(cached), cached
         if state.load.ticket:
             self._renew_at.setdefault(state.load, 0.0)
         return None if tokens is None else len(tokens)
@@ -186,6 +191,8 @@ class StepAdapter(Adapter):
         left = max(state.request.num_prompt_tokens - start, 0)
         self._computed += min(left, count)
         self._empty_steps = 0
+        for boundary in self._boundaries(state, start, start + count):
+            self._save_checkpoint(state, boundary, start + count)
         if left and state.offers:
             state.cached = start if state.cached is None else state.cached
             self._fill(state, start + count)
@@ -206,10 +213,10 @@ class StepAdapter(Adapter):
         state.load.close()
         if state.ticket:
             del self._leaders[state.ticket]
-        if tokens is not None:
-            self._save(state, tokens)
-        else:  # Only an early ticket has left, so no other can still be pulled.
+        if tokens is None:  # Only an early ticket has left, so no other can still be pulled.
             self._withdraw(state, even_full=not state.early)
+        else:
+            self._save_answer(state, tokens)
         load, ticket = state.load, state.offer.ticket if state.offer else None
         failure = load.error.reason if load.error else ""
         return Finished(load.handoff, failure, ticket, self.status.on_finish(state.request))
@@ -286,25 +293,78 @@ class StepAdapter(Adapter):
         self.connector.fill(offer, len(prompt))
         return offer
 
-    def _save(self, state: _RequestState, tokens: Sequence[int]) -> None:
-        """Offer the request's whole entries, and have the store pull them once the ranks serve."""
-        load, store = state.load, self.store
-        if not (store and load.prompt and self.should_store(load, len(tokens))):
-            return
-        if not store.admits_write():
-            return
-        prompt = replace(load.prompt, tokens=tokens[: whole_entries(len(tokens))])
-        offer = self._offer(prompt, self._tracker.tables(state.request, len(prompt)))
-        self.connector.fill(offer, len(prompt))
+    # The store.
 
-        def put(opened: bool) -> None:
+    def _save_answer(self, state: _RequestState, tokens: Sequence[int]) -> None:
+        """Save a request that has ended, if every group still has all of its tokens."""
+        load, store = state.load, self.store
+        if not (store and load.prompt) or store.has_checkpoints:
+            return
+        if self.should_store(load, len(tokens)) and store.admits_write():
+            prompt = replace(load.prompt, tokens=tokens[: whole_entries(len(tokens))])
+            self._save(store, prompt, self._tracker.tables(state.request, len(prompt)), load.stored)
+
+    def _boundaries(self, state: _RequestState, start: int, stop: int) -> list[int]:
+        """Return the tokens after `start`, up to `stop`, at which the request takes a checkpoint.
+
+        One is where its prompt parts from those in the store, so that others with the same system
+        prompt can resume there. The other is near its prompt's end, for its next turn.
+        """
+        if not (self.store and self.store.has_checkpoints):
+            return []
+        load, first = state.load, max(start, state.hit, state.saved)
+        last = whole_entries(state.request.num_prompt_tokens - max(self.config.backoff, 1))
+        wanted = sorted({min(load.shared, last), last})
+        return [each for each in wanted if first < each <= stop and self.should_store(load, each)]
+
+    def next_stop(self, request_id: str, start: int, count: int) -> int:
+        """Return how many of the `count` tokens from `start` on a step should compute.
+
+        A state exists only where a step ends, so a step should end at each checkpoint.
+        """
+        if not (self._tracker.states and self.store and not self.store.down):
+            return count
+        boundaries = self._boundaries(self._requests[request_id], start, start + count)
+        return boundaries[0] - start if boundaries else count
+
+    def _save_checkpoint(self, state: _RequestState, boundary: int, stop: int) -> None:
+        """Save a prefix that the next step completes. That step ends at `stop`.
+
+        The next one writes over the request's state, so the ranks copy that to spare blocks.
+        """
+        request, load, store, groups = state.request, state.load, self.store, self._tracker.states
+        if not (store and load.prompt) or (groups and boundary != stop) or not store.admits_write():
+            return
+        if (spares := self._blocks.spare(len(groups)) if groups else []) is None:
+            self.counters.add("store_events", "dropped_write")
+            return
+        tables, copies = list(self._tracker.tables(request, boundary)), []
+        for group, spare in zip(groups, spares, strict=True):
+            copies.append(StateCopy(group, tables[group][0], spare))
+            tables[group] = [spare]
+        known, state.saved = max(load.stored, state.saved), boundary
+        self._save(store, load.prompt.prefix(boundary), tables, known, copies)
+
+    def _save(
+        self,
+        store: StoreCache,
+        prompt: Prompt,
+        tables: Tables,
+        known: int,
+        copies: Sequence[StateCopy] = (),
+    ) -> None:
+        """Offer a prompt, and have the store pull it once the ranks serve it."""
+        offer = self._offer(prompt, tables)
+        self.connector.fill(offer, len(prompt), copies=copies)
+
+        def put() -> None:
             try:
-                if opened:
-                    store.put(prompt, offer.ticket, load.stored, PUT_SECONDS)
+                if offer.opened.result():
+                    store.put(prompt, offer.ticket, known, PUT_SECONDS)
             finally:
                 offer.revoke()
 
-        store.write_behind(lambda: put(offer.opened.result()))
+        store.write_behind(put)
 
     # A step.
 

@@ -15,8 +15,10 @@ from kvtransfer.adapter.base import AdapterConfig
 from kvtransfer.adapter.status import Counters
 from kvtransfer.client.store import HostedStoreClient
 from kvtransfer.errors import (
+    ConfigError,
     DeadlineExceededError,
     KVTransferError,
+    LayoutError,
     PeerUnavailableError,
     QuarantinedError,
 )
@@ -34,21 +36,19 @@ _SILENCES = DeadlineExceededError, PeerUnavailableError, QuarantinedError
 log = logging.getLogger(__name__)
 
 
-class StoreHit(NamedTuple):
-    """The store's ticket for a prefix of a prompt, and how long the store took to send it."""
+class StoreAnswer(NamedTuple):
+    """What a get found."""
 
-    ticket: Ticket
-    seconds: float
+    ticket: Ticket | None = None
+    """For a prefix of the prompt."""
+    seconds: float = 0.0
+    shared: int = 0
+    """The tokens that the prompt shares with stored ones, whether or not a checkpoint is there."""
 
 
 def whole_entries(tokens: int) -> int:
     """Return how many of so many tokens fill whole entries."""
     return tokens // ENTRY_TOKENS * ENTRY_TOKENS
-
-
-def drops_tokens(layouts: Sequence[KVLayout]) -> bool:
-    """Whether a window or a chunk drops tokens, so that an engine has no whole entries to write."""
-    return any(group.window or group.chunk for layout in layouts for group in layout.groups)
 
 
 class StoreCache:
@@ -61,12 +61,19 @@ class StoreCache:
         self, config: AdapterConfig, layouts: Sequence[KVLayout], counters: Counters
     ) -> None:
         address, self.timeout = str(config.settings.store), config.settings.store_timeout
-        entries = EntryFormat.of(*layouts).layout
-        connect = partial(HostedStoreClient, address, entries, trust=config.trust)
+        try:
+            form = EntryFormat.of(*layouts)
+        except LayoutError as error:
+            raise ConfigError(
+                f"the store cannot keep this cache: {error}; drop --store, or choose another "
+                "block size, attention backend or dtype"
+            ) from None
+        connect = partial(HostedStoreClient, address, form.layout, trust=config.trust)
         self._client, self._counters = connect(), counters
-        self.model: str | None = entries.model
+        self.model: str | None = form.layout.model
         """The fingerprint whose entries are used, or None if none are."""
-        self._drops_tokens = drops_tokens(layouts)
+        self.has_checkpoints = form.has_checkpoints
+        """Whether a prefix can be saved only at the moment at which the engine passes its end."""
         self._gets = ThreadPoolExecutor(config.store_gets, "kvtransfer-get")
         self._writes = Queue[Callable[[], object] | None]()
         self._writers = threading.Semaphore(config.store_writers)
@@ -77,36 +84,32 @@ class StoreCache:
     def down(self) -> bool:
         return self._probing.locked()
 
-    @property
-    def writable(self) -> bool:
-        """Whether the engine has entries to write."""
-        return self.model is not None and not self._drops_tokens
-
     def use(self, model: str | None) -> None:
         """Load and save this fingerprint's entries from now on, or with None, none at all."""
         self.model = model
         if model:
             self._client.rename(model)
 
-    def start_get(self, prompt: Prompt, cached: int, stop: int) -> Future[StoreHit | None] | None:
+    def start_get(self, prompt: Prompt, cached: int, stop: int) -> Future[StoreAnswer] | None:
         """Ask for the prompt's tokens [cached, stop), unless no entry can hold any of them."""
         if min(whole_entries(len(prompt)), stop) <= cached:
             return None
+        if self.has_checkpoints:  # One that is further on would be of no use.
+            prompt = prompt.prefix(stop)
         if self.model and not self.down:
             with suppress(RuntimeError):  # The cache is closed, or no thread can start.
                 return self._gets.submit(copy_context().run, self._get, prompt, cached)
         self._counters.add("store_events", "miss")
         return None
 
-    def _get(self, prompt: Prompt, cached: int) -> StoreHit | None:
-        began = time.monotonic()
+    def _get(self, prompt: Prompt, cached: int) -> StoreAnswer:
+        began, ticket, shared = time.monotonic(), None, 0
         with self.counting_failures():
-            if not self.down and (
-                ticket := self._client.get(prompt, start=cached, timeout=self.timeout)
-            ):
-                return StoreHit(ticket, time.monotonic() - began)
-        self._counters.add("store_events", "miss")
-        return None
+            if not self.down:
+                ticket, shared = self._client.get_shared(prompt, cached, self.timeout)
+        if not ticket:
+            self._counters.add("store_events", "miss")
+        return StoreAnswer(ticket, time.monotonic() - began, shared)
 
     def lookup(self, prompt: Prompt) -> int | None:
         """Return how many of the prompt's tokens are stored, or None if the store fails."""

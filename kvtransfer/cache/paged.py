@@ -44,6 +44,8 @@ class PagedCache:
         self.sharing = _sharing_groups(layout, self.addresses, self.pools)
         self.file: memfd.SharedFile | None = None
         """What other processes can map, for host memory that `allocate` made."""
+        self.pinnable = False
+        """Whether that memory may be pinned, so that the GPUs of this host read and write it."""
 
     @classmethod
     def allocate(

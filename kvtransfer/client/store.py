@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from operator import attrgetter
 from typing import Any, Generic, TypeVar
 
@@ -70,10 +71,10 @@ class _StoreCalls(Client, Generic[_Tokens, _Found, _Nothing, _Stats]):
         self._form = layout_to_proto(self._format.layout).SerializeToString()
 
     def lookup(self, prompt: PromptLike, *, timeout: float = PEER_TIMEOUT) -> _Tokens:
-        """Return how many of the prompt's tokens are stored."""
+        """Return how many of the prompt's tokens a get would give."""
 
         def start() -> Any:
-            request = pb.LookupRequest(keys=b"".join(self._format.keys(prompt)))
+            request = pb.LookupRequest(keys=b"".join(self._format.keys(prompt)), form=self._form)
             return self._start(self._stub.Lookup, request, timeout)
 
         return self._call(start, attrgetter("tokens"))
@@ -94,13 +95,12 @@ class _StoreCalls(Client, Generic[_Tokens, _Found, _Nothing, _Stats]):
         self, prompt: PromptLike, *, start: int = 0, timeout: float = _TRANSFER_TIMEOUT
     ) -> _Found:
         """Return a ticket for the prompt's first `ticket.tokens` tokens, if more than `start`."""
+        return self._call(partial(self._start_get, prompt, start, timeout), _ticket)
 
-        def begin() -> Any:
-            sent = prompt_to_proto(prompt)
-            request = pb.GetRequest(form=self._form, prompt=sent, start=_checked(start, prompt))
-            return self._start(self._stub.Get, request, timeout)
-
-        return self._call(begin, _ticket)
+    def _start_get(self, prompt: PromptLike, start: int, timeout: float) -> Any:
+        sent, start = prompt_to_proto(prompt), _checked(start, prompt)
+        request = pb.GetRequest(form=self._form, prompt=sent, start=start, streams=True)
+        return self._start(self._stub.Get, request, timeout)
 
     def delete(
         self, prompt: PromptLike, *, start: int = 0, timeout: float = PEER_TIMEOUT
@@ -111,10 +111,26 @@ class _StoreCalls(Client, Generic[_Tokens, _Found, _Nothing, _Stats]):
         """
 
         def begin() -> Any:
-            keys = self._format.keys(prompt)[_checked(start, prompt) // ENTRY_TOKENS :]
-            return self._start(self._stub.Delete, pb.DeleteRequest(keys=b"".join(keys)), timeout)
+            kept = _checked(start, prompt) // ENTRY_TOKENS
+            keys = self._format.keys(prompt)
+            request = pb.DeleteRequest(
+                keys=b"".join(keys[kept:]), form=self._form, kept=b"".join(keys[:kept])
+            )
+            return self._start(self._stub.Delete, request, timeout)
 
         return self._call(begin)
+
+    def pin(self, prompt: PromptLike, *, timeout: float = PEER_TIMEOUT) -> _Tokens:
+        """Keep what is stored of the prompt from being evicted. Return how many tokens that is."""
+        return self._call(partial(self._start_pin, prompt, False, timeout), attrgetter("tokens"))
+
+    def unpin(self, prompt: PromptLike, *, timeout: float = PEER_TIMEOUT) -> _Tokens:
+        """End the pins of the prompt and its prefixes. Return the tokens of the longest."""
+        return self._call(partial(self._start_pin, prompt, True, timeout), attrgetter("tokens"))
+
+    def _start_pin(self, prompt: PromptLike, unpin: bool, timeout: float) -> Any:
+        request = pb.PinRequest(form=self._form, prompt=prompt_to_proto(prompt), unpin=unpin)
+        return self._start(self._stub.Pin, request, timeout)
 
     def stats(self, *, timeout: float = PEER_TIMEOUT) -> _Stats:
         return self._call(lambda: self._start(self._stub.Stats, pb.StatsRequest(), timeout), _stats)
@@ -134,6 +150,38 @@ class HostedStoreClient(StoreClient):
     def rename(self, model: str) -> None:
         """Use this fingerprint's entries from now on."""
         self._use(replace(self._layout, model=model))
+
+    def get_shared(
+        self, prompt: PromptLike, start: int, timeout: float
+    ) -> tuple[Ticket | None, int]:
+        """Get, and also return how many tokens the prompt shares with those that are stored."""
+        reply = self._call(partial(self._start_get, prompt, start, timeout), lambda reply: reply)
+        return _ticket(reply), reply.shared
+
+
+class StoreAdmin(BlockingClient):
+    """An operator's client, which needs no layout. It is not public."""
+
+    def __init__(self, address: str, trust: Trust) -> None:
+        super().__init__(address, trust)
+        self._stub = StoreStub(self._channel)
+
+    def _ask(self, rpc: Any, request: object) -> Any:
+        return self._call(
+            partial(self._start, rpc, request, _TRANSFER_TIMEOUT), lambda reply: reply
+        )
+
+    def models(self) -> list[pb.StoredModel]:
+        return list(self._ask(self._stub.List, pb.ListRequest()).models)
+
+    def clear(self, fingerprint: str | None) -> None:
+        self._ask(self._stub.Clear, pb.ClearRequest(fingerprint=fingerprint))
+
+    def pin(self, fingerprint: str, prompt: PromptLike, unpin: bool) -> int:
+        request = pb.PinRequest(
+            fingerprint=fingerprint, prompt=prompt_to_proto(prompt), unpin=unpin
+        )
+        return int(self._ask(self._stub.Pin, request).tokens)
 
 
 class AsyncStoreClient(

@@ -16,16 +16,18 @@ from kvtransfer.cache import PagedCache
 from kvtransfer.connector.reader.interrupts import DeferredInterrupt
 from kvtransfer.connector.reader.leases import SWEEP_SECONDS
 from kvtransfer.connector.reader.manager import PullManager
+from kvtransfer.connector.reader.parts import Parts
 from kvtransfer.connector.reader.pull import Pull, Readers
 from kvtransfer.connector.reader.task import PullSpec
-from kvtransfer.connector.source.service import NOT_A_SOURCE, LeaseService, Offer
+from kvtransfer.connector.source.service import NOT_A_SOURCE, LeaseService, Offer, Stream
 from kvtransfer.errors import ConfigError, InvalidRequestError, KVTransferError, OverloadedError
 from kvtransfer.host import spare_descriptors
 from kvtransfer.kernels import thread_count
 from kvtransfer.keys import PromptLike, digest_of
-from kvtransfer.layout import Ints
+from kvtransfer.layout import Ints, KVLayout
 from kvtransfer.native.leases import MAX_READERS
 from kvtransfer.plan import Blocks, block_tables
+from kvtransfer.plan.selection import absent_tables
 from kvtransfer.rpc.channel import PEER_TIMEOUT
 from kvtransfer.rpc.server import Server, Service
 from kvtransfer.rpc.ticket import Source, Ticket
@@ -43,6 +45,8 @@ from kvtransfer.transport.manager import (
 from kvtransfer.transport.table import OwnTable
 
 _TIMEOUT = 600.0
+_STREAM_TIMEOUT = 86_400.0
+"""A stream may be of any length, so only its other side's timeout should end it."""
 
 log = logging.getLogger(__name__)
 
@@ -295,6 +299,24 @@ class HostedConnector(Connector):
     def extend(self, offer: Offer, group: int, start: int, blocks: Ints) -> None:
         """Give an offer a group's blocks from entry `start` on, which are not filled yet."""
         self._source.extend(offer, group, start, blocks)
+
+    def offer_tables(self, prompt: PromptLike, tables: Sequence[Ints]) -> Offer:
+        """Offer exactly the blocks that the tables name. A pull that needs another one fails."""
+        return self._source.open(secrets.token_bytes(16), prompt, tables, len(prompt), _TIMEOUT)
+
+    def offer_stream(self, prompt: PromptLike, stream: Stream) -> Offer:
+        """Offer a prompt whose readers get their blocks from the stream, piece by piece."""
+        lease, tables = secrets.token_bytes(16), absent_tables(self.cache.layout, len(prompt))
+        return self._source.open(lease, prompt, tables, len(prompt), _STREAM_TIMEOUT, stream=stream)
+
+    def pull_parts(self, ticket: Ticket, prompt: PromptLike, stop: int, parts: Parts) -> Pull:
+        """Start a pull of the first `stop` tokens that reads only the parts it is given."""
+        whole = digest_of(prompt), len(prompt), range(stop)
+        spec = PullSpec(ticket, *whole, (), Readers.new(1), 0, parts=parts)
+        return Pull(self._pull_manager.start(spec, _STREAM_TIMEOUT, self._fence_pulls))
+
+    def layouts_of(self, ticket: Ticket) -> list[KVLayout]:
+        return self._loop.run(self._pull_manager.layouts_of(ticket))
 
     def rename(self, model: str) -> None:
         """Offer and pull under this fingerprint from now on, as the engine has new weights."""

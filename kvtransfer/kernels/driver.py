@@ -8,6 +8,7 @@ from ctypes import byref, c_size_t, c_uint64, c_void_p
 from functools import cache
 
 _LAZY_PEER_ACCESS = _NON_BLOCKING = 1
+_FOR_EVERY_GPU, _READ_ONLY = 1 | 2, 8
 
 
 class DriverError(OSError):
@@ -72,6 +73,18 @@ class Driver:
         address, parsed = c_uint64(), _Handle.from_buffer_copy(handle)
         self._call("cuIpcOpenMemHandle_v2", byref(address), parsed, _LAZY_PEER_ACCESS)
         return address.value
+
+    def pin(self, address: int, size: int, writable: bool) -> None:
+        """Pin host memory, so that every GPU's kernels can use it at that same address."""
+        flags = _FOR_EVERY_GPU | (0 if writable else _READ_ONLY)
+        self._call("cuMemHostRegister_v2", c_void_p(address), c_size_t(size), flags)
+        self._call("cuMemHostGetDevicePointer_v2", byref(seen := c_uint64()), c_void_p(address), 0)
+        if seen.value != address:
+            self.unpin(address)
+            raise DriverError("this GPU sees pinned memory at other addresses than its host")
+
+    def unpin(self, address: int) -> None:
+        self._library.cuMemHostUnregister(c_void_p(address))
 
     def detach(self, address: int) -> None:
         self._library.cuIpcCloseMemHandle(c_uint64(address))

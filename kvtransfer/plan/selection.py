@@ -59,6 +59,11 @@ def block_tables(
     return tuple(checked)
 
 
+def absent_tables(layout: KVLayout, tokens: int) -> list[Ints]:
+    """Return block tables for so many tokens, with no block in them yet."""
+    return [np.full(group.blocks(tokens), ABSENT) for group in layout.groups]
+
+
 def check_tables(
     layout: KVLayout, pools: Sequence[int], tables: Sequence[Ints], tokens: int
 ) -> None:

@@ -29,6 +29,8 @@ class Source:
     """Whether the ticket may reach a reader before the rank has opened the lease."""
     grows: bool = False
     """Whether the lease's block tables grow with its watermark."""
+    streams: bool = False
+    """Whether the lease has no blocks, and a reader asks for them piece by piece."""
 
     def reader(self, pull: bytes = b"", rank: int = 0) -> pb.Reader:
         """Name this lease in a call, for one reader of a pull or for whoever holds the ticket."""
@@ -107,7 +109,7 @@ class Ticket:
             sources = tuple(
                 Source(
                     *(Address.parse(s.address), s.incarnation, s.lease, s.ttl, s.signature),
-                    *(s.opening, s.grows),
+                    *(s.opening, s.grows, s.streams),
                 )
                 for s in message.sources
             )

@@ -1,204 +1,287 @@
-"""The disk tier: a file for each entry. The files are the only index, so none can go stale."""
+"""The disk tier: a file for each entry. The files are the truth, and the index follows them."""
 
 import errno
-import fcntl
+import logging
 import os
-import re
 import threading
+import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from itertools import chain
 from pathlib import Path
 
 from kvtransfer.errors import ConfigError, CorruptDataError, KVTransferError
-from kvtransfer.store.record import FORMAT, HEADER_BYTES, Header, check_record
-from kvtransfer.store.tier import ROOT, PrefixTree, TierCounters
+from kvtransfer.layout.canonical import ROOT, Entry, is_checkpoint
+from kvtransfer.store.folder import Folder, keys_in, write_whole
+from kvtransfer.store.record import HEADER_BYTES, Header, check_record
+from kvtransfer.store.tier import Index, Shares, TierCounters, Usage, usage_of
 
-_MARK, _ENTRIES, _PARTIAL = "FORMAT", "entries", "partial"
+_PATROL_SECONDS = 1.0
 _TRANSIENT_ERRORS = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)  # They do not mean damage.
 
-
-def _claim(path: Path) -> int:
-    """Lock a folder until the returned descriptor is closed. A refused folder is left untouched."""
-    try:
-        path.mkdir(mode=0o700, parents=True, exist_ok=True)
-        lock = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            _prepare(path)
-        except BaseException:
-            os.close(lock)
-            raise
-    except BlockingIOError:
-        raise ConfigError(f"--disk {path} is in use by another store; give each its own") from None
-    except OSError as error:
-        raise ConfigError(f"--disk {path} cannot be used: {error.strerror}") from error
-    return lock
-
-
-def _prepare(folder: Path) -> None:
-    """Check or write the folder's format, and remove unfinished files."""
-    mark = folder / _MARK
-    if mark.exists():
-        text = mark.read_bytes().decode("utf-8-sig", "replace").strip()
-        if not (found := re.fullmatch(r"kvtransfer store ([0-9]{1,9})", text)):
-            raise ConfigError(f"{mark} does not name a format; it holds {text[:40]!r}")
-        if int(found[1]) != FORMAT:
-            raise ConfigError(
-                f"--disk {folder} has format {found[1]}, and this release reads format "
-                f"{FORMAT}; upgrade kvtransfer, or name another folder"
-            )
-    elif others := set(os.listdir(folder)) - {"lost+found", f"{_MARK}.{_PARTIAL}"}:
-        raise ConfigError(
-            f"--disk {folder} holds {min(others)} and is no store's; name an empty one"
-        )
-    else:
-        _write_whole(mark, [f"kvtransfer store {FORMAT}\n".encode()])
-    (folder / _ENTRIES).mkdir(mode=0o700, exist_ok=True)
-    for left in folder.glob(f"{_ENTRIES}/*.{_PARTIAL}"):
-        left.unlink()
-
-
-def _write_whole(path: Path, pieces: Sequence[bytes | memoryview]) -> None:
-    """Write a file so that it appears whole or not at all."""
-    partial = path.with_suffix(f".{_PARTIAL}")
-    try:
-        with partial.open("wb") as file:
-            file.writelines(pieces)
-            file.flush()
-            os.fdatasync(file.fileno())
-        partial.rename(path)
-    except OSError:
-        with suppress(OSError):
-            partial.unlink()
-        raise
+log = logging.getLogger(__name__)
 
 
 class DiskTier:
-    """Keeps entries in a folder, up to `limit` bytes."""
+    """Keeps entries in a folder, up to `limit` bytes.
+
+    It lists an entry only with its parent, so no suffix is ever stranded. A record does not name
+    its model, so a prompt's first entry has a label that does.
+    """
 
     name = "disk"
 
-    def __init__(self, path: Path, limit: int) -> None:
-        self.stats = TierCounters(limit_bytes=limit)
-        self._folder_lock, self._entries = _claim(path), path / _ENTRIES
-        self._tree = PrefixTree[int](self.stats)
-        # Lookups and reads take only the first lock, so they never wait for the device.
+    def __init__(self, path: Path, limit: int, shares: Shares) -> None:
+        self.stats, self.folder = TierCounters(limit_bytes=limit), Folder(path)
+        self._index, self._shares = Index(self.stats, shares), shares
+        # Lookups and reads take only the first lock, so they never wait for a write.
         self._index_lock, self._write_lock = threading.Lock(), threading.Lock()
-        self._failing = False
-        self._scan()
-        self._make_room(0, ROOT)
+        self._failing, self._unusable, self._unreadable = False, False, set[bytes]()
+        self._closed = threading.Event()
+        self._follow_files()
+        threading.Thread(target=self._patrol, name="kvtransfer-disk", daemon=True).start()
 
-    def _path(self, key: bytes) -> Path:
-        return self._entries / key.hex()
+    def _path(self, key: bytes) -> str:
+        return f"{self.folder.entries}/{key.hex()}"
 
-    def _scan(self) -> None:
-        """Rebuild the index from the files, and remove those that are damaged or orphaned."""
-        children = defaultdict[bytes, list[Header]](list)
-        paths = (p for p in self._entries.iterdir() if re.fullmatch("[0-9a-f]{64}", p.name))
-        written, all_read = {}, True
-        for path in paths:
+    def has(self, entries: Sequence[Entry]) -> list[bool]:
+        return [self._has(entry.key) for entry in entries]
+
+    def _has(self, key: bytes) -> bool:
+        if listed := self._index.entries.get(key):
             try:
-                with path.open("rb", buffering=0) as file:
-                    header, status = Header.parse(file.read(HEADER_BYTES)), path.stat()
-                if (header.key.hex(), HEADER_BYTES + header.size) != (path.name, status.st_size):
-                    raise CorruptDataError("its name or its length is not what its header says")
-            except CorruptDataError as error:
-                self.stats.report(f"{path} is damaged, since {error}")
-                self._unlink([bytes.fromhex(path.name)])
-            except OSError as error:
-                self.stats.report(f"cannot read {path}: {error.strerror}")
-                all_read = False  # So an orphan's prefix may yet come back.
-            else:
-                children[header.parent].append(header)
-                written[header.key] = status.st_mtime_ns
-        reached = children.pop(ROOT, [])
-        for header in reached:
-            self._list(header)
-            reached += children.pop(header.key, [])
-        for header in sorted(reached, key=lambda header: written[header.key]):
-            self._tree.use([header.key])
-        for orphan in chain.from_iterable(children.values() if all_read else ()):
-            self.stats.report(f"{self._path(orphan.key)} is removed, since its prefix is gone")
-            self._unlink([orphan.key])
-
-    def lookup(self, keys: Sequence[bytes], known: int) -> int:
-        with self._index_lock:
-            return max(len(self._tree.use(keys)), known)
-
-    def read(self, key: bytes, parent: bytes, payload: memoryview) -> bool:
-        if key not in self._tree:
-            return False
-        try:
-            with self._path(key).open("rb") as file:
-                header, body = file.read(HEADER_BYTES), payload[: file.readinto(payload)]
-            check_record(header, key, parent, body, len(payload))
-            return True
-        except (CorruptDataError, OSError) as error:
-            if getattr(error, "errno", None) in _TRANSIENT_ERRORS:
-                self.stats.report(f"cannot read {self._path(key)}: {error}")
-                return False
-            with self._write_lock:
-                if key in self._tree:  # Otherwise it was only evicted meanwhile.
-                    self.stats.report(f"{self._path(key)} is damaged, since {error}")
-                    self._unlink(self._remove(key))
+                if (size := os.stat(self._path(key)).st_size) != HEADER_BYTES + listed.size:
+                    raise CorruptDataError(f"its length has changed to {size}")
+                return True
+            except (CorruptDataError, OSError) as error:
+                self._lose(listed, error)
         return False
 
-    def write(self, key: bytes, parent: bytes, payload: memoryview) -> bool:
-        header = Header.of(key, parent, payload)
+    def use(self, entries: Sequence[Entry]) -> None:
+        with self._index_lock:
+            self._index.use([entry.key for entry in entries])
+
+    def read(self, entry: Entry, payload: memoryview) -> bool:
+        if not (listed := self._index.entries.get(entry.key)):
+            return False
+        try:
+            with open(self._path(entry.key), "rb") as file:
+                header, body = file.read(HEADER_BYTES), payload[: file.readinto(payload)]
+            check_record(header, entry.key, entry.parent, body, len(payload))
+            return True
+        except (CorruptDataError, OSError) as error:
+            self._lose(listed, error)
+        return False
+
+    def write(self, entry: Entry, payload: memoryview) -> bool:
+        header, listed = Header.of(entry.key, entry.parent, payload), self._index.entries
         with self._write_lock:
-            if not self._tree.accepts(key, parent):
-                return key in self._tree
-            if not self._make_room(HEADER_BYTES + len(payload), parent):
+            if not (self.folder.is_ours and self.folder.entries.is_dir()):
+                self._heal()
+            if entry.key in listed:
+                return True
+            if self._unusable or not (self._has_parent(entry) and self._make_room(entry)):
                 return False
             try:
-                _write_whole(self._path(key), [bytes(header), payload])
+                write_whole(Path(self._path(entry.key)), [bytes(header), payload])
             except OSError as error:
-                problem = f"cannot write to {self._entries}: {error.strerror}"
+                problem = f"cannot write to {self.folder.entries}: {error.strerror}"
                 self.stats.report(problem, repeated=self._failing)
                 self._failing = True
                 return False
+            if self._failing:
+                log.info("%s can be written again", self.folder.entries)
             self._failing = False
-            self._list(header)
-        return True
+            if entry.parent == ROOT:
+                self._write_label(entry)
+            return self._list(entry)
 
-    def delete(self, keys: Sequence[bytes]) -> None:
+    def label(self, entries: Sequence[Entry]) -> None:
+        """Note whose these entries are, if they were written without a label."""
+        for entry in entries:
+            listed = self._index.entries.get(entry.key) if entry.parent == ROOT else None
+            if listed and not listed.model:
+                with self._write_lock:
+                    self._write_label(entry)
+                    with self._index_lock:
+                        self._index.name(entry.key, entry.model)
+
+    def pin(self, entries: Iterable[Entry]) -> None:
+        with self._index_lock:
+            self._index.pin(entries)
+
+    def delete(self, entries: Sequence[Entry]) -> None:
         with self._write_lock:
-            for key in keys:
-                if not self._unlink(self._remove(key) or [key]):
-                    raise KVTransferError("cannot remove an entry's file; see the store's log")
+            self._heal()  # A file that the index lacks would come back.
+            self._delete([entry.key for entry in entries])
+
+    def clear(self, model: str | None) -> None:
+        with self._write_lock:
+            self._heal()
+            if model is None and not self._unusable:
+                self._delete(list(keys_in(self.folder.entries)))
+            else:
+                self._delete([each.key for each in self._listed() if each.model == model])
+
+    def usage(self) -> dict[str, Usage | None]:
+        return usage_of(each._replace(size=HEADER_BYTES + each.size) for each in self._listed())
 
     def close(self) -> None:
+        self._closed.set()
         with self._write_lock:
-            os.close(self._folder_lock)
+            self.folder.close()
 
-    def _make_room(self, size: int, parent: bytes) -> bool:
-        while self.stats.bytes + size > self.stats.limit_bytes >= size:
+    # Changes from outside.
+
+    def _patrol(self) -> None:
+        """Follow the files every second, or in a hundredth of the time if there are very many."""
+        took = 0.0
+        while not self._closed.wait(max(_PATROL_SECONDS, 100 * took)):
+            with self._write_lock:
+                began = time.thread_time()
+                self._heal()
+                took = min(time.thread_time() - began, 1.0)
+
+    def _heal(self) -> None:
+        """Claim the folder again if it was removed or replaced, and follow its files."""
+        if self._closed.is_set():
+            self._unusable = True
+            return
+        try:
+            self.folder.claim()
+            self._follow_files()
+        except (ConfigError, OSError) as error:
+            if getattr(error.__cause__ or error, "errno", None) in _TRANSIENT_ERRORS:
+                return
+            self.stats.report(f"going on without the disk: {error}", repeated=self._unusable)
+            self._unusable = True
+            self._forget([entry.key for entry in self._listed()])
+        else:
+            if self._unusable:
+                log.info("%s is in use again", self.folder.path)
+            self._unusable = False
+
+    def _follow_files(self) -> None:
+        """Forget the entries whose files are gone, and list the files that the index lacks."""
+        files, listed = keys_in(self.folder.entries), {entry.key for entry in self._listed()}
+        if gone := self._forget(listed - files):
+            self.stats.report(f"{self.folder.entries} has lost {len(gone):,} entries")
+            self._unlink(gone)
+        self._unreadable &= files
+        if unknown := files - listed:
+            self._adopt(unknown)
+            self._make_room(Entry(b""))
+
+    def _adopt(self, keys: set[bytes]) -> None:
+        """List files by their headers, and remove those that are damaged or orphaned."""
+        children, written = defaultdict[bytes, list[Entry]](list), dict[bytes, int]()
+        for key in keys:
+            try:
+                with open(self._path(key), "rb", buffering=0) as file:
+                    header, status = Header.parse(file.read(HEADER_BYTES)), os.stat(file.fileno())
+                if (header.key, HEADER_BYTES + header.size) != (key, status.st_size):
+                    raise CorruptDataError("its name or its length is not what its header says")
+            except CorruptDataError as error:
+                self.stats.report(f"{self._path(key)} is damaged, since {error}")
+                self._unlink([key])
+            except OSError as error:
+                if key not in self._unreadable and error.errno != errno.ENOENT:
+                    self.stats.report(f"cannot read {self._path(key)}: {error.strerror}")
+                    self._unreadable.add(key)
+            else:
+                children[header.parent].append(Entry(key, header.parent, header.size))
+                written[key] = status.st_mtime_ns
+                self._unreadable.discard(key)
+        parents = [key for key in children if key == ROOT or key in self._index.entries]
+        reached = [entry for key in parents for entry in children.pop(key)]
+        for entry in reached:
+            self._list(entry._replace(model=self._read_label(entry)))
+            reached += children.pop(entry.key, [])
+        with self._index_lock:
+            self._index.use(sorted(written, key=written.__getitem__, reverse=True))
+        # While a file cannot be read, an orphan's prefix may yet come back.
+        for orphan in chain.from_iterable(() if self._unreadable else children.values()):
+            self.stats.report(f"{self._path(orphan.key)} is removed, since its prefix is gone")
+            self._unlink([orphan.key])
+
+    def _lose(self, entry: Entry, error: Exception) -> None:
+        """Give up an entry that cannot be read, with all that continue it."""
+        path = self._path(entry.key)
+        if getattr(error, "errno", None) in _TRANSIENT_ERRORS:
+            self.stats.report(f"cannot read {path}: {error}")
+        elif self._index.entries.get(entry.key) is entry:  # Otherwise it was evicted meanwhile.
+            cause = getattr(error, "strerror", error)
+            self.stats.report(f"{path} is damaged or lost: {cause}")
+            self._unlink(self._forget([entry.key]))
+
+    # The index and the files.
+
+    def _listed(self) -> list[Entry]:
+        with self._index_lock:
+            return list(self._index.entries.values())
+
+    def _has_parent(self, entry: Entry) -> bool:
+        return entry.parent == ROOT or entry.parent in self._index.entries
+
+    def _list(self, entry: Entry) -> bool:
+        """List an entry under its parent's model. If that is lost, the patrol removes the file."""
+        with self._index_lock:
+            if is_listed := self._has_parent(entry):
+                model = self._index.entries.get(entry.parent, entry).model
+                self._index.add(Entry(entry.key, entry.parent, entry.size, model))
+                self.stats.bytes += HEADER_BYTES + entry.size
+        return is_listed
+
+    def _forget(self, keys: Iterable[bytes]) -> list[bytes]:
+        """Unlist entries with all that continue them. Return them, each after its parent."""
+        with self._index_lock:
+            index = self._index
+            removed = [index.remove(each) for key in keys for each in index.family(key)]
+            self.stats.bytes -= sum(HEADER_BYTES + entry.size for entry in removed)
+        return [entry.key for entry in removed]
+
+    def _make_room(self, entry: Entry) -> bool:
+        """Evict the least recently used entries that no other continues, until this one fits."""
+
+        def may_go(key: bytes) -> bool:
+            return self._index.is_leaf(key) and key != entry.parent
+
+        size, limit = entry.size and HEADER_BYTES + entry.size, self.stats.limit_bytes
+        checkpoint = is_checkpoint(entry.key)
+        if size > limit * (self._shares.checkpoints if checkpoint else 1):
+            return False
+        while True:
             with self._index_lock:
-                victim = self._tree.oldest_leaf(lambda key, _: key == parent)
+                over_share = checkpoint and self._index.exceeds_share(entry.size)
+                if not over_share and self.stats.bytes + size <= limit:
+                    return True
+                victim = self._index.victim(may_go, over_share)
             if victim is None:
-                break
-            self._unlink(self._remove(victim))
-        return self.stats.bytes + size <= self.stats.limit_bytes
+                return False
+            self._unlink(self._forget([victim]))
 
-    def _list(self, header: Header) -> None:
-        with self._index_lock:
-            self._tree.add(header.key, header.parent, HEADER_BYTES + header.size)
-            self.stats.bytes += HEADER_BYTES + header.size
-
-    def _remove(self, key: bytes) -> list[bytes]:
-        with self._index_lock:
-            removed = self._tree.remove(key)
-            self.stats.bytes -= sum(removed.values())
-        return list(removed)
+    def _delete(self, keys: Sequence[bytes]) -> None:
+        if self._unusable or not self._unlink([*dict.fromkeys([*self._forget(keys), *keys])]):
+            raise KVTransferError("cannot remove the entries' files; see the store's log")
 
     def _unlink(self, keys: Sequence[bytes]) -> bool:
-        """Remove files, parents first, so that the next scan finds orphans if this crashes."""
+        """Remove files, parents first, so that a later scan finds orphans if this crashes."""
         try:
-            for key in keys:
-                self._path(key).unlink(missing_ok=True)
+            for key in keys if self.folder.is_ours else ():
+                Path(self._path(key)).unlink(missing_ok=True)
+                (self.folder.labels / key.hex()).unlink(missing_ok=True)
         except OSError as error:
             self.stats.report(f"cannot remove {error.filename}: {error.strerror}")
             return False
         return True
+
+    def _write_label(self, root: Entry) -> None:
+        with suppress(OSError):  # Without it the entries are unnamed after a restart, and no more.
+            write_whole(self.folder.labels / root.key.hex(), [root.model.encode()])
+
+    def _read_label(self, entry: Entry) -> str:
+        with suppress(OSError, UnicodeError):
+            if entry.parent == ROOT:
+                return (self.folder.labels / entry.key.hex()).read_text("utf-8-sig").rstrip("\n")
+        return ""

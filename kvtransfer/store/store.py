@@ -1,137 +1,176 @@
 """The store's operations. All bytes enter and leave through memory, by ordinary offers and pulls.
 
-So the connector's rules hold here too. An entry is listed only once its pull is confirmed by every
-source rank, and its slot is not reused while a lease or a pull can touch it.
+So the connector's rules hold here too. An entry is listed only once every source rank has confirmed
+it, and its slot is not reused while a lease, a pull or a load can touch it.
 """
 
 import logging
 import threading
+from collections import Counter
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
-from functools import partial
+from contextlib import closing
+from itertools import pairwise
 
-from kvtransfer.connector import Pull
-from kvtransfer.errors import OverloadedError
+from kvtransfer.connector import Offer, Pull
+from kvtransfer.errors import InvalidRequestError
 from kvtransfer.keys import Prompt
-from kvtransfer.layout.canonical import ENTRY_TOKENS
+from kvtransfer.layout.canonical import ENTRY_TOKENS, ROOT, Entry, EntryFormat, drops_tokens
 from kvtransfer.rpc.ticket import Ticket
-from kvtransfer.store.memory import MemoryTier, Slot
-from kvtransfer.store.pools import EntryPools
-from kvtransfer.store.tier import Tier, parent_of
+from kvtransfer.store.intake import Intake
+from kvtransfer.store.memory import Slot
+from kvtransfer.store.pools import EntryPool, EntryPools
+from kvtransfer.store.prefix import Prefix, find
+from kvtransfer.store.stream import PrefixStream
+from kvtransfer.store.tiers import Tiers
 
-_LOADERS = 4
-"""How many entries are read at once. This keeps the disk busy while checksums are computed."""
+_EAGER_BYTES = 256 << 20
+"""The most that a get loads before it answers. More is streamed, so that sending starts at once."""
 
 log = logging.getLogger(__name__)
 
 
 class Store:
-    """Puts, gets and deletes entries in memory and in the `tiers` below it, fastest first."""
+    """Looks up, puts, gets, pins and deletes prefixes."""
 
-    def __init__(self, pools: EntryPools, tiers: Sequence[Tier]) -> None:
-        self.pools, self._tiers, self._memory = pools, tiers, MemoryTier(len(pools.bytes))
-        self.counters = {"memory": self._memory.stats} | {tier.name: tier.stats for tier in tiers}
-        self._loaders = ThreadPoolExecutor(_LOADERS, "kvtransfer-load")
-        # All start now: a load whose thread failed to start would run late, into a freed slot.
-        started = threading.Barrier(_LOADERS, timeout=60)
-        list(self._loaders.map(lambda _: started.wait(), range(_LOADERS)))
-        self.misses, self._deletes, self._lock = 0, 0, threading.Lock()
+    def __init__(self, pools: EntryPools, tiers: Tiers) -> None:
+        self.pools, self.tiers, self._streams = pools, tiers, set[PrefixStream]()
+        self.counts, self._counting = Counter[str](), threading.Lock()
 
-    def lookup(self, keys: Sequence[bytes]) -> int:
-        """Count the leading keys that some tier holds."""
-        count = self._memory.count(keys)
-        for tier in self._tiers:
-            count = tier.lookup(keys, count)
-        return count
+    def lookup(self, form: EntryFormat | None, keys: Sequence[bytes]) -> int:
+        """Count the tokens that a get would offer. Without a form, each key is an entry's."""
+        if form is None:
+            entries = _bare(keys)
+            count = [*self.tiers.has(entries), False].index(False)
+            self.tiers.use(entries[:count])
+            return count * ENTRY_TOKENS
+        prefix, _ = self._find(form, keys)
+        self.tiers.use(prefix.entries)
+        return prefix.tokens
 
     def put(
-        self, form: bytes, prompt: Prompt, ticket: Ticket, on_pull: Callable[[Pull], object]
+        self, form: EntryFormat, prompt: Prompt, ticket: Ticket, on_pull: Callable[[Pull], object]
     ) -> int:
         """Pull and store what is missing. Return the tokens stored, which may be fewer than all."""
-        with self.pools.use(form) as pool, ExitStack() as afterwards:
-            # Even where nothing is pulled, a wrong ticket is the caller's mistake.
-            ticket.check_matches(pool.form.layout.model, prompt.digest)
-            keys = pool.form.keys(prompt)
-            if self._memory.count(keys) < len(keys):
-                pool.connector.renew(ticket)  # A dead ticket must evict nothing.
-            slots, held = self._memory.claim(keys, pool.form.entry_bytes)
-            afterwards.callback(self._memory.release, slots)
-            if held == len(slots):
+        # Even where nothing is pulled, a wrong ticket is the caller's mistake.
+        ticket.check_matches(form.layout.model, prompt.digest)
+        keys, remedy = form.keys(prompt), "raise --memory or --disk-size, or see to a failed tier"
+        with self.pools.use(self._form_for(form, ticket)) as pool:
+            if pool.form.has_checkpoints and len(prompt) % ENTRY_TOKENS:
+                remedy = f"a window or a state is kept only at a multiple of {ENTRY_TOKENS} tokens"
                 pool.connector.release(ticket)
-                if keys and not slots:
-                    raise OverloadedError("all of the store's memory is being read; retry")
             else:
-                blocks = [slot.block for slot in slots]
-                start, stop = held * ENTRY_TOKENS, len(slots) * ENTRY_TOKENS
-                pull = pool.connector.pull(ticket, prompt, blocks, start=start, stop=stop)
-                claimed = afterwards.pop_all()  # A pull that failed may still write to the slots.
-                afterwards.callback(pull.add_done_callback, lambda _: claimed.close())
-                on_pull(pull)
-                pull.result()
-                self._memory.publish(keys, slots, held)
-            for tier in self._tiers:
-                self._write(tier, keys[: len(slots)], slots)
-        return len(slots) * ENTRY_TOKENS
+                with closing(Intake(self.tiers, pool, Prefix(pool.form, keys))) as intake:
+                    intake.run(prompt, ticket, on_pull)
+        stored, _ = self._find(form, keys)
+        self.tiers.on_served(stored.entries)
+        if stored.tokens < (given := len(keys) * ENTRY_TOKENS):
+            log.warning("a put kept only %d of its %d tokens; %s", stored.tokens, given, remedy)
+            self._count("short_puts")
+        return stored.tokens
 
-    def get(self, form: bytes, prompt: Prompt, start: int) -> Ticket | None:
-        """Offer the longest stored prefix, or return None if it ends at or before `start`."""
-        ticket = self._offer(form, prompt, start)
-        with self._lock:
-            self.misses += ticket is None
-        return ticket
+    def _form_for(self, form: EntryFormat, ticket: Ticket) -> EntryFormat:
+        """Choose the format with every token if the source has them. It serves all readers."""
+        if not form.unwindowed:
+            return form
+        with self.pools.use(form) as pool:
+            sources = pool.connector.layouts_of(ticket)
+        drops = any(drops_tokens(group) for layout in sources for group in layout.groups)
+        return form if drops else form.unwindowed
 
-    def _offer(self, form: bytes, prompt: Prompt, start: int) -> Ticket | None:
-        with self.pools.use(form) as pool, ExitStack() as unless_offered:
-            keys, deletes = pool.form.keys(prompt), self._deletes
-            if (stored := self.lookup(keys)) * ENTRY_TOKENS <= start:
-                return None
-            slots, held = self._memory.claim(keys[:stored], pool.form.entry_bytes)
-            unless_offered.callback(self._memory.release, slots)
-            loads = self._loaders.map(partial(self._load, keys, slots), range(held, len(slots)))
-            found = slots[: held + [*loads, False].index(False)]
-            with self._lock:
-                if len(found) > held and deletes == self._deletes:
-                    self._memory.publish(keys, found, held)
-            if len(found) * ENTRY_TOKENS <= start:
-                return None
-            prefix = prompt.prefix(len(found) * ENTRY_TOKENS)
-            offer = pool.connector.offer(prefix, [slot.block for slot in found])
-            leased = unless_offered.pop_all()
-            offer.add_done_callback(lambda _: leased.close())
-        with self._lock:
-            self._memory.stats.hits += held
-        return offer.ticket
+    def get(
+        self, form: EntryFormat, prompt: Prompt, start: int, streams: bool
+    ) -> tuple[Ticket | None, int]:
+        """Offer the longest prefix, unless it ends at or before `start`.
 
-    def delete(self, keys: Sequence[bytes]) -> None:
-        """Delete from every tier, memory last. A get that began earlier lists nothing it loaded."""
-        try:
-            with ExitStack() as every_tier:  # One that fails does not keep the others from it.
-                for tier in self._tiers:
-                    every_tier.callback(tier.delete, keys)
-        finally:
-            with self._lock:
-                self._deletes += 1
-            self._memory.delete(keys)
+        Also return how many tokens lack at most a checkpoint.
+        """
+        prefix, shared = self._find(form, form.keys(prompt))
+        while prefix.tokens > start:
+            with self.pools.use(prefix.form) as pool:
+                offer = self._offer(pool, prompt.prefix(prefix.tokens), prefix, start, streams)
+            if isinstance(offer, Offer):
+                self.tiers.on_served(prefix.entries)
+                return offer.ticket, shared
+            prefix, _ = self._find(form, prefix.keys[:offer])
+        self._count("misses")
+        return None, shared
 
-    def _payload(self, slot: Slot) -> memoryview:
-        return self.pools.bytes[slot.offset : slot.offset + slot.size]
+    def _offer(
+        self, pool: EntryPool, prompt: Prompt, prefix: Prefix, start: int, streams: bool
+    ) -> Offer | int:
+        """Offer a prefix, or return how many of its spans are worth another try."""
+        entries, memory = prefix.entries, self.tiers.memory
+        cold = sum(e.size for e, has in zip(entries, memory.has(entries), strict=True) if not has)
+        slots = None if streams and cold > _EAGER_BYTES else self.tiers.fetch(entries)
+        if slots is not None:
+            return self._offer_whole(pool, prompt, slots)
+        if not streams:
+            return min(len(prefix.keys) - 1, memory.stats.limit_bytes // pool.form.span_bytes)
+        stream = PrefixStream(self.tiers, pool, prompt, prefix, start, self._streams)
+        return _lease(lambda: pool.connector.offer_stream(prompt, stream), stream.close)
 
-    def _load(self, keys: Sequence[bytes], slots: Sequence[Slot], index: int) -> bool:
-        """Read an entry into its slot. If this raised, its get would free slots still in use."""
-        for tier in self._tiers:
-            try:
-                found = tier.read(keys[index], parent_of(keys, index), self._payload(slots[index]))
-            except Exception:
-                log.exception("could not read an entry from the %s", tier.name)
-                continue
-            if found:
-                with self._lock:
-                    tier.stats.hits += 1
-                return True
-        return False
+    def _offer_whole(self, pool: EntryPool, prompt: Prompt, slots: list[Slot]) -> Offer | int:
+        if lost := [slot.entry for slot in slots if not slot.loaded.result()]:
+            self.tiers.memory.release(slots)
+            ends_all = not drops_tokens(pool.form.layout.groups[lost[0].group])
+            return lost[0].span if ends_all else len(prompt) // ENTRY_TOKENS - 1
+        return _lease(
+            lambda: pool.connector.offer_tables(prompt, pool.tables(len(prompt), slots)),
+            lambda: self.tiers.memory.release(slots),
+        )
 
-    def _write(self, tier: Tier, keys: Sequence[bytes], slots: Sequence[Slot]) -> None:
-        for index in range(tier.lookup(keys, 0), len(keys)):
-            if not tier.write(keys[index], parent_of(keys, index), self._payload(slots[index])):
-                break
+    def delete(self, form: EntryFormat | None, kept: list[bytes], keys: list[bytes]) -> None:
+        """Delete the entries of a prompt's spans after those that are `kept`."""
+        if form is None:
+            self.tiers.delete(_bare(keys))
+            return
+        keys, entries = kept + keys, list[Entry]()
+        for each in filter(None, (form, form.unwindowed)):
+            entries += each.entries(keys)
+            for spans in range(len(kept) + 1, len(keys) + 1):
+                entries += each.checkpoint(keys, spans)
+        self.tiers.delete([*{e.key: e for e in entries if e.span >= len(kept)}.values()])
+
+    def pin(self, forms: Sequence[EntryFormat], prompt: Prompt, unpin: bool) -> int:
+        """Pin the stored prefix in each format, or unpin every prefix. Return the most tokens."""
+        if not forms:
+            raise InvalidRequestError(
+                "no engine has used the store with that fingerprint since it started; see "
+                "`kvtransfer cache list`, and send the prompt to an engine first"
+            )
+        spans = [0]
+        for form in forms:
+            keys = form.keys(prompt)
+            if unpin:
+                spans += (keys.index(name) + 1 for name in self.tiers.unpin(keys))
+            elif (prefix := self._find(form, keys)[0]).entries:
+                self.tiers.pin(prefix.keys[-1], prefix.entries)
+                self.tiers.on_served(prefix.entries)
+                spans.append(len(prefix.keys))
+        return max(spans) * ENTRY_TOKENS
+
+    def _find(self, form: EntryFormat, keys: Sequence[bytes]) -> tuple[Prefix, int]:
+        """Find the longest prefix that can pass through memory."""
+        limit = self.tiers.memory.stats.limit_bytes
+        prefix, shared = find(form, keys, self.tiers.has)
+        return (prefix if prefix.form.span_bytes <= limit else Prefix(form, ())), shared
+
+    def _count(self, name: str) -> None:
+        with self._counting:
+            self.counts[name] += 1
+
+
+def _bare(keys: Sequence[bytes]) -> list[Entry]:
+    """Describe entries of which a caller gave only the keys."""
+    return [Entry(key, parent) for parent, key in pairwise([ROOT, *keys])]
+
+
+def _lease(offer: Callable[[], Offer], release: Callable[[], object]) -> Offer:
+    """Make an offer, and call `release` once it has ended or has failed to begin."""
+    try:
+        made = offer()
+    except BaseException:
+        release()
+        raise
+    made.add_done_callback(lambda _: release())
+    return made

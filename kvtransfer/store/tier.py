@@ -1,16 +1,13 @@
 """What the tiers share: the contract of a tier, its counters, and its index of entries."""
 
 import logging
-from collections import OrderedDict
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from itertools import takewhile
-from typing import Generic, Protocol, TypeVar
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
 
-ROOT = bytes(32)
-"""The parent of a prompt's first entry."""
+from kvtransfer.layout.canonical import Entry, is_checkpoint
 
-_Value = TypeVar("_Value")
 log = logging.getLogger(__name__)
 
 
@@ -31,6 +28,20 @@ class TierCounters:
             log.warning("%s", problem)
 
 
+class Shares(NamedTuple):
+    """The parts of a tier's space that checkpoints and pinned entries may take."""
+
+    checkpoints: float
+    pins: float
+
+
+class Usage(NamedTuple):
+    """What a tier holds of one model."""
+
+    entries: int
+    bytes: int
+
+
 class Tier(Protocol):
     """A place for entries below memory. Threads may share it.
 
@@ -41,71 +52,98 @@ class Tier(Protocol):
     name: str
     stats: TierCounters
 
-    def lookup(self, keys: Sequence[bytes], known: int) -> int:
-        """Count the leading keys that can be had, given that faster tiers have `known` of them."""
+    def has(self, entries: Sequence[Entry]) -> list[bool]: ...
 
-    def read(self, key: bytes, parent: bytes, payload: memoryview) -> bool:
+    def read(self, entry: Entry, payload: memoryview) -> bool:
         """Read an entry into `payload`, and return whether it was there and intact."""
 
-    def write(self, key: bytes, parent: bytes, payload: memoryview) -> bool: ...
+    def write(self, entry: Entry, payload: memoryview) -> bool: ...
 
-    def delete(self, keys: Sequence[bytes]) -> None:
+    def delete(self, entries: Sequence[Entry]) -> None:
         """Delete the entries, or raise if they may still be there."""
 
+    def clear(self, model: str | None) -> None:
+        """Delete one model's entries, or with None all, or raise if they may still be there."""
 
-def parent_of(keys: Sequence[bytes], index: int) -> bytes:
-    return keys[index - 1] if index else ROOT
-
-
-@dataclass(slots=True)
-class _Node(Generic[_Value]):
-    parent: bytes
-    value: _Value
-    children: set[bytes] = field(default_factory=set)
+    def usage(self) -> dict[str, Usage | None]:
+        """Return what it holds by model, or None if it cannot count. "" is for unnamed entries."""
 
 
-class PrefixTree(Generic[_Value]):
-    """A tier's index. It holds an entry only with its parent, so no suffix is ever stranded."""
+def usage_of(entries: Iterable[Entry]) -> dict[str, Usage | None]:
+    sizes = defaultdict[str, list[int]](list)
+    for entry in entries:
+        sizes[entry.model].append(entry.size)
+    return {model: Usage(len(each), sum(each)) for model, each in sizes.items()}
 
-    def __init__(self, stats: TierCounters) -> None:
-        self._stats = stats
-        self._nodes = OrderedDict[bytes, _Node[_Value]]()  # The least recently used first.
 
-    def __contains__(self, key: bytes) -> bool:
-        return key in self._nodes
+class Index:
+    """The entries that a tier holds, and the order in which it evicts them. It takes no lock."""
 
-    def use(self, keys: Sequence[bytes]) -> list[_Value]:
-        """Return the values of the longest prefix, which becomes the most recently used."""
-        found = list(takewhile(self._nodes.__contains__, keys))
-        for key in reversed(found):  # Leaves go first, so that eviction finds one quickly.
-            self._nodes.move_to_end(key)
-        return [self._nodes[key].value for key in found]
+    def __init__(self, stats: TierCounters, shares: Shares) -> None:
+        self._stats, self._shares = stats, shares
+        self.entries = OrderedDict[bytes, Entry]()
+        """By key, the least recently used first. Only the index changes it."""
+        self._checkpoints, self._checkpoint_bytes = OrderedDict[bytes, None](), 0
+        self._children = dict[bytes, set[bytes]]()
+        self.pinned = set[bytes]()
+        self.pinned_bytes = 0
 
-    def accepts(self, key: bytes, parent: bytes) -> bool:
-        return key not in self._nodes and (parent == ROOT or parent in self._nodes)
-
-    def add(self, key: bytes, parent: bytes, value: _Value) -> None:
-        assert self.accepts(key, parent)
-        self._nodes[key] = _Node(parent, value)
+    def add(self, entry: Entry) -> None:
+        assert entry.key not in self.entries
+        self.entries[entry.key] = entry
+        self._children.setdefault(entry.parent, set()).add(entry.key)
         self._stats.entries += 1
-        if parent != ROOT:
-            self._nodes[parent].children.add(key)
+        if is_checkpoint(entry.key):
+            self._checkpoints[entry.key] = None
+            self._checkpoint_bytes += entry.size
 
-    def remove(self, key: bytes) -> dict[bytes, _Value]:
-        """Remove an entry and all that continue it. Return them, each after its parent."""
-        if key not in self._nodes:
-            return {}
-        if (parent := self._nodes[key].parent) != ROOT:
-            self._nodes[parent].children.remove(key)
-        removed, queue = {}, [key]
-        for each in queue:
-            node = self._nodes.pop(each)
-            removed[each] = node.value
-            queue += node.children
-        self._stats.entries -= len(removed)
-        return removed
+    def remove(self, key: bytes) -> Entry:
+        entry = self.entries.pop(key)
+        self._children[entry.parent].remove(key)
+        if not self._children[entry.parent]:
+            del self._children[entry.parent]
+        self._stats.entries -= 1
+        if is_checkpoint(key):
+            del self._checkpoints[key]
+            self._checkpoint_bytes -= entry.size
+        return entry
 
-    def oldest_leaf(self, keep: Callable[[bytes, _Value], bool]) -> bytes | None:
-        """Return the entry to evict: the least recently used leaf that `keep` does not protect."""
-        leaves = ((key, node) for key, node in self._nodes.items() if not node.children)
-        return next((key for key, node in leaves if not keep(key, node.value)), None)
+    def family(self, key: bytes) -> list[bytes]:
+        """Return an entry, if it is here, and all that continue it, each after its parent."""
+        keys = [key]
+        for each in keys:
+            keys += self._children.get(each, ())
+        return keys if key in self.entries else keys[1:]
+
+    def is_leaf(self, key: bytes) -> bool:
+        return key not in self._children
+
+    def name(self, root: bytes, model: str) -> None:
+        """Say whose an entry is, and so all that continue it."""
+        for key in self.family(root):
+            self.entries[key] = self.entries[key]._replace(model=model)
+
+    def use(self, keys: Sequence[bytes], recent: bool = True) -> None:
+        """Make entries the most recently used, or the least. A prefix outlives its suffix."""
+        for key in reversed(keys) if recent else keys:
+            for order in (self.entries, self._checkpoints):
+                if key in order:
+                    order.move_to_end(key, recent)
+
+    def pin(self, entries: Iterable[Entry]) -> None:
+        """Protect these entries and no others, as far as the pins' share of this tier goes."""
+        self.pinned, self.pinned_bytes = set(), 0
+        for entry in entries:
+            if self.pinned_bytes + entry.size > self._shares.pins * self._stats.limit_bytes:
+                break
+            self.pinned.add(entry.key)
+            self.pinned_bytes += entry.size
+
+    def exceeds_share(self, more: int = 0) -> bool:
+        """Whether checkpoints take more than their share, with so many more bytes of them."""
+        return self._checkpoint_bytes + more > self._shares.checkpoints * self._stats.limit_bytes
+
+    def victim(self, may_go: Callable[[bytes], bool], checkpoint: bool = False) -> bytes | None:
+        """Return the least recently used entry that may be evicted, or such a checkpoint's."""
+        keys = self._checkpoints if checkpoint else self.entries
+        return next((key for key in keys if key not in self.pinned and may_go(key)), None)

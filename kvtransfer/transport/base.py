@@ -88,6 +88,8 @@ class Link:
     """The source's leases, if the link has mapped them."""
     notice: str = ""
     """Why the link works less well than it should, if so. Such a link counts as a fallback."""
+    lasting: bool = False
+    """Whether it is kept while idle, since it takes seconds to open. `alive` then ends it."""
 
 
 class Transport(ABC):

@@ -1,6 +1,7 @@
 """Between processes on one host: the reader maps the source's pool and copies each byte once.
 
 Host memory that we did not allocate cannot be mapped, so the operating system reads it for us.
+Between a GPU and a store's memory, pinned.py makes the copy possible.
 """
 
 import ctypes
@@ -11,6 +12,7 @@ from dataclasses import replace
 from functools import partial
 
 import numpy as np
+import torch
 
 from kvtransfer.cache import PagedCache, memfd
 from kvtransfer.errors import TransportUnavailableError
@@ -20,6 +22,7 @@ from kvtransfer.plan import Joiner, Move
 from kvtransfer.rpc.v1 import transport_pb2 as pb
 from kvtransfer.transport.base import Link, SourceInfo, Transport
 from kvtransfer.transport.chunks.port import DataPort
+from kvtransfer.transport.pinned import GpuReader, pinned, uuid_of
 from kvtransfer.transport.progress import Work
 from kvtransfer.transport.sink import Sink
 from kvtransfer.transport.table import Claim, MappedTable
@@ -59,8 +62,16 @@ class LocalTransport(Transport):
                 "containers on one host need to share their PID and IPC namespaces"
             )
         with ExitStack() as mappings:
-            addresses, pid = self._locate(remote, source, mappings)
-            read = partial(_read, Joiner(addresses, self.context.cache.addresses), pid)
+            cache, gpu = self.context.cache, None
+            if cache.pinnable and source.gpu:
+                gpu, memory = GpuReader(mappings, source.gpu), cache.tensors[0].untyped_storage()
+                whole = memory.data_ptr(), memory.nbytes()
+                mappings.enter_context(pinned(gpu.device.index, *whole, writable=True))
+            device = gpu.device if gpu else cache.device
+            addresses, pid = _locate(device, remote, source, mappings)
+            joiner = Joiner(addresses, cache.addresses)
+            read = partial(gpu.read, joiner) if gpu else partial(_read, joiner, pid)
+            lasting = device.type == "cuda" and (cache.pinnable or source.pinnable)
             table = None
             if source.HasField("leases"):
                 try:
@@ -69,62 +80,67 @@ class LocalTransport(Transport):
                     raise TransportUnavailableError(
                         f"its leases cannot be mapped: {error}"
                     ) from error
-            return Link(read, mappings.pop_all().close, alive, table)
-
-    def _locate(
-        self, remote: SourceInfo, source: pb.LocalEndpoint, mappings: ExitStack
-    ) -> tuple[Ints, int]:
-        """Return each tensor's address, and the process in whose memory that is, or 0 for ours."""
-        own = _served.get(source.beacon.name)
-        if own is not None and own.device == self.context.cache.device:
-            layout = replace(remote.layout, model=own.layout.model)  # Its weights may be new.
-            if (own.layout, own.pools) != (layout, remote.pools):
-                raise TransportUnavailableError("it names a pool of ours, and describes another")
-            mappings.callback(
-                [own].clear
-            )  # The list keeps the pool's memory until the link closes.
-            return own.addresses, 0
-        segments = [self._map(source.pid, segment, mappings) for segment in source.segments]
-        addresses = _addresses(remote, segments, source.tensors)
-        if not any(segment.HasField("private") for segment in source.segments):
-            return addresses, 0
-        if failure := _read_byte(source.pid, int(addresses[0])):
-            raise TransportUnavailableError(
-                f"its pool is private memory, and process_vm_readv is refused ({failure}); "
-                "make the pool with PagedCache.allocate, set kernel.yama.ptrace_scope to 0, "
-                "or grant CAP_SYS_PTRACE"
-            )
-        return addresses, source.pid
-
-    def _map(self, pid: int, segment: pb.Segment, mappings: ExitStack) -> tuple[int, int]:
-        """Map a segment. Return its address, as our reads must name it, and its size."""
-        device = self.context.cache.device
-        if segment.HasField("cuda_ipc") != (device.type == "cuda"):
-            raise TransportUnavailableError("one cache is in host memory and the other on a GPU")
-        if segment.HasField("private"):
-            return segment.private.address, segment.private.size
-        try:
-            if device.type == "cuda":
-                with driver_of(device.index) as driver:
-                    address = driver.attach(segment.cuda_ipc)
-                    mappings.callback(_detach, driver, address)
-                    return driver.allocation(address)
-            memory = mappings.enter_context(
-                memfd.map_remote(pid, segment.file.fd, segment.file.name)
-            )
-        except DriverError as error:
-            raise TransportUnavailableError(
-                f"its GPU memory cannot be mapped ({error}); both processes need one IPC "
-                "namespace, and GPUs that see each other"
-            ) from error
-        except (OSError, ValueError) as error:
-            raise TransportUnavailableError(f"its pool cannot be mapped: {error}") from error
-        return np.frombuffer(memory, np.uint8).ctypes.data, len(memory)
+            return Link(read, mappings.pop_all().close, alive, table, lasting=lasting)
 
     def close(self) -> None:
         if self._beacon is not None:
             _served.pop(self._beacon.name, None)
             self._beacon.close()
+
+
+def _locate(
+    device: torch.device, remote: SourceInfo, source: pb.LocalEndpoint, mappings: ExitStack
+) -> tuple[Ints, int]:
+    """Return each tensor's address, and the process in whose memory that is, or 0 for ours."""
+    own = _served.get(source.beacon.name)
+    if own is not None and own.device == device:
+        layout = replace(remote.layout, model=own.layout.model)  # Its weights may be new.
+        if (own.layout, own.pools) != (layout, remote.pools):
+            raise TransportUnavailableError("it names a pool of ours, and describes another")
+        mappings.callback([own].clear)  # The list keeps the pool's memory until the link closes.
+        return own.addresses, 0
+    segments = [_map(device, source, segment, mappings) for segment in source.segments]
+    addresses = _addresses(remote, segments, source.tensors)
+    if not any(segment.HasField("private") for segment in source.segments):
+        return addresses, 0
+    if failure := _read_byte(source.pid, int(addresses[0])):
+        raise TransportUnavailableError(
+            f"its pool is private memory, and process_vm_readv is refused ({failure}); "
+            "make the pool with PagedCache.allocate, set kernel.yama.ptrace_scope to 0, "
+            "or grant CAP_SYS_PTRACE"
+        )
+    return addresses, source.pid
+
+
+def _map(
+    device: torch.device, source: pb.LocalEndpoint, segment: pb.Segment, mappings: ExitStack
+) -> tuple[int, int]:
+    """Map a segment. Return its address, as our reads must name it, and its size."""
+    pins = device.type == "cuda" and source.pinnable and segment.HasField("file")
+    if segment.HasField("cuda_ipc") != (device.type == "cuda") and not pins:
+        raise TransportUnavailableError("one cache is in host memory and the other on a GPU")
+    if segment.HasField("private"):
+        return segment.private.address, segment.private.size
+    try:
+        if segment.HasField("cuda_ipc"):
+            with driver_of(device.index) as driver:
+                address = driver.attach(segment.cuda_ipc)
+                mappings.callback(_detach, driver, address)
+                return driver.allocation(address)
+        memory = mappings.enter_context(
+            memfd.map_remote(source.pid, segment.file.fd, segment.file.name)
+        )
+    except DriverError as error:
+        raise TransportUnavailableError(
+            f"its GPU memory cannot be mapped ({error}); both processes need one IPC "
+            "namespace, and GPUs that see each other"
+        ) from error
+    except (OSError, ValueError) as error:
+        raise TransportUnavailableError(f"its pool cannot be mapped: {error}") from error
+    address = np.frombuffer(memory, np.uint8).ctypes.data
+    if pins:
+        mappings.enter_context(pinned(device.index, address, len(memory), writable=False))
+    return address, len(memory)
 
 
 def _read(joiner: Joiner, pid: int, moves: Sequence[Move], claim: Claim, sink: Sink) -> Work[None]:
@@ -142,6 +158,8 @@ def _read_byte(pid: int, address: int) -> str:
 
 def _export(cache: PagedCache, endpoint: pb.LocalEndpoint) -> None:
     numbers: dict[int, int] = {}
+    endpoint.pinnable = cache.pinnable
+    endpoint.gpu = uuid_of(cache.device.index) if cache.device.type == "cuda" else ""
     for tensor in cache.tensors:
         start, size = tensor.untyped_storage().data_ptr(), tensor.untyped_storage().nbytes()
         if cache.device.type == "cuda":

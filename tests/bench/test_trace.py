@@ -83,6 +83,17 @@ def arrival(seconds, blocks):
     )
 
 
+def test_a_store_serves_what_the_workers_have_evicted_until_it_is_full_too():
+    prompts = [[1, 2, 3, 4], [5, 6, 7, 8], [1, 2, 3, 4]]
+    trace = [arrival(10 * number, blocks) for number, blocks in enumerate(prompts)]
+
+    def outcome(blocks):
+        return simulate(trace, Scenario(1, 1, 2048, 2048, 512, blocks * 512, 8192), cache_aware)
+
+    assert [outcome(n)["store_hit_rate"] * 12 for n in (0, 4, 6, 8)] == [0, 0, 2, 4]
+    assert (outcome(8)["hit_rate"], outcome(8)["ttft_mean_s"]) == (1 / 3, (1 + 1 + 1 / 4) / 3)
+
+
 def conversations(draw, per_second, system_prompts, system_blocks):
     fresh, start = itertools.count(1000), 0
     for _ in range(1000):

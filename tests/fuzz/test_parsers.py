@@ -10,13 +10,14 @@ from google.protobuf.message import DecodeError
 
 from kvtransfer import Connector, KVLayout, PagedCache, Ticket, Trust
 from kvtransfer.errors import KVTransferError
+from kvtransfer.layout.canonical import ROOT, Entry
 from kvtransfer.rpc.codec import layout_from_proto, layout_to_proto
 from kvtransfer.rpc.ticket import Source
 from kvtransfer.rpc.trust import Address
 from kvtransfer.rpc.v1 import connector_pb2, transport_pb2
 from kvtransfer.store.disk import DiskTier
-from kvtransfer.store.pools import EntryPools
-from kvtransfer.store.tier import ROOT
+from kvtransfer.store.pools import EntryPools, parse_form
+from kvtransfer.store.tier import Shares
 from kvtransfer.transport.chunks.client import _ChunkExchange
 from kvtransfer.transport.chunks.connection import DataConnection, DataSocket
 from kvtransfer.transport.chunks.wire import checksum
@@ -56,11 +57,12 @@ def test_layouts(fuzz):
 
 def test_the_forms_that_a_store_is_sent(fuzz):
     def open_connector(cache, number):
-        assert cache.layout.extent(0, cache.blocks) <= len(pools.bytes)
+        for number, blocks in enumerate(cache.pools):
+            assert cache.layout.extent(number, blocks) <= len(pools.bytes)
         return SimpleNamespace(leases=0, close=lambda: None)
 
     def case(rng):
-        with pools.use(mutate.wire(rng, some_layout(rng))):
+        with pools.use(parse_form(mutate.wire(rng, some_layout(rng)))):
             return "opened"
 
     pools = EntryPools(1 << 20, open_connector)
@@ -149,9 +151,9 @@ def test_disk_entries(fuzz, tmp_path):
         tmp_path / "a",
         tmp_path / "b",
     )
-    with closing(DiskTier(clean, 1 << 20)) as disk:
+    with closing(DiskTier(clean, 1 << 20, Shares(1, 0))) as disk:
         for parent, key in itertools.pairwise(keys):
-            assert disk.write(key, parent, memoryview(key))
+            assert disk.write(Entry(key, parent, 32), memoryview(key))
 
     def case(rng):
         shutil.rmtree(used, ignore_errors=True)
@@ -159,9 +161,9 @@ def test_disk_entries(fuzz, tmp_path):
         for path in rng.sample(sorted(used.glob("entries/*")), rng.choice([1, 1, 2])):
             other = rng.choice(sorted(clean.glob("entries/*"))) if rng.random() < 0.2 else path
             path.write_bytes(mutate.raw(rng, other.read_bytes()))
-        with closing(DiskTier(used, 1 << 20)) as disk:
+        with closing(DiskTier(used, 1 << 20, Shares(1, 0))) as disk:
             for read, (parent, key) in enumerate(itertools.pairwise(keys)):
-                if not disk.read(key, parent, payload := memoryview(bytearray(32))):
+                if not disk.read(Entry(key, parent, 32), payload := memoryview(bytearray(32))):
                     return read
                 assert payload == key
         return 3

@@ -12,7 +12,6 @@ from kvtransfer.errors import (
     LayoutError,
     ModelMismatchError,
 )
-from kvtransfer.layout.canonical import EntryFormat
 from kvtransfer.plan import Copy, Planner, Runs, Selection, block_tables, check_tables
 from tests.cells import gqa, mla, rank_layouts
 
@@ -101,10 +100,8 @@ def test_only_the_live_chunk_moves(theirs):
     assert (move.runs.starts[0], move.runs.rows) == (960, 40)
 
 
-def test_compressed_rows_are_neither_stored_nor_dealt_out():
+def test_compressed_rows_are_not_dealt_out():
     parts = [replace(part, compression=4) for part in mla()]
-    with pytest.raises(LayoutError, match="is compressed"):
-        EntryFormat.of(*ranks(parts))
     with pytest.raises(LayoutError, match="use a dcp of 1"):
         ranks(parts, tp=2, dcp=2)
     with pytest.raises(LayoutError, match="only one of"):

@@ -1,11 +1,12 @@
 """Stores in this process or their own, reached as a user reaches them."""
 
+import random
 from contextlib import ExitStack, contextmanager
 
 from kvtransfer import Connector, KVLayout, PagedCache, Prompt, StoreClient
 from kvtransfer_services.store.daemon import StoreDaemon
 from kvtransfer_services.store.settings import StoreSettings
-from tests.cells import gqa
+from tests.cells import Rank, gqa, rank_layouts
 from tests.cluster import Program
 from tests.ranks import holds, shuffled_tables, write
 
@@ -21,8 +22,8 @@ def tokens(length, first=0):
 class User:
     """One rank that puts and gets."""
 
-    def __init__(self, stack, address, layout=LAYOUT, device="cpu", **options):
-        blocks, self.tables = shuffled_tables(layout, 2048, seed=0)
+    def __init__(self, stack, address, layout=LAYOUT, device="cpu", longest=2048, **options):
+        blocks, self.tables = shuffled_tables(layout, longest, seed=0)
         cache = PagedCache.allocate(layout, blocks, device)
         self.connector = stack.enter_context(Connector(cache, listen="127.0.0.1:0", **options))
         self.client = stack.enter_context(StoreClient(address, layout))
@@ -51,13 +52,23 @@ class User:
 
 
 @contextmanager
-def store(entries=64, **settings):
+def store(entries=64, longest=2048, **settings):
     """A store in this process with room for that many entries, and a user of it."""
     settings = StoreSettings(**{"port": 0, "memory": entries * ENTRY_BYTES} | settings)
     with StoreDaemon(settings) as daemon, ExitStack() as stack:
-        user = User(stack, daemon.address)
+        user = User(stack, daemon.address, longest=longest)
         user.address, user.stack = daemon.address, stack
         yield user
+
+
+def deployment(opened, parts, length, sharding, **arrangement):
+    """Ranks whose caches are checked cell by cell, each with its connector."""
+    return connected(opened, rank_layouts(parts, sharding, **arrangement), length)
+
+
+def connected(opened, layouts, length):
+    ranks = [Rank(random.Random(number), at, length) for number, at in enumerate(layouts)]
+    return [(rank, opened(Connector(rank.cache, listen="127.0.0.1:0"))) for rank in ranks]
 
 
 def start(opened, *options, env=None):

@@ -15,6 +15,7 @@ from kvtransfer import KVLayout, Part
 from kvtransfer.errors import ConfigError, PeerUnavailableError
 from kvtransfer.layout.canonical import EntryFormat
 from kvtransfer.store.disk import DiskTier
+from kvtransfer.store.tier import Shares
 from tests.cluster import Program
 from tests.store.stores import ENTRY_BYTES, LAYOUT, User, start, store, tokens
 from tests.waiting import wait_until
@@ -155,7 +156,7 @@ def test_a_folder_that_is_not_ours_is_refused_and_untouched(tmp_path, name, text
     (tmp_path / "entries" / "left.partial").write_text("not ours to remove")
     before = contents(tmp_path)
     with pytest.raises(ConfigError, match=message):
-        DiskTier(tmp_path, 1 << 20)
+        DiskTier(tmp_path, 1 << 20, Shares(1, 0))
     assert contents(tmp_path) == before
 
 
@@ -173,7 +174,7 @@ def test_a_folder_that_went_through_windows_opens(tmp_path):
     (tmp_path / "FORMAT").write_bytes(b"\xef\xbb\xbfkvtransfer store 1\r\n")
     (tmp_path / "entries").mkdir()
     (tmp_path / "entries" / "Thumbs.db").touch()
-    with closing(DiskTier(tmp_path, 1 << 20)) as disk:
+    with closing(DiskTier(tmp_path, 1 << 20, Shares(1, 0))) as disk:
         assert (disk.stats.entries, disk.stats.errors) == (0, 0)
     assert (tmp_path / "entries" / "Thumbs.db").exists()
 
@@ -182,7 +183,9 @@ def test_a_load_that_raises_is_a_miss(tmp_path, monkeypatch):
     with store(disk=str(tmp_path)) as user:
         user.put(tokens(1024))
     read, second = DiskTier.read, EntryFormat.of(LAYOUT).keys(tokens(1024))[1]
-    monkeypatch.setattr(DiskTier, "read", lambda *given: read(*given) and 1 / (given[1] != second))
+    monkeypatch.setattr(
+        DiskTier, "read", lambda *given: read(*given) and 1 / (given[1].key != second)
+    )
     with store(disk=str(tmp_path)) as user:
         assert user.get(tokens(1024)) == 256
 

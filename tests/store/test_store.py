@@ -12,7 +12,6 @@ import pytest
 
 from kvtransfer import (
     AsyncStoreClient,
-    Connector,
     KVLayout,
     Part,
     Prompt,
@@ -23,16 +22,10 @@ from kvtransfer import (
     errors,
 )
 from kvtransfer.store.pools import MAX_POOLS
-from tests.cells import Rank, Truth, gqa, mla, rank_layouts
+from tests.cells import Truth, gqa, mla
 from tests.ranks import write
-from tests.store.stores import ENTRY_BYTES, LAYOUT, User, store, tokens
+from tests.store.stores import ENTRY_BYTES, LAYOUT, User, deployment, store, tokens
 from tests.waiting import wait_until
-
-
-def deployment(opened, parts, length, sharding, **arrangement):
-    layouts = rank_layouts(parts, sharding, **arrangement)
-    ranks = [Rank(random.Random(number), at, length) for number, at in enumerate(layouts)]
-    return [(rank, opened(Connector(rank.cache, listen="127.0.0.1:0"))) for rank in ranks]
 
 
 @pytest.mark.parametrize(
@@ -209,9 +202,9 @@ def test_models_of_any_sizes_share_the_memory():
 
 
 def test_what_cannot_be_stored_is_named():
-    with pytest.raises(errors.LayoutError, match="recurrent state"):
+    with pytest.raises(errors.LayoutError, match="pieces of 3 tokens"):
         StoreClient(
-            "127.0.0.1:1", KVLayout.from_parts("m", [Part(0, "ssm", 1, 8, "float32", state=True)])
+            "127.0.0.1:1", KVLayout.from_parts("m", [Part(0, "k", 1, 8, "float32", compression=3)])
         )
     with store(memory=1000) as user, pytest.raises(errors.OverloadedError, match="--memory"):
         user.put(tokens(256))
@@ -252,14 +245,3 @@ print(*(key.hex() for key in EntryFormat.of(KVLayout.from_parts("m@1", parts)).k
 """
     command, env = [sys.executable, "-c", program], os.environ | {"PYTHONHASHSEED": hash_seed}
     assert subprocess.check_output(command, env=env, text=True).split() == GOLDEN
-
-
-@pytest.mark.gpu
-def test_a_gpus_kv_goes_to_disk_and_comes_back_to_a_gpu_and_to_a_host(tmp_path):
-    prompt = tokens(600)
-    with store(disk=str(tmp_path)) as host:
-        assert User(host.stack, host.address, device="cuda").put(prompt) == 512
-    with store(disk=str(tmp_path)) as host:
-        gpu = User(host.stack, host.address, device="cuda")
-        assert (gpu.get(prompt), gpu.receipt.transport, gpu.tier("disk").hits) == (512, "zmq", 2)
-        assert (host.get(prompt), host.receipt.transport) == (512, "local")

@@ -42,9 +42,9 @@ def bound_of(decode, prompts):
     return 2 * max(map(error, [decode.model] * len(prompts), prompts, alone)) + 0.05
 
 
-def check_answers(decode, prompts, replies):
+def check_answers(decode, prompts, replies, others=None):
     """Also shows that the bound would have caught another prompt's KV."""
-    others = [random_prompt(len(prompt) - 1, "other") + prompt[-1:] for prompt in prompts]
+    others = others or [random_prompt(len(prompt) - 1, "other") + prompt[-1:] for prompt in prompts]
     models, bound = [decode.model] * len(prompts), bound_of(decode, prompts)
     worst = max(map(error, models, prompts, replies))
     wrong = min(map(error, models, others, replies))
@@ -109,3 +109,24 @@ def check_killed_between_chunks(prefill, decode, gate, length):
     assert reply["kv_transfer"]["route"] == "recomputed"
     check_answers(decode, [prompt], [reply])
     decode.wait_idle()
+
+
+def check_resumes(writer, reader, lengths):
+    """The reader's next turns load the writer's last checkpoints, and answer as if it were cold."""
+    prompts = [random_prompt(length, "resumed") for length in lengths]
+    boundaries = [(length - 1) // 256 * 256 for length in lengths]
+    for prompt in prompts:
+        writer.complete(prompt, max_tokens=2)
+    wait_until(lambda: writer.saved_tokens() == sum(boundaries), 120, 0.1)
+    turns = [prompt + random_prompt(300 * (n % 2), "turn") for n, prompt in enumerate(prompts)]
+    replies = [reader.complete(turn, **SCORED) for turn in turns]
+    loaded = [(handoff_of(reply)["transport"], handoff_of(reply)["tokens"]) for reply in replies]
+    assert loaded == [("store", boundary) for boundary in boundaries]
+    # The comparison must fail if only the loaded tokens are another prompt's.
+    others = [
+        random_prompt(at, "other") + turn[at:] for at, turn in zip(boundaries, turns, strict=True)
+    ]
+    check_answers(reader, turns, replies, others)
+    writer.wait_idle()
+    reader.wait_idle()
+    return turns, replies

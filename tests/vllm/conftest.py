@@ -8,13 +8,14 @@ import pytest
 from kvtransfer_services.store.daemon import StoreDaemon
 from kvtransfer_services.store.settings import StoreSettings
 from tests.checkpoints import SMOLLM2, write_checkpoint
-from tests.store.conftest import start_backend
+from tests.store.servers import start_backend
 from tests.store.stores import start
 from tests.vllm.instances import Instance, started
 from tests.vllm.models import MLA_OPTIONS, write_mla
 
 if importlib.util.find_spec("vllm") is None:  # These import it.
     _NAMES = "compressed", "identity", "layouts", "overlap", "scheduler", "start", "state"
+    _NAMES += ("checkpoints",)
     collect_ignore = [f"test_{name}.py" for name in _NAMES]
 
 SMOL_OPTIONS = [
@@ -87,4 +88,4 @@ def engine(request, gqa, opened):
 
 @pytest.fixture
 def store(opened):
-    return opened(StoreDaemon(StoreSettings(port=0, memory="16MiB"))).address
+    return opened(StoreDaemon(StoreSettings(port=0, memory="64MiB"))).address

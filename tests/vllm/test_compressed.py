@@ -2,11 +2,10 @@
 
 import pytest
 
-from kvtransfer.errors import ConfigError
 from tests.checkpoints import random_prompt
 from tests.vllm import compressed
 from tests.vllm.backends import Chunked, Drafter
-from tests.vllm.engines import Engine, counts
+from tests.vllm.engines import counts
 from tests.vllm.legs import counting, finish, hand_over, second_leg
 from tests.vllm.releases import NEW
 
@@ -98,11 +97,6 @@ def test_compressed_pages_move_only_to_blocks_of_their_size(engine):
 
 def test_a_router_hears_of_whole_compressed_blocks(engine):
     assert engine(**V4).scheduler.connector._adapter.info().block_size == 256
-
-
-def test_a_store_is_refused(gqa):
-    with pytest.raises(ConfigError, match=r"store cannot keep .* drop the option `store`"):
-        Engine(gqa, store="127.0.0.1:1", **V4)
 
 
 @pytest.mark.parametrize(

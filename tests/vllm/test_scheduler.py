@@ -291,16 +291,6 @@ def test_a_sharded_instance_writes_the_store(engine, store, latent):
     assert engine(block=32, **mla).decode(LONG)["tokens"] == 256
 
 
-def test_a_window_reads_the_store_and_says_that_it_cannot_write(engine, store):
-    with mock.patch("kvtransfer.integrations.vllm.startup.log") as log:
-        windowed = engine(window=40, store=store, store_timeout=60)
-    assert "--disable-hybrid-kv-cache-manager" in log.warning.call_args[0][0]
-    saved(engine(store=store, store_timeout=60), LONG)
-    assert windowed.decode(LONG)["tokens"] == 256
-    windowed.decode(random_prompt(300, 1))
-    assert windowed.blocks_in_use == 0 and not counts(windowed, "offers")
-
-
 def test_nothing_is_stored_of_an_aborted_load_a_converted_one_or_new_weights(engine, store):
     options = {"store": store, "store_timeout": 60}
     prefill, aborted, reset = engine(dtype="fp8"), engine(**options), engine(**options)

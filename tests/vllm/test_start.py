@@ -49,7 +49,13 @@ new_only = pytest.mark.skipif(not NEW, reason="it came after 0.32")
         ({"weights_id": "llama/1@abc"}, "option weights_id .* after the @"),
         ({"order": "LHBNC"}, "VLLM_KV_CACHE_LAYOUT"),
         (
-            {"backend": "CPU_ATTN", "order": "LBHNC", "isa": "amx", "store": "127.0.0.1:1"},
+            {
+                "backend": "CPU_ATTN",
+                "order": "LBHNC",
+                "isa": "amx",
+                "tp": 2,
+                "store": "127.0.0.1:1",
+            },
             "store cannot keep .* amx",
         ),
     ],

@@ -11,7 +11,6 @@ from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 
 from kvtransfer import Prompt
 from kvtransfer.client.values import ticket_params
-from kvtransfer.errors import ConfigError
 from kvtransfer.transport import Sink
 from tests.checkpoints import random_prompt
 from tests.vllm import legs, recurrent
@@ -310,8 +309,3 @@ def test_a_cached_state_is_not_offered_while_a_request_holds_it(engine):
     asked = ours.offer_cached(Prompt(PROMPT))
     decode.step()
     assert decode.computed[name] == 112 and asked.result() is None
-
-
-def test_a_store_is_refused(gqa):
-    with pytest.raises(ConfigError, match=r"recurrent state or a ring.* drop the option `store`"):
-        Engine(gqa, store="127.0.0.1:1", **DELTA)

@@ -192,7 +192,8 @@ class SourceConnections:
         connected = [peer for peer in self._known.values() if peer.connected]
         replaced = {*connected} - {*{peer.address: peer for peer in connected}.values()}
         for key, peer in list(self._known.items()):
-            idle = not peer.users and peer.last_used < idle_since
+            lasting = peer.connected and peer.link.lasting
+            idle = not (peer.users or lasting) and peer.last_used < idle_since
             gone = peer.lost or (peer.connected and not peer.link.alive())
             if everyone or gone or idle or peer in replaced:
                 self._retired.append(self._known.pop(key))

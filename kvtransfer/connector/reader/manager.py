@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 from dataclasses import replace
@@ -71,7 +71,7 @@ class PullManager:
             spec.ticket.check_matches(self.model, spec.prompt_digest)
             with self._connections.use(spec.ticket.sources) as peers:
                 if not all(peer.connected for peer in peers):
-                    await self._connect(peers, spec.ticket, state)
+                    await self._connect(peers, spec.ticket, state.fail)
                 planner = self._planner(*(peer.remote for peer in peers))
                 if fence is not None:  # Earlier work on these blocks must not run after we write.
                     await self._loop.offload(self._fences, fence.synchronize)
@@ -94,15 +94,26 @@ class PullManager:
                 )
         raise mismatch(ticket.model, ours, fields, self._context.cache.layout.config)
 
+    async def layouts_of(self, ticket: Ticket) -> list[KVLayout]:
+        """Return the layouts of a ticket's sources, without spending it."""
+        ticket.check_trusted(self._context.trust)
+        with self._connections.use(ticket.sources) as peers:
+            if not all(peer.connected for peer in peers):
+                await self._connect(peers, ticket, lambda _: None)
+            return [peer.remote.layout for peer in peers]
+
     async def _connect(
-        self, peers: Sequence[SourceConnection], ticket: Ticket, state: PullState
+        self,
+        peers: Sequence[SourceConnection],
+        ticket: Ticket,
+        on_error: Callable[[BaseException], object],
     ) -> None:
         """Connect to new sources. That can outlast a lease, so renew the ticket meanwhile."""
 
         async def connect(peer: SourceConnection) -> None:
             await self._connections.connect(peer)
 
-        connecting = self._loop.spawn(self._loop.gather([*map(connect, peers)], state.fail))
+        connecting = self._loop.spawn(self._loop.gather([*map(connect, peers)], on_error))
         while not await self._loop.wait(connecting, max(ticket.ttl / 4, _SHORTEST_RENEWAL)):
             self._loop.spawn(self.renew(ticket))
         await connecting

@@ -1,14 +1,17 @@
 """The steps of one pull: claim every source rank, read behind its watermark, and confirm."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from kvtransfer.connector.reader.connections import SourceConnection
 from kvtransfer.connector.reader.leases import Share
+from kvtransfer.connector.reader.parts import Parts
 from kvtransfer.connector.reader.pull import PullState, Readers, Receipt
 from kvtransfer.errors import (
+    CorruptDataError,
+    InvalidTicketError,
     KVTransferError,
     LeaseLostError,
     PeerUnavailableError,
@@ -18,6 +21,7 @@ from kvtransfer.layout import Ints
 from kvtransfer.native import leases, status
 from kvtransfer.plan import Move, Planner, Watermark, check_tables
 from kvtransfer.rpc.ticket import Ticket
+from kvtransfer.rpc.v1 import connector_pb2 as pb
 from kvtransfer.transport import Sink, TransportContext
 from kvtransfer.transport.chunks.checksums import Verifier
 from kvtransfer.transport.progress import Work
@@ -40,6 +44,10 @@ class PullSpec:
     tables: Sequence[Ints]
     readers: Readers
     rank: int
+    piece: range | None = None
+    """The tokens to read, if the ticket is for one piece of a stream."""
+    parts: Parts | None = None
+    """Gives the blocks part by part, in place of `tables`."""
 
 
 @dataclass(eq=False)
@@ -81,10 +89,13 @@ class PullTask:
 
     async def run(self, began: float) -> Receipt:
         """Every rank is claimed and confirmed, even one that this reader needs nothing from."""
-        ranks = self._ranks
+        ranks, spec = self._ranks, self._spec
         try:
             await self._each([self._claim(rank) for rank in ranks])
-            await self._each([self._read_rank(rank) for rank in ranks])
+            if spec.parts:
+                await self._read_parts(spec.parts)
+            else:
+                await self._read_ranks(spec.piece or spec.tokens, spec.tables)
         except TicketReplayedError:  # Two pulls that race may each have won some ranks.
             await self._each([_release(rank) for rank in ranks if rank.share.claim.tables])
             raise
@@ -123,29 +134,74 @@ class PullTask:
         remote = rank.peer.remote
         check_tables(remote.layout, remote.pools, rank.share.claim.tables, self._spec.length)
 
-    async def _read_rank(self, rank: _Rank) -> None:
-        port, sink = rank.peer.remote.port, Sink(self._context, self._spec.tables, self._state)
+    async def _read_parts(self, parts: Parts) -> None:
+        """Read each part that the caller gives blocks for.
+
+        A lease that can be renewed after a part has landed has held throughout, so that confirms
+        the part.
+        """
+        while part := await parts.take(self._context.loop):
+            await self._read_ranks(part.tokens, part.tables)
+            renewals = [rank.peer.leases.call(leases.RENEW, rank.share) for rank in self._ranks]
+            await self._each(renewals)
+            self._plans.clear()
+            part.landed.set_result(None)
+
+    def _read_ranks(self, tokens: range, tables: Sequence[Ints]) -> Work[None]:
+        streams = any(rank.share.source.streams for rank in self._ranks)
+        read = self._read_stream if streams else self._read_rank
+        return self._each([read(rank, tokens, tables) for rank in self._ranks])
+
+    async def _read_stream(self, rank: _Rank, tokens: range, tables: Sequence[Ints]) -> None:
+        """Read one piece after another. Each has a lease of its own, for this reader alone."""
+        spec, source, start = self._spec, rank.share.source, tokens.start
+        reader, alone = (
+            source.reader(spec.readers.pull_id, spec.rank),
+            replace(spec.readers, count=1),
+        )
+        if len(self._ranks) > 1:
+            raise InvalidTicketError("a store's ticket cannot be merged with another")
+        while start < tokens.stop:
+            self._state.check()
+            reply = await rank.peer.ask("NextPiece", pb.PieceRequest(reader=reader, start=start))
+            if not reply.lease:
+                continue
+            if not (piece := range(start, min(reply.stop, tokens.stop))):
+                raise CorruptDataError("the source offered a piece without tokens")
+            ticket = replace(
+                spec.ticket, sources=(replace(source, lease=reply.lease, streams=False),)
+            )
+            ours = PullSpec(
+                ticket, spec.prompt_digest, spec.length, spec.tokens, tables, alone, 0, piece
+            )
+            given = self._state, [rank.peer], self._planner, self._verifies
+            rank.moved += (await PullTask(self._context, ours, *given).run(0)).bytes
+            start = piece.stop
+
+    async def _read_rank(self, rank: _Rank, tokens: range, tables: Sequence[Ints]) -> None:
+        port, sink = rank.peer.remote.port, Sink(self._context, tables, self._state)
         sink.narrows = port.native and rank.peer.link.table is None
         if not self._verifies:
-            await self._follow(rank, sink, None)
+            await self._follow(rank, tokens, sink, None)
             return
         verifier = Verifier(port, rank.share.claim, sink)
         try:
-            await self._follow(rank, sink, verifier)
+            await self._follow(rank, tokens, sink, verifier)
             await verifier.verify()
         except Exception as error:
             self._state.fail(error)
             await verifier.settle()
             raise
 
-    async def _follow(self, rank: _Rank, sink: Sink, verifier: Verifier | None) -> None:
-        """Read whatever one rank has filled, until that is all."""
-        share, tokens = rank.share, self._spec.tokens
-        read = Watermark(tokens.start)
+    async def _follow(
+        self, rank: _Rank, tokens: range, sink: Sink, verifier: Verifier | None
+    ) -> None:
+        """Read whatever one rank has filled of some tokens, until that is all."""
+        share, read = rank.share, Watermark(tokens.start)
         while True:
             # Before `start` there is nothing to read, however little the source has filled.
             filled = share.filled.raised(tokens.start)
-            if moves := self._plan(rank.number, read, filled):
+            if moves := self._plan(rank.number, filled.since(read, tokens)):
                 if verifier:
                     verifier.expect(moves)
                 await self._read(rank, moves, sink)
@@ -159,10 +215,10 @@ class PullTask:
                 await rank.peer.leases.reread(share)
                 self._check_tables(rank)
 
-    def _plan(self, number: int, read: Watermark, filled: Watermark) -> list[Move]:
-        """Return one rank's moves for what it has filled since. Ranks in step share the plan."""
+    def _plan(self, number: int, filled: Iterable[tuple[range, range]]) -> list[Move]:
+        """Return one rank's moves for some tokens and layers. Ranks in step share the plan."""
         tokens, moves = self._spec.tokens, []
-        for part in filled.since(read, tokens):
+        for part in filled:
             if part not in self._plans:
                 self._plans[part] = self._planner.plan(tokens.start, tokens.stop, *part)
             moves += [move for move in self._plans[part] if move.source == number]

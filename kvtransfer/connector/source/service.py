@@ -8,17 +8,17 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import Any, Protocol
 
-import numpy as np
 import torch
 
 from kvtransfer.connector.source.leases import Lease, LeaseTable
 from kvtransfer.errors import ConfigError, InvalidRequestError, LeaseLostError
 from kvtransfer.keys import PromptLike, digest_of
 from kvtransfer.layout import Ints
+from kvtransfer.native.leases import MAX_READERS
 from kvtransfer.plan import Blocks, Watermark, block_tables
-from kvtransfer.plan.selection import ABSENT
+from kvtransfer.plan.selection import ABSENT, absent_tables
 from kvtransfer.rpc.codec import (
     ints_to_bytes,
     layout_to_proto,
@@ -77,9 +77,24 @@ class Offer:
         return asyncio.shield(asyncio.wrap_future(self._ended)).__await__()
 
 
+class Stream(Protocol):
+    """Offers a prompt in pieces, since all of its blocks may never be there at once."""
+
+    def next_piece(self, rank: int, start: int) -> tuple[Offer, int] | None:
+        """Offer tokens from `start` on to one reader, and return where they stop.
+
+        Return None within about a second if there are none yet.
+        """
+
+
 def _check_filled(filled: int, offered: int) -> None:
     if not 0 <= filled <= offered:
         raise InvalidRequestError(f"cannot fill {filled} of {offered} offered tokens")
+
+
+def _check_length(tokens: int) -> None:
+    if not 0 < tokens <= MAX_TOKENS:
+        raise InvalidRequestError(f"an offer has {tokens:,} tokens; it needs 1 to {MAX_TOKENS:,}")
 
 
 def _claim_reply(lease: Lease) -> pb.ClaimReply:
@@ -109,6 +124,7 @@ class LeaseService:
         """Tells the readers that wait at the data port to look at their leases."""
         self._changed = threading.Condition()
         self._endings: dict[Lease, Future[str]] = {}
+        self._streams: dict[bytes, Stream] = {}
         self._publisher = ThreadPoolExecutor(1, "kvtransfer-publish", kernel.attach_thread)
         self._queued: Future[None] | None = None
 
@@ -132,6 +148,7 @@ class LeaseService:
                         self._notify()
         finally:
             for lease in ended:
+                self._streams.pop(lease.id, None)
                 self._endings.pop(lease).set_result(lease.state.value)
 
     def _notify(self) -> None:
@@ -155,27 +172,43 @@ class LeaseService:
         timeout: float,
     ) -> Offer:
         """Open a lease. Without `blocks` its tables are empty, and `extend` fills them in."""
-        assert self.source
-        layout, tokens, digest = self._cache.layout, len(prompt), digest_of(prompt)
+        layout, tokens = self._cache.layout, len(prompt)
         _check_filled(filled, tokens)
-        if not 0 < tokens <= MAX_TOKENS:
-            raise InvalidRequestError(
-                f"an offer has {tokens:,} tokens; it needs 1 to {MAX_TOKENS:,}"
-            )
+        _check_length(tokens)
         if blocks is None:
-            tables = tuple(np.full(group.blocks(tokens), ABSENT) for group in layout.groups)
-        else:  # A reader may compute the last token itself, so keep all that this token attends to.
-            pools, sharing = self._cache.pools, self._cache.sharing
-            tables = block_tables(layout, pools, blocks, range(tokens), tokens - 1, sharing)
+            return self.open(
+                lease_id, prompt, absent_tables(layout, tokens), 0, timeout, grows=True
+            )
+        # A reader may compute the last token itself, so keep all that this token attends to.
+        pools, sharing = self._cache.pools, self._cache.sharing
+        tables = block_tables(layout, pools, blocks, range(tokens), tokens - 1, sharing)
+        return self.open(lease_id, prompt, tables, filled, timeout)
+
+    def open(
+        self,
+        lease_id: bytes,
+        prompt: PromptLike,
+        tables: Sequence[Ints],
+        filled: int,
+        timeout: float,
+        grows: bool = False,
+        stream: Stream | None = None,
+    ) -> Offer:
+        """Open a lease on tables that the caller has checked."""
+        assert self.source
+        _check_length(tokens := len(prompt))
+        digest = digest_of(prompt)
         lease = Lease(lease_id, digest, tokens, tables, deadline=time.monotonic() + timeout)
         with self._leases() as table:
             if self._closed:
                 raise ConfigError(NOT_A_SOURCE)
             table.open(lease)
             ended = self._endings[lease] = Future[str]()
+            if stream:
+                self._streams[lease_id] = stream
         if filled:
             self.advance(lease_id, filled, None)
-        source = replace(self.source, lease=lease_id, grows=blocks is None)
+        source = replace(self.source, lease=lease_id, grows=grows, streams=bool(stream))
         ticket = Ticket(lease.model, digest, tokens, (source,))
         return Offer(ticket.signed(self._trust), lease, ended, self)
 
@@ -259,6 +292,17 @@ class LeaseService:
         with self._leases() as table:
             lease = table.reading(self._lease_id(request), request.pull, time.monotonic())
             return _claim_reply(lease)
+
+    def NextPiece(self, request: pb.PieceRequest, context: object) -> pb.Piece:
+        reader = request.reader
+        with self._leases() as table:
+            lease = table.reading(self._lease_id(reader), reader.pull, time.monotonic())
+            stream = self._streams.get(lease.id)
+        if not (stream and request.start < lease.tokens and reader.rank < MAX_READERS):
+            raise InvalidRequestError(f"the lease has no piece at token {request.start}")
+        if piece := stream.next_piece(reader.rank, request.start):
+            return pb.Piece(lease=piece[0].ticket.sources[0].lease, stop=piece[1])
+        return pb.Piece()
 
     def Renew(self, request: pb.RenewRequest, context: object) -> pb.Watermark:
         lease_id, pull = self._lease_id(request.reader), request.reader.pull

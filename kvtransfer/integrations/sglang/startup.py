@@ -93,6 +93,6 @@ def check_store(settings: Settings, has_linker: bool, kinds: list[str]) -> None:
         raise ConfigError("the linker needs a store; set KVTRANSFER_STORE to its host:port")
     if has_linker and kinds:
         raise ConfigError(
-            "the store cannot keep this cache: it has a window or recurrent state, and an entry "
-            "has a row for each token; drop KVTRANSFER_STORE and the linker"
+            "under SGLang, the store cannot keep a cache that has a window or recurrent state; "
+            "drop KVTRANSFER_STORE and the linker"
         )

@@ -88,7 +88,7 @@ class KVTransferConnector(KVConnectorBase_V1, SupportsHMA):
         describe = partial(translate, config, self._kv_cache_config, kv_caches, model, rank)
         described = describe()
         self._allocation.share(described.cache)
-        startup.check_pages(described.cache.layout, settings)
+        startup.warn_of_opaque_pages(described.cache.layout)
         groups = self._kv_cache_config.kv_cache_groups
         growing = (groups[number] for number, each in described.groups.items() if not each.state)
         caches = {name for group in growing for name in group.layer_names}

@@ -3,8 +3,10 @@
 It tells a connector nothing of an update of the weights. Every one passes through the core, on the
 scheduler's thread and between steps, so we wrap three methods of that class. We also wrap its step,
 since the core sleeps after each empty one, and a pull that has ended would wait out two sleeps.
+And we wrap the scheduler's last word on a chunk's length, to end a step where a state is stored.
 """
 
+import logging
 import re
 from collections.abc import Callable
 from functools import cache, partial, wraps
@@ -15,6 +17,10 @@ _UPDATES = re.compile("weight|param|model(?!_len)")
 _READS = ("has_", "supports_", "get_", "check_", "compute_", "save_", "init_", "shutdown_")
 _NO_VERSION = ("", "default")
 """vLLM's words for weights that have none."""
+_CLIPS = "_clip_prefill_chunk_end", "_reserve_prefill_lookahead"
+"""The method that last shortens a chunk, in later releases and in earlier ones."""
+
+log = logging.getLogger(__name__)
 
 
 def is_update(method: object) -> bool:
@@ -30,6 +36,9 @@ class CoreListener(Protocol):
     def on_core_step(self, core: Any) -> bool:
         """Return whether the core should go on at once, although it may have computed nothing."""
 
+    def next_stop(self, request_id: str, start: int, count: int) -> int:
+        """Return how many of the `count` tokens from `start` on a step should compute."""
+
     def on_weights_update(self) -> None: ...
     def on_weights_name(self, version: str) -> None: ...
     def on_lora_load(self, lora: Any) -> None: ...
@@ -42,6 +51,7 @@ _listeners: dict[object, CoreListener] = {}
 def listen(manager: Any, listener: CoreListener) -> Callable[[], object]:
     """Tell the listener of that engine's steps and updates. Returns what ends that."""
     _wrap_engine_core()
+    _wrap_scheduler()
     _listeners[manager] = listener
     return lambda: _listeners.pop(manager, None)
 
@@ -80,6 +90,27 @@ def _wrap_engine_core() -> None:
         _wrap(hook.__name__, hook)
     for name in ("step", "step_with_batch_queue"):
         _wrap(name, after_step)
+
+
+@cache
+def _wrap_scheduler() -> None:
+    from vllm.v1.core.sched.scheduler import Scheduler
+
+    name = next(filter(partial(hasattr, Scheduler), _CLIPS), "")
+    if not (clip := getattr(Scheduler, name, None)):
+        log.warning("this vLLM cannot be told where to end a step, so few states will be stored")
+        return
+
+    @wraps(clip)
+    def wrapper(scheduler: Any, request: Any, start: int, count: int) -> Any:
+        listener = _listeners.get(scheduler.kv_cache_manager)
+        if listener and scheduler.scheduler_config.enable_chunked_prefill:
+            ours = listener.next_stop(request.request_id, start, count)
+            if ours < count and clip(scheduler, request, start, ours) == ours:  # It may end there.
+                return ours
+        return clip(scheduler, request, start, count)
+
+    setattr(Scheduler, name, wrapper)
 
 
 def _wrap(name: str, hook: Callable[..., Any]) -> None:

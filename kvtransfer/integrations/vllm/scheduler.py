@@ -74,7 +74,7 @@ class VllmAdapter(StepAdapter):
             EventTranslator(self.info(), self.status.reporter.on_cache_event)
         )
         self._stop_listening = core.listen(manager, self)
-        warn_of_costs(config, settings, self.layouts)
+        warn_of_costs(config, settings)
 
     def on_new_request(self, request: Any) -> None:
         """Take a request. A client can write anything into its `kv_transfer_params`."""

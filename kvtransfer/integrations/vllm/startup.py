@@ -3,7 +3,6 @@
 import logging
 import os
 import sys
-from collections.abc import Sequence
 from typing import Annotated, Any, Self
 
 import torch
@@ -12,7 +11,6 @@ from pydantic import Field, Json
 from vllm.platforms import current_platform
 from vllm.utils.network_utils import get_ip
 
-from kvtransfer.adapter.store import drops_tokens
 from kvtransfer.errors import ConfigError
 from kvtransfer.layout import KVLayout
 from kvtransfer.rpc.channel import PEER_TIMEOUT
@@ -168,24 +166,12 @@ def _may_interleave(config: Any) -> bool:
     return not (config.model_config.use_mla and current_platform.has_device_capability(100))
 
 
-def check_pages(layout: KVLayout, settings: Settings) -> None:
-    """Warn of opaque pages. If there is a store, refuse them, and state too."""
-    if settings.store and any(group.state for group in layout.groups):
-        raise ConfigError(
-            "the store cannot keep this cache: it has recurrent state or a ring, and an entry has "
-            "only a row for each token; drop the option `store`"
-        )
-    opaque = {plane.opaque: plane for plane in reversed(layout.planes) if plane.opaque}
-    for order, plane in opaque.items():
-        if settings.store:
-            raise ConfigError(
-                f"the store cannot keep this cache: {plane} is opaque ({order}); drop the option "
-                "`store`, or choose an attention backend and a dtype that kvtransfer knows"
-            )
+def warn_of_opaque_pages(layout: KVLayout) -> None:
+    for order in dict.fromkeys(plane.opaque for plane in layout.planes if plane.opaque):
         log.warning("pages of %s are opaque: they move only between equal geometries", order)
 
 
-def warn_of_costs(config: Any, settings: Settings, layouts: Sequence[KVLayout]) -> None:
+def warn_of_costs(config: Any, settings: Settings) -> None:
     """Say what this configuration loses, and how to get it back."""
     cache, parallel = config.cache_config, config.parallel_config
     transfer = config.kv_transfer_config
@@ -193,11 +179,6 @@ def warn_of_costs(config: Any, settings: Settings, layouts: Sequence[KVLayout]) 
         log.warning(
             "a request whose pull fails will get an error; to compute its prompt instead, "
             'add "kv_load_failure_policy": "recompute" to --kv-transfer-config'
-        )
-    if settings.store and drops_tokens(layouts):
-        log.warning(
-            "this instance will read the store but not write to it, since its windowed or chunked "
-            "layers drop their older tokens; pass --disable-hybrid-kv-cache-manager to write"
         )
     measured = cache.kv_cache_memory_bytes is None and cache.num_gpu_blocks_override is None
     extensible = hasattr(cache, "enable_extensible_kv_cache") and measured

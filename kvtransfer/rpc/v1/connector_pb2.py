@@ -26,7 +26,7 @@ from kvtransfer.rpc.v1 import layout_pb2 as kvtransfer_dot_rpc_dot_v1_dot_layout
 from kvtransfer.rpc.v1 import transport_pb2 as kvtransfer_dot_rpc_dot_v1_dot_transport__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!kvtransfer/rpc/v1/connector.proto\x12\rkvtransfer.v1\x1a\x1ekvtransfer/rpc/v1/layout.proto\x1a!kvtransfer/rpc/v1/transport.proto\"f\n\x06Ticket\x12\r\n\x05model\x18\x01 \x01(\t\x12\x15\n\rprompt_digest\x18\x02 \x01(\x0c\x12\x0e\n\x06tokens\x18\x03 \x01(\r\x12&\n\x07sources\x18\x04 \x03(\x0b\x32\x15.kvtransfer.v1.Source\"}\n\x06Source\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\x13\n\x0bincarnation\x18\x02 \x01(\x0c\x12\r\n\x05lease\x18\x03 \x01(\x0c\x12\x0b\n\x03ttl\x18\x04 \x01(\x01\x12\x11\n\tsignature\x18\x05 \x01(\x0c\x12\x0f\n\x07opening\x18\x06 \x01(\x08\x12\r\n\x05grows\x18\x07 \x01(\x08\"\x11\n\x0f\x44\x65scribeRequest\"\xba\x01\n\x0b\x44\x65scription\x12\x13\n\x0bincarnation\x18\x01 \x01(\x0c\x12%\n\x06layout\x18\x02 \x01(\x0b\x32\x15.kvtransfer.v1.Layout\x12\x0e\n\x06\x62locks\x18\x03 \x01(\r\x12)\n\x08shortcut\x18\x04 \x01(\x0b\x32\x17.kvtransfer.v1.Shortcut\x12%\n\x04\x64\x61ta\x18\x05 \x01(\x0b\x32\x17.kvtransfer.v1.DataPort\x12\r\n\x05pools\x18\x06 \x03(\r\"2\n\x0e\x43onnectRequest\x12\x11\n\ttransport\x18\x01 \x01(\t\x12\r\n\x05named\x18\x02 \x01(\x08\" \n\x0c\x43onnectReply\x12\x10\n\x08\x65ndpoint\x18\x01 \x01(\x0c\"H\n\x06Reader\x12\x13\n\x0bincarnation\x18\x01 \x01(\x0c\x12\r\n\x05lease\x18\x02 \x01(\x0c\x12\x0c\n\x04pull\x18\x03 \x01(\x0c\x12\x0c\n\x04rank\x18\x04 \x01(\r\"l\n\x0c\x43laimRequest\x12%\n\x06reader\x18\x01 \x01(\x0b\x32\x15.kvtransfer.v1.Reader\x12\x0f\n\x07readers\x18\x02 \x01(\r\x12\r\n\x05model\x18\x03 \x01(\t\x12\x15\n\rprompt_digest\x18\x04 \x01(\x0c\"I\n\nClaimReply\x12\x0e\n\x06tables\x18\x01 \x03(\x0c\x12+\n\twatermark\x18\x02 \x01(\x0b\x32\x18.kvtransfer.v1.Watermark\"k\n\x0cRenewRequest\x12%\n\x06reader\x18\x01 \x01(\x0b\x32\x15.kvtransfer.v1.Reader\x12&\n\x04seen\x18\x02 \x01(\x0b\x32\x18.kvtransfer.v1.Watermark\x12\x0c\n\x04wait\x18\x03 \x01(\x01\":\n\tWatermark\x12\x0e\n\x06tokens\x18\x01 \x01(\r\x12\r\n\x05\x61head\x18\x02 \x01(\r\x12\x0e\n\x06layers\x18\x03 \x01(\r\"\x05\n\x03\x41\x63k2\xc3\x03\n\tConnector\x12\x46\n\x08\x44\x65scribe\x12\x1e.kvtransfer.v1.DescribeRequest\x1a\x1a.kvtransfer.v1.Description\x12\x45\n\x07\x43onnect\x12\x1d.kvtransfer.v1.ConnectRequest\x1a\x1b.kvtransfer.v1.ConnectReply\x12?\n\x05\x43laim\x12\x1b.kvtransfer.v1.ClaimRequest\x1a\x19.kvtransfer.v1.ClaimReply\x12:\n\x06Reread\x12\x15.kvtransfer.v1.Reader\x1a\x19.kvtransfer.v1.ClaimReply\x12>\n\x05Renew\x12\x1b.kvtransfer.v1.RenewRequest\x1a\x18.kvtransfer.v1.Watermark\x12\x34\n\x07\x43onfirm\x12\x15.kvtransfer.v1.Reader\x1a\x12.kvtransfer.v1.Ack\x12\x34\n\x07Release\x12\x15.kvtransfer.v1.Reader\x1a\x12.kvtransfer.v1.Ackb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!kvtransfer/rpc/v1/connector.proto\x12\rkvtransfer.v1\x1a\x1ekvtransfer/rpc/v1/layout.proto\x1a!kvtransfer/rpc/v1/transport.proto\"f\n\x06Ticket\x12\r\n\x05model\x18\x01 \x01(\t\x12\x15\n\rprompt_digest\x18\x02 \x01(\x0c\x12\x0e\n\x06tokens\x18\x03 \x01(\r\x12&\n\x07sources\x18\x04 \x03(\x0b\x32\x15.kvtransfer.v1.Source\"\x8e\x01\n\x06Source\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\x13\n\x0bincarnation\x18\x02 \x01(\x0c\x12\r\n\x05lease\x18\x03 \x01(\x0c\x12\x0b\n\x03ttl\x18\x04 \x01(\x01\x12\x11\n\tsignature\x18\x05 \x01(\x0c\x12\x0f\n\x07opening\x18\x06 \x01(\x08\x12\r\n\x05grows\x18\x07 \x01(\x08\x12\x0f\n\x07streams\x18\x08 \x01(\x08\"\x11\n\x0f\x44\x65scribeRequest\"\xba\x01\n\x0b\x44\x65scription\x12\x13\n\x0bincarnation\x18\x01 \x01(\x0c\x12%\n\x06layout\x18\x02 \x01(\x0b\x32\x15.kvtransfer.v1.Layout\x12\x0e\n\x06\x62locks\x18\x03 \x01(\r\x12)\n\x08shortcut\x18\x04 \x01(\x0b\x32\x17.kvtransfer.v1.Shortcut\x12%\n\x04\x64\x61ta\x18\x05 \x01(\x0b\x32\x17.kvtransfer.v1.DataPort\x12\r\n\x05pools\x18\x06 \x03(\r\"2\n\x0e\x43onnectRequest\x12\x11\n\ttransport\x18\x01 \x01(\t\x12\r\n\x05named\x18\x02 \x01(\x08\" \n\x0c\x43onnectReply\x12\x10\n\x08\x65ndpoint\x18\x01 \x01(\x0c\"H\n\x06Reader\x12\x13\n\x0bincarnation\x18\x01 \x01(\x0c\x12\r\n\x05lease\x18\x02 \x01(\x0c\x12\x0c\n\x04pull\x18\x03 \x01(\x0c\x12\x0c\n\x04rank\x18\x04 \x01(\r\"l\n\x0c\x43laimRequest\x12%\n\x06reader\x18\x01 \x01(\x0b\x32\x15.kvtransfer.v1.Reader\x12\x0f\n\x07readers\x18\x02 \x01(\r\x12\r\n\x05model\x18\x03 \x01(\t\x12\x15\n\rprompt_digest\x18\x04 \x01(\x0c\"I\n\nClaimReply\x12\x0e\n\x06tables\x18\x01 \x03(\x0c\x12+\n\twatermark\x18\x02 \x01(\x0b\x32\x18.kvtransfer.v1.Watermark\"D\n\x0cPieceRequest\x12%\n\x06reader\x18\x01 \x01(\x0b\x32\x15.kvtransfer.v1.Reader\x12\r\n\x05start\x18\x02 \x01(\r\"$\n\x05Piece\x12\r\n\x05lease\x18\x01 \x01(\x0c\x12\x0c\n\x04stop\x18\x02 \x01(\r\"k\n\x0cRenewRequest\x12%\n\x06reader\x18\x01 \x01(\x0b\x32\x15.kvtransfer.v1.Reader\x12&\n\x04seen\x18\x02 \x01(\x0b\x32\x18.kvtransfer.v1.Watermark\x12\x0c\n\x04wait\x18\x03 \x01(\x01\":\n\tWatermark\x12\x0e\n\x06tokens\x18\x01 \x01(\r\x12\r\n\x05\x61head\x18\x02 \x01(\r\x12\x0e\n\x06layers\x18\x03 \x01(\r\"\x05\n\x03\x41\x63k2\x83\x04\n\tConnector\x12\x46\n\x08\x44\x65scribe\x12\x1e.kvtransfer.v1.DescribeRequest\x1a\x1a.kvtransfer.v1.Description\x12\x45\n\x07\x43onnect\x12\x1d.kvtransfer.v1.ConnectRequest\x1a\x1b.kvtransfer.v1.ConnectReply\x12?\n\x05\x43laim\x12\x1b.kvtransfer.v1.ClaimRequest\x1a\x19.kvtransfer.v1.ClaimReply\x12:\n\x06Reread\x12\x15.kvtransfer.v1.Reader\x1a\x19.kvtransfer.v1.ClaimReply\x12>\n\tNextPiece\x12\x1b.kvtransfer.v1.PieceRequest\x1a\x14.kvtransfer.v1.Piece\x12>\n\x05Renew\x12\x1b.kvtransfer.v1.RenewRequest\x1a\x18.kvtransfer.v1.Watermark\x12\x34\n\x07\x43onfirm\x12\x15.kvtransfer.v1.Reader\x1a\x12.kvtransfer.v1.Ack\x12\x34\n\x07Release\x12\x15.kvtransfer.v1.Reader\x1a\x12.kvtransfer.v1.Ackb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,28 +35,32 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_TICKET']._serialized_start=119
   _globals['_TICKET']._serialized_end=221
-  _globals['_SOURCE']._serialized_start=223
-  _globals['_SOURCE']._serialized_end=348
-  _globals['_DESCRIBEREQUEST']._serialized_start=350
-  _globals['_DESCRIBEREQUEST']._serialized_end=367
-  _globals['_DESCRIPTION']._serialized_start=370
-  _globals['_DESCRIPTION']._serialized_end=556
-  _globals['_CONNECTREQUEST']._serialized_start=558
-  _globals['_CONNECTREQUEST']._serialized_end=608
-  _globals['_CONNECTREPLY']._serialized_start=610
-  _globals['_CONNECTREPLY']._serialized_end=642
-  _globals['_READER']._serialized_start=644
-  _globals['_READER']._serialized_end=716
-  _globals['_CLAIMREQUEST']._serialized_start=718
-  _globals['_CLAIMREQUEST']._serialized_end=826
-  _globals['_CLAIMREPLY']._serialized_start=828
-  _globals['_CLAIMREPLY']._serialized_end=901
-  _globals['_RENEWREQUEST']._serialized_start=903
-  _globals['_RENEWREQUEST']._serialized_end=1010
-  _globals['_WATERMARK']._serialized_start=1012
-  _globals['_WATERMARK']._serialized_end=1070
-  _globals['_ACK']._serialized_start=1072
-  _globals['_ACK']._serialized_end=1077
-  _globals['_CONNECTOR']._serialized_start=1080
-  _globals['_CONNECTOR']._serialized_end=1531
+  _globals['_SOURCE']._serialized_start=224
+  _globals['_SOURCE']._serialized_end=366
+  _globals['_DESCRIBEREQUEST']._serialized_start=368
+  _globals['_DESCRIBEREQUEST']._serialized_end=385
+  _globals['_DESCRIPTION']._serialized_start=388
+  _globals['_DESCRIPTION']._serialized_end=574
+  _globals['_CONNECTREQUEST']._serialized_start=576
+  _globals['_CONNECTREQUEST']._serialized_end=626
+  _globals['_CONNECTREPLY']._serialized_start=628
+  _globals['_CONNECTREPLY']._serialized_end=660
+  _globals['_READER']._serialized_start=662
+  _globals['_READER']._serialized_end=734
+  _globals['_CLAIMREQUEST']._serialized_start=736
+  _globals['_CLAIMREQUEST']._serialized_end=844
+  _globals['_CLAIMREPLY']._serialized_start=846
+  _globals['_CLAIMREPLY']._serialized_end=919
+  _globals['_PIECEREQUEST']._serialized_start=921
+  _globals['_PIECEREQUEST']._serialized_end=989
+  _globals['_PIECE']._serialized_start=991
+  _globals['_PIECE']._serialized_end=1027
+  _globals['_RENEWREQUEST']._serialized_start=1029
+  _globals['_RENEWREQUEST']._serialized_end=1136
+  _globals['_WATERMARK']._serialized_start=1138
+  _globals['_WATERMARK']._serialized_end=1196
+  _globals['_ACK']._serialized_start=1198
+  _globals['_ACK']._serialized_end=1203
+  _globals['_CONNECTOR']._serialized_start=1206
+  _globals['_CONNECTOR']._serialized_end=1721
 # @@protoc_insertion_point(module_scope)

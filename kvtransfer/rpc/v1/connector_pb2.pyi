@@ -20,7 +20,7 @@ class Ticket(_message.Message):
     def __init__(self, model: _Optional[str] = ..., prompt_digest: _Optional[bytes] = ..., tokens: _Optional[int] = ..., sources: _Optional[_Iterable[_Union[Source, _Mapping]]] = ...) -> None: ...
 
 class Source(_message.Message):
-    __slots__ = ("address", "incarnation", "lease", "ttl", "signature", "opening", "grows")
+    __slots__ = ("address", "incarnation", "lease", "ttl", "signature", "opening", "grows", "streams")
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
     INCARNATION_FIELD_NUMBER: _ClassVar[int]
     LEASE_FIELD_NUMBER: _ClassVar[int]
@@ -28,6 +28,7 @@ class Source(_message.Message):
     SIGNATURE_FIELD_NUMBER: _ClassVar[int]
     OPENING_FIELD_NUMBER: _ClassVar[int]
     GROWS_FIELD_NUMBER: _ClassVar[int]
+    STREAMS_FIELD_NUMBER: _ClassVar[int]
     address: str
     incarnation: bytes
     lease: bytes
@@ -35,7 +36,8 @@ class Source(_message.Message):
     signature: bytes
     opening: bool
     grows: bool
-    def __init__(self, address: _Optional[str] = ..., incarnation: _Optional[bytes] = ..., lease: _Optional[bytes] = ..., ttl: _Optional[float] = ..., signature: _Optional[bytes] = ..., opening: bool = ..., grows: bool = ...) -> None: ...
+    streams: bool
+    def __init__(self, address: _Optional[str] = ..., incarnation: _Optional[bytes] = ..., lease: _Optional[bytes] = ..., ttl: _Optional[float] = ..., signature: _Optional[bytes] = ..., opening: bool = ..., grows: bool = ..., streams: bool = ...) -> None: ...
 
 class DescribeRequest(_message.Message):
     __slots__ = ()
@@ -102,6 +104,22 @@ class ClaimReply(_message.Message):
     tables: _containers.RepeatedScalarFieldContainer[bytes]
     watermark: Watermark
     def __init__(self, tables: _Optional[_Iterable[bytes]] = ..., watermark: _Optional[_Union[Watermark, _Mapping]] = ...) -> None: ...
+
+class PieceRequest(_message.Message):
+    __slots__ = ("reader", "start")
+    READER_FIELD_NUMBER: _ClassVar[int]
+    START_FIELD_NUMBER: _ClassVar[int]
+    reader: Reader
+    start: int
+    def __init__(self, reader: _Optional[_Union[Reader, _Mapping]] = ..., start: _Optional[int] = ...) -> None: ...
+
+class Piece(_message.Message):
+    __slots__ = ("lease", "stop")
+    LEASE_FIELD_NUMBER: _ClassVar[int]
+    STOP_FIELD_NUMBER: _ClassVar[int]
+    lease: bytes
+    stop: int
+    def __init__(self, lease: _Optional[bytes] = ..., stop: _Optional[int] = ...) -> None: ...
 
 class RenewRequest(_message.Message):
     __slots__ = ("reader", "seen", "wait")

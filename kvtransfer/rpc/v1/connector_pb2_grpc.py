@@ -56,6 +56,11 @@ class ConnectorStub(object):
                 request_serializer=kvtransfer_dot_rpc_dot_v1_dot_connector__pb2.Reader.SerializeToString,
                 response_deserializer=kvtransfer_dot_rpc_dot_v1_dot_connector__pb2.ClaimReply.FromString,
                 _registered_method=True)
+        self.NextPiece = channel.unary_unary(
+                '/kvtransfer.v1.Connector/NextPiece',
+                request_serializer=kvtransfer_dot_rpc_dot_v1_dot_connector__pb2.PieceRequest.SerializeToString,
+                response_deserializer=kvtransfer_dot_rpc_dot_v1_dot_connector__pb2.Piece.FromString,
+                _registered_method=True)
         self.Renew = channel.unary_unary(
                 '/kvtransfer.v1.Connector/Renew',
                 request_serializer=kvtransfer_dot_rpc_dot_v1_dot_connector__pb2.RenewRequest.SerializeToString,
@@ -106,6 +111,13 @@ class ConnectorServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def NextPiece(self, request, context):
+        """Leases the next piece of a stream to one reader, who then claims and confirms it as any lease.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Renew(self, request, context):
         """Extends the lease, and can wait for the watermark to move.
         """
@@ -151,6 +163,11 @@ def add_ConnectorServicer_to_server(servicer, server):
                     servicer.Reread,
                     request_deserializer=kvtransfer_dot_rpc_dot_v1_dot_connector__pb2.Reader.FromString,
                     response_serializer=kvtransfer_dot_rpc_dot_v1_dot_connector__pb2.ClaimReply.SerializeToString,
+            ),
+            'NextPiece': grpc.unary_unary_rpc_method_handler(
+                    servicer.NextPiece,
+                    request_deserializer=kvtransfer_dot_rpc_dot_v1_dot_connector__pb2.PieceRequest.FromString,
+                    response_serializer=kvtransfer_dot_rpc_dot_v1_dot_connector__pb2.Piece.SerializeToString,
             ),
             'Renew': grpc.unary_unary_rpc_method_handler(
                     servicer.Renew,
@@ -278,6 +295,33 @@ class Connector(object):
             '/kvtransfer.v1.Connector/Reread',
             kvtransfer_dot_rpc_dot_v1_dot_connector__pb2.Reader.SerializeToString,
             kvtransfer_dot_rpc_dot_v1_dot_connector__pb2.ClaimReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def NextPiece(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvtransfer.v1.Connector/NextPiece',
+            kvtransfer_dot_rpc_dot_v1_dot_connector__pb2.PieceRequest.SerializeToString,
+            kvtransfer_dot_rpc_dot_v1_dot_connector__pb2.Piece.FromString,
             options,
             channel_credentials,
             insecure,

@@ -26,7 +26,7 @@ from kvtransfer.rpc.v1 import connector_pb2 as kvtransfer_dot_rpc_dot_v1_dot_con
 from kvtransfer.rpc.v1 import worker_pb2 as kvtransfer_dot_rpc_dot_v1_dot_worker__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1dkvtransfer/rpc/v1/store.proto\x12\rkvtransfer.v1\x1a!kvtransfer/rpc/v1/connector.proto\x1a\x1ekvtransfer/rpc/v1/worker.proto\"\x1d\n\rLookupRequest\x12\x0c\n\x04keys\x18\x01 \x01(\x0c\"\x1d\n\x0bLookupReply\x12\x0e\n\x06tokens\x18\x01 \x01(\r\"h\n\nPutRequest\x12\x0c\n\x04\x66orm\x18\x01 \x01(\x0c\x12%\n\x06prompt\x18\x02 \x01(\x0b\x32\x15.kvtransfer.v1.Prompt\x12%\n\x06ticket\x18\x03 \x01(\x0b\x32\x15.kvtransfer.v1.Ticket\"\x1a\n\x08PutReply\x12\x0e\n\x06tokens\x18\x01 \x01(\r\"P\n\nGetRequest\x12\x0c\n\x04\x66orm\x18\x01 \x01(\x0c\x12%\n\x06prompt\x18\x02 \x01(\x0b\x32\x15.kvtransfer.v1.Prompt\x12\r\n\x05start\x18\x03 \x01(\r\"1\n\x08GetReply\x12%\n\x06ticket\x18\x01 \x01(\x0b\x32\x15.kvtransfer.v1.Ticket\"\x1d\n\rDeleteRequest\x12\x0c\n\x04keys\x18\x01 \x01(\x0c\"\x0e\n\x0cStatsRequest\"^\n\tTierStats\x12\x0f\n\x07\x65ntries\x18\x01 \x01(\x04\x12\r\n\x05\x62ytes\x18\x02 \x01(\x04\x12\x13\n\x0blimit_bytes\x18\x03 \x01(\x04\x12\x0c\n\x04hits\x18\x04 \x01(\x04\x12\x0e\n\x06\x65rrors\x18\x05 \x01(\x04\"\xa9\x01\n\nStoreStats\x12\x33\n\x05tiers\x18\x01 \x03(\x0b\x32$.kvtransfer.v1.StoreStats.TiersEntry\x12\x0e\n\x06misses\x18\x02 \x01(\x04\x12\x0e\n\x06leases\x18\x03 \x01(\r\x1a\x46\n\nTiersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\'\n\x05value\x18\x02 \x01(\x0b\x32\x18.kvtransfer.v1.TierStats:\x02\x38\x01\x32\xbe\x02\n\x05Store\x12\x42\n\x06Lookup\x12\x1c.kvtransfer.v1.LookupRequest\x1a\x1a.kvtransfer.v1.LookupReply\x12\x39\n\x03Put\x12\x19.kvtransfer.v1.PutRequest\x1a\x17.kvtransfer.v1.PutReply\x12\x39\n\x03Get\x12\x19.kvtransfer.v1.GetRequest\x1a\x17.kvtransfer.v1.GetReply\x12:\n\x06\x44\x65lete\x12\x1c.kvtransfer.v1.DeleteRequest\x1a\x12.kvtransfer.v1.Ack\x12?\n\x05Stats\x12\x1b.kvtransfer.v1.StatsRequest\x1a\x19.kvtransfer.v1.StoreStatsb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1dkvtransfer/rpc/v1/store.proto\x12\rkvtransfer.v1\x1a!kvtransfer/rpc/v1/connector.proto\x1a\x1ekvtransfer/rpc/v1/worker.proto\"+\n\rLookupRequest\x12\x0c\n\x04keys\x18\x01 \x01(\x0c\x12\x0c\n\x04\x66orm\x18\x02 \x01(\x0c\"\x1d\n\x0bLookupReply\x12\x0e\n\x06tokens\x18\x01 \x01(\r\"h\n\nPutRequest\x12\x0c\n\x04\x66orm\x18\x01 \x01(\x0c\x12%\n\x06prompt\x18\x02 \x01(\x0b\x32\x15.kvtransfer.v1.Prompt\x12%\n\x06ticket\x18\x03 \x01(\x0b\x32\x15.kvtransfer.v1.Ticket\"\x1a\n\x08PutReply\x12\x0e\n\x06tokens\x18\x01 \x01(\r\"a\n\nGetRequest\x12\x0c\n\x04\x66orm\x18\x01 \x01(\x0c\x12%\n\x06prompt\x18\x02 \x01(\x0b\x32\x15.kvtransfer.v1.Prompt\x12\r\n\x05start\x18\x03 \x01(\r\x12\x0f\n\x07streams\x18\x04 \x01(\x08\"A\n\x08GetReply\x12%\n\x06ticket\x18\x01 \x01(\x0b\x32\x15.kvtransfer.v1.Ticket\x12\x0e\n\x06shared\x18\x02 \x01(\r\"9\n\rDeleteRequest\x12\x0c\n\x04keys\x18\x01 \x01(\x0c\x12\x0c\n\x04\x66orm\x18\x02 \x01(\x0c\x12\x0c\n\x04kept\x18\x03 \x01(\x0c\"\x0e\n\x0cStatsRequest\"^\n\tTierStats\x12\x0f\n\x07\x65ntries\x18\x01 \x01(\x04\x12\r\n\x05\x62ytes\x18\x02 \x01(\x04\x12\x13\n\x0blimit_bytes\x18\x03 \x01(\x04\x12\x0c\n\x04hits\x18\x04 \x01(\x04\x12\x0e\n\x06\x65rrors\x18\x05 \x01(\x04\"\xa9\x01\n\nStoreStats\x12\x33\n\x05tiers\x18\x01 \x03(\x0b\x32$.kvtransfer.v1.StoreStats.TiersEntry\x12\x0e\n\x06misses\x18\x02 \x01(\x04\x12\x0e\n\x06leases\x18\x03 \x01(\r\x1a\x46\n\nTiersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\'\n\x05value\x18\x02 \x01(\x0b\x32\x18.kvtransfer.v1.TierStats:\x02\x38\x01\"\r\n\x0bListRequest\"7\n\tListReply\x12*\n\x06models\x18\x01 \x03(\x0b\x32\x1a.kvtransfer.v1.StoredModel\"\xb6\x01\n\x0bStoredModel\x12\x13\n\x0b\x66ingerprint\x18\x01 \x01(\t\x12\x34\n\x05tiers\x18\x02 \x03(\x0b\x32%.kvtransfer.v1.StoredModel.TiersEntry\x12\x14\n\x0cpinned_bytes\x18\x03 \x01(\x04\x1a\x46\n\nTiersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\'\n\x05value\x18\x02 \x01(\x0b\x32\x18.kvtransfer.v1.TierUsage:\x02\x38\x01\"K\n\tTierUsage\x12\x14\n\x07\x65ntries\x18\x01 \x01(\x04H\x00\x88\x01\x01\x12\x12\n\x05\x62ytes\x18\x02 \x01(\x04H\x01\x88\x01\x01\x42\n\n\x08_entriesB\x08\n\x06_bytes\"8\n\x0c\x43learRequest\x12\x18\n\x0b\x66ingerprint\x18\x01 \x01(\tH\x00\x88\x01\x01\x42\x0e\n\x0c_fingerprint\"e\n\nPinRequest\x12\x0c\n\x04\x66orm\x18\x01 \x01(\x0c\x12\x13\n\x0b\x66ingerprint\x18\x02 \x01(\t\x12%\n\x06prompt\x18\x03 \x01(\x0b\x32\x15.kvtransfer.v1.Prompt\x12\r\n\x05unpin\x18\x04 \x01(\x08\"\x1a\n\x08PinReply\x12\x0e\n\x06tokens\x18\x01 \x01(\r2\xf1\x03\n\x05Store\x12\x42\n\x06Lookup\x12\x1c.kvtransfer.v1.LookupRequest\x1a\x1a.kvtransfer.v1.LookupReply\x12\x39\n\x03Put\x12\x19.kvtransfer.v1.PutRequest\x1a\x17.kvtransfer.v1.PutReply\x12\x39\n\x03Get\x12\x19.kvtransfer.v1.GetRequest\x1a\x17.kvtransfer.v1.GetReply\x12:\n\x06\x44\x65lete\x12\x1c.kvtransfer.v1.DeleteRequest\x1a\x12.kvtransfer.v1.Ack\x12?\n\x05Stats\x12\x1b.kvtransfer.v1.StatsRequest\x1a\x19.kvtransfer.v1.StoreStats\x12<\n\x04List\x12\x1a.kvtransfer.v1.ListRequest\x1a\x18.kvtransfer.v1.ListReply\x12\x38\n\x05\x43lear\x12\x1b.kvtransfer.v1.ClearRequest\x1a\x12.kvtransfer.v1.Ack\x12\x39\n\x03Pin\x12\x19.kvtransfer.v1.PinRequest\x1a\x17.kvtransfer.v1.PinReplyb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,28 +35,46 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_STORESTATS_TIERSENTRY']._loaded_options = None
   _globals['_STORESTATS_TIERSENTRY']._serialized_options = b'8\001'
+  _globals['_STOREDMODEL_TIERSENTRY']._loaded_options = None
+  _globals['_STOREDMODEL_TIERSENTRY']._serialized_options = b'8\001'
   _globals['_LOOKUPREQUEST']._serialized_start=115
-  _globals['_LOOKUPREQUEST']._serialized_end=144
-  _globals['_LOOKUPREPLY']._serialized_start=146
-  _globals['_LOOKUPREPLY']._serialized_end=175
-  _globals['_PUTREQUEST']._serialized_start=177
-  _globals['_PUTREQUEST']._serialized_end=281
-  _globals['_PUTREPLY']._serialized_start=283
-  _globals['_PUTREPLY']._serialized_end=309
-  _globals['_GETREQUEST']._serialized_start=311
-  _globals['_GETREQUEST']._serialized_end=391
-  _globals['_GETREPLY']._serialized_start=393
-  _globals['_GETREPLY']._serialized_end=442
-  _globals['_DELETEREQUEST']._serialized_start=444
-  _globals['_DELETEREQUEST']._serialized_end=473
-  _globals['_STATSREQUEST']._serialized_start=475
-  _globals['_STATSREQUEST']._serialized_end=489
-  _globals['_TIERSTATS']._serialized_start=491
-  _globals['_TIERSTATS']._serialized_end=585
-  _globals['_STORESTATS']._serialized_start=588
-  _globals['_STORESTATS']._serialized_end=757
-  _globals['_STORESTATS_TIERSENTRY']._serialized_start=687
-  _globals['_STORESTATS_TIERSENTRY']._serialized_end=757
-  _globals['_STORE']._serialized_start=760
-  _globals['_STORE']._serialized_end=1078
+  _globals['_LOOKUPREQUEST']._serialized_end=158
+  _globals['_LOOKUPREPLY']._serialized_start=160
+  _globals['_LOOKUPREPLY']._serialized_end=189
+  _globals['_PUTREQUEST']._serialized_start=191
+  _globals['_PUTREQUEST']._serialized_end=295
+  _globals['_PUTREPLY']._serialized_start=297
+  _globals['_PUTREPLY']._serialized_end=323
+  _globals['_GETREQUEST']._serialized_start=325
+  _globals['_GETREQUEST']._serialized_end=422
+  _globals['_GETREPLY']._serialized_start=424
+  _globals['_GETREPLY']._serialized_end=489
+  _globals['_DELETEREQUEST']._serialized_start=491
+  _globals['_DELETEREQUEST']._serialized_end=548
+  _globals['_STATSREQUEST']._serialized_start=550
+  _globals['_STATSREQUEST']._serialized_end=564
+  _globals['_TIERSTATS']._serialized_start=566
+  _globals['_TIERSTATS']._serialized_end=660
+  _globals['_STORESTATS']._serialized_start=663
+  _globals['_STORESTATS']._serialized_end=832
+  _globals['_STORESTATS_TIERSENTRY']._serialized_start=762
+  _globals['_STORESTATS_TIERSENTRY']._serialized_end=832
+  _globals['_LISTREQUEST']._serialized_start=834
+  _globals['_LISTREQUEST']._serialized_end=847
+  _globals['_LISTREPLY']._serialized_start=849
+  _globals['_LISTREPLY']._serialized_end=904
+  _globals['_STOREDMODEL']._serialized_start=907
+  _globals['_STOREDMODEL']._serialized_end=1089
+  _globals['_STOREDMODEL_TIERSENTRY']._serialized_start=1019
+  _globals['_STOREDMODEL_TIERSENTRY']._serialized_end=1089
+  _globals['_TIERUSAGE']._serialized_start=1091
+  _globals['_TIERUSAGE']._serialized_end=1166
+  _globals['_CLEARREQUEST']._serialized_start=1168
+  _globals['_CLEARREQUEST']._serialized_end=1224
+  _globals['_PINREQUEST']._serialized_start=1226
+  _globals['_PINREQUEST']._serialized_end=1327
+  _globals['_PINREPLY']._serialized_start=1329
+  _globals['_PINREPLY']._serialized_end=1355
+  _globals['_STORE']._serialized_start=1358
+  _globals['_STORE']._serialized_end=1855
 # @@protoc_insertion_point(module_scope)

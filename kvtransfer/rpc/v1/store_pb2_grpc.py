@@ -60,13 +60,28 @@ class StoreStub(object):
                 request_serializer=kvtransfer_dot_rpc_dot_v1_dot_store__pb2.StatsRequest.SerializeToString,
                 response_deserializer=kvtransfer_dot_rpc_dot_v1_dot_store__pb2.StoreStats.FromString,
                 _registered_method=True)
+        self.List = channel.unary_unary(
+                '/kvtransfer.v1.Store/List',
+                request_serializer=kvtransfer_dot_rpc_dot_v1_dot_store__pb2.ListRequest.SerializeToString,
+                response_deserializer=kvtransfer_dot_rpc_dot_v1_dot_store__pb2.ListReply.FromString,
+                _registered_method=True)
+        self.Clear = channel.unary_unary(
+                '/kvtransfer.v1.Store/Clear',
+                request_serializer=kvtransfer_dot_rpc_dot_v1_dot_store__pb2.ClearRequest.SerializeToString,
+                response_deserializer=kvtransfer_dot_rpc_dot_v1_dot_connector__pb2.Ack.FromString,
+                _registered_method=True)
+        self.Pin = channel.unary_unary(
+                '/kvtransfer.v1.Store/Pin',
+                request_serializer=kvtransfer_dot_rpc_dot_v1_dot_store__pb2.PinRequest.SerializeToString,
+                response_deserializer=kvtransfer_dot_rpc_dot_v1_dot_store__pb2.PinReply.FromString,
+                _registered_method=True)
 
 
 class StoreServicer(object):
     """Missing associated documentation comment in .proto file."""
 
     def Lookup(self, request, context):
-        """The longest prefix that any tier holds.
+        """The longest prefix from which an engine can resume.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -80,7 +95,7 @@ class StoreServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Get(self, request, context):
-        """Offers the longest prefix. Its entries stay until the ticket's lease ends.
+        """Offers the longest prefix. What is in memory then stays until the ticket's lease ends.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -95,6 +110,27 @@ class StoreServicer(object):
 
     def Stats(self, request, context):
         """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def List(self, request, context):
+        """What each tier holds of each model.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Clear(self, request, context):
+        """Deletes all of one model's entries and pins, or every model's, from every tier.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Pin(self, request, context):
+        """Keeps the stored prefix of a prompt from being evicted, or ends that.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
@@ -126,6 +162,21 @@ def add_StoreServicer_to_server(servicer, server):
                     servicer.Stats,
                     request_deserializer=kvtransfer_dot_rpc_dot_v1_dot_store__pb2.StatsRequest.FromString,
                     response_serializer=kvtransfer_dot_rpc_dot_v1_dot_store__pb2.StoreStats.SerializeToString,
+            ),
+            'List': grpc.unary_unary_rpc_method_handler(
+                    servicer.List,
+                    request_deserializer=kvtransfer_dot_rpc_dot_v1_dot_store__pb2.ListRequest.FromString,
+                    response_serializer=kvtransfer_dot_rpc_dot_v1_dot_store__pb2.ListReply.SerializeToString,
+            ),
+            'Clear': grpc.unary_unary_rpc_method_handler(
+                    servicer.Clear,
+                    request_deserializer=kvtransfer_dot_rpc_dot_v1_dot_store__pb2.ClearRequest.FromString,
+                    response_serializer=kvtransfer_dot_rpc_dot_v1_dot_connector__pb2.Ack.SerializeToString,
+            ),
+            'Pin': grpc.unary_unary_rpc_method_handler(
+                    servicer.Pin,
+                    request_deserializer=kvtransfer_dot_rpc_dot_v1_dot_store__pb2.PinRequest.FromString,
+                    response_serializer=kvtransfer_dot_rpc_dot_v1_dot_store__pb2.PinReply.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -263,6 +314,87 @@ class Store(object):
             '/kvtransfer.v1.Store/Stats',
             kvtransfer_dot_rpc_dot_v1_dot_store__pb2.StatsRequest.SerializeToString,
             kvtransfer_dot_rpc_dot_v1_dot_store__pb2.StoreStats.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def List(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvtransfer.v1.Store/List',
+            kvtransfer_dot_rpc_dot_v1_dot_store__pb2.ListRequest.SerializeToString,
+            kvtransfer_dot_rpc_dot_v1_dot_store__pb2.ListReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Clear(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvtransfer.v1.Store/Clear',
+            kvtransfer_dot_rpc_dot_v1_dot_store__pb2.ClearRequest.SerializeToString,
+            kvtransfer_dot_rpc_dot_v1_dot_connector__pb2.Ack.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Pin(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvtransfer.v1.Store/Pin',
+            kvtransfer_dot_rpc_dot_v1_dot_store__pb2.PinRequest.SerializeToString,
+            kvtransfer_dot_rpc_dot_v1_dot_store__pb2.PinReply.FromString,
             options,
             channel_credentials,
             insecure,

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!kvtransfer/rpc/v1/transport.proto\x12\rkvtransfer.v1\"\xc7\x01\n\rLocalEndpoint\x12\x0b\n\x03pid\x18\x01 \x01(\r\x12)\n\x06\x62\x65\x61\x63on\x18\x02 \x01(\x0b\x32\x19.kvtransfer.v1.SharedFile\x12(\n\x08segments\x18\x03 \x03(\x0b\x32\x16.kvtransfer.v1.Segment\x12)\n\x07tensors\x18\x04 \x03(\x0b\x32\x18.kvtransfer.v1.Placement\x12)\n\x06leases\x18\x05 \x01(\x0b\x32\x19.kvtransfer.v1.LeaseTable\"^\n\nLeaseTable\x12\'\n\x04\x66ile\x18\x01 \x01(\x0b\x32\x19.kvtransfer.v1.SharedFile\x12\'\n\x04\x62\x65ll\x18\x02 \x01(\x0b\x32\x19.kvtransfer.v1.SharedFile\"&\n\nSharedFile\x12\n\n\x02\x66\x64\x18\x01 \x01(\r\x12\x0c\n\x04name\x18\x02 \x01(\t\"|\n\x07Segment\x12)\n\x04\x66ile\x18\x01 \x01(\x0b\x32\x19.kvtransfer.v1.SharedFileH\x00\x12\x12\n\x08\x63uda_ipc\x18\x02 \x01(\x0cH\x00\x12(\n\x07private\x18\x03 \x01(\x0b\x32\x15.kvtransfer.v1.RegionH\x00\x42\x08\n\x06handle\"\'\n\x06Region\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\x04\x12\x0c\n\x04size\x18\x02 \x01(\x04\",\n\tPlacement\x12\x0f\n\x07segment\x18\x01 \x01(\r\x12\x0e\n\x06offset\x18\x02 \x01(\x04\"`\n\x0bUcxEndpoint\x12\x10\n\x08metadata\x18\x01 \x01(\x0c\x12\x0e\n\x06\x64\x65vice\x18\x02 \x01(\x11\x12\x0f\n\x07tensors\x18\x03 \x03(\x04\x12\r\n\x05slots\x18\x04 \x01(\x04\x12\x0f\n\x07\x62\x61\x63kend\x18\x05 \x01(\t\"H\n\x08\x44\x61taPort\x12\x0c\n\x04port\x18\x01 \x01(\r\x12\x0b\n\x03key\x18\x02 \x01(\x0c\x12\x11\n\tcurve_key\x18\x03 \x01(\x0c\x12\x0e\n\x06native\x18\x04 \x01(\x08\"\xdc\x01\n\x0c\x43hunkRequest\x12\n\n\x02id\x18\x01 \x01(\x04\x12\r\n\x05lease\x18\x02 \x01(\x0c\x12\x0c\n\x04pull\x18\x03 \x01(\x0c\x12\x0e\n\x06planes\x18\x04 \x01(\x0c\x12\x12\n\nhead_start\x18\x05 \x01(\r\x12\x11\n\thead_stop\x18\x06 \x01(\r\x12\x0e\n\x06starts\x18\x07 \x01(\x0c\x12\x0e\n\x06\x63ounts\x18\x08 \x01(\x0c\x12\x11\n\ttransport\x18\t \x01(\t\x12\x0e\n\x06landed\x18\n \x01(\x04\x12)\n\x08\x65ncoding\x18\x0b \x01(\x0b\x32\x17.kvtransfer.v1.Encoding\";\n\x08\x45ncoding\x12\r\n\x05\x64type\x18\x01 \x01(\t\x12\x10\n\x08\x63hannels\x18\x02 \x01(\r\x12\x0e\n\x06scales\x18\x03 \x03(\x01\":\n\nChunkReply\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x10\n\x08\x63hecksum\x18\x02 \x01(\x06\x12\x0e\n\x06reason\x18\x03 \x01(\t\"%\n\x08Shortcut\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0b\n\x03key\x18\x02 \x01(\x0c\"<\n\x0cShortcutCall\x12\x0b\n\x03key\x18\x01 \x01(\x0c\x12\x0e\n\x06method\x18\x02 \x01(\t\x12\x0f\n\x07request\x18\x03 \x01(\x0c\"?\n\rShortcutReply\x12\r\n\x05reply\x18\x01 \x01(\x0c\x12\x0e\n\x06reason\x18\x02 \x01(\t\x12\x0f\n\x07message\x18\x03 \x01(\tb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!kvtransfer/rpc/v1/transport.proto\x12\rkvtransfer.v1\"\xe6\x01\n\rLocalEndpoint\x12\x0b\n\x03pid\x18\x01 \x01(\r\x12)\n\x06\x62\x65\x61\x63on\x18\x02 \x01(\x0b\x32\x19.kvtransfer.v1.SharedFile\x12(\n\x08segments\x18\x03 \x03(\x0b\x32\x16.kvtransfer.v1.Segment\x12)\n\x07tensors\x18\x04 \x03(\x0b\x32\x18.kvtransfer.v1.Placement\x12)\n\x06leases\x18\x05 \x01(\x0b\x32\x19.kvtransfer.v1.LeaseTable\x12\x0b\n\x03gpu\x18\x06 \x01(\t\x12\x10\n\x08pinnable\x18\x07 \x01(\x08\"^\n\nLeaseTable\x12\'\n\x04\x66ile\x18\x01 \x01(\x0b\x32\x19.kvtransfer.v1.SharedFile\x12\'\n\x04\x62\x65ll\x18\x02 \x01(\x0b\x32\x19.kvtransfer.v1.SharedFile\"&\n\nSharedFile\x12\n\n\x02\x66\x64\x18\x01 \x01(\r\x12\x0c\n\x04name\x18\x02 \x01(\t\"|\n\x07Segment\x12)\n\x04\x66ile\x18\x01 \x01(\x0b\x32\x19.kvtransfer.v1.SharedFileH\x00\x12\x12\n\x08\x63uda_ipc\x18\x02 \x01(\x0cH\x00\x12(\n\x07private\x18\x03 \x01(\x0b\x32\x15.kvtransfer.v1.RegionH\x00\x42\x08\n\x06handle\"\'\n\x06Region\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\x04\x12\x0c\n\x04size\x18\x02 \x01(\x04\",\n\tPlacement\x12\x0f\n\x07segment\x18\x01 \x01(\r\x12\x0e\n\x06offset\x18\x02 \x01(\x04\"`\n\x0bUcxEndpoint\x12\x10\n\x08metadata\x18\x01 \x01(\x0c\x12\x0e\n\x06\x64\x65vice\x18\x02 \x01(\x11\x12\x0f\n\x07tensors\x18\x03 \x03(\x04\x12\r\n\x05slots\x18\x04 \x01(\x04\x12\x0f\n\x07\x62\x61\x63kend\x18\x05 \x01(\t\"H\n\x08\x44\x61taPort\x12\x0c\n\x04port\x18\x01 \x01(\r\x12\x0b\n\x03key\x18\x02 \x01(\x0c\x12\x11\n\tcurve_key\x18\x03 \x01(\x0c\x12\x0e\n\x06native\x18\x04 \x01(\x08\"\xdc\x01\n\x0c\x43hunkRequest\x12\n\n\x02id\x18\x01 \x01(\x04\x12\r\n\x05lease\x18\x02 \x01(\x0c\x12\x0c\n\x04pull\x18\x03 \x01(\x0c\x12\x0e\n\x06planes\x18\x04 \x01(\x0c\x12\x12\n\nhead_start\x18\x05 \x01(\r\x12\x11\n\thead_stop\x18\x06 \x01(\r\x12\x0e\n\x06starts\x18\x07 \x01(\x0c\x12\x0e\n\x06\x63ounts\x18\x08 \x01(\x0c\x12\x11\n\ttransport\x18\t \x01(\t\x12\x0e\n\x06landed\x18\n \x01(\x04\x12)\n\x08\x65ncoding\x18\x0b \x01(\x0b\x32\x17.kvtransfer.v1.Encoding\";\n\x08\x45ncoding\x12\r\n\x05\x64type\x18\x01 \x01(\t\x12\x10\n\x08\x63hannels\x18\x02 \x01(\r\x12\x0e\n\x06scales\x18\x03 \x03(\x01\":\n\nChunkReply\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x10\n\x08\x63hecksum\x18\x02 \x01(\x06\x12\x0e\n\x06reason\x18\x03 \x01(\t\"%\n\x08Shortcut\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0b\n\x03key\x18\x02 \x01(\x0c\"<\n\x0cShortcutCall\x12\x0b\n\x03key\x18\x01 \x01(\x0c\x12\x0e\n\x06method\x18\x02 \x01(\t\x12\x0f\n\x07request\x18\x03 \x01(\x0c\"?\n\rShortcutReply\x12\r\n\x05reply\x18\x01 \x01(\x0c\x12\x0e\n\x06reason\x18\x02 \x01(\t\x12\x0f\n\x07message\x18\x03 \x01(\tb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -32,31 +32,31 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'kvtransfer.rpc.v1.transport
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_LOCALENDPOINT']._serialized_start=53
-  _globals['_LOCALENDPOINT']._serialized_end=252
-  _globals['_LEASETABLE']._serialized_start=254
-  _globals['_LEASETABLE']._serialized_end=348
-  _globals['_SHAREDFILE']._serialized_start=350
-  _globals['_SHAREDFILE']._serialized_end=388
-  _globals['_SEGMENT']._serialized_start=390
-  _globals['_SEGMENT']._serialized_end=514
-  _globals['_REGION']._serialized_start=516
-  _globals['_REGION']._serialized_end=555
-  _globals['_PLACEMENT']._serialized_start=557
-  _globals['_PLACEMENT']._serialized_end=601
-  _globals['_UCXENDPOINT']._serialized_start=603
-  _globals['_UCXENDPOINT']._serialized_end=699
-  _globals['_DATAPORT']._serialized_start=701
-  _globals['_DATAPORT']._serialized_end=773
-  _globals['_CHUNKREQUEST']._serialized_start=776
-  _globals['_CHUNKREQUEST']._serialized_end=996
-  _globals['_ENCODING']._serialized_start=998
-  _globals['_ENCODING']._serialized_end=1057
-  _globals['_CHUNKREPLY']._serialized_start=1059
-  _globals['_CHUNKREPLY']._serialized_end=1117
-  _globals['_SHORTCUT']._serialized_start=1119
-  _globals['_SHORTCUT']._serialized_end=1156
-  _globals['_SHORTCUTCALL']._serialized_start=1158
-  _globals['_SHORTCUTCALL']._serialized_end=1218
-  _globals['_SHORTCUTREPLY']._serialized_start=1220
-  _globals['_SHORTCUTREPLY']._serialized_end=1283
+  _globals['_LOCALENDPOINT']._serialized_end=283
+  _globals['_LEASETABLE']._serialized_start=285
+  _globals['_LEASETABLE']._serialized_end=379
+  _globals['_SHAREDFILE']._serialized_start=381
+  _globals['_SHAREDFILE']._serialized_end=419
+  _globals['_SEGMENT']._serialized_start=421
+  _globals['_SEGMENT']._serialized_end=545
+  _globals['_REGION']._serialized_start=547
+  _globals['_REGION']._serialized_end=586
+  _globals['_PLACEMENT']._serialized_start=588
+  _globals['_PLACEMENT']._serialized_end=632
+  _globals['_UCXENDPOINT']._serialized_start=634
+  _globals['_UCXENDPOINT']._serialized_end=730
+  _globals['_DATAPORT']._serialized_start=732
+  _globals['_DATAPORT']._serialized_end=804
+  _globals['_CHUNKREQUEST']._serialized_start=807
+  _globals['_CHUNKREQUEST']._serialized_end=1027
+  _globals['_ENCODING']._serialized_start=1029
+  _globals['_ENCODING']._serialized_end=1088
+  _globals['_CHUNKREPLY']._serialized_start=1090
+  _globals['_CHUNKREPLY']._serialized_end=1148
+  _globals['_SHORTCUT']._serialized_start=1150
+  _globals['_SHORTCUT']._serialized_end=1187
+  _globals['_SHORTCUTCALL']._serialized_start=1189
+  _globals['_SHORTCUTCALL']._serialized_end=1249
+  _globals['_SHORTCUTREPLY']._serialized_start=1251
+  _globals['_SHORTCUTREPLY']._serialized_end=1314
 # @@protoc_insertion_point(module_scope)

@@ -6,18 +6,22 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class LocalEndpoint(_message.Message):
-    __slots__ = ("pid", "beacon", "segments", "tensors", "leases")
+    __slots__ = ("pid", "beacon", "segments", "tensors", "leases", "gpu", "pinnable")
     PID_FIELD_NUMBER: _ClassVar[int]
     BEACON_FIELD_NUMBER: _ClassVar[int]
     SEGMENTS_FIELD_NUMBER: _ClassVar[int]
     TENSORS_FIELD_NUMBER: _ClassVar[int]
     LEASES_FIELD_NUMBER: _ClassVar[int]
+    GPU_FIELD_NUMBER: _ClassVar[int]
+    PINNABLE_FIELD_NUMBER: _ClassVar[int]
     pid: int
     beacon: SharedFile
     segments: _containers.RepeatedCompositeFieldContainer[Segment]
     tensors: _containers.RepeatedCompositeFieldContainer[Placement]
     leases: LeaseTable
-    def __init__(self, pid: _Optional[int] = ..., beacon: _Optional[_Union[SharedFile, _Mapping]] = ..., segments: _Optional[_Iterable[_Union[Segment, _Mapping]]] = ..., tensors: _Optional[_Iterable[_Union[Placement, _Mapping]]] = ..., leases: _Optional[_Union[LeaseTable, _Mapping]] = ...) -> None: ...
+    gpu: str
+    pinnable: bool
+    def __init__(self, pid: _Optional[int] = ..., beacon: _Optional[_Union[SharedFile, _Mapping]] = ..., segments: _Optional[_Iterable[_Union[Segment, _Mapping]]] = ..., tensors: _Optional[_Iterable[_Union[Placement, _Mapping]]] = ..., leases: _Optional[_Union[LeaseTable, _Mapping]] = ..., gpu: _Optional[str] = ..., pinnable: bool = ...) -> None: ...
 
 class LeaseTable(_message.Message):
     __slots__ = ("file", "bell")

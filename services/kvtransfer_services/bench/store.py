@@ -1,121 +1,243 @@
-"""`kvtransfer bench store`: gets from memory and from disk, lookups, and the first token."""
+"""`kvtransfer bench store`: gets and puts in each tier, lookups, and the first token."""
 
+import itertools
 import os
 import random
 import subprocess
+import threading
 import time
 from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
 
 import numpy as np
+import torch
 
-from kvtransfer import Connector, KVLayout, PagedCache, Part, Prompt, StoreClient
+from kvtransfer import Connector, KVLayout, PagedCache, Part, Prompt, StoreClient, Ticket
 from kvtransfer.errors import CorruptDataError, TransferError
 from kvtransfer.layout.canonical import ENTRY_TOKENS
 from kvtransfer_services.bench.harness import ChildObject, medians, memory_bytes, start, timed
 from kvtransfer_services.bench.transfer.baselines import load_peers
 from kvtransfer_services.bench.transfer.pools import PoolPair
-from kvtransfer_services.bench.transfer.shapes import SHAPES
 from kvtransfer_services.cli.local import child, cluster
 from kvtransfer_services.router.settings import RouterSettings
 from kvtransfer_services.store.daemon import StoreDaemon
 from kvtransfer_services.store.settings import StoreSettings
 from kvtransfer_services.worker.settings import WorkerSettings
 
-SHAPE = SHAPES["mla64"]
-"""The prompt of a get. The store's memory holds just one, so that two take turns on disk."""
 _PREFIX, _QUESTION = 2000, 16
 """The tokens of `first_token`. A worker's pool holds just one prompt, so the next evicts it."""
 _MOONCAKE_PORT = 50051  # It is free, since the benchmark has a network of its own.
+_READERS = 8
 
 
-class _Gets:
-    """Starts a store, and times pulls of one prompt from it, or straight from its source."""
+class _Bench:
+    """Two pools in two processes and a store in a third. Each prompt has the same tokens, and
+    differs by its salt."""
 
-    def __init__(self, stack: ExitStack, *options: str) -> None:
-        command, lines = ["store", "--port=0", f"--memory={SHAPE.nbytes}", *options], list[str]()
+    def __init__(self, stack: ExitStack, tokens: int, device: str = "cpu") -> None:
+        name = "vllm-gqa" if device == "cuda" else "mla64"
+        self.pools = PoolPair(stack, name, tokens, device, {"transport": "local", "threads": 2})
+        self.shape, self._store = self.pools.shape, ExitStack()
+        self._tables = self.shape.draw(np.random.default_rng(0))
+        self._blocks = self._tables.ours.tolist()
+        stack.push(self._store)
+
+    def start_store(self, memory: int, *options: str) -> None:
+        """Start the store, or start it again with nothing in its memory."""
+        self._store.close()
+        command = ["store", "--port=0", "--transport=local", f"--memory={memory}", *options]
+        lines = list[str]()
         self.store = child.Child("store", command, os.environ, lambda _, line: lines.append(line))
-        stack.callback(child.stop, [self.store])
+        self._store.callback(child.stop, [self.store])
         while not (ready := [line for line in lines if "store ready on " in line]):
             if failure := self.store.failure():
                 raise failure
             time.sleep(0.1)
-        self._pools = PoolPair(stack, "mla64", None, "cpu", {"transport": "local", "threads": 2})
-        self._tables, self._tokens = SHAPE.draw(np.random.default_rng(0)), list(range(SHAPE.tokens))
-        self.client = stack.enter_context(StoreClient(ready[0].split()[-1], SHAPE.source))
+        self.client = self._store.enter_context(
+            StoreClient(ready[0].split()[-1], self.shape.source)
+        )
 
-    def put(self, salt: str = "") -> None:
-        self.client.put(Prompt(self._tokens, salt=salt), self._pools.offer(self._tables, salt))
+    def prompt(self, salt: str = "", share: float = 1) -> Prompt:
+        return Prompt(range(round(self.shape.tokens * share)), salt=salt)
+
+    def put(self, salt: str = "") -> float:
+        prompt, ticket = self.prompt(salt), self.pools.offer(self._tables, salt)
+        began = time.perf_counter()
+        if self.client.put(prompt, ticket) != len(prompt):
+            raise CorruptDataError("the store did not keep all of a put")
+        return time.perf_counter() - began
+
+    def pull(self, prompt: Prompt, offered: Ticket | None = None) -> None:
+        if not (ticket := offered or self.client.get(prompt)):
+            raise CorruptDataError("the store lacks a prompt that was put")
+        self.pools.connector.pull(ticket, prompt, self._blocks).result()
 
     def get(self, salt: str = "", direct: bool = False) -> float:
-        def pull(prompt: Prompt, blocks: list[int]) -> None:
-            if ticket := offered or self.client.get(prompt):
-                self._pools.connector.pull(ticket, prompt, blocks).result()
-
-        offered = self._pools.offer(self._tables) if direct else None
-        seconds = timed(pull, Prompt(self._tokens, salt=salt), self._tables.ours.tolist())
-        if not self._pools.check_and_clear(self._tables):
-            raise CorruptDataError("the destination does not hold exactly the source's bytes")
+        seconds = timed(
+            self.pull, self.prompt(salt), self.pools.offer(self._tables) if direct else None
+        )
+        self.verify()
         return seconds
 
+    def verify(self) -> None:
+        if not self.pools.check_and_clear(self._tables):
+            raise CorruptDataError("the destination does not hold exactly the source's bytes")
 
-def _speeds(contenders: dict[str, Callable[[], float]], repeats: int) -> dict[str, float]:
-    """Run the contenders in turns. Return each one's speed, and the first's over the second's."""
-    times = medians(lambda: [run() for run in contenders.values()], repeats)
-    named = zip(contenders, times, strict=True)
-    speeds = {f"{name}_gb_per_s": SHAPE.nbytes / seconds / 1e9 for name, seconds in named}
-    return speeds | {"of_limit": times[1] / times[0]}
+    def hits(self, tier: str) -> int:
+        return self.client.stats().tiers[tier].hits
+
+    def speeds(self, contenders: dict[str, Callable[[], float]], repeats: int) -> dict[str, float]:
+        """Run them in turns. Return each one's speed, and the first's over the second's."""
+        times = medians(lambda: [run() for run in contenders.values()], repeats)
+        named = zip(contenders, times, strict=True)
+        speeds = {f"{name}_gb_per_s": self.shape.nbytes / seconds / 1e9 for name, seconds in named}
+        return speeds | {"of_limit": times[1] / times[0]}
 
 
-def from_memory(repeats: int, peers: bool) -> dict[str, float]:
+def from_memory(tokens: int, repeats: int, peers: bool) -> dict[str, float]:
     """Time a get from memory against a direct pull, and with `peers` against Mooncake Store."""
     if peers:
         load_peers(["Mooncake"], tcp=True)
     with ExitStack() as stack:
-        gets = _Gets(stack)
-        gets.put()
-        contenders = {"get": lambda: gets.get(), "direct_pull": lambda: gets.get(direct=True)}
+        bench = _Bench(stack, tokens)
+        bench.start_store(bench.shape.nbytes)
+        bench.put()
+        contenders = {"get": lambda: bench.get(), "direct_pull": lambda: bench.get(direct=True)}
         if peers:
-            entries = gets.client.stats().tiers["memory"].entries
-            contenders["mooncake"] = _mooncake_get(stack, entries)
-        return _speeds(contenders, repeats)
+            contenders["mooncake"] = _mooncake_get(
+                stack, bench.shape.nbytes, tokens // ENTRY_TOKENS
+            )
+        return bench.speeds(contenders, repeats)
 
 
-def from_disk(parent: Path | None, repeats: int) -> dict[str, float]:
-    """Time a get from a store's disk against a plain read, with no page cache."""
+def with_gpu(tokens: int, repeats: int) -> dict[str, float]:
+    """Time a get into a GPU and a put from it, against one copy from pinned memory."""
+
+    def copy() -> float:
+        return timed(target.copy_, pinned)  # It returns once the copy has ended.
+
+    def put() -> float:
+        bench.client.delete(bench.prompt())
+        return bench.put()
+
+    with ExitStack() as stack:
+        bench = _Bench(stack, tokens, "cuda")
+        pinned = torch.zeros(bench.shape.nbytes, dtype=torch.uint8, pin_memory=True)
+        target = torch.empty_like(pinned, device="cuda")
+        bench.start_store(bench.shape.nbytes)
+        first = {"first_put_s": bench.put(), "first_get_s": bench.get()}
+        figures = bench.speeds({"get": lambda: bench.get(), "copy": copy, "put": put}, repeats)
+    return figures | {"put_of_limit": figures["put_gb_per_s"] / figures["copy_gb_per_s"]} | first
+
+
+def from_disk(parent: Path | None, tokens: int, repeats: int) -> dict[str, float]:
+    """Time a get of ten times the store's memory against a plain read of the same files.
+
+    Neither has the page cache. Before each get, a prefix a tenth as long takes all of the memory.
+    """
+
+    def peak_during(work: Callable[[], object]) -> int:
+        _drop_from_page_cache(folder.glob("entries/*"))
+        Path(f"/proc/{bench.store.process.pid}/clear_refs").write_text("5")
+        work()
+        return memory_bytes(bench.store.process.pid)["VmHWM"] - memory
 
     def get() -> float:
-        _drop_from_page_cache(folder.glob("store/entries/*"))
-        salts.reverse()
-        return gets.get(salts[0])
+        tenth = peak_during(partial(bench.pull, bench.prompt("other", 0.1)))
+        seconds, reads = list[float](), bench.hits("disk")
+        peaks.append((tenth, peak_during(lambda: seconds.append(bench.get()))))
+        if bench.hits("disk") - reads != len(files):
+            raise CorruptDataError("some entries came from memory, so the disk was not timed")
+        return seconds[0]
 
     def read() -> float:
-        _drop_from_page_cache([plain])
+        _drop_from_page_cache(files)
         began = time.perf_counter()
-        with plain.open("rb", buffering=0) as file:
-            while file.readinto(buffer):
-                pass
+        for path in files:
+            with path.open("rb", buffering=0) as file:
+                while file.readinto(buffer):
+                    pass
         return time.perf_counter() - began
 
     with ExitStack() as stack:
-        folder = Path(stack.enter_context(TemporaryDirectory(dir=parent)))
-        plain, buffer, salts = folder / "plain", bytearray(16 << 20), ["a", "b"]
-        with plain.open("wb") as file:
-            file.writelines([random.randbytes(SHAPE.nbytes // 16)] * 16)
-            os.fsync(file.fileno())
-        gets = _Gets(stack, f"--disk={folder}/store")
-        for salt in reversed(salts):
-            gets.put(salt)
-        figures = _speeds({"get": get, "read": read}, repeats)
-        if gets.client.stats().tiers["memory"].hits:
-            raise CorruptDataError("some entries came from memory, so the disk was not timed")
-        # The store's shared memory is its memory tier and, while the source lives, that pool too.
-        memory = memory_bytes(gets.store.process.pid)
-    return figures | {"peak_mib_beyond_memory": (memory["VmHWM"] - memory["RssShmem"]) / 2**20}
+        folder, bench = (
+            Path(stack.enter_context(TemporaryDirectory(dir=parent))),
+            _Bench(stack, tokens),
+        )
+        memory, buffer, peaks = (
+            bench.shape.nbytes // 10,
+            bytearray(16 << 20),
+            list[tuple[int, int]](),
+        )
+        bench.start_store(memory, f"--disk={folder}")
+        bench.put()
+        files = sorted(folder.glob("entries/*"), key=os.path.getmtime)
+        bench.put("other")
+        bench.start_store(memory, f"--disk={folder}")  # It no longer maps the source's pool.
+        figures = bench.speeds({"get": get, "read": read}, repeats)
+    short, long = (max(each) / 2**20 for each in zip(*peaks, strict=True))
+    return figures | {"peak_mib_beyond_memory": long, "peak_mib_for_a_tenth": short}
+
+
+def cold_readers(parent: Path | None, tokens: int) -> dict[str, float]:
+    """Count the disk's reads for eight readers of one prefix, in twice its size and in a tenth."""
+    figures = {}
+    with ExitStack() as stack:
+        disk, bench = (
+            f"--disk={stack.enter_context(TemporaryDirectory(dir=parent))}",
+            _Bench(stack, tokens),
+        )
+        threads = stack.enter_context(ThreadPoolExecutor(_READERS))
+        bench.start_store(bench.shape.nbytes, disk)
+        bench.put()
+        for name, share in (("reads_per_entry", 2), ("reads_per_entry_streamed", 0.1)):
+            bench.start_store(int(share * bench.shape.nbytes), disk)
+            list(threads.map(bench.pull, [bench.prompt()] * _READERS))
+            bench.verify()
+            figures[name] = bench.hits("disk") / (tokens // ENTRY_TOKENS)
+    return figures
+
+
+def busy_lookups(parent: Path | None, tokens: int, repeats: int) -> dict[str, float]:
+    """Time lookups while one client puts new prefixes and another gets one from disk, nonstop."""
+
+    def keep(work: Callable[[int], object]) -> int:
+        return next(number for number in itertools.count() if (work(number), ended.is_set())[1]) + 1
+
+    def lookup() -> float:
+        time.sleep(0.01)
+        began = time.perf_counter()
+        if bench.client.lookup(prompt) != tokens:
+            raise CorruptDataError("the store lacks a prompt that was put")
+        return time.perf_counter() - began
+
+    with ExitStack() as stack:
+        disk, bench = (
+            f"--disk={stack.enter_context(TemporaryDirectory(dir=parent))}",
+            _Bench(stack, tokens),
+        )
+        size, prompt, ended = bench.shape.nbytes, bench.prompt(), threading.Event()
+        bench.start_store(size // 2, disk, f"--disk-size={4 * size}")
+        bench.put()
+        threads, began = stack.enter_context(ThreadPoolExecutor(2)), time.perf_counter()
+        stack.callback(ended.set)
+        puts = threads.submit(keep, lambda number: bench.put(str(number)))
+        gets = threads.submit(keep, lambda _: bench.pull(prompt))
+        times = np.array([lookup() for _ in range(100 * repeats)]) * 1e3
+        ended.set()
+        moved = {"put_gb_per_s": puts.result() * size, "get_gb_per_s": gets.result() * size}
+        speeds = {name: each / (time.perf_counter() - began) / 1e9 for name, each in moved.items()}
+        bench.verify()
+    return {
+        "median_ms": float(np.median(times)),
+        "p99_ms": float(np.percentile(times, 99)),
+    } | speeds
 
 
 def _drop_from_page_cache(paths: Iterable[Path]) -> None:
@@ -127,8 +249,8 @@ def _drop_from_page_cache(paths: Iterable[Path]) -> None:
 class MooncakeClient:
     """A client of Mooncake Store, which lends it `segment` bytes. It knows the values to store."""
 
-    def __init__(self, segment: int, count: int) -> None:
-        self.values = np.arange(SHAPE.nbytes // 8).reshape(count, -1)
+    def __init__(self, segment: int, size: int, count: int) -> None:
+        self.values = np.arange(size // 8).reshape(count, -1)
         self.store = import_module("mooncake.store").MooncakeDistributedStore()
         master = f"127.0.0.1:{_MOONCAKE_PORT}"
         if self.store.setup("127.0.0.1", "P2PHANDSHAKE", segment, 64 << 20, "tcp", "", master):
@@ -138,16 +260,16 @@ class MooncakeClient:
         return not any(self.store.put(str(i), row.tobytes()) for i, row in enumerate(self.values))
 
 
-def _mooncake_get(stack: ExitStack, count: int) -> Callable[[], float]:
+def _mooncake_get(stack: ExitStack, size: int, count: int) -> Callable[[], float]:
     """Return a function that times Mooncake Store's get from another process.
 
     It is one batch over TCP into a contiguous registered buffer, so unlike ours it fills no pages.
     """
     program = f"{import_module('mooncake').__path__[0]}/mooncake_master"
     start(stack, program, f"--rpc_port={_MOONCAKE_PORT}", stderr=subprocess.DEVNULL)
-    client = MooncakeClient(0, count)
+    client = MooncakeClient(0, size, count)
     stack.callback(client.store.close)
-    if not ChildObject(stack, MooncakeClient, 2 * SHAPE.nbytes, count).call("put"):
+    if not ChildObject(stack, MooncakeClient, 2 * size, size, count).call("put"):
         raise TransferError("Mooncake Store did not take the values")
     buffer, keys = np.zeros_like(client.values), [str(key) for key in range(count)]
     client.store.register_buffer(buffer.ctypes.data, buffer.nbytes)

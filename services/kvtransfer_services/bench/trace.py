@@ -13,6 +13,7 @@ import zlib
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise, takewhile
 from pathlib import Path
 from statistics import fmean
 from typing import Annotated, Any
@@ -21,6 +22,8 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from kvtransfer.client.values import short_key
 from kvtransfer.errors import ConfigError
+from kvtransfer.layout.canonical import ROOT, Entry
+from kvtransfer.store.tier import Index, Shares, TierCounters
 from kvtransfer_services.engine.scheduler import BlockPool
 from kvtransfer_services.router.fleet.index import Chain, KeySpace
 from kvtransfer_services.router.fleet.worker import WorkerState
@@ -107,9 +110,15 @@ class Scenario:
     cache_tokens: int
     prefill_rate: float
     block_size: int
+    store_tokens: int = 0
+    store_rate: float = 1.0
 
     @property
     def cost_model(self) -> str:
+        store = (
+            f" A store of {self.store_tokens:,} tokens has each prompt once it is computed, and "
+            f"evicts as the real one does. Prefill loads it at {self.store_rate:,.0f} tokens/s."
+        )
         return (
             f"Each worker has an LRU cache of {self.cache_tokens:,} tokens in blocks of "
             f"{self.block_size}. A prefill worker computes one prompt at a time, in order of "
@@ -117,14 +126,37 @@ class Scenario:
             f"that wait and that computing. A stream decodes at {DECODE_RATE} tokens/s whatever "
             "the load. Transfers and cache events take no time. Every request goes to a prefill "
             "worker, which fetches nothing from decode."
-        )
+        ) + (store if self.store_tokens else "")
+
+
+class _SimulatedStore:
+    """The store's index, with no KV. Its sizes count tokens."""
+
+    def __init__(self, scenario: Scenario) -> None:
+        self._size, self.hits = scenario.block_size, 0
+        self._stats = TierCounters(limit_bytes=scenario.store_tokens)
+        self._index = Index(self._stats, Shares(1, 0))
+
+    def lookup(self, keys: list[bytes]) -> int:
+        found = [*takewhile(self._index.entries.__contains__, keys)]
+        self._index.use(found)
+        return len(found) * self._size
+
+    def put(self, keys: list[bytes]) -> None:
+        index, room = self._index, self._stats.limit_bytes // self._size
+        for parent, key in pairwise([ROOT, *keys[:room]]):
+            if key not in index.entries:
+                index.add(Entry(key, parent, self._size))
+        index.use(keys)
+        while len(index.entries) > room and (victim := index.victim(index.is_leaf)):
+            index.remove(victim)
 
 
 class _SimulatedWorker(WorkerState):
     """A worker of either role, with a real block pool and no KV."""
 
     def __init__(self, scenario: Scenario, space: KeySpace) -> None:
-        super().__init__(space=space)
+        super().__init__(space=space, uses_store=scenario.store_tokens > 0)
         self._pool = BlockPool(scenario.cache_tokens // space.block_size, space.block_size)
         self._pool.listener = self._on_cache_event
         self.queue: deque[Callable[[], None]] = deque()
@@ -157,6 +189,7 @@ class _Simulation:
         self.prefills = [_SimulatedWorker(scenario, self._space) for _ in range(scenario.prefill)]
         self.decodes = [_SimulatedWorker(scenario, self._space) for _ in range(scenario.decode)]
         self._to_prefill, self._to_decode = Balancer(policy), Balancer(policy)
+        self.store, self._load_cost = _SimulatedStore(scenario), self._rate / scenario.store_rate
         self._now, self.waits = 0.0, list[float]()
         self.events = sched.scheduler(lambda: self._now, self._sleep)
 
@@ -172,7 +205,9 @@ class _Simulation:
                 worker.backlog, worker.credited = worker.backlog + worker.credited - done, done
         chains = {self._space: chain}
         decode = self._to_decode.pick(self.decodes, chains, tokens).worker
-        prefill, cached, *_ = self._to_prefill.pick(self.prefills, chains, tokens)
+        whole = keys[: tokens // self._space.block_size]
+        stored = {self._space: self.store.lookup(whole)}
+        prefill, cached, *_ = self._to_prefill.pick(self.prefills, chains, tokens, stored)
         guess = max(tokens - cached, 0)
         decode.add_load(1, tokens)
         prefill.add_load(1, guess)
@@ -180,7 +215,10 @@ class _Simulation:
         forget = prefill.index.expect(chain)
 
         def start() -> None:
-            work = tokens - prefill.cache(keys, tokens)
+            hit = prefill.cache(keys, tokens)
+            loaded = max(self.store.lookup(whole) - hit, 0)
+            work = tokens - hit - loaded + round(loaded * self._load_cost)
+            self.store.hits += loaded
             prefill.work += work
             prefill.backlog += work - guess
             prefill.busy_since, prefill.credited = self._now, 0
@@ -188,6 +226,7 @@ class _Simulation:
 
         def finish(work: int) -> None:
             forget()
+            self.store.put(whole)
             prefill.add_load(-1, prefill.credited - work)
             prefill.queue.popleft()
             if prefill.queue:
@@ -210,9 +249,11 @@ def simulate(trace: Sequence[Arrival], scenario: Scenario, policy: Policy) -> di
         simulation.events.enterabs(seconds, 1, simulation.arrive, (request,))
     simulation.events.run()
     tokens, waits = sum(request.input_length for request in trace), sorted(simulation.waits)
+    stored = simulation.store.hits / tokens
     return {
         "requests": len(waits),
-        "hit_rate": sum(worker.hits for worker in simulation.prefills) / tokens,
+        "hit_rate": sum(each.hits for each in simulation.prefills) / tokens + stored,
+        "store_hit_rate": stored,
         "load_skew": _skew(simulation.prefills),
         "ttft_mean_s": fmean(waits),
         "ttft_p99_s": waits[len(waits) * 99 // 100],

@@ -23,6 +23,7 @@ _SHAPES = "mla64, mla16, gqa, vllm-gqa, reshard, short or dcp."
 _LinkSpeed = Annotated[float, Field(ge=0.01, le=1000)]
 _LINK = "Gbit/s to which a network of the benchmark's own is shaped."
 _Work = Literal["prefill", "decode", "attention", "handoff", "memory"]
+_StoreWork = Literal["memory", "gpu", "disk", "readers", "lookup", "busy", "ttft"]
 _TOKENS = {"prefill": 1000, "decode": 129, "attention": 4096, "handoff": 8192, "memory": 32_768}
 _COUNTS = {"latency": 1000, "streams": 1000, "decision": 256, "memory": 100_000}
 _OVERLAP = """\
@@ -218,21 +219,31 @@ def router(
 
 
 def store(
-    work: Annotated[Literal["memory", "disk", "lookup", "ttft"], "What to measure."],
+    work: Annotated[_StoreWork, "What to measure."],
     /,
     folder: Annotated[DirectoryPath | None, "A folder on the disk to time."] = None,
     peers: Annotated[bool, "With memory: also Mooncake."] = False,
+    tokens: Annotated[Count | None, "In the prefix: 4,096 for memory, or else 20,480."] = None,
     repeats: _Repeats = 9,
     as_json: Json = False,
 ) -> None:
-    """Time a get from the store's memory or disk, a lookup, or a stored prefix's first token."""
+    """Time the store's gets, puts and lookups, or a stored prefix's first token."""
+    tokens = tokens or (4096 if work == "memory" else 20_480)
+    if tokens % (step := 256 if work in ("memory", "gpu") else 2560):
+        raise ConfigError(f"--tokens is {tokens}; make it a multiple of {step}, for whole entries")
     if peers:
         isolate(None)  # Mooncake listens on every address that it finds.
     from kvtransfer_services.bench import store as bench
+    from kvtransfer_services.engine.startup import resolve_device
 
+    if work == "gpu" and resolve_device("auto").type != "cuda":
+        raise ConfigError("the gpu benchmark needs a CUDA device")
     figures = {
-        "memory": lambda: bench.from_memory(repeats, peers),
-        "disk": lambda: bench.from_disk(folder, repeats),
+        "memory": lambda: bench.from_memory(tokens, repeats, peers),
+        "gpu": lambda: bench.with_gpu(tokens, repeats),
+        "disk": lambda: bench.from_disk(folder, tokens, repeats),
+        "readers": lambda: bench.cold_readers(folder, tokens),
+        "busy": lambda: bench.busy_lookups(folder, tokens, repeats),
         "lookup": lambda: bench.lookups(repeats),
         "ttft": lambda: bench.first_token(DEMO_MODEL, repeats),
     }[work]()
@@ -247,6 +258,8 @@ def trace(
     cache_tokens: Annotated[Integer, "In each worker's cache."] = 3_000_000,
     prefill_rate: Annotated[Rate, Field(ge=1), "Tokens/s of a prefill worker."] = 10_000,
     hash_tokens: Annotated[Count, "Tokens for each of hash_ids."] = 512,
+    store_tokens: Annotated[Integer, "In a store that all workers share. 0 is no store."] = 0,
+    store_rate: Annotated[Rate, Field(ge=1), "Tokens/s that a worker loads from it."] = 160_000,
     policy: Annotated[Word | None, f"{', '.join(POLICIES)}. By default, each of them."] = None,
     as_json: Json = False,
 ) -> None:
@@ -255,7 +268,9 @@ def trace(
 
     policies = POLICIES if policy is None else {policy: policy_named(policy)}
     arrivals = read_trace(file, hash_tokens)
-    scenario = Scenario(prefill, decode, cache_tokens, prefill_rate, hash_tokens)
+    scenario = Scenario(
+        prefill, decode, cache_tokens, prefill_rate, hash_tokens, store_tokens, store_rate
+    )
     outcomes = {name: simulate(arrivals, scenario, each) for name, each in policies.items()}
     if as_json:
         first = next(iter(outcomes))
@@ -268,6 +283,8 @@ def trace(
     row += "{decode_hit_rate:16.1%} {decode_load_skew:6.2f}"
     for name, outcome in outcomes.items():
         print(row.format(name, **outcome))
+        if store_tokens:
+            print(f"{'  the store':12} {outcome['store_hit_rate']:8.1%}")
     print("", textwrap.fill(f"Cost model: {scenario.cost_model}", 80), sep="\n")
 
 

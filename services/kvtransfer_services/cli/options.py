@@ -47,7 +47,7 @@ def pick(*kinds: type[BaseSettings], only: str = "", omit: str = "") -> dict[str
 
 def add_commands(app: typer.Typer, *functions: Callable[..., None]) -> None:
     for function in functions:
-        app.command(function.__name__, help=function.__doc__)(_command(function))
+        app.command(function.__name__.rstrip("_"), help=function.__doc__)(_command(function))
 
 
 def _command(function: Callable[..., None]) -> Callable[..., None]:

@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from functools import partial
@@ -11,7 +12,6 @@ import grpc
 from prometheus_client.core import Metric
 
 from kvtransfer import (
-    Connector,
     InvalidRequestError,
     KVTransferError,
     PagedCache,
@@ -20,17 +20,19 @@ from kvtransfer import (
     host,
 )
 from kvtransfer.adapter.status import Counters
-from kvtransfer.layout.canonical import ENTRY_TOKENS
+from kvtransfer.connector.connector import HostedConnector
 from kvtransfer.rpc.codec import prompt_from_proto
 from kvtransfer.rpc.server import Server, Service
 from kvtransfer.rpc.trust import Address
 from kvtransfer.rpc.v1 import connector_pb2
 from kvtransfer.rpc.v1 import store_pb2 as pb
-from kvtransfer.store.backends import BackendTier, open_backend
+from kvtransfer.store.backends import open_backend
+from kvtransfer.store.backends.tier import BackendTier
 from kvtransfer.store.disk import DiskTier
-from kvtransfer.store.pools import EntryPools
+from kvtransfer.store.pools import EntryPools, parse_form
 from kvtransfer.store.store import Store
-from kvtransfer.store.tier import Tier
+from kvtransfer.store.tier import Shares
+from kvtransfer.store.tiers import Tiers
 from kvtransfer_services.daemon.metrics import counter, gauge, publish
 from kvtransfer_services.daemon.monitor import Monitor
 from kvtransfer_services.daemon.process import POLL_SECONDS, until_signal
@@ -44,7 +46,7 @@ _TIER_METRICS = (
     (gauge, "bytes", "Their size."),
     (gauge, "limit_bytes", "The most that a tier may hold, or 0 if it is not known."),
     (counter, "hits", "Entries that gets found in a tier, and in no faster one."),
-    (counter, "errors", "Failed reads and writes, and damaged entries."),
+    (counter, "errors", "Failed reads and writes, and entries that were damaged or lost."),
 )
 _DEFAULT_MEMORY = 4 << 30
 
@@ -58,10 +60,14 @@ class StoreService:
         self._store, self._counters = store, Counters()
 
     def collect(self) -> Iterator[Metric]:
+        tiers, counts = self._store.tiers, self._store.counts
         for kind, name, meaning in _TIER_METRICS:
-            values = {tier: getattr(each, name) for tier, each in self._store.counters.items()}
+            values = {tier: getattr(each, name) for tier, each in tiers.counters.items()}
             yield kind(f"store_{name}", meaning, values, "tier")
-        yield counter("store_misses", "Gets that found nothing new.", self._store.misses)
+        yield counter("store_misses", "Gets that found nothing new.", counts["misses"])
+        yield counter("store_short_puts", "Puts that kept less than all.", counts["short_puts"])
+        pinned = sum(entry.size for entry in tiers.pins.entries)
+        yield gauge("store_pinned_bytes", "The size of the pinned entries.", pinned)
         yield gauge("leases", "Offers that have not ended.", self._store.pools.leases)
         yield from pull_metrics(self._counters)
 
@@ -72,7 +78,8 @@ class StoreService:
             self._counters.add("pull_failures", error.reason)
 
     def Lookup(self, request: pb.LookupRequest, context: object) -> pb.LookupReply:
-        return pb.LookupReply(tokens=self._store.lookup(_keys(request.keys)) * ENTRY_TOKENS)
+        form = parse_form(request.form) if request.form else None
+        return pb.LookupReply(tokens=self._store.lookup(form, _keys(request.keys)))
 
     def Put(self, request: pb.PutRequest, context: grpc.ServicerContext) -> pb.PutReply:
         prompt, ticket = prompt_from_proto(request.prompt), Ticket.from_proto(request.ticket)
@@ -82,24 +89,50 @@ class StoreService:
             if not context.add_callback(pull.cancel):
                 pull.cancel()
 
-        stored = self._store.put(request.form, prompt, ticket, on_pull)
+        stored = self._store.put(parse_form(request.form), prompt, ticket, on_pull)
         log.debug("put of %d tokens: %d are stored", len(prompt), stored)
         return pb.PutReply(tokens=stored)
 
     def Get(self, request: pb.GetRequest, context: object) -> pb.GetReply:
-        prompt = prompt_from_proto(request.prompt)
-        ticket = self._store.get(request.form, prompt, request.start)
+        form, prompt = parse_form(request.form), prompt_from_proto(request.prompt)
+        ticket, shared = self._store.get(form, prompt, request.start, request.streams)
         log.debug("get of %d tokens: %d are offered", len(prompt), ticket.tokens if ticket else 0)
-        return pb.GetReply(ticket=ticket.to_proto() if ticket else None)
+        return pb.GetReply(ticket=ticket.to_proto() if ticket else None, shared=shared)
 
     def Delete(self, request: pb.DeleteRequest, context: object) -> connector_pb2.Ack:
-        self._store.delete(_keys(request.keys))
+        form = parse_form(request.form) if request.form else None
+        self._store.delete(form, _keys(request.kept), _keys(request.keys))
         return connector_pb2.Ack()
 
     def Stats(self, request: object, context: object) -> pb.StoreStats:
-        store = self._store
-        tiers = {name: pb.TierStats(**vars(tier)) for name, tier in store.counters.items()}
-        return pb.StoreStats(tiers=tiers, misses=store.misses, leases=store.pools.leases)
+        store, counters = self._store, self._store.tiers.counters
+        tiers = {name: pb.TierStats(**vars(tier)) for name, tier in counters.items()}
+        return pb.StoreStats(tiers=tiers, misses=store.counts["misses"], leases=store.pools.leases)
+
+    def List(self, request: object, context: object) -> pb.ListReply:
+        tiers, models = self._store.tiers, defaultdict[str, pb.StoredModel](pb.StoredModel)
+        for tier, held in tiers.usage().items():
+            for model, usage in held.items():
+                models[model].tiers[tier].CopyFrom(pb.TierUsage(**usage._asdict() if usage else {}))
+        for entry in tiers.pins.entries:
+            models[entry.model].pinned_bytes += entry.size
+        for fingerprint, message in models.items():
+            message.fingerprint = fingerprint
+        return pb.ListReply(models=[models[fingerprint] for fingerprint in sorted(models)])
+
+    def Clear(self, request: pb.ClearRequest, context: object) -> connector_pb2.Ack:
+        model = request.fingerprint if request.HasField("fingerprint") else None
+        if model == "":
+            raise InvalidRequestError("the fingerprint is empty; leave it out to clear every model")
+        self._store.tiers.clear(model)
+        log.info("cleared the entries of %s", "every model" if model is None else repr(model))
+        return connector_pb2.Ack()
+
+    def Pin(self, request: pb.PinRequest, context: object) -> pb.PinReply:
+        used = [f for f in self._store.pools.forms if f.layout.model == request.fingerprint]
+        forms = [parse_form(request.form)] if request.form else used
+        prompt = prompt_from_proto(request.prompt)
+        return pb.PinReply(tokens=self._store.pin(forms, prompt, request.unpin))
 
 
 def _keys(data: bytes) -> list[bytes]:
@@ -118,16 +151,22 @@ class StoreDaemon(ExitStack):
         check_network(settings)
         trust, listen = settings.trust, Address(settings.host, settings.port)
         with ExitStack() as resources:
-            tiers: list[Tier] = []
+            shares, backend, disk = (
+                Shares(settings.checkpoint_share, settings.pin_share),
+                None,
+                None,
+            )
             if settings.backend:
-                remote = BackendTier(open_backend(settings.backend, trust))
-                tiers.append(resources.enter_context(closing(remote)))
+                backend = BackendTier(open_backend(settings.backend, trust))
+                resources.callback(backend.close)
             if settings.disk:
-                disk = DiskTier(Path(settings.disk).expanduser(), settings.disk_size)
-                tiers.insert(0, resources.enter_context(closing(disk)))
+                disk = DiskTier(Path(settings.disk).expanduser(), settings.disk_size, shares)
+                resources.callback(disk.close)
                 log.info("%s holds %d entries", settings.disk, disk.stats.entries)
             pools = EntryPools(settings.memory or _default_memory(), partial(_connector, settings))
-            self.service = StoreService(Store(resources.enter_context(closing(pools)), tiers))
+            resources.callback(pools.close)
+            tiers = resources.enter_context(closing(Tiers(pools.bytes, disk, backend, shares)))
+            self.service = StoreService(Store(pools, tiers))
             served = Service(pb.DESCRIPTOR.services_by_name["Store"], self.service)
             server = Server(listen, trust, [served])
             server.start()
@@ -142,9 +181,9 @@ def _default_memory() -> int:
     return size
 
 
-def _connector(settings: StoreSettings, cache: PagedCache, number: int) -> Connector:
+def _connector(settings: StoreSettings, cache: PagedCache, number: int) -> HostedConnector:
     port = settings.pool_port and settings.pool_port + 2 * number
-    return Connector(
+    return HostedConnector(
         cache,
         listen=str(Address(settings.host, port)),
         data_port=port and port + 1,

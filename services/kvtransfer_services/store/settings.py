@@ -19,5 +19,9 @@ class StoreSettings(CacheDaemonSettings):
     """The most that the disk tier may hold."""
     backend: str | None = Field(default=None, repr=False)
     """A store that several share: valkey://HOST:PORT or mooncake://HOST:PORT."""
+    checkpoint_share: Annotated[float, Field(gt=0, le=1)] = 0.5
+    """The part of memory and of the disk that windows and recurrent states may take."""
+    pin_share: Annotated[float, Field(ge=0, le=0.5)] = 0.25
+    """The part of memory and of the disk that pinned prefixes may take."""
     pool_port: Annotated[Port, Field(le=LAST_PORT - 15)] = 0
     """The first of 16 ports for KV, two for each model in use; 0 picks free ones."""
