@@ -1,12 +1,10 @@
-# The workers on NVIDIA GPUs.
+# The workers on NVIDIA GPUs. The store sees those too, to copy from them with no socket.
 #
 #   docker compose -f docker-compose.yml -f docker-compose.gpu.yml up
 
-x-worker: &worker
+x-gpu: &gpu
   build:
     target: cuda
-  cpus: !reset null
-  mem_limit: !reset null
   # `local` maps its peer's pool by CUDA IPC, so each sees the other's process and GPU.
   pid: host
   ipc: host
@@ -21,7 +19,14 @@ x-worker: &worker
   devices:
     - ${RDMA_DEVICES:-/dev/null}
 
+x-worker: &worker
+  <<: *gpu
+  cpus: !reset null
+  mem_limit: !reset null
+
 services:
+  store: *gpu
+
   prefill:
     <<: *worker
     environment:

@@ -125,6 +125,8 @@ class Load:
             self.counts[outcome] += 1
             if outcome == "answers":
                 moved = chunks[-1]["kv_transfer"]
+                if moved["transport"] == "store" and moved["tokens"] > 256:
+                    self.counts["several entries over store"] += 1
                 self.counts.update([moved["route"], f"{moved['route']} over {moved['transport']}"])
             elif outcome in ("wrong", "hang", "error"):
                 self.problems.append((time.strftime("%T"), outcome, broken or chunks[-1:]))

@@ -33,6 +33,8 @@ class AdapterConfig:
     backoff: int = 0
     """How many of a prompt's last tokens prefill leaves to decode, since state cannot be rewound.
     The integration shortens the request. Its ticket is then for exactly what was computed."""
+    keeps_tails: bool = False
+    """Whether a window has blocks only near the end of each step, as a drafter's may."""
 
 
 class BlockManager(Protocol):

@@ -45,8 +45,11 @@ class BlockTracker:
 
     def can_offer(self, tokens: int, tables: Tables) -> bool:
         """Whether a cache hit is exact and whole. It has only the window of the token after it."""
-        whole = all(ABSENT not in tables[n][passed:] for n, passed in self._passed(tokens).items())
-        return whole and all(map(self._converted.isdisjoint, tables))
+        return self.is_whole(tokens, tables) and all(map(self._converted.isdisjoint, tables))
+
+    def is_whole(self, tokens: int, tables: Tables) -> bool:
+        """Whether the tables have every block that the last of so many tokens attends to."""
+        return all(ABSENT not in tables[n][passed:] for n, passed in self._passed(tokens).items())
 
     def _passed(self, tokens: int) -> dict[int, int]:
         """Count each group's blocks before the first that the last token attends to."""

@@ -322,7 +322,8 @@ class StepAdapter(Adapter):
 
         A state exists only where a step ends, so a step should end at each checkpoint.
         """
-        if not (self._tracker.states and self.store and not self.store.down):
+        stops = self._tracker.states or self.config.keeps_tails
+        if not (stops and self.store and not self.store.down):
             return count
         boundaries = self._boundaries(self._requests[request_id], start, start + count)
         return boundaries[0] - start if boundaries else count
@@ -335,10 +336,11 @@ class StepAdapter(Adapter):
         request, load, store, groups = state.request, state.load, self.store, self._tracker.states
         if not (store and load.prompt) or (groups and boundary != stop) or not store.admits_write():
             return
-        if (spares := self._blocks.spare(len(groups)) if groups else []) is None:
+        tables, copies = list(self._tracker.tables(request, boundary)), []
+        spares = self._blocks.spare(len(groups)) if groups else []
+        if spares is None or not self._tracker.is_whole(boundary, tables):
             self.counters.add("store_events", "dropped_write")
             return
-        tables, copies = list(self._tracker.tables(request, boundary)), []
         for group, spare in zip(groups, spares, strict=True):
             copies.append(StateCopy(group, tables[group][0], spare))
             tables[group] = [spare]

@@ -7,7 +7,9 @@ from tests.load import conversations
 
 @pytest.fixture(scope="session")
 def model(tmp_path_factory):
-    return write_checkpoint("llama", tmp_path_factory.mktemp("model"), num_hidden_layers=2)
+    """An entry of its KV takes 512 KiB."""
+    sizes = {"num_hidden_layers": 2, "num_key_value_heads": 2, "head_dim": 64}
+    return write_checkpoint("llama", tmp_path_factory.mktemp("model"), **sizes)
 
 
 @pytest.fixture(scope="session")

@@ -20,6 +20,7 @@ from tests.waiting import wait_until
 
 PORT, DATA_PORT, STORE_DATA_PORT = 7100, 7101, 7111
 PEER_TIMEOUT = 2
+DISK_BYTES, TOKEN_BYTES = 32 << 20, 2048
 _POLL = 0.1
 
 
@@ -116,7 +117,10 @@ class Daemon:
 
 
 class Fleet(Network):
-    """Pools and tiers are small, so that blocks are soon reused and entries soon evicted."""
+    """Pools and tiers are small, so that blocks are soon reused and entries soon evicted.
+
+    The store's memory holds one entry, so a prefix of two is streamed.
+    """
 
     def __init__(self, model, folder):
         super().__init__()
@@ -133,8 +137,8 @@ class Fleet(Network):
 
         [store] = self.roles["store"]
         forced = "--transport", "zmq", "--threads", 1
-        store.options += [*forced, "--pool-port", STORE_DATA_PORT - 1, "--memory", "4MiB"]
-        store.options += ["--disk", self.disk / "store", "--disk-size", "16MiB"]
+        store.options += [*forced, "--pool-port", STORE_DATA_PORT - 1, "--memory", "1MB"]
+        store.options += ["--disk", self.disk / "store", "--disk-size", DISK_BYTES]
         common = "--model", model, "--store", store.address, "--peer-timeout", PEER_TIMEOUT
         workers = self.roles["prefill"] + self.roles["decode"]
         for worker, block in zip(workers, (16, 32, 16, 64), strict=True):

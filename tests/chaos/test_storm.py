@@ -7,6 +7,7 @@ import time
 import pytest
 
 from tests.chaos.faults import FAULTS
+from tests.chaos.fleet import DISK_BYTES, TOKEN_BYTES
 from tests.chaos.storm import Storm, check_flat
 from tests.load import Load
 
@@ -51,4 +52,7 @@ def test_the_right_tokens_whatever_fails(fleet, talks, capsys):
     assert counts["disaggregated"] == counts["disaggregated over zmq"] > counts["answers"] / 3
     assert all(counts[way] for way in ("recomputed", "local", "local over store", "hung up"))
     assert fleet.total("prefill", "tokens pulled")
-    assert fleet.total("store", "disk hits")
+    assert fleet.total("store", "disk hits") and counts["several entries over store"]
+    saved = sum(fleet.total(role, "store saved_tokens") for role in ("prefill", "decode"))
+    tell(f"the store took in {saved * TOKEN_BYTES / DISK_BYTES:.0f} times its disk")
+    assert saved * TOKEN_BYTES > 10 * DISK_BYTES

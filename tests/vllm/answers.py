@@ -122,10 +122,13 @@ def check_resumes(writer, reader, lengths):
     replies = [reader.complete(turn, **SCORED) for turn in turns]
     loaded = [(handoff_of(reply)["transport"], handoff_of(reply)["tokens"]) for reply in replies]
     assert loaded == [("store", boundary) for boundary in boundaries]
-    # The comparison must fail if only the loaded tokens are another prompt's.
-    others = [
-        random_prompt(at, "other") + turn[at:] for at, turn in zip(boundaries, turns, strict=True)
+    # The comparison must fail if only the loaded tokens are another prompt's. A small random model
+    # forgets those within a long turn, so that can be shown only for the short ones.
+    cuts = [
+        at if len(turn) - at < 100 else len(turn) - 1
+        for at, turn in zip(boundaries, turns, strict=True)
     ]
+    others = [random_prompt(at, "other") + turn[at:] for at, turn in zip(cuts, turns, strict=True)]
     check_answers(reader, turns, replies, others)
     writer.wait_idle()
     reader.wait_idle()

@@ -40,12 +40,12 @@ PAIRS = {name: tuple(pair) for name, pair in PAIRS.items()}
 
 def resumed(engine, prompt):
     """Returns the tokens that came from the store, once the engine has written all that it will."""
-    name = engine.add(prompt)
+    name = engine.add(prompt, max_tokens=1)
     moved = engine.finish(name)["kv_transfer"]
     engine.drain()
     assert moved["transport"] == ("store" if moved["tokens"] else None)
     assert not counts(engine, "store_events").keys() - {"miss"}
-    return moved["tokens"], engine.computed[name] - 2  # Two of the answer's tokens have KV.
+    return moved["tokens"], engine.computed[name]
 
 
 @pytest.mark.parametrize("name", PAIRS)
@@ -57,7 +57,7 @@ def test_an_unlike_engine_resumes_from_the_last_boundary_of_the_turn_before(engi
     assert resumed(first, [*turn, 5])[1] <= 831 - 768
     for each in (first, second):  # What the load and the stops left in the prefix cache is right.
         for length in (500, 520, 580, 790):
-            each.decode([*turn[:length], 9, 9])
+            each.decode([*turn[:length], 9, 9], max_tokens=1)
 
 
 @pytest.mark.parametrize("name", ["window", "delta net"])

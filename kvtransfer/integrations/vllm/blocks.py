@@ -29,6 +29,7 @@ class VllmBlocks:
         self.uncached = set(range(len(self._groups)))
         """The groups that the prefix cache leaves out: rings, and windows that vLLM replays."""
         self.uncached -= set(manager.kv_cache_config.prefix_cacheable_group_ids)
+        self.keeps_tails = any(hasattr(group, "tail_tokens") for group in self._groups)
         speculation = config.speculative_config
         self._drafted = speculation.num_speculative_tokens + 1 if speculation else 0
         """The most slots after a prompt that its last step needs."""

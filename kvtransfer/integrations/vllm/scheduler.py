@@ -59,7 +59,9 @@ class VllmAdapter(StepAdapter):
         backoff = unfinished if states or self.replayed else 0
         trust = Trust.from_environment()
         limits = max_model_len, max_requests
-        ours = AdapterConfig(settings, trust, role, *limits, VLLM, backoff=backoff)
+        ours = AdapterConfig(
+            settings, trust, role, *limits, VLLM, backoff=backoff, keeps_tails=blocks.keeps_tails
+        )
         self._inputs: Any = None
         """The queue on which the engine core rests."""
         self._waited = False
