@@ -5,9 +5,9 @@ import logging
 import os
 import threading
 import time
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from itertools import chain
 from pathlib import Path
 
@@ -38,7 +38,8 @@ class DiskTier:
         # Lookups and reads take only the first lock, so they never wait for a write.
         self._index_lock, self._write_lock = threading.Lock(), threading.Lock()
         self._failing, self._unusable, self._unreadable = False, False, set[bytes]()
-        self._closed = threading.Event()
+        self._closed, self._held = threading.Event(), Counter[bytes]()
+        self.on_patrol: Callable[[], object] = lambda: None
         self._follow_files()
         threading.Thread(target=self._patrol, name="kvtransfer-disk", daemon=True).start()
 
@@ -61,6 +62,18 @@ class DiskTier:
     def use(self, entries: Sequence[Entry]) -> None:
         with self._index_lock:
             self._index.use([entry.key for entry in entries])
+
+    @contextmanager
+    def holding(self, entries: Sequence[Entry]) -> Iterator[None]:
+        """Evict none of these entries during the block."""
+        keys = Counter(entry.key for entry in entries)
+        with self._index_lock:
+            self._held += keys
+        try:
+            yield
+        finally:
+            with self._index_lock:
+                self._held -= keys
 
     def read(self, entry: Entry, payload: memoryview) -> bool:
         if not (listed := self._index.entries.get(entry.key)):
@@ -141,6 +154,7 @@ class DiskTier:
             with self._write_lock:
                 began = time.thread_time()
                 self._heal()
+                self.on_patrol()
                 took = min(time.thread_time() - began, 1.0)
 
     def _heal(self) -> None:
@@ -245,7 +259,7 @@ class DiskTier:
         """Evict the least recently used entries that no other continues, until this one fits."""
 
         def may_go(key: bytes) -> bool:
-            return self._index.is_leaf(key) and key != entry.parent
+            return self._index.is_leaf(key) and key != entry.parent and key not in self._held
 
         size, limit = entry.size and HEADER_BYTES + entry.size, self.stats.limit_bytes
         checkpoint = is_checkpoint(entry.key)
@@ -278,7 +292,7 @@ class DiskTier:
 
     def _write_label(self, root: Entry) -> None:
         with suppress(OSError):  # Without it the entries are unnamed after a restart, and no more.
-            write_whole(self.folder.labels / root.key.hex(), [root.model.encode()])
+            self.folder.write(self.folder.labels, root.key, root.model.encode())
 
     def _read_label(self, entry: Entry) -> str:
         with suppress(OSError, UnicodeError):

@@ -1,5 +1,6 @@
 """The disk tier's folder: its lock, its format, and files that appear whole or not at all."""
 
+import errno
 import fcntl
 import os
 import re
@@ -47,6 +48,15 @@ class Folder:
             ) from None
         except OSError as error:
             raise ConfigError(f"--disk {self.path} cannot be used: {error.strerror}") from error
+
+    def write(self, subfolder: Path, key: bytes, data: bytes | None) -> None:
+        """Write a small file, or with None remove it. Raise OSError unless the folder is ours."""
+        if not self.is_ours:
+            raise OSError(errno.ESTALE, f"{self.path} is gone, or is another store's")
+        if data is None:
+            (subfolder / key.hex()).unlink(missing_ok=True)
+        else:
+            write_whole(subfolder / key.hex(), [data])
 
     def _open(self) -> int:
         self.path.mkdir(mode=0o700, parents=True, exist_ok=True)

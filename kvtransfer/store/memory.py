@@ -107,8 +107,8 @@ class MemoryTier:
                 return None
             self.stats.hits += len(found)
             for slot in new:
-                self._list(self._take(slot))  # The load uses it too.
                 found[slot.entry.key], slot.loaded = slot, load(slot)
+                self._list(self._take(slot))  # The load uses it too.
             return [found[entry.key] for entry in entries]
 
     def on_loaded(self, slot: Slot, intact: bool) -> None:
@@ -179,7 +179,9 @@ class MemoryTier:
         def may_go(key: bytes) -> bool:
             return self._is_unused(key) and not (patient and self._slots[key].awaited_until > now)
 
-        pinned = (self._slots.get(key) for key in self._index.pinned)
+        # A stream that has memory to itself can wait for nothing. Pins come back from below.
+        is_last_resort = patient and not self._used_bytes
+        pinned = (self._slots.get(key) for key in (() if is_last_resort else self._index.pinned))
         kept = self._used_bytes + sum(slot.entry.size for slot in pinned if slot and not slot.users)
         if kept + sum(entry.size for entry in entries) > self.stats.limit_bytes:
             return None  # Before anything is evicted for it.
@@ -187,7 +189,10 @@ class MemoryTier:
         for entry in entries:
             block = entry.size // len(entry.blocks)
             while (offset := self._arena.allocate(entry.size, block)) is None:
-                if not (victim := self._index.victim(may_go)):
+                victim = self._index.victim(may_go)
+                if not victim and is_last_resort and self._slots.keys() <= self._index.pinned:
+                    victim = next(iter(self._slots), None)
+                if not victim:
                     self._give_back(slots)
                     return None
                 self._remove(victim)

@@ -53,10 +53,9 @@ class Store:
         """Pull and store what is missing. Return the tokens stored, which may be fewer than all."""
         # Even where nothing is pulled, a wrong ticket is the caller's mistake.
         ticket.check_matches(form.layout.model, prompt.digest)
-        keys, remedy = form.keys(prompt), "raise --memory or --disk-size, or see to a failed tier"
+        keys = form.keys(prompt)
         with self.pools.use(self._form_for(form, ticket)) as pool:
-            if pool.form.has_checkpoints and len(prompt) % ENTRY_TOKENS:
-                remedy = f"a window or a state is kept only at a multiple of {ENTRY_TOKENS} tokens"
+            if remedy := self._refusal(pool.form, keys, len(prompt)):
                 pool.connector.release(ticket)
             else:
                 with closing(Intake(self.tiers, pool, Prefix(pool.form, keys))) as intake:
@@ -64,9 +63,19 @@ class Store:
         stored, _ = self._find(form, keys)
         self.tiers.on_served(stored.entries)
         if stored.tokens < (given := len(keys) * ENTRY_TOKENS):
+            remedy = remedy or "raise --memory or --disk-size, or see to a failed tier"
             log.warning("a put kept only %d of its %d tokens; %s", stored.tokens, given, remedy)
             self._count("short_puts")
         return stored.tokens
+
+    def _refusal(self, form: EntryFormat, keys: Sequence[bytes], tokens: int) -> str | None:
+        """Say why a prompt's checkpoint cannot be kept. Its other entries would be of no use."""
+        if form.has_checkpoints and tokens % ENTRY_TOKENS:
+            return f"a window or a state is kept only at a multiple of {ENTRY_TOKENS} tokens"
+        size = sum(entry.size for entry in form.checkpoint(keys, len(keys)))
+        if size > self.tiers.checkpoint_room:
+            return f"its checkpoint takes {size:,} bytes; raise --checkpoint-share or --memory"
+        return None
 
     def _form_for(self, form: EntryFormat, ticket: Ticket) -> EntryFormat:
         """Choose the format with every token if the source has them. It serves all readers."""
@@ -105,7 +114,8 @@ class Store:
         if slots is not None:
             return self._offer_whole(pool, prompt, slots)
         if not streams:
-            return min(len(prefix.keys) - 1, memory.stats.limit_bytes // pool.form.span_bytes)
+            most = memory.stats.limit_bytes // pool.form.span_bytes
+            return most if most < len(prefix.keys) else len(prefix.keys) // 2
         stream = PrefixStream(self.tiers, pool, prompt, prefix, start, self._streams)
         return _lease(lambda: pool.connector.offer_stream(prompt, stream), stream.close)
 
@@ -151,9 +161,23 @@ class Store:
 
     def _find(self, form: EntryFormat, keys: Sequence[bytes]) -> tuple[Prefix, int]:
         """Find the longest prefix that can pass through memory."""
-        limit = self.tiers.memory.stats.limit_bytes
         prefix, shared = find(form, keys, self.tiers.has)
-        return (prefix if prefix.form.span_bytes <= limit else Prefix(form, ())), shared
+        while (spans := self._streamable(prefix)) < len(prefix.keys):
+            prefix, _ = find(form, keys[:spans], self.tiers.has)
+        return prefix, shared
+
+    def _streamable(self, prefix: Prefix) -> int:
+        """Count the leading spans that a get has room for.
+
+        It keeps the entries that only memory has, and needs room for one span beside them.
+        """
+        if (room := self.tiers.memory.stats.limit_bytes - prefix.form.span_bytes) < 0:
+            return 0
+        if not self.tiers.fits(prefix.entries):
+            for entry in self.tiers.only_in_memory(prefix.entries):
+                if (room := room - entry.size) < 0:
+                    return entry.span
+        return len(prefix.keys)
 
     def _count(self, name: str) -> None:
         with self._counting:

@@ -4,12 +4,14 @@ Each piece is an ordinary offer. While a reader pulls one, the next ones are rea
 """
 
 import threading
+import time
 from collections import deque
 from concurrent.futures import wait
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 
 from kvtransfer.connector import Offer
-from kvtransfer.errors import InvalidRequestError, LeaseRevokedError
+from kvtransfer.errors import InvalidRequestError, LeaseRevokedError, OverloadedError
 from kvtransfer.keys import Prompt
 from kvtransfer.layout.canonical import ENTRY_TOKENS
 from kvtransfer.store.memory import Slot
@@ -19,6 +21,8 @@ from kvtransfer.store.tiers import Tiers
 
 _WAIT_SECONDS = 0.25
 """How long a reader's call waits for room or for a load, before the reader has to ask again."""
+_ROOM_SECONDS = 30.0
+"""How long a reader may go without room in memory, before its pull fails."""
 
 
 @dataclass
@@ -30,6 +34,7 @@ class _Cursor:
     ahead: deque[list[Slot]] = field(default_factory=deque)
     """The slots of the spans from there on, which are loaded or loading."""
     piece: Offer | None = None
+    had_room: float = field(default_factory=time.monotonic)
 
 
 class PrefixStream:
@@ -51,8 +56,8 @@ class PrefixStream:
         self._passing = not tiers.fits(prefix.entries)
         self._reach = tiers.memory.stats.limit_bytes // prefix.form.span_bytes
         """How far behind another a reader may be, and still find its entries in memory."""
-        below = zip(prefix.entries, tiers.has(prefix.entries, below=True), strict=True)
-        self._kept = tiers.memory.hold(entry for entry, is_below in below if not is_below)
+        self._kept = ExitStack()
+        tiers.keep(prefix.entries, self._kept)
         self._lock, self._closed = threading.Lock(), False
         streams.add(self)
 
@@ -63,12 +68,16 @@ class PrefixStream:
                 raise InvalidRequestError(f"the reader's next piece is not at token {start}")
         if cursor.piece:  # Its reader has confirmed it. This only frees its slots sooner.
             cursor.piece.revoke()
+            cursor.piece, cursor.had_room = None, time.monotonic()
         with self._lock:
             self._read_ahead(cursor)
             first = cursor.ahead[0] if cursor.ahead else None
         if first is None:
+            if time.monotonic() > cursor.had_room + _ROOM_SECONDS:
+                raise OverloadedError("all of the store's memory is being read; retry")
             self._tiers.memory.wait(_WAIT_SECONDS)
             return None
+        cursor.had_room = time.monotonic()
         wait([slot.loaded for slot in first], _WAIT_SECONDS)
         with self._lock:
             began, slots = cursor.span, self._take_loaded(cursor)
@@ -89,14 +98,14 @@ class PrefixStream:
     def close(self) -> None:
         self._streams.discard(self)
         with self._lock:
-            self._closed, slots = True, self._kept
+            self._closed, slots = True, list[Slot]()
             for cursor in self._cursors.values():
                 while cursor.ahead:
                     slots += cursor.ahead.pop()
-        for cursor in list(self._cursors.values()):
-            if cursor.piece:
-                cursor.piece.revoke()
+        for piece in filter(None, [cursor.piece for cursor in list(self._cursors.values())]):
+            piece.revoke()
         self._tiers.memory.release(slots)
+        self._kept.close()
         self._tiers.use(self._prefix.entries)
 
     def _window(self) -> int:

@@ -1,6 +1,7 @@
 """The tiers as one: which entries are anywhere, and how they move between memory and below."""
 
 import logging
+import math
 import threading
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -33,7 +34,10 @@ class Tiers:
         self.lower: list[Tier] = [tier for tier in (disk, backend) if tier]
         self.counters = {"memory": self.memory.stats} | {t.name: t.stats for t in self.lower}
         space = max(len(data), disk.stats.limit_bytes if disk else 0)
-        self.pins = Pins(int(shares.pins * space), disk.folder.pins if disk else None)
+        self.checkpoint_room = math.inf if backend else shares.checkpoints * space
+        self.pins = Pins(int(shares.pins * space), disk.folder if disk else None)
+        if disk:
+            disk.on_patrol = self.pins.restore_files
         self._follow_pins()
         self._loaders = ThreadPoolExecutor(_LOADERS, "kvtransfer-load")
         # All start now: a load whose thread failed to start would run late, into a freed slot.
@@ -57,9 +61,22 @@ class Tiers:
     def fits(self, entries: Sequence[Entry]) -> bool:
         return sum(entry.size for entry in entries) <= len(self._data)
 
-    def has(self, entries: Sequence[Entry], below: bool = False) -> list[bool]:
-        """Return whether each entry is in any tier, or in any `below` memory."""
-        found = [False] * len(entries) if below else self.memory.has(entries)
+    def has(self, entries: Sequence[Entry]) -> list[bool]:
+        """Return whether each entry is in any tier."""
+        return self._ask_below(entries, self.memory.has(entries))
+
+    def only_in_memory(self, entries: Sequence[Entry]) -> list[Entry]:
+        elsewhere = self._ask_below(entries, [not has for has in self.memory.has(entries)])
+        return [entry for entry, found in zip(entries, elsewhere, strict=True) if not found]
+
+    def keep(self, entries: Sequence[Entry], kept: ExitStack) -> None:
+        """Keep memory and the disk from evicting their copy of a prefix, until `kept` closes."""
+        kept.callback(self.memory.release, self.memory.hold(self.only_in_memory(entries)))
+        if self._disk:
+            kept.enter_context(self._disk.holding(entries))
+
+    def _ask_below(self, entries: Sequence[Entry], found: list[bool]) -> list[bool]:
+        """Ask the lower tiers for the entries that are not `found` yet."""
         for tier in self.lower:
             if missing := [index for index, is_found in enumerate(found) if not is_found]:
                 answers = tier.has([entries[index] for index in missing])

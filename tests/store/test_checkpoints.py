@@ -149,6 +149,13 @@ def test_states_keep_to_their_share_and_the_oldest_go(tmp_path, tier):
         assert [model.get(tokens(256 * n)) for n in (3, 4, 6)] == [0, 1024, 1536]
 
 
+def test_a_checkpoint_that_is_larger_than_the_share_evicts_no_other(caplog):
+    with store(memory=100 * 256 * 32, checkpoint_share=0.03) as user:
+        model = Model(user.stack, user.address, beside_full(window=1024))
+        assert [model.put(tokens(256)), model.put(tokens(1280, first=1))] == [256, 0]
+        assert model.get(tokens(256)) == 256 and "raise --checkpoint-share" in caplog.text
+
+
 def test_a_damaged_state_falls_back_to_the_checkpoint_before(tmp_path):
     with store(disk=str(tmp_path)) as user:
         model = Model(user.stack, user.address, [*FULL, *STATE])

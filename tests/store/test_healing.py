@@ -39,6 +39,14 @@ def test_it_stops_claiming_what_is_lost_and_stores_again(tmp_path, caplog, distu
         assert [user.get(tokens(1024, first)) for first in range(2)] == [1024] * 2
 
 
+def test_a_pin_is_written_again(tmp_path):
+    with store(disk=str(folder := tmp_path / "kv")) as user:
+        assert user.put(tokens(512)) == user.client.pin(tokens(512)) == 512
+        [name] = [path.name for path in folder.glob("pins/*")]
+        swap(folder)
+        wait_until((folder / "pins" / name).exists)
+
+
 def test_a_loss_is_counted_although_nobody_asks_for_it(tmp_path, caplog):
     with store(disk=str(tmp_path)) as user:
         user.put(tokens(1024))

@@ -54,9 +54,26 @@ def test_a_put_that_keeps_less_says_so(caplog):
 
 def test_a_put_goes_on_in_memory_from_where_the_disk_ends(tmp_path):
     with store(3, LONG, disk=str(tmp_path), disk_size=10 * (88 + ENTRY_BYTES)) as user:
-        assert user.put(tokens(LONG)) == user.client.lookup(tokens(LONG)) == 13 * 256
-        user.client.delete(tokens(LONG), start=12 * 256)  # The get needs room for one.
+        # Memory has three more, but a get needs room for one of the disk's.
+        assert user.put(tokens(LONG)) == user.client.lookup(tokens(LONG)) == 12 * 256
         assert user.get(tokens(LONG)) == 12 * 256
+
+
+def test_the_disk_keeps_what_a_ticket_streams(tmp_path):
+    with store(2, disk=str(tmp_path), disk_size=10 * (88 + ENTRY_BYTES)) as user:
+        user.put(tokens(2048))
+        ticket = user.client.get(tokens(2048))
+        assert user.put(tokens(1024, first=1)) == 768
+        assert user.pull(tokens(2048), ticket) == 2048
+
+
+def test_pins_do_not_keep_a_larger_entry_from_passing(tmp_path):
+    large = KVLayout.from_parts("large", gqa(channels=40))
+    with store(8, disk=str(tmp_path)) as user:
+        other = User(user.stack, user.address, large)
+        other.put(tokens(512))
+        assert user.put(tokens(512)) == user.client.pin(tokens(512)) == 512
+        assert other.get(tokens(512)) == user.get(tokens(512)) == 512
 
 
 def test_a_longer_turn_pulls_only_its_new_entries(tmp_path):

@@ -55,7 +55,9 @@ class BackendTier:
     def __init__(self, backend: Backend) -> None:
         self.stats, self._backend = TierCounters(), backend
         self._calls = GuardedCalls(backend.check_health, self.stats)
-        self._whole_record, self._cataloguing = Lock(), Lock()
+        self._cataloguing, self._moving = Lock(), Lock()
+        """Records of format 1 move one at a time, since Mooncake's buffer may have room for only
+        one, and never during a delete."""
 
     def close(self) -> None:
         self._calls.close()
@@ -84,15 +86,13 @@ class BackendTier:
             try:
                 if self._read(entry, _names(entry), payload):
                     return True
-                with self._whole_record:  # It may be large, and Mooncake's buffer has room for one.
-                    found = self._read(entry, [_unnamed(entry)], payload)
+                with self._moving:
+                    if found := self._read(entry, [_unnamed(entry)], payload):
+                        self.write(entry, payload)
+                return found
             except CorruptDataError as error:
                 self.stats.report(f"{_names(entry)[0]} in the backend is damaged, since {error}")
                 self.delete([entry])
-                return False
-            if found:
-                self.write(entry, payload)
-            return found
         return False
 
     def write(self, entry: Entry, payload: memoryview) -> bool:
@@ -105,7 +105,8 @@ class BackendTier:
             for number, name in reversed([*enumerate(_names(entry))]):
                 part = payload[number * _VALUE_BYTES :][:_VALUE_BYTES]
                 pieces: list[bytes | memoryview] = [part] if number else [header, part]
-                self._calls.call("write", partial(backend.put, name, pieces))
+                # A later value may be left from a put whose bytes differed.
+                self._calls.call("write", partial(backend.put, name, pieces, replace=number > 0))
             self._calls.call("write", partial(backend.delete, [_unnamed(entry)]))
             return True
         return False
@@ -115,8 +116,9 @@ class BackendTier:
             places = (place for each in self._places(entries) for place in each)
             self._backend.delete([name for place in places for name in place])
 
-        if entries:
-            self._calls.call("delete", delete)
+        with self._moving:
+            if entries:
+                self._calls.call("delete", delete)
 
     def clear(self, model: str | None) -> None:
         def clear() -> None:
@@ -125,7 +127,8 @@ class BackendTier:
             with self._cataloguing:
                 self._list_models([each for each in self._models() if model not in (None, each)])
 
-        self._calls.call("delete", clear, _SCAN_SECONDS)
+        with self._moving:
+            self._calls.call("delete", clear, _SCAN_SECONDS)
 
     def usage(self) -> dict[str, Usage | None]:
         scan = partial(self._backend.sizes_under, "kvtransfer/")
