@@ -1,7 +1,7 @@
 """The settings mechanism of every command and of an engine's connector. It loads no torch.
 
 A setting is a field of a `BaseSettings` class, and the field's docstring is its help. Its type
-reads a value as people type it. `Sources` collects the values from flags, keys and variables.
+reads a value as people type it. `Sources` collects values from flags, keys, variables and a file.
 
 Any error may call a setting by its flag. `Sources.explain` replaces the flag with the place that
 the value really came from.
@@ -12,6 +12,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import fields
+from difflib import get_close_matches
 from typing import Annotated, Any, Literal, Self, TypeVar, get_origin
 
 from pydantic import (
@@ -181,8 +182,8 @@ _Settings = TypeVar("_Settings", bound=BaseSettings)
 class Sources:
     """The values that a user gave, and where each came from.
 
-    What `given` lacks comes from KVTRANSFER_<NAME>. `spell` says what the user calls a name in
-    `given`, such as its flag.
+    What `given` lacks comes from KVTRANSFER_<NAME>, and then from the file that the option `config`
+    names, if there is such an option. `spell` says what the user calls a name in `given`.
     """
 
     def __init__(
@@ -201,6 +202,22 @@ class Sources:
             if name not in given and (text := os.environ.get(variable(name))):
                 self._values[name] = text.split() if repeats(field) else text
                 self._origins[name] = variable(name)
+        if path := self._values.get("config", "").strip():
+            with self.explaining():
+                self._take_file(path)
+
+    def _take_file(self, path: str) -> None:
+        for key, value in _read_config(path).items():
+            name, origin = key.removeprefix("--").replace("-", "_"), f"key {key} of {path}"
+            if name not in self._options.keys() - {"config"}:
+                near = get_close_matches(name, self._options.keys() - {"config"}, n=1)
+                hint = f"did you mean {near[0]}?" if near else "the keys are the options' names"
+                raise ConfigError(f"{origin} is unknown; {hint}")
+            items = value if isinstance(value, list) and repeats(self._options[name]) else [value]
+            if not all(isinstance(item, str) for item in items):
+                raise ConfigError(f"{origin} must be a plain value, as on the command line")
+            if name not in self._values and value not in ("", "~", "null"):
+                self._values[name], self._origins[name] = value, origin
 
     def build(self, kind: type[_Settings], **fixed: Any) -> _Settings:
         """Make settings from the values that they have fields for. Those in `fixed` win."""
@@ -235,6 +252,25 @@ class Sources:
         except ConfigError as error:
             error.args = (self.explain(str(error)),)
             raise
+
+
+def _read_config(path: str) -> dict[str, Any]:
+    """Read a YAML or JSON file. Its values stay text, to be parsed as those of flags are."""
+    import yaml
+
+    try:
+        with open(os.path.expanduser(path), "rb") as file:
+            content = yaml.load(file, yaml.BaseLoader) or {}
+    except OSError as error:
+        raise ConfigError(f"cannot read --config {path}: {error.strerror}") from None
+    except (yaml.YAMLError, RecursionError) as error:  # Its message may quote a secret.
+        where = (
+            f" at line {mark.line + 1}" if (mark := getattr(error, "problem_mark", None)) else ""
+        )
+        raise ConfigError(f"--config {path} is not valid YAML{where}") from None
+    if not isinstance(content, dict):
+        raise ConfigError(f"--config {path} must have lines such as `port: 8000`")
+    return content
 
 
 def options_of(kind: type[BaseSettings]) -> dict[str, FieldInfo]:

@@ -45,6 +45,8 @@ class _HttpCall:
     first_token_seconds: float = 0.0
     revoke: Callable[[], object] | None = None
     abandoned: bool = False
+    requests: dict[str, Request] = field(default_factory=dict)
+    """Those that have not ended."""
 
 
 @dataclass(frozen=True)
@@ -99,7 +101,7 @@ class StatusService:
         with self._lock:
             call = self._remember(name) if name else _HttpCall()
         running = _RunningRequest(request, name, call, prefills)
-        self._running[request.request_id] = running
+        self._running[request.request_id], call.requests[request.request_id] = running, request
         if name:
             self._before_first_token[request.request_id] = running
         self.reporter.wake(running.caller)
@@ -134,6 +136,7 @@ class StatusService:
     def on_finish(self, request: Request) -> tuple[float, float]:
         """Forget a request. Return the seconds until its call's KV came, and its first token."""
         running = self._running.pop(request.request_id)
+        running.call.requests.pop(request.request_id, None)
         self._time_first_token(running)
         self._before_first_token.pop(request.request_id, None)
         if running.name:
@@ -207,6 +210,7 @@ class StatusService:
                 handoffs=[each.to_proto() for each in call.handoffs.values()],
                 kv_seconds=call.kv_seconds,
                 first_token_seconds=call.first_token_seconds,
+                progress=sum(each.num_computed_tokens for each in list(call.requests.values())),
             )
 
     def Abandon(self, request: vllm_pb2.VllmCall, context: object) -> connector_pb2.Ack:

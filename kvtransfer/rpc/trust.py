@@ -73,6 +73,8 @@ def _is_loopback(host: str) -> bool:
 class TokenFile:
     """A file with one token, or during a rotation two, each on its own line."""
 
+    flag, what = "--token-file", "cluster token"
+
     def __init__(self, path: str) -> None:
         self._path = os.path.expanduser(path)
         self._known = self._version(), self._parse()
@@ -86,14 +88,16 @@ class TokenFile:
         return found.st_ino, found.st_size, found.st_ctime_ns
 
     def _parse(self) -> tuple[str, ...]:
-        lines = (line.strip() for line in _read("--token-file", self._path).splitlines())
-        tokens = tuple(check_token(line, f"a token in {self._path}") for line in lines if line)
-        if not 1 <= len(tokens) <= 2:
+        lines = [line.strip() for line in _read(self.flag, self._path).splitlines() if line.strip()]
+        return tuple(check_token(each, f"a token in {self._path}") for each in self._choose(lines))
+
+    def _choose(self, lines: list[str]) -> list[str]:
+        if not 1 <= len(lines) <= 2:
             raise ConfigError(
-                f"--token-file {self._path} has {len(tokens)} tokens; "
+                f"--token-file {self._path} has {len(lines)} tokens; "
                 "write one, or during a rotation two, each on its own line"
             )
-        return tokens
+        return lines
 
     @property
     def tokens(self) -> tuple[str, ...]:
@@ -103,10 +107,10 @@ class TokenFile:
             try:
                 tokens = self._parse()
                 self._known = version, tokens
-                log.info("read %d cluster token(s) from %s", len(tokens), self._path)
+                log.info("read %d %s(s) from %s", len(tokens), self.what, self._path)
             except ConfigError as error:  # It may pass, so the next call tries again.
                 if version != self._warned_of:
-                    log.warning("keeping the cluster tokens as they were: %s", error)
+                    log.warning("keeping the %ss as they were: %s", self.what, error)
                 self._warned_of = version
         return tokens
 

@@ -286,3 +286,29 @@ def test_with_json_logs_a_mistake_is_an_object(give, capsys, mistake):
     assert give(f"store {mistake}", "--log-format", "JSON")[0] == 2
     event = json.loads(capsys.readouterr().err)
     assert (event["level"], event["daemon"]) == ("error", "store")
+
+
+def test_a_config_file_yields_to_variables_and_flags(run, served, tmp_path):
+    text = "# ours\nmodel: 1.10\nport: 1\nmax-queued: 2\nqueue_timeout: 3m\ndecode: [a:1, b:2]\n"
+    (file := tmp_path / "router.yaml").write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
+    assert run("router", "--config", file, "--port", 7, KVTRANSFER_MAX_QUEUED="8") == 0
+    seen = [getattr(served[0], name) for name in ("model", "port", "max_queued", "queue_timeout")]
+    assert (seen, served[0].decode) == (["1.10", 7, 8, 180], ["a:1", "b:2"])
+
+
+@pytest.mark.parametrize("command", ["router", "prefill", "decode", "store"])
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("prot: 1", "key prot of .* is unknown; did you mean port"),
+        ("port: many", "key port of .*many"),
+        ("port: {a: 1}", "key port of .* plain value"),
+        ("port: 'secret", "^(?!.*secret).*not valid YAML at line 1"),
+        ("- port", "must have lines such as"),
+    ],
+)
+def test_a_wrong_config_file_is_refused_by_name(run, capsys, tmp_path, command, text, words):
+    (file := tmp_path / "c.yaml").write_text(text)
+    env = {"KVTRANSFER_MODEL": "m", "KVTRANSFER_CONFIG": str(file)}
+    assert run(command, **env) == 2
+    assert re.search(words, capsys.readouterr().err)

@@ -54,6 +54,8 @@ class FakeVllm:
         self._host, self._port = options.pop("host", "127.0.0.1"), options.pop("port", 0)
         self._service = StatusService if options.pop("overlaps", True) else ReleasedService
         self._kv_port = options.pop("kv_port", 0)
+        self.engines = []
+        """The data-parallel engines that its /metrics name, and that its API serves."""
         first, *others = (
             KVLayout.from_model(model, block_size=16, dtype=dtype, sharding=Sharding(tp=tp), rank=r)
             for r in range(tp)
@@ -69,7 +71,10 @@ class FakeVllm:
 
     def reset(self):
         self.bodies, self.headers, self.tokenized = [], [], []
-        self.running, self.leases, self.answered = set(), set(), 0
+        self.running, self.leases, self.answered = {}, set(), 0
+        self.forwarded, self.stored = [], {}
+        self.slow = ()
+        """The paths that do not answer."""
         self.hang_after = None
         """After this many events, or before a whole reply, a request waits to be aborted."""
         self.frozen = self.queued = False
@@ -144,7 +149,7 @@ class FakeVllm:
     async def _listen(self):
         @web.middleware
         async def thawed(request, handler):
-            while self.frozen:
+            while self.frozen or request.path in self.slow:
                 await asyncio.sleep(0.01)
             return await handler(request)
 
@@ -152,7 +157,11 @@ class FakeVllm:
         app.router.add_get("/health", self._health)
         app.router.add_get("/v1/models", self._models)
         app.router.add_post("/tokenize", self._tokenize)
-        app.router.add_post("/v1/{route:.*}", self._generate)
+        app.router.add_get("/metrics", self._metrics)
+        app.router.add_post("/v1/responses/render", self._other)
+        app.router.add_route("*", "/v1/responses/{id}{cancel:(/cancel)?}", self._stored)
+        app.router.add_post("/v1/{route:(chat/)?completions|responses|messages}", self._to_engine)
+        app.router.add_route("*", "/{path:.*}", self._other)
         self._runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.01)
         await self._runner.setup()
         await web.TCPSite(self._runner, self._host, self._port, ssl_context=self._tls).start()
@@ -169,6 +178,25 @@ class FakeVllm:
         self.tokenized.append(body := await request.json())
         return web.json_response({"tokens": tokens_of(body)})
 
+    async def _metrics(self, request):
+        line = 'vllm:kvtransfer_kv_port{{engine="{0}",node="0",rank="{0}"}} {1}.0\n'
+        ranks = enumerate(self.engines)
+        return web.Response(text="".join(line.format(n, e.status.port) for n, e in ranks))
+
+    async def _stored(self, request):
+        if response := self.stored.get(request.match_info["id"]):
+            cancelled = {"status": "cancelled"} if request.match_info["cancel"] else {}
+            return web.json_response(response | cancelled)
+        return web.json_response({"error": {"message": "no such response"}}, status=404)
+
+    async def _other(self, request):
+        self.forwarded.append((request.path, await request.read()))
+        return web.json_response({"data": [{"path": request.path, "kv_transfer_params": {"a": 1}}]})
+
+    async def _to_engine(self, http):
+        rank = http.headers.get("X-data-parallel-rank")
+        return await (self.engines[int(rank)] if rank else self)._generate(http)
+
     async def _generate(self, http):
         self.bodies.append(body := await http.json())
         self.headers.append(http.headers)
@@ -177,7 +205,7 @@ class FakeVllm:
             request_id=name, kv_transfer_params=params, num_prompt_tokens=8, num_computed_tokens=0
         )
         request.arrival_time, request.num_output_tokens = time.time(), 0
-        self.running.add(name)
+        self.running[name] = request
         self.status.on_request(
             request, params.get(CALL_FIELD, ""), bool(params.get("do_remote_decode"))
         )
@@ -204,16 +232,19 @@ class FakeVllm:
                     told = {"kv_transfer": vars(MOVED), SECONDS_FIELD: [0.001, 0.002]}
             request.num_output_tokens = 1
             self.status.on_step()
+            whole = answer(http.path, body) | {"kv_transfer_params": told}
+            if body.get("store"):
+                self.stored[whole["id"]] = whole
             if body.get("stream"):
-                return await self._stream(http, reply or events(body), params)
+                usual = named_events(whole) if "choices" not in whole else events(body)
+                return await self._stream(http, reply or usual, params)
             await self._hang(0)
             _confirm(params)
             self.answered += 1
-            choice = {"index": 0, "text": "".join(WORDS), "finish_reason": "length"}
-            return web.json_response({"choices": [choice], "kv_transfer_params": told})
+            return web.json_response(whole)
         finally:
             self.status.on_finish(request)
-            self.running.discard(name)
+            self.running.pop(name, None)
 
     async def _stream(self, http, events, params):
         response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
@@ -222,8 +253,10 @@ class FakeVllm:
         for sent, event in enumerate(events):
             await self._hang(sent)
             _confirm(params)
-            await response.write(f"data: {json.dumps(event)}\n\n".encode())
-        await response.write(b"data: [DONE]\n\n")
+            name = f"event: {event['type']}\n" if "type" in event else ""
+            await response.write(f"{name}data: {json.dumps(event)}\n\n".encode())
+        if "completions" in http.path:
+            await response.write(b"data: [DONE]\n\n")
         return response
 
     async def _hang(self, sent):
@@ -246,10 +279,40 @@ def tokens_of(body):
     return list(str(text).encode())
 
 
+def _prompts(body):
+    given = body.get("prompt")
+    return given if isinstance(given, list) and given and isinstance(given[0], str) else [given]
+
+
+def answer(path, body):
+    """Each of several prompts is answered with itself."""
+    text, prompts = "".join(WORDS), _prompts(body)
+    if "responses" in path:
+        return {"id": body.get("request_id"), "status": "completed", "output_text": text}
+    if "messages" in path:
+        return {"type": "message", "content": [{"type": "text", "text": text}]}
+    texts = enumerate(prompts if len(prompts) > 1 else [text])
+    choices = [{"index": at, "text": each, "finish_reason": "length"} for at, each in texts]
+    usage = {"usage": {"prompt_tokens": len(prompts)}} if prompts[1:] else {}
+    return {"choices": choices} | usage
+
+
+def named_events(whole):
+    """Those of a response or of a message."""
+    if "content" in whole:
+        yield {"type": "message_start", "message": whole | {"content": []}}
+        yield from ({"type": "content_block_delta", "delta": word} for word in WORDS)
+        yield {"type": "message_stop"}
+        return
+    yield {"type": "response.created", "response": whole | {"status": "in_progress"}}
+    yield from ({"type": "response.output_text.delta", "delta": word} for word in WORDS)
+    yield {"type": "response.completed", "response": whole}
+
+
 def events(body):
     for word in WORDS:
         reason = "length" if word == WORDS[-1] else None
-        for index in range(body.get("n", 1)):
+        for index in range(body.get("n", 1) * len(_prompts(body))):
             yield {"choices": [{"index": index, "text": word, "finish_reason": reason}]}
     if body.get("stream_options", {}).get("include_usage"):
         yield {"choices": [], "usage": {"completion_tokens": len(WORDS)}}

@@ -120,7 +120,7 @@ class FakeWorker:
         self.leases.discard(request.lease)
         return connector_pb2.Ack()
 
-    Connect = Claim = Reread = Renew = Confirm = None
+    Connect = Claim = Reread = Renew = Confirm = NextPiece = None
 
     def _steps(self, request):
         prompt, handoff = prompt_from_proto(request.prompt), Handoff("local")

@@ -5,11 +5,12 @@ import json
 from contextlib import closing
 
 
-def begin(router, **fields):
+def begin(router, path="/v1/completions", key="", **fields):
     """Closing it disconnects."""
     connection = http.client.HTTPConnection(router.url.removeprefix("http://"), timeout=120)
     body = json.dumps({"prompt": "one two three", "return_token_ids": True} | fields)
-    connection.request("POST", "/v1/completions", body, {"Content-Type": "application/json"})
+    headers = {"Content-Type": "application/json"} | ({"X-Api-Key": key} if key else {})
+    connection.request("POST", path, body, headers)
     return closing(connection)
 
 

@@ -11,6 +11,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.metrics import (
 )
 
 from kvtransfer.adapter.status import COUNTERS, PULL_BUCKETS
+from kvtransfer.integrations.vllm.startup import Settings
 
 
 class Stats(KVConnectorStats):
@@ -77,6 +78,8 @@ class Metrics(KVConnectorPromMetrics):
         self._leases = kinds[prometheus_client.Gauge](
             "vllm:kvtransfer_leases", "Open leases.", labels, multiprocess_mode="mostrecent"
         )
+        if config.parallel_config.data_parallel_size > 1:
+            _publish_ports(config, kinds[prometheus_client.Gauge], labels, engines)
 
     def observe(self, transfer_stats_data: dict[str, Any], engine_idx: int = 0) -> None:
         engine = self.per_engine_labelvalues[engine_idx]
@@ -86,3 +89,22 @@ class Metrics(KVConnectorPromMetrics):
             self._seconds.labels(*engine).observe(seconds)
         for leases in transfer_stats_data.get("leases", ()):
             self._leases.labels(*engine).set(leases)
+
+
+def _publish_ports(
+    config: Any, kind: Any, labels: list[str], engines: dict[int, list[Any]]
+) -> None:
+    """Tell routers the data-parallel engines behind this server, and the `kv_port` of each.
+
+    `rank` is what X-data-parallel-rank calls an engine, and `node` is 0 for this server's own.
+    """
+    parallel, settings = config.parallel_config, Settings.of(config)
+    meaning = "Where an engine's connector listens."
+    ports = kind(
+        "vllm:kvtransfer_kv_port", meaning, [*labels, "rank", "node"], multiprocess_mode="max"
+    )
+    per_node = parallel.data_parallel_size_local
+    for rank, index in enumerate(sorted(engines)):
+        # A server without engines of its own has each on a node, for all that it knows.
+        node = rank // per_node if per_node else rank + 1
+        ports.labels(*engines[index], rank, node).set(settings.first_port(config, index))

@@ -74,12 +74,17 @@ class Settings(TransferSettings):
 
     def address(self, config: Any, rank: int | None = None) -> Address:
         """Return where the scheduler or a rank listens. A rank's data takes the next port."""
+        port = self.first_port(config, config.parallel_config.data_parallel_index)
+        return Address(self.host.strip("[]"), port if rank is None else port + 1 + 2 * rank)
+
+    def first_port(self, config: Any, engine: int) -> int:
+        """Return the first port of one data-parallel engine."""
         parallel, first = config.parallel_config, config.kv_transfer_config.kv_port
         span = 1 + 2 * parallel.tensor_parallel_size * parallel.pipeline_parallel_size
-        port = first + parallel.data_parallel_index * span
+        port: int = first + engine * span
         if first < 1 or port + span - 1 > LAST_PORT:
             raise ConfigError(f"kv_port is {first}; this engine needs {span} ports from {port} on")
-        return Address(self.host.strip("[]"), port if rank is None else port + 1 + 2 * rank)
+        return port
 
 
 def check_supported(config: Any) -> None:

@@ -26,7 +26,7 @@ from kvtransfer.rpc.v1 import connector_pb2 as kvtransfer_dot_rpc_dot_v1_dot_con
 from kvtransfer.rpc.v1 import worker_pb2 as kvtransfer_dot_rpc_dot_v1_dot_worker__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ckvtransfer/rpc/v1/vllm.proto\x12\rkvtransfer.v1\x1a!kvtransfer/rpc/v1/connector.proto\x1a\x1ekvtransfer/rpc/v1/worker.proto\"\x18\n\x08VllmCall\x12\x0c\n\x04name\x18\x01 \x01(\t\"h\n\nEarlyOffer\x12\x0c\n\x04\x63\x61ll\x18\x01 \x01(\t\x12%\n\x06ticket\x18\x02 \x01(\x0b\x32\x15.kvtransfer.v1.Ticket\x12\x0e\n\x06tokens\x18\x03 \x03(\r\x12\x15\n\rcached_tokens\x18\x04 \x01(\r\"e\n\x08Handoffs\x12(\n\x08handoffs\x18\x01 \x03(\x0b\x32\x16.kvtransfer.v1.Handoff\x12\x12\n\nkv_seconds\x18\x02 \x01(\x01\x12\x1b\n\x13\x66irst_token_seconds\x18\x03 \x01(\x01\x32\xcd\x01\n\tVllmCalls\x12G\n\x0bWatchOffers\x12\x1b.kvtransfer.v1.WatchRequest\x1a\x19.kvtransfer.v1.EarlyOffer0\x01\x12?\n\x0bGetHandoffs\x12\x17.kvtransfer.v1.VllmCall\x1a\x17.kvtransfer.v1.Handoffs\x12\x36\n\x07\x41\x62\x61ndon\x12\x17.kvtransfer.v1.VllmCall\x1a\x12.kvtransfer.v1.Ackb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ckvtransfer/rpc/v1/vllm.proto\x12\rkvtransfer.v1\x1a!kvtransfer/rpc/v1/connector.proto\x1a\x1ekvtransfer/rpc/v1/worker.proto\"\x18\n\x08VllmCall\x12\x0c\n\x04name\x18\x01 \x01(\t\"h\n\nEarlyOffer\x12\x0c\n\x04\x63\x61ll\x18\x01 \x01(\t\x12%\n\x06ticket\x18\x02 \x01(\x0b\x32\x15.kvtransfer.v1.Ticket\x12\x0e\n\x06tokens\x18\x03 \x03(\r\x12\x15\n\rcached_tokens\x18\x04 \x01(\r\"w\n\x08Handoffs\x12(\n\x08handoffs\x18\x01 \x03(\x0b\x32\x16.kvtransfer.v1.Handoff\x12\x12\n\nkv_seconds\x18\x02 \x01(\x01\x12\x1b\n\x13\x66irst_token_seconds\x18\x03 \x01(\x01\x12\x10\n\x08progress\x18\x04 \x01(\x04\x32\xcd\x01\n\tVllmCalls\x12G\n\x0bWatchOffers\x12\x1b.kvtransfer.v1.WatchRequest\x1a\x19.kvtransfer.v1.EarlyOffer0\x01\x12?\n\x0bGetHandoffs\x12\x17.kvtransfer.v1.VllmCall\x1a\x17.kvtransfer.v1.Handoffs\x12\x36\n\x07\x41\x62\x61ndon\x12\x17.kvtransfer.v1.VllmCall\x1a\x12.kvtransfer.v1.Ackb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -38,7 +38,7 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_EARLYOFFER']._serialized_start=140
   _globals['_EARLYOFFER']._serialized_end=244
   _globals['_HANDOFFS']._serialized_start=246
-  _globals['_HANDOFFS']._serialized_end=347
-  _globals['_VLLMCALLS']._serialized_start=350
-  _globals['_VLLMCALLS']._serialized_end=555
+  _globals['_HANDOFFS']._serialized_end=365
+  _globals['_VLLMCALLS']._serialized_start=368
+  _globals['_VLLMCALLS']._serialized_end=573
 # @@protoc_insertion_point(module_scope)

@@ -26,11 +26,13 @@ class EarlyOffer(_message.Message):
     def __init__(self, call: _Optional[str] = ..., ticket: _Optional[_Union[_connector_pb2.Ticket, _Mapping]] = ..., tokens: _Optional[_Iterable[int]] = ..., cached_tokens: _Optional[int] = ...) -> None: ...
 
 class Handoffs(_message.Message):
-    __slots__ = ("handoffs", "kv_seconds", "first_token_seconds")
+    __slots__ = ("handoffs", "kv_seconds", "first_token_seconds", "progress")
     HANDOFFS_FIELD_NUMBER: _ClassVar[int]
     KV_SECONDS_FIELD_NUMBER: _ClassVar[int]
     FIRST_TOKEN_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    PROGRESS_FIELD_NUMBER: _ClassVar[int]
     handoffs: _containers.RepeatedCompositeFieldContainer[_worker_pb2.Handoff]
     kv_seconds: float
     first_token_seconds: float
-    def __init__(self, handoffs: _Optional[_Iterable[_Union[_worker_pb2.Handoff, _Mapping]]] = ..., kv_seconds: _Optional[float] = ..., first_token_seconds: _Optional[float] = ...) -> None: ...
+    progress: int
+    def __init__(self, handoffs: _Optional[_Iterable[_Union[_worker_pb2.Handoff, _Mapping]]] = ..., kv_seconds: _Optional[float] = ..., first_token_seconds: _Optional[float] = ..., progress: _Optional[int] = ...) -> None: ...

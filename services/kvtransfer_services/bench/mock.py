@@ -1,6 +1,7 @@
 """The router benchmark's workers, which have no model: ours over gRPC, and vLLM's over HTTP.
 
-Both kinds give each request's first token at once, and the others `INTERVAL` apart.
+Both kinds give each request's first token at once, and the others `INTERVAL` apart. An answer of
+`TORRENT` tokens has no pauses, and large steps.
 """
 
 import asyncio
@@ -9,6 +10,7 @@ import secrets
 import socket
 import sys
 from collections.abc import AsyncIterator
+from functools import partial
 from typing import ClassVar
 
 import grpc
@@ -19,7 +21,7 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response, StreamingResponse
 
 from kvtransfer import Handoff, KVLayout, Prompt
-from kvtransfer.client.values import CALL_FIELD, EARLY_FIELD, SECONDS_FIELD
+from kvtransfer.client.values import CALL_FIELD, EARLY_FIELD, SECONDS_FIELD, ticket_params
 from kvtransfer.rpc.codec import layout_to_proto
 from kvtransfer.rpc.ticket import Source, Ticket
 from kvtransfer.rpc.trust import Address
@@ -27,16 +29,18 @@ from kvtransfer.rpc.v1 import connector_pb2, vllm_pb2, vllm_pb2_grpc, worker_pb2
 from kvtransfer.rpc.v1 import worker_pb2 as pb
 from kvtransfer_services.router.fleet.index import Chains, KeySpace
 
-INTERVAL = 0.25
+INTERVAL, TORRENT = 0.25, 100_000
 _TOKEN = 1000
 _SOURCE = Source(Address("127.0.0.1", 1), b"", b"", 8)
 _TICKET = Ticket("mock", b"", 1, (_SOURCE,))
+_OFFER = ticket_params(_TICKET)
+_SCORES = pb.Logprobs(top_tokens=range(_TOKEN, _TOKEN + 20), top_logprobs=[-1.0] * 20)
 
 
 class _MockWorker(worker_pb2_grpc.WorkerServicer):
     """An embedded worker. It caches each salted prompt and never evicts: an index's worst case."""
 
-    def __init__(self, role: str, layout: KVLayout) -> None:
+    def __init__(self, role: str, layout: KVLayout, seats: int) -> None:
         self._space = KeySpace(layout.model, layout.planes[0].dtype, layout.groups[0].block_size)
         self._uncached: list[pb.Prompt] = []
         self._ticket = Ticket(layout.model, b"", 1, (_SOURCE,)).to_proto()
@@ -44,7 +48,7 @@ class _MockWorker(worker_pb2_grpc.WorkerServicer):
             role=role,
             layout=layout_to_proto(layout),
             max_model_len=1 << 20,
-            max_requests=1 << 20,
+            max_requests=seats,
             incarnation=secrets.token_hex(8),
         )
 
@@ -67,8 +71,11 @@ class _MockWorker(worker_pb2_grpc.WorkerServicer):
     async def Decode(self, request: pb.DecodeRequest, context: object) -> AsyncIterator[pb.Step]:
         self._cache(request.prompt)
         handoff = pb.Handoff(route="disaggregated" if request.HasField("ticket") else "local")
+        scores = [_SCORES] if request.sampling.max_tokens == TORRENT else []
         async for at, reason in _pace(request.sampling.max_tokens):
-            yield pb.Step(tokens=[_TOKEN], finish_reason=reason, handoff=None if at else handoff)
+            step = partial(pb.Step, tokens=[_TOKEN], logprobs=scores, finish_reason=reason)
+            for sample in range(request.n or 1):
+                yield step(sample=sample, handoff=None if at or sample else handoff)
 
     def _cache(self, prompt: pb.Prompt) -> None:
         if prompt.salt:
@@ -105,7 +112,7 @@ def _handoff(pulled: bool) -> Handoff:
 async def _pace(count: int) -> AsyncIterator[tuple[int, str | None]]:
     for at in range(count):
         if at:
-            await asyncio.sleep(INTERVAL)
+            await asyncio.sleep(0 if count == TORRENT else INTERVAL)
         yield at, "length" if at == count - 1 else None
 
 
@@ -120,7 +127,8 @@ async def _complete(request: Request) -> Response:
         _MockVllmCalls.pulled[call] = pulled
 
     def body(reason: str | None) -> dict[str, object]:
-        choice = {"index": 0, "text": "a", "logprobs": None, "finish_reason": reason}
+        text = "a" * 1000 if asked["max_tokens"] == TORRENT else "a"
+        choice = {"index": 0, "text": text, "logprobs": None, "finish_reason": reason}
         return {"id": "mock", "choices": [choice], "kv_transfer": {"route": _handoff(pulled).route}}
 
     async def events() -> AsyncIterator[str]:
@@ -130,7 +138,9 @@ async def _complete(request: Request) -> Response:
 
     if asked.get("stream"):
         return StreamingResponse(events(), media_type="text/event-stream")
-    told = {"do_remote_prefill": True, "kv_transfer": vars(_handoff(pulled)), SECONDS_FIELD: [0, 0]}
+    async for _ in _pace(asked["max_tokens"]):
+        pass
+    told = _OFFER | {"kv_transfer": vars(_handoff(pulled)), SECONDS_FIELD: [0, 0]}
     return JSONResponse(body("length") | {"kv_transfer_params": told})
 
 
@@ -139,13 +149,13 @@ async def _tokenize(request: Request) -> Response:
     return JSONResponse({"tokens": [hash(word) % 50_000 for word in words]})
 
 
-async def _serve(model: str) -> None:
+async def _serve(model: str, seats: int) -> None:
     """Print prefill's and decode's ports for gRPC and then for HTTP, and serve for ever."""
     layout, servers, ports = KVLayout.from_model(model, weights_id="mock", block_size=16), [], []
     for role in ("prefill", "decode"):
         # As a real worker does, it lets an idle router ping as often as it likes.
         servers.append(server := grpc.aio.server(options=[("grpc.http2.max_ping_strikes", 0)]))
-        worker_pb2_grpc.add_WorkerServicer_to_server(_MockWorker(role, layout), server)
+        worker_pb2_grpc.add_WorkerServicer_to_server(_MockWorker(role, layout, seats), server)
         vllm_pb2_grpc.add_VllmCallsServicer_to_server(_MockVllmCalls(), server)
         ports.append(server.add_insecure_port("127.0.0.1:0"))
         await server.start()
@@ -160,4 +170,4 @@ async def _serve(model: str) -> None:
 
 
 if __name__ == "__main__":
-    uvloop.run(_serve(sys.argv[1]))
+    uvloop.run(_serve(sys.argv[1], int(sys.argv[2])))

@@ -23,7 +23,7 @@ from kvtransfer import ConfigError, KVTransferError, Prompt
 from kvtransfer.rpc.v1 import worker_pb2 as pb
 from kvtransfer.rpc.v1 import worker_pb2_grpc
 from kvtransfer_services.bench.harness import Figures, memory_bytes, start, timed
-from kvtransfer_services.bench.mock import INTERVAL
+from kvtransfer_services.bench.mock import INTERVAL, TORRENT
 from kvtransfer_services.cli.local.cluster import free_port
 from kvtransfer_services.daemon.process import allow_many_files
 from kvtransfer_services.router.fleet.index import CAPACITY, Chains, KeySpace
@@ -35,6 +35,9 @@ from kvtransfer_services.router.scheduling.policy import Balancer, cache_aware
 _BothLegs = Callable[[list[int]], Awaitable[None]]
 """Prepares a prompt's calls to both workers, which are made when the result is awaited."""
 
+SEATS = 256
+"""The requests that a worker takes at once in `fairness`."""
+_MODEST_CLIENTS, _UNREAD_SECONDS = 20, 5
 _HOST = "127.0.0.1"
 _ROUND = 50
 """The requests of one kind in a row. The first round warms up."""
@@ -86,13 +89,14 @@ class RouterProcess:
 
 @contextmanager
 def subjects(
-    model: str, peer: str | None, certificate: tuple[str, str] | None = None
+    model: str, peer: str | None, certificate: tuple[str, str] | None = None, seats: int = 1 << 20
 ) -> Iterator[dict[str, RouterProcess]]:
     """Start our router. With a self-signed certificate and its key, also start it under TLS. If
     `peer` names the `vllm-router` program, also start that and ours in front of vLLM workers."""
     allow_many_files()
     with ExitStack() as stack:
-        mock = start(stack, sys.executable, "-m", f"{__package__}.mock", model, stdout=PIPE)
+        program = sys.executable, "-m", f"{__package__}.mock"
+        mock = start(stack, *program, model, str(seats), stdout=PIPE)
         if not (ports := list(map(int, mock.stdout.readline().split() if mock.stdout else ()))):
             raise KVTransferError("the mock workers did not start")
         embedded = [f"{_HOST}:{port}" for port in ports[:2]]
@@ -150,15 +154,17 @@ class _Connection(asyncio.Protocol):
 
 
 @asynccontextmanager
-async def _connect(port: int, tls: SSLContext | None = None) -> AsyncIterator[_Connection]:
-    loop = asyncio.get_running_loop()
-    transport, connection = await loop.create_connection(_Connection, _HOST, port, ssl=tls)
+async def _connect(
+    port: int, tls: SSLContext | None = None, source: str | None = None
+) -> AsyncIterator[_Connection]:
+    connect, local = asyncio.get_running_loop().create_connection, (source, 0) if source else None
+    transport, connection = await connect(_Connection, _HOST, port, ssl=tls, local_addr=local)
     connection.transport = transport
     with closing(transport):
         yield connection
 
 
-def _completion(prompt: str | list[int], max_tokens: int = 1, **more: object) -> bytes:
+def _completion(prompt: object, max_tokens: int = 1, **more: object) -> bytes:
     body = json.dumps({"prompt": prompt, "max_tokens": max_tokens} | more, separators=(",", ":"))
     head = f"POST /v1/completions HTTP/1.1\r\nHost: {_HOST}\r\nContent-Type: application/json\r\n"
     return f"{head}Content-Length: {len(body)}\r\n\r\n{body}".encode()
@@ -283,6 +289,54 @@ async def memory(target: RouterProcess, tokenizer: Tokenizer, tokens: int, count
         await asyncio.gather(*(send(until) for _ in range(_CONNECTIONS)))
         figures[f"mib_after_{until}"] = target.resident_mib
     return figures | {"requests_per_s": count / (time.perf_counter() - began)}
+
+
+async def fairness(target: RouterProcess, tokenizer: Tokenizer, tokens: int, count: int) -> Figures:
+    """Time `count` answers of two tokens, alone and beside each kind of greedy client.
+
+    The workers must have `SEATS`. Only the flood comes from another address.
+    """
+
+    async def batches() -> None:
+        request = _completion([_prompt(tokenizer, 8) for _ in range(2000)], 2)
+        async with _connect(target.port, target.tls) as router:
+            while True:
+                await router.ask(request, b"choices")
+
+    async def flood() -> None:
+        async with _connect(target.port, target.tls, "127.0.0.2") as router:
+            while True:
+                await router.ask(_completion(_prompt(tokenizer, 64), 5), b"")
+
+    async def no_reading() -> None:
+        request = _completion(_prompt(tokenizer, 64), TORRENT, stream=True, n=32, logprobs=20)
+        while True:
+            async with _connect(target.port, target.tls) as router:
+                router.transport.write(request)
+                router.transport.pause_reading()
+                await asyncio.sleep(_UNREAD_SECONDS)
+
+    async def modest(times: list[tuple[float, float]]) -> None:
+        await asyncio.sleep(1 + random.random() * INTERVAL)
+        async with _connect(target.port, target.tls) as router:
+            while len(times) < count:
+                request = _completion(_prompt(tokenizer, tokens), 2, stream=True)
+                began = time.perf_counter()
+                await router.ask(request, b"[DONE]")  # A refusal ends the benchmark.
+                times.append((router.pieces[0][0] - began, router.pieces[-1][0] - began))
+                await asyncio.sleep(random.random() * INTERVAL / 4)
+
+    figures = {}
+    loads = {"alone": [], "batch": [batches], "unread": [no_reading], "flood": [flood] * 2 * SEATS}
+    for name, greedy in loads.items():
+        async with asyncio.TaskGroup() as group:
+            tasks, times = [group.create_task(each()) for each in greedy], []
+            await asyncio.gather(*(modest(times) for _ in range(_MODEST_CLIENTS)))
+            for task in tasks:
+                task.cancel()
+        for part, each in zip(("first", "last"), zip(*times, strict=True), strict=True):
+            figures[f"{name}_{part}_p99_ms"] = sorted(each)[len(each) * 99 // 100] * 1e3
+    return figures | {"resident_mib": target.resident_mib}
 
 
 def decision(tokens: int, count: int) -> Figures:

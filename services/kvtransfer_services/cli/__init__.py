@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from kvtransfer.errors import ConfigError
-from kvtransfer_services.cli import bench, cache, checks, serving, status
+from kvtransfer_services.cli import bench, cache, checks, serving, status, workers
 from kvtransfer_services.cli.local.child import die_with_parent
 from kvtransfer_services.cli.options import add_commands
 from kvtransfer_services.daemon.logs import TextFormatter
@@ -25,6 +25,7 @@ app = typer.Typer(
 )
 add_commands(app, serving.demo, serving.up, serving.prefill, serving.decode, serving.router)
 add_commands(app, serving.store, status.status, checks.plan, checks.doctor)
+app.add_typer(workers.app, name="workers")
 app.add_typer(cache.app, name="cache")
 app.add_typer(bench.app, name="bench")
 

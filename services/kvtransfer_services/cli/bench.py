@@ -25,7 +25,8 @@ _LINK = "Gbit/s to which a network of the benchmark's own is shaped."
 _Work = Literal["prefill", "decode", "attention", "handoff", "memory"]
 _StoreWork = Literal["memory", "gpu", "disk", "readers", "lookup", "busy", "ttft"]
 _TOKENS = {"prefill": 1000, "decode": 129, "attention": 4096, "handoff": 8192, "memory": 32_768}
-_COUNTS = {"latency": 1000, "streams": 1000, "decision": 256, "memory": 100_000}
+_RouterWork = Literal["latency", "streams", "fairness", "decision", "memory"]
+_COUNTS = {"latency": 1000, "streams": 1000, "fairness": 1000, "decision": 256, "memory": 100_000}
 _OVERLAP = """\
 {bytes:,} bytes take {transfer_ms:,.0f} ms at {link_speed:g} Gbit/s.
 Pulled after prefill: first token in {serial_first_token_ms:,.0f} ms, \
@@ -181,7 +182,7 @@ def engine(
 
 
 def router(
-    work: Annotated[Literal["latency", "streams", "decision", "memory"], "What to measure."],
+    work: Annotated[_RouterWork, "What to measure."],
     /,
     model: Annotated[Text, "Only its tokenizer is loaded."] = DEMO_MODEL,
     tokens: Annotated[Count, Field(ge=64, le=100_000), "In each prompt."] = 1000,
@@ -203,9 +204,10 @@ def router(
         figures = {"kvtransfer": bench.decision(tokens, count)}
     else:
         tokenizer = Tokenizer(Checkpoint.open(model))
-        measure = {"latency": bench.latency, "streams": bench.streams, "memory": bench.memory}[work]
+        measure = getattr(bench, work)
         certificate = (ssl_certfile, ssl_keyfile or ssl_certfile) if ssl_certfile else None
-        with bench.subjects(model, peer_program, certificate) as subjects:
+        seats = bench.SEATS if work == "fairness" else 1 << 20
+        with bench.subjects(model, peer_program, certificate, seats) as subjects:
             figures = {
                 name: uvloop.run(measure(subject, tokenizer, tokens, count))
                 for name, subject in subjects.items()

@@ -4,12 +4,14 @@ import json
 import ssl
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Self
 
 import httpx
 
 from kvtransfer.errors import ConfigError, KVTransferError, PeerUnavailableError
 from kvtransfer.rpc.trust import Address, Trust
+from kvtransfer_services.router.fleet.discovery import Target
+from kvtransfer_services.router.http.tls import client_context
 
 _STATE_TIMEOUT = 5
 _ANSWER_TIMEOUT = 600
@@ -25,6 +27,22 @@ class RouterClient:
             address = Address("::1" if ":" in address.host else "127.0.0.1", address.port)
         self.url = f"{'https' if tls else 'http'}://{address}"
         self._key, self._trust, self._tls = api_key, trust, tls
+
+    @classmethod
+    def at(cls, url: str, api_key: str | None, trust: Trust) -> Self:
+        """Make a client for a URL as a user has typed it."""
+        try:
+            target = Target.parse(url.lower() if "://" in url else f"http://{url}")
+        except ConfigError:
+            raise ConfigError(
+                "the router's URL must be http://HOST:PORT or https://HOST:PORT"
+            ) from None
+        tls = client_context(trust) if target.scheme == "https" else None
+        return cls(target.address, api_key, trust, tls)
+
+    def post(self, path: str, body: Mapping[str, object]) -> dict[str, Any]:
+        with self._call("POST", path, json=body, timeout=_STATE_TIMEOUT) as response:
+            return dict(json.loads(response.read()))
 
     def get(self, path: str) -> dict[str, Any]:
         with self._call("GET", path, timeout=_STATE_TIMEOUT) as response:
@@ -57,7 +75,7 @@ class RouterClient:
                         "--token-file, or if it has none, its --api-key"
                     )
                 if response.status_code != 200:
-                    kind = ConfigError if response.status_code == 400 else KVTransferError
+                    kind = ConfigError if response.status_code in (400, 403) else KVTransferError
                     raise kind(json.loads(response.read())["error"]["message"])
                 yield response
         except httpx.TransportError as error:

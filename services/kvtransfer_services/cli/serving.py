@@ -16,6 +16,7 @@ from kvtransfer_services.daemon.monitor import Monitor, monitored
 from kvtransfer_services.daemon.settings import (
     CacheDaemonSettings,
     DaemonSettings,
+    FileSettings,
     LogSettings,
     TrustSettings,
 )
@@ -25,7 +26,7 @@ from kvtransfer_services.worker.settings import WorkerSettings
 
 _Daemon = TypeVar("_Daemon", bound=DaemonSettings)
 
-_COMMON = pick(TrustSettings, LogSettings)
+_COMMON = pick(TrustSettings, LogSettings, FileSettings)
 _WORKER = pick(WorkerSettings) | _COMMON
 # A local cluster's workers and store listen on loopback, on ports of its choosing.
 _LOOPBACK = {"host": "127.0.0.1", "port": 0}

@@ -7,7 +7,7 @@ from contextlib import suppress
 from statistics import median
 from typing import TYPE_CHECKING, Annotated, Any
 
-from kvtransfer.errors import ConfigError, KVTransferError
+from kvtransfer.errors import KVTransferError
 from kvtransfer.rpc.trust import Trust
 from kvtransfer_services.cli.options import Json
 from kvtransfer_services.daemon.logs import escape
@@ -34,18 +34,8 @@ def status(
     from rich.text import Text
 
     from kvtransfer_services.cli.router_client import RouterClient
-    from kvtransfer_services.router.fleet.discovery import Target
-    from kvtransfer_services.router.http.tls import client_context
 
-    try:
-        target = Target.parse(url.lower() if "://" in url else f"http://{url}")
-    except ConfigError:
-        raise ConfigError(
-            "the router's URL must be http://HOST:PORT or https://HOST:PORT"
-        ) from None
-    trust = Trust.from_environment(token_file=token_file)
-    tls = client_context(trust) if target.scheme == "https" else None
-    client = RouterClient(target.address, api_key, trust, tls)
+    client = RouterClient.at(url, api_key, Trust.from_environment(token_file=token_file))
     console = Console(highlight=False, markup=False)
 
     def look() -> dict[str, Any]:

@@ -15,6 +15,11 @@ SHUTDOWN_TIMEOUT = 25.0
 """This is within the 30 s that Kubernetes gives a pod by default."""
 
 
+class FileSettings(BaseSettings):
+    config: str | None = None
+    """A YAML file of options, such as `log-level: debug`. Flags and variables win over it."""
+
+
 class LogSettings(BaseSettings):
     log_format: Literal["text", "json"] = "text"
     """json writes an object on each line."""

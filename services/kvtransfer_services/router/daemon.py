@@ -11,17 +11,20 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, nullcontext, suppress
 from functools import partial
 from types import FrameType
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
 import uvicorn
-from fastapi import FastAPI
+from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 
 from kvtransfer import AsyncWorkerClient, ConfigError
 from kvtransfer.model.checkpoint import Checkpoint
 from kvtransfer.rpc.server import check_port
 from kvtransfer.rpc.trust import Address
-from kvtransfer_services.router.backends.servers.client import ServerClient
+from kvtransfer_services.router.admin import admin_routes
+from kvtransfer_services.router.api.embedded import embedded_routes
+from kvtransfer_services.router.api.servers import ServerRoutes
+from kvtransfer_services.router.backends.servers.client import ServerClient, client_of
 from kvtransfer_services.router.dispatch import Dispatcher
 from kvtransfer_services.router.fleet.discovery import Target
 from kvtransfer_services.router.fleet.fleet import Fleet
@@ -29,11 +32,13 @@ from kvtransfer_services.router.http.connection import ClientConnection
 from kvtransfer_services.router.http.requests import GuardMiddleware
 from kvtransfer_services.router.http.responses import api_error
 from kvtransfer_services.router.http.tls import client_context, server_context
-from kvtransfer_services.router.openai.routes import embedded_routes, server_routes
 from kvtransfer_services.router.openai.tokenizer import Tokenizer
 from kvtransfer_services.router.settings import RouterSettings
 from kvtransfer_services.router.status.metrics import RecordMiddleware
 from kvtransfer_services.router.status.routes import status_routes
+
+if TYPE_CHECKING:
+    from kvtransfer_services.router.status.tracing import Tracing
 
 log = logging.getLogger(__name__)
 
@@ -46,8 +51,8 @@ _LAST_READ_SECONDS = 2
 
 def create_app(settings: RouterSettings) -> FastAPI:
     checkpoint = Checkpoint.open(settings.model, settings.revision)
-    uses_https = any(target.scheme == "https" for _, target in settings.listings)
-    tls = client_context(settings.trust) if uses_https else None
+    tls = client_context(settings.trust) if settings.drives_servers else None
+    keys, tracing = settings.api_keys(), _tracing(settings.otlp_traces_endpoint)
 
     def dial(target: Target) -> AsyncWorkerClient:
         trust, timeout = settings.trust, settings.peer_timeout
@@ -55,28 +60,53 @@ def create_app(settings: RouterSettings) -> FastAPI:
             return ServerClient(target, trust, timeout, tls)
         return AsyncWorkerClient(str(target), trust=trust, peer_timeout=timeout)
 
-    fleet = Fleet(settings.listings, checkpoint.config, dial)
+    fleet = Fleet(
+        settings.listings,
+        checkpoint.config,
+        dial,
+        (lambda worker: client_of(worker).metrics()) if settings.drives_servers else None,
+    )
     dispatcher = Dispatcher(fleet, settings)
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         async with fleet, dispatcher.store or nullcontext():
             yield
+        if tracing:
+            tracing.close()
 
     # The documentation pages would load their scripts from another site, and a redirect would go
     # to whichever host the client had named.
     app = FastAPI(
         title="kvtransfer", lifespan=lifespan, docs_url=None, redoc_url=None, redirect_slashes=False
     )
-    app.add_exception_handler(HTTPException, lambda _, error: api_error(error).response())
-    app.add_middleware(GuardMiddleware, key=settings.api_key, trust=settings.trust)
-    app.add_middleware(RecordMiddleware, metrics=dispatcher.metrics)
+    app.add_exception_handler(HTTPException, _on_unknown_route)
+    app.add_middleware(GuardMiddleware, keys=keys, trust=settings.trust)
+    app.add_middleware(RecordMiddleware, metrics=dispatcher.metrics, tracing=tracing)
     if settings.drives_servers:
-        app.include_router(server_routes(dispatcher))
+        app.include_router(ServerRoutes(dispatcher).build())
     else:
         app.include_router(embedded_routes(dispatcher, Tokenizer(checkpoint)))
     app.include_router(status_routes(settings.names[0], fleet, dispatcher.metrics))
+    app.include_router(admin_routes(fleet, settings))
     return app
+
+
+async def _on_unknown_route(request: Request, error: Exception) -> Response:
+    return api_error(error).response(request.scope["path"])
+
+
+def _tracing(endpoint: str | None) -> "Tracing | None":
+    if not endpoint:
+        return None
+    try:
+        from kvtransfer_services.router.status.tracing import Tracing
+
+        return Tracing(endpoint)
+    except ImportError as error:
+        raise ConfigError(
+            f"--otlp-traces-endpoint cannot load {error.name}; install kvtransfer's `otel` extra"
+        ) from None
 
 
 class RouterServer(uvicorn.Server):
@@ -131,7 +161,7 @@ def serve(settings: RouterSettings) -> None:
         needed = "config" if settings.drives_servers else "tokenizer"
         log.info("loading the %s of %s", needed, settings.model)
         server = RouterServer(settings)
-        if not (listen.is_loopback or settings.api_key):
+        if not (listen.is_loopback or settings.api_key or settings.api_key_file):
             log.warning("anyone who reaches %s can send requests; set --api-key", listen.host)
         if settings.trust.certificates and not (listen.is_loopback or settings.ssl_certfile):
             log.warning("--tls-* covers the workers alone; for clients, set --ssl-certfile too")

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Iterator
+from time import monotonic
 from typing import Any
 
 from kvtransfer import InvalidRequestError, KVTransferError
@@ -13,7 +14,8 @@ from kvtransfer_services.router.scheduling.admission import Admission, GroupAffi
 from kvtransfer_services.router.scheduling.policy import Balancer, Pick, policy_named
 from kvtransfer_services.router.scheduling.stored import StoredPrefixes
 from kvtransfer_services.router.settings import RouterSettings
-from kvtransfer_services.router.status.metrics import RECORD, RequestRecord, RouterMetrics
+from kvtransfer_services.router.status.metrics import RouterMetrics
+from kvtransfer_services.router.status.record import RECORD, RequestRecord
 
 BACKOFF = (0.0, 0.05, 0.25)
 """The seconds before each retry. A new token starts the count again."""
@@ -38,14 +40,15 @@ class Dispatcher:
 
         `is_new` marks a request's first prompt. Only that is recorded, or refused by a full queue.
         """
-        record = RECORD.get() if is_new else RequestRecord()
+        record = (RECORD.get(None) if is_new else None) or RequestRecord()
         request, attempt = backend.request, Attempt(record, self.metrics, affinity)
-        if is_new:
+        if record.id:
             record.prompt_tokens = len(request.prompt)
             self.metrics.recent.append(record)
         if self.store and not request.is_scored:
             workers = [*self.fleet.ready["prefill"], *self.fleet.ready["decode"]]
             attempt.stored = await self.store.lookup(request.context, workers)
+        record.queued = monotonic()
         await self._serve(backend, attempt, is_new)
 
     async def _serve(self, backend: EngineBackend[Any], attempt: Attempt, is_new: bool) -> None:
@@ -56,16 +59,13 @@ class Dispatcher:
             vacant = await self._admission.enter(
                 request.max_length, affinity, is_new=is_new and not failed, is_retry=bool(failed)
             )
-            workers = [worker for worker in vacant if worker not in failed] or vacant
-            if not any(map(backend.prefers, workers)):  # Even a full one that suits it is better.
-                ready = affinity.among(self.fleet.ready["decode"])
-                workers = [*filter(backend.prefers, ready)] or workers
-            workers = [*filter(backend.prefers, workers)] or workers
+            had_room, workers = monotonic(), self._decode_candidates(backend, attempt, vacant)
             pick = self._to_decode.pick(workers, request.chains, len(request), attempt.stored)
             attempt.decode, worker = pick, pick.worker
-            attempt.record.on_decode_chosen(worker.address)
+            attempt.record.on_decode_chosen(pick, self.settings.policy, had_room)
+            load = Reservation(worker, len(request), requests=backend.seats)
             try:
-                with Reservation(worker, len(request)), affinity.calling(worker):
+                with load, affinity.calling(worker):
                     return await self._call(backend, attempt)
             except PrefillFailedError as prefill:
                 attempt.on_failure(prefill.worker, prefill.error)
@@ -88,12 +88,21 @@ class Dispatcher:
         except* KVTransferError as errors:
             raise errors.exceptions[0] from None
 
+    def _decode_candidates(
+        self, backend: EngineBackend[Any], attempt: Attempt, vacant: list[RemoteWorker]
+    ) -> list[RemoteWorker]:
+        """Prefer the workers that suit the prompt, even if full, and those that have not failed."""
+        sound = [worker for worker in vacant if worker not in attempt.failed] or vacant
+        ready = attempt.affinity.among(self.fleet.ready["decode"])
+        return [*filter(backend.prefers, sound)] or [*filter(backend.prefers, ready)] or sound
+
     async def _call(self, backend: EngineBackend[Any], attempt: Attempt) -> None:
         """Send both legs. If no prefill worker takes the prompt, decode computes it."""
         request, offer = backend.request, None
         async with attempt.prefill_leg as leg:
-            for worker, cached, *_ in self._prefill_picks(backend, attempt):
-                attempt.record.on_prefill_called(worker.address)
+            for pick in self._prefill_picks(backend, attempt):
+                worker, cached = pick.worker, pick.cached
+                attempt.record.on_prefill_called(pick, self.settings.policy)
                 worker.computed += (uncached := request.uncached(cached))
                 leg.callback(worker.expect(request.chains[worker.space]))
                 load = leg.enter_context(Reservation(worker, uncached))
@@ -119,12 +128,30 @@ class Dispatcher:
         """
         request, is_needed = backend.request, attempt.decode.worker.needs_prefill
         is_short = request.uncached(attempt.decode.cached) < self.settings.min_remote_tokens
-        if not is_needed and (is_short or not backend.can_split(attempt)):
-            return
+        record = attempt.record
+        if attempt.affinity.holder:
+            record.alone = "decode has the stored response that it continues"
+        elif is_short and not is_needed:
+            record.alone = "decode lacked fewer tokens than --min-remote-tokens"
+        elif not (is_needed or backend.can_split(attempt)):
+            record.alone = "no ticket can serve such a request"
+        else:
+            yield from self._prefill_tries(backend, attempt, is_needed)
+
+    def _prefill_tries(
+        self, backend: EngineBackend[Any], attempt: Attempt, is_needed: bool
+    ) -> Iterator[Pick[RemoteWorker]]:
+        request = backend.request
         for _ in range(PREFILL_TRIES):
             ready = attempt.affinity.among(self.fleet.ready["prefill"])
-            group = [worker for worker in ready if backend.can_prefill(attempt, worker)]
+            group = [
+                w
+                for w in ready
+                if w is not attempt.decode.worker and backend.can_prefill(attempt, w)
+            ]
             sound = [worker for worker in group if worker not in attempt.failed]
             vacant = [worker for worker in sound if worker.has_room(len(request))]
-            if vacant := (vacant or sound or group) if is_needed else vacant:
-                yield self._to_prefill.pick(vacant, request.chains, len(request), attempt.stored)
+            if not (vacant := (vacant or sound or group) if is_needed else vacant):
+                attempt.record.alone = "no prefill worker was ready and had room"
+                return
+            yield self._to_prefill.pick(vacant, request.chains, len(request), attempt.stored)

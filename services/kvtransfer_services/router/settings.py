@@ -1,13 +1,13 @@
 """A router's settings."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Sequence
 from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
 from kvtransfer.errors import ConfigError
 from kvtransfer.rpc.channel import PEER_TIMEOUT
-from kvtransfer.rpc.trust import Address
 from kvtransfer.settings import (
     Addresses,
     Integer,
@@ -26,6 +26,7 @@ from kvtransfer_services.daemon.settings import (
     ShutdownTimeout,
 )
 from kvtransfer_services.router.fleet.discovery import Target
+from kvtransfer_services.router.http.keys import ApiKeys
 from kvtransfer_services.router.scheduling.policy import policy_named
 
 TOKENIZER_FILES = ("tokenizer*.json", "special_tokens_map.json", "chat_template.jinja")
@@ -34,6 +35,11 @@ TOKENIZER_FILES = ("tokenizer*.json", "special_tokens_map.json", "chat_template.
 def _check_key(key: str | None) -> None:
     if key is not None and not (key and key.isascii() and key.isprintable()):
         raise ConfigError("--api-key must be one or more printable ASCII characters")
+
+
+def _check_endpoint(url: str | None) -> None:
+    if url is not None and not re.fullmatch(r"(https?|grpc)://[^\s/]+(/\S*)?", url):
+        raise ConfigError("--otlp-traces-endpoint must be a URL, such as http://HOST:4317")
 
 
 ApiKey = Annotated[str | None, checked_by(_check_key), Field(repr=False)]
@@ -66,6 +72,12 @@ class RouterSettings(DaemonSettings, ModelSettings):
     shutdown_timeout: ShutdownTimeout = SHUTDOWN_TIMEOUT
     api_key: ApiKey = None
     """The bearer token that clients must send."""
+    api_key_file: str | None = None
+    """A file with more API keys, one on each line. Changes apply at once."""
+    otlp_traces_endpoint: Annotated[str | None, checked_by(_check_endpoint)] = Field(
+        default=None, repr=False
+    )
+    """An OpenTelemetry collector's URL. It needs the `otel` extra."""
     ssl_certfile: str | None = None
     """The certificate for HTTPS, in PEM."""
     ssl_keyfile: str | None = None
@@ -87,6 +99,9 @@ class RouterSettings(DaemonSettings, ModelSettings):
             self._check_servers()
         return self
 
+    def api_keys(self) -> ApiKeys:
+        return ApiKeys(self.api_key, self.api_key_file)
+
     @property
     def names(self) -> Sequence[str]:
         """The names by which clients may call the model. Replies give the first."""
@@ -105,24 +120,24 @@ class RouterSettings(DaemonSettings, ModelSettings):
     def _check_servers(self) -> None:
         if self.via_store:
             raise ConfigError("--via-store is for embedded workers; vLLM uses a store without it")
-        watched: dict[Address, Target] = {}
-        for _, target in self.listings:
+        targets = [target for _, target in self.listings]
+        for number, target in enumerate(targets):
             if not target.scheme:
                 raise ConfigError(
                     f"{target} is an embedded worker, and the others are vLLM's; give each kind "
                     f"its own router, or if it is vLLM's too, write http://{target}"
                 )
-            if (other := watched.setdefault(target.watched, target)) != target:
-                raise ConfigError(
-                    f"{other} and {target} have the same kv_port, {target.kv_port}; give each "
-                    "worker its own in --kv-transfer-config, and add ?kv_port=N to its URL"
-                )
-            if (
-                target.scheme == "http"
-                and self.trust.certificates
-                and not target.address.is_loopback
-            ):
-                raise ConfigError(
-                    f"the cluster requires TLS, but {target} would get prompts in the clear; "
-                    "start vLLM with '--ssl-certfile' and '--ssl-keyfile', and write https://"
-                )
+            self.check_server(target, targets[:number])
+
+    def check_server(self, target: Target, others: Iterable[Target]) -> None:
+        """Refuse a worker's URL that cannot be listed beside those others."""
+        if other := next((t for t in others if t.watched == target.watched and t != target), None):
+            raise ConfigError(
+                f"{other} and {target} have the same kv_port, {target.kv_port}; give each "
+                "worker its own in --kv-transfer-config, and add ?kv_port=N to its URL"
+            )
+        if target.scheme == "http" and self.trust.certificates and not target.address.is_loopback:
+            raise ConfigError(
+                f"the cluster requires TLS, but {target} would get prompts in the clear; "
+                "start vLLM with '--ssl-certfile' and '--ssl-keyfile', and write https://"
+            )

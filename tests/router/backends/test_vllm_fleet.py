@@ -211,3 +211,57 @@ def test_a_stream_that_has_begun_ends_with_an_error_and_is_not_repeated(stage, f
     assert last["error"]["type"] == "server_error"
     assert not any(host in str(last) for host in ("127.0.0.1", "10.1.2.3"))
     assert not spare.bodies
+
+
+@pytest.mark.parametrize("sign", ["another page", "progress"])
+def test_a_worker_whose_health_check_is_slow_keeps_its_requests(stage, sign):
+    slow, clock = stage.vllm("decode"), stage.vllm("prefill")
+    router, slow.hang_after = stage.router(slow, clock, peer_timeout=1), 0
+    with begin(router) as pending:
+        [request] = wait_until(lambda: list(slow.running.values()))
+        slow.slow, slow.frozen = ["/health"], sign == "progress"
+
+        def is_clock(state):
+            request.num_computed_tokens += slow.frozen
+            return router.workers("prefill")[0]["state"] == state
+
+        for clock.frozen, state in [(True, "unreachable"), (False, "ready")] * 3:
+            wait_until(lambda: is_clock(state))  # noqa: B023
+        assert router.workers("decode")[0]["state"] == ("unreachable" if slow.frozen else "ready")
+        slow.hang_after = None
+        assert read(pending)["choices"][0]["text"] == TEXT
+    assert len(slow.bodies) == 1
+
+
+def test_the_engines_behind_one_url_are_watched_and_addressed_one_by_one(stage):
+    api, second = stage.vllm("prefill"), stage.vllm("prefill")
+    api.engines = [api, second]
+    router = stage.router(api, stage.vllm("decode"))
+    wait_until(lambda: router.states() == ["ready"] * 3)
+    for engine, text in [(api, PREFIX), (second, PREFIX.upper())]:
+        engine.cache(text)
+    wait_until(lambda: all(worker["indexed_blocks"] for worker in router.workers("prefill")))
+    for text in (PREFIX.upper(), PREFIX, PREFIX.upper()):
+        assert router.complete(text + "?")["kv_transfer"]["route"] == "disaggregated"
+    ranks = [[each["X-data-parallel-rank"] for each in engine.headers] for engine in api.engines]
+    assert ranks == [["0"], ["1", "1"]]
+
+
+def test_each_ranks_kv_port_is_found_behind_one_name(stage, records):
+    records[:], port = ["127.0.0.1", "127.0.0.2"], stage.enter_context(reserved_port())
+    ranks = [stage.vllm("decode", host=host, port=port) for host in records]
+    for rank in ranks:
+        rank.engines = [rank]
+    listed = f"http://workers.test:{port}?kv_port={ranks[0].status.port}"
+    router = stage.router(decode=[listed], policy="round-robin")
+    wait_until(lambda: router.states() == ["ready"] * 2)
+    assert all(router.complete("a") for _ in ranks)
+    assert [["X-data-parallel-rank" in h for h in rank.headers] for rank in ranks] == [[False]] * 2
+
+
+def test_engines_on_other_nodes_need_their_hosts(caplog):
+    line = 'vllm:kvtransfer_kv_port{{model_name="m",node="{0}",rank="{0}"}} {1}.0\n'
+    metrics = line.format(0, 14579) + line.format(1, 14582)
+    engines = Target.parse("http://a:1?node=b").engines(metrics)
+    assert [(str(each.watched), each.rank) for each in engines] == [("a:14579", 0), ("b:14582", 1)]
+    assert (Target.parse("http://a:1").engines(metrics), "&node=HOST" in caplog.text) == ([], True)

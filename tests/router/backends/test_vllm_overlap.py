@@ -110,7 +110,7 @@ IMAGE = {"role": "user", "content": [{"type": "image_url", "image_url": {"url": 
         ({"prompt": "hello"}, True),
         ({"prompt": ["hello"]}, True),
         (CHAT, True),
-        ({"prompt": "hello", "truncate_prompt_tokens": -1}, False),
+        ({"prompt": "hello", "truncate_prompt_tokens": 3}, False),
         (CHAT | {"max_completion_tokens": MAX_MODEL_LEN}, False),
         ({"messages": [IMAGE]}, False),
         ({"prompt": "hello", "suffix": ""}, False),

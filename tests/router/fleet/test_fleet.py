@@ -21,6 +21,7 @@ def test_the_cluster_shows_current_counters(router, decode, model):
             "role": "decode",
             "state": "ready",
             "reason": None,
+            "calls": 0,
             "engine": "embedded",
             "requests": 0,
             "fingerprint": Checkpoint.open(model).fingerprint,

@@ -86,7 +86,7 @@ def test_too_large_a_body_is_refused(router, monkeypatch):
 
 
 def test_an_unknown_route_gets_an_error_object(router):
-    response = router.http.get("/v1/embeddings")
+    response = router.http.get("/v1/assistants")
     assert (response.status_code, response.json()["error"]["message"]) == (404, "Not Found")
 
 

@@ -58,7 +58,9 @@ def test_a_stop_is_found_however_the_text_is_cut():
         stops, pieces = [word(1) for _ in range(draw.randint(0, 3))], [word(0) for _ in range(5)]
         scanner = StopScanner(stops)
         text = "".join(scanner.add(piece) for piece in pieces if not scanner.stopped)
-        assert (text + scanner.held, scanner.stopped) == until_first_stop("".join(pieces), stops)
+        expected = until_first_stop("".join(pieces), stops)
+        assert (text + scanner.held, bool(scanner.stopped)) == expected
+        assert not scanner.stopped or scanner.stopped in stops
 
 
 @pytest.mark.parametrize(("text", "shown"), [("one", "one"), ("one\n", "one"), ("\nA\nU", "\nA")])

@@ -6,12 +6,13 @@ import os
 import pty
 import subprocess
 import sys
+from unittest.mock import MagicMock
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from kvtransfer import Handoff, Trust, errors
-from kvtransfer_services.router.status import metrics
+from kvtransfer_services.router.status import record
 from tests.cluster import Program, environment, reserved_port
 from tests.router.requests import begin, chunks
 from tests.waiting import wait_until
@@ -37,17 +38,17 @@ def test_the_phases_split_the_time_to_the_first_token(
     monkeypatch, prefilled, alone, phases, transfer
 ):
     def at(seconds):
-        monkeypatch.setattr(metrics, "monotonic", lambda: 100.0 + seconds)
+        monkeypatch.setattr(record, "monotonic", lambda: 100.0 + seconds)
         return noted
 
-    noted = metrics.RequestRecord("id", began=100.0)
-    at(1).on_decode_chosen("d")
-    at(1).on_prefill_called("p")
+    noted, pick = record.RequestRecord("id", began=100.0), MagicMock()
+    at(1).on_decode_chosen(pick, "policy", 101.0)
+    at(1).on_prefill_called(pick, "policy")
     at(2).on_decode_called(alone=alone)
     if prefilled:
         at(prefilled).on_prefill_done()
     at(10).on_handoff(MOVED, 5)
-    at(11).on_decode_chosen("another")  # A move in mid-stream changes none of it.
+    at(11).on_decode_chosen(pick, "policy", 111.0)  # A move in mid-stream changes none of it.
     assert list(noted.phases.values()) == phases
     assert at(12).to_json()["spans"].get("transfer") == transfer
     assert noted.to_json()["spans"]["decode"] == [10 if alone else 7, 12]

@@ -9,6 +9,7 @@ import pytest
 from kvtransfer import Trust
 from tests.checkpoints import random_prompt
 from tests.cluster import Cluster
+from tests.waiting import wait_until
 
 pytestmark = pytest.mark.browser
 
@@ -95,3 +96,21 @@ def test_the_page_asks_for_the_token_and_shows_text_as_text(page, expect, stage)
     page.reload()
     expect(page.locator(".row:not(.axis)")).to_have_count(1)
     assert (page.locator("img").count(), "secret" in page.content()) == (0, False)
+
+
+def test_the_page_says_why_a_request_went_where_it_did(page, expect, stage):
+    cold, warm, decode = map(stage.worker, ["prefill", "prefill", "decode"])
+    router, prompt = stage.router(cold, warm, decode, min_remote_tokens=8), list(range(100, 180))
+    warm.report(stored=warm.keys(prompt[:64]))
+    wait_until(lambda: router.total("prefill", "indexed_blocks"))
+    for each in (prompt, [5]):
+        router.complete(each, max_tokens=1)
+    page.goto(router.url)
+    only = "D1, the only candidate: 0 tokens cached, 0 running."
+    expect(page.locator(".why")).to_have_text(
+        [
+            f"P2, cache-aware among 2: 64 tokens cached, 0 running. {only}",
+            f"{only} No hand-off: decode lacked fewer tokens than --min-remote-tokens.",
+        ]
+    )
+    page.screenshot(path="/tmp/page.png")

@@ -182,7 +182,7 @@ def _launch(spec: ClusterSpec, on_line: Callable[[str, str], None]) -> Iterator[
             router = spec.router.replace(**found, store=store)
             tls = pinned_context(router.ssl_certfile) if router.ssl_certfile else None
             address = start("router", "router", router)
-            client = RouterClient(address, router.api_key, router.trust, tls)
+            client = RouterClient(address, router.api_keys().first, router.trust, tls)
             yield Cluster(tuple(members), client)
         finally:
             stop([member.child for member in members])
@@ -203,7 +203,7 @@ def free_port(on: str) -> Iterator[int]:
 def _environment() -> dict[str, str]:
     """Return our environment without the options, which may mean another thing to a child."""
     options = pick(RouterSettings, WorkerSettings, StoreSettings, TrustSettings, LogSettings)
-    spent = {variable(name) for name in (*options, "token")}
+    spent = {variable(name) for name in (*options, "token", "config")}
     inherited = {name: value for name, value in os.environ.items() if name not in spent}
     return {"HF_HUB_DISABLE_PROGRESS_BARS": "1"} | inherited
 

@@ -14,11 +14,15 @@ from kvtransfer_services.router.fleet.worker import RemoteWorker, Reservation
 from kvtransfer_services.router.scheduling.admission import GroupAffinity
 from kvtransfer_services.router.scheduling.policy import Pick
 from kvtransfer_services.router.settings import RouterSettings
-from kvtransfer_services.router.status.metrics import RequestRecord, RouterMetrics
+from kvtransfer_services.router.status.metrics import RouterMetrics
+from kvtransfer_services.router.status.record import RequestRecord
 
 log = logging.getLogger(__name__)
 
 _Offer = TypeVar("_Offer")
+
+PROMPTS_AT_ONCE = 64
+"""The most that one request with many prompts has on the workers."""
 
 
 @dataclass(frozen=True)
@@ -97,7 +101,9 @@ class Attempt:
     def on_failure(self, worker: RemoteWorker, error: KVTransferError) -> None:
         log.warning("leaving %s worker %s: %s", worker.role, worker.address, error)
         self.metrics.failovers.labels(worker.role, error.reason).inc()
-        self.record.failovers += 1
+        self.record.on_failure(
+            "decode" if worker is self.decode.worker else "prefill", error.reason
+        )
         self.failed.add(worker)
 
 
@@ -136,6 +142,11 @@ class EngineBackend(Protocol[_Offer]):
     on another: it raises `KVTransferError`, and the dispatch loop does the rest."""
 
     request: WorkerRequest
+
+    @property
+    def seats(self) -> int:
+        """How many requests the decode worker makes of it."""
+        return 1
 
     def prefers(self, decode: RemoteWorker) -> bool:
         """Say whether a decode worker suits this prompt. If none does, any may be tried."""

@@ -67,8 +67,16 @@ class RunningPrefill:
 class EmbeddedBackend(EngineBackend[RunningPrefill]):
     """Sends one prompt's legs. A sample's only state is its tokens, so it can resume anywhere."""
 
-    def __init__(self, request: WorkerRequest, on_step: OnStep, settings: RouterSettings) -> None:
+    def __init__(
+        self,
+        request: WorkerRequest,
+        on_step: OnStep,
+        has_room: asyncio.Event,
+        settings: RouterSettings,
+    ) -> None:
+        """While `has_room` is clear, no more steps are read, and gRPC holds the worker back."""
         self.request, self._on_step, self._settings = request, on_step, settings
+        self._has_room = has_room
         first = request.sampling.sample if request.sampling else 0
         self._unfinished = {first + each: list(request.generated) for each in range(request.n)}
 
@@ -128,13 +136,15 @@ class EmbeddedBackend(EngineBackend[RunningPrefill]):
                     await attempt.prefill_leg.aclose()
                 if finished and await self._finish(worker, step):
                     return
+                await self._has_room.wait()
         if self._unfinished:
             raise PeerUnavailableError(f"{worker.address} ended without a finish reason")
 
     def remainder(self) -> list["EmbeddedBackend"]:
         """Return one backend for each unfinished sample, as their tokens now differ."""
         rest = (self.request.resumed(sample, tokens) for sample, tokens in self._unfinished.items())
-        return [EmbeddedBackend(request, self._on_step, self._settings) for request in rest]
+        shared = self._on_step, self._has_room, self._settings
+        return [EmbeddedBackend(request, *shared) for request in rest]
 
     async def _on_handoff(
         self, attempt: Attempt, offer: RunningPrefill | None, step: Step, handoff: Handoff

@@ -3,12 +3,12 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import aclosing, suppress
 from statistics import fmean
 from typing import Self
 
-from kvtransfer import AsyncWorkerClient, KVTransferError, PeerUnavailableError
+from kvtransfer import AsyncWorkerClient, ConfigError, KVTransferError, PeerUnavailableError
 from kvtransfer.client.values import SGLANG
 from kvtransfer.model.fingerprint import Fingerprint, Side, difference, fields_of
 from kvtransfer_services.router.fleet.compatibility import incompatibilities
@@ -25,6 +25,8 @@ DESCRIBE_TIMEOUT = 2.0
 Listing = tuple[str, Target]
 """A role, and an address or a name."""
 Dial = Callable[[Target], AsyncWorkerClient]
+ReadMetrics = Callable[[RemoteWorker], Awaitable[str | None]]
+"""Returns the /metrics of an engine's server, or None if it does not answer."""
 ByRole = dict[str, list[RemoteWorker]]
 
 
@@ -32,18 +34,25 @@ class Fleet:
     """Finds and watches its workers while it is entered."""
 
     def __init__(
-        self, listings: Sequence[Listing], config: Mapping[str, object], dial: Dial
+        self,
+        listings: Sequence[Listing],
+        config: Mapping[str, object],
+        dial: Dial,
+        read_metrics: ReadMetrics | None = None,
     ) -> None:
-        self._dial = dial
+        self._dial, self._read_metrics = dial, read_metrics
         self._model = Side("in the router", str(Fingerprint.of(config, "")), fields_of(config))
         self._found: dict[Listing, list[Target]] = {listing: [] for listing in listings}
         self._workers: dict[Listing, RemoteWorker] = {}
         self._watches: dict[RemoteWorker, asyncio.Task[None]] = {}
-        self._lookups: list[asyncio.Task[None]] = []
+        self._lookups: dict[Listing, asyncio.Task[None]] = {}
+        self._engines: dict[Target, list[Target]] = {}
+        """The data-parallel engines behind an address, which take its place."""
+        self._removed = set[Target]()
+        """The workers that an operator has removed, and that a listing still stands for."""
+        self._outdated = asyncio.Event()
         self._was_complete = False
         self._max_model_len = 0
-        self.roles = sorted({role for role, _ in listings})
-        """The roles under which anything is listed."""
         self.unresolved: dict[Listing, str] = {}
         """The names that stand for no worker, and why."""
         self.ready = _by_role([])
@@ -55,23 +64,29 @@ class Fleet:
         """Since when no decode worker has been ready."""
 
     async def __aenter__(self) -> Self:
-        for role, target in self._found:
-            if target.is_name:
-                self.unresolved[role, target] = "it is being looked up"
-                self._lookups.append(asyncio.create_task(self._keep_looking_up(role, target)))
-            else:
-                self._found[role, target] = [target]
+        for listing in self._found:
+            self._find(*listing)
         await self._reconcile()
+        self._reconciling = asyncio.create_task(self._keep_reconciling())
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        for task in (*self._lookups, *self._watches.values()):
+        for task in (self._reconciling, *self._lookups.values(), *self._watches.values()):
             task.cancel()
         await asyncio.gather(*(worker.client.close() for worker in self.workers))
 
     @property
+    def listed(self) -> list[Target]:
+        return [target for _, target in self._found]
+
+    @property
     def workers(self) -> list[RemoteWorker]:
         return list(self._workers.values())
+
+    @property
+    def roles(self) -> list[str]:
+        """The roles of the workers, and of the names that stand for none."""
+        return sorted({w.role for w in self.workers} | {role for role, _ in self.unresolved})
 
     @property
     def is_ready(self) -> bool:
@@ -94,6 +109,108 @@ class Fleet:
                     with Reservation(worker, requests=0):
                         worker.info = await worker.client.describe()
 
+    # What an operator can do. Each returns the workers that it has changed.
+
+    async def add(self, role: str, target: Target) -> list[Target]:
+        """List a target, or take back the workers that it stands for."""
+        if other := next((w for w in self._named(target) if w.role != role and w.is_listed), None):
+            raise ConfigError(f"{other.address} is a {other.role} worker; change its role")
+        behind = {each for _, each in self._listed(target, removed=True)}
+        self._removed -= behind
+        for worker in self._named(target):
+            worker.is_drained = False
+        if not behind and (role, target) not in self._found:
+            self._found[role, target] = []
+            self._find(role, target)
+        await self._reconcile()
+        for worker in self._named(target):
+            worker.take_role(role)
+        self._update_states()
+        log.info("an operator has added %s worker %s", role, target)
+        return [worker.target for worker in self._named(target)] or [target]
+
+    def drain(self, target: Target) -> list[Target]:
+        for worker in (workers := self._named(target)):
+            worker.is_drained = True
+        self._update_states()
+        return [worker.target for worker in workers]
+
+    async def remove(self, target: Target) -> list[Target]:
+        changed = self.drain(target)
+        for listing in [listing for listing in self._found if str(listing[1]) == str(target)]:
+            changed = changed or [target]
+            if lookup := self._lookups.pop(listing, None):
+                lookup.cancel()
+            self.unresolved.pop(listing, None)
+            del self._found[listing]
+        self._removed.update(changed)
+        await self._reconcile()
+        return changed
+
+    def change_role(self, target: Target, role: str) -> list[Target]:
+        workers = self._named(target)
+        for worker in workers:
+            if worker.role != role and not (worker.info and worker.info.role == "both"):
+                raise ConfigError(
+                    f"{worker.address} has not said that it takes both roles, as vLLM does with "
+                    '"kv_role": "kv_both"'
+                )
+        for worker in workers:
+            log.info("an operator has made %s a %s worker", worker.address, role)
+            worker.take_role(role)
+            worker.state = "unknown"  # So that it starts level with the others.
+        self._update_states()
+        return [worker.target for worker in workers]
+
+    def _named(self, target: Target) -> list[RemoteWorker]:
+        """Return the workers that have this address, or are listed under it."""
+        listed = set(self._listed(target))
+        return [w for key, w in self._workers.items() if key in listed or w.address == str(target)]
+
+    def _listed(self, only: Target | None = None, removed: bool = False) -> list[Listing]:
+        """Return each worker that the listings stand for, or each that `only` names.
+
+        An engine has its own address, that of its server, and the name under which that is listed.
+        """
+        return [
+            (role, engine)
+            for (role, name), found in self._found.items()
+            for server in found
+            for engine in self._engines.get(server) or [server]
+            if removed or engine not in self._removed
+            if only is None or str(only) in map(str, (name, server, engine))
+        ]
+
+    # Finding and watching.
+
+    def _find(self, role: str, target: Target) -> None:
+        if target.is_name:
+            self.unresolved[role, target] = "it is being looked up"
+            self._lookups[role, target] = asyncio.create_task(self._keep_looking_up(role, target))
+        else:
+            self._found[role, target] = [target]
+
+    async def _keep_reconciling(self) -> None:
+        """Follow newly found engines, and let go of removed workers once they are idle."""
+        while True:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(LOOKUP_INTERVAL):
+                    await self._outdated.wait()
+            if self._outdated.is_set() or not all(worker.is_listed for worker in self.workers):
+                self._outdated.clear()
+                await self._reconcile()
+
+    async def _find_engines(self, worker: RemoteWorker) -> bool:
+        """Learn the engines behind a worker's URL. Return whether the worker is one of them."""
+        servers = (server for found in self._found.values() for server in found)
+        server = next((each for each in servers if each.address == worker.target.address), None)
+        if server and self._read_metrics and (text := await self._read_metrics(worker)) is not None:
+            if (engines := server.engines(text)) != self._engines.get(server, []):
+                self._engines[server] = engines
+                self._outdated.set()
+            return worker.target in (engines or [server])
+        return True
+
     async def _keep_looking_up(self, role: str, name: Target) -> None:
         while True:
             try:
@@ -110,8 +227,8 @@ class Fleet:
             self.unresolved.pop(listing, None)
         except OSError as error:
             # An outage of the name server must not take workers that still answer.
-            workers = (self._workers.get((role, at)) for at in self._found[listing])
-            kept = self._found[listing] = [w.target for w in workers if w and not w.watch_error]
+            alive = {worker.target.address for worker in self.workers if not worker.watch_error}
+            kept = self._found[listing] = [at for at in self._found[listing] if at.address in alive]
             reason = f"the name does not resolve: {error}"
             if not kept and reason != self.unresolved.get(listing):
                 log.info("waiting for %s workers at %s: %s", role, name, reason)
@@ -119,7 +236,11 @@ class Fleet:
 
     async def _reconcile(self) -> None:
         """Watch each listed address, and let go of the others once their requests have ended."""
-        listed = [(role, at) for (role, _), found in self._found.items() for at in found]
+        servers, listed = {at for found in self._found.values() for at in found}, self._listed()
+        self._engines = {
+            server: each for server, each in self._engines.items() if server in servers
+        }
+        self._removed &= {engine for _, engine in self._listed(removed=True)}
         unlisted = self._workers.keys() - listed
         for listing, worker in self._workers.items():
             worker.is_listed = listing not in unlisted
@@ -140,6 +261,9 @@ class Fleet:
         while True:
             why = "it ended its reports"
             try:
+                if not await self._find_engines(worker):
+                    await asyncio.sleep(REDIAL_INTERVAL)
+                    continue
                 async with aclosing(worker.client.watch()) as reports:
                     async for report in reports:
                         if worker.on_report(report):
@@ -167,6 +291,8 @@ class Fleet:
                 continue
             elif worker.draining:
                 worker.set_state("draining", "it was told to stop")
+            elif worker.is_drained:
+                worker.set_state("draining", "an operator has drained it")
             elif not worker.is_listed:
                 worker.set_state("draining", "its name no longer resolves to it")
             elif worker.engine == SGLANG and worker.info and worker.info.role == "both":

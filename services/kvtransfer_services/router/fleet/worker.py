@@ -5,6 +5,7 @@ import logging
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from kvtransfer import AsyncWorkerClient, Report, WorkerInfo
 from kvtransfer.client.values import EMBEDDED, SGLANG, VLLM
@@ -57,11 +58,13 @@ class RemoteWorker(WorkerState):
     """Why its reports have stopped, if they have."""
     draining: bool = False
     is_listed: bool = True
+    is_drained: bool = False
+    """Whether an operator has drained it."""
     open_calls: int = 0
     _others: tuple[int, int] = (0, 0)
     """The requests and the backlog that other routers have put on it."""
 
-    @property
+    @cached_property
     def address(self) -> str:
         return str(self.target)
 
@@ -76,6 +79,10 @@ class RemoteWorker(WorkerState):
         return (self.info and self.info.engine) or (VLLM if self.target.scheme else EMBEDDED)
 
     @property
+    def max_model_len(self) -> int:
+        return self.info.max_model_len if self.info else 0
+
+    @property
     def needs_prefill(self) -> bool:
         """Whether it is a decode worker that cannot compute a prompt itself."""
         return self.role == "decode" and self.engine == SGLANG
@@ -85,8 +92,8 @@ class RemoteWorker(WorkerState):
         if info := report.info:
             # It may have restarted or changed its weights, so this report replaces all before it.
             layout, self.index, self.watch_error = info.layout, PrefixIndex(), None
-            role = self.role if info.role == "both" else info.role
-            self.info, self.spec = info, spec_of(role, info.layouts, info.allow_lossy)
+            self.info = info
+            self.take_role(self.role)
             self.uses_store = bool(info.store)
             self.space = KeySpace(layout.model, layout.planes[0].dtype, info.block_size)
         self.index.update(report.stored, report.evicted)
@@ -96,6 +103,13 @@ class RemoteWorker(WorkerState):
             self.on_room()
         was_draining, self.draining = self.draining, report.draining
         return info is not None or self.draining != was_draining
+
+    def take_role(self, role: str) -> None:
+        self.role = role
+        if info := self.info:
+            self.spec = spec_of(
+                role if info.role == "both" else info.role, info.layouts, info.allow_lossy
+            )
 
     def set_state(self, state: str, reason: str | None = None) -> None:
         changed = state != self.state or (self.info is None and reason != self.reason)

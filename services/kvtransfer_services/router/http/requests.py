@@ -1,8 +1,8 @@
 """Checks a request before a route acts on it: its key, its size and its JSON."""
 
-import hmac
 import json
 from collections.abc import Callable, Coroutine, Iterable, Mapping
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, get_type_hints
 
@@ -16,11 +16,15 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from kvtransfer.rpc.trust import Trust
 from kvtransfer_services.router.http import limits
+from kvtransfer_services.router.http.keys import ApiKeys
+from kvtransfer_services.router.http.paths import is_for_clients
 from kvtransfer_services.router.http.responses import MAX_QUOTED, RETRY_SOON, ApiError, api_error
 
 _OPEN_PATHS = ("/", "/health", "/ready", "/metrics", "/openapi.json")
 """The paths that need no key. Probes carry none, and none of these shows an address or a prompt.
 The status page comes empty, and asks for the key."""
+CLIENT = ContextVar("client", default=("", ""))
+"""Who sent the request: its API key and its address. Clients take turns in the queue."""
 
 
 @dataclass
@@ -28,7 +32,7 @@ class GuardMiddleware:
     """Authenticates a request, bounds its body, and answers any error that its route raises."""
 
     app: ASGIApp
-    key: str | None
+    keys: ApiKeys
     trust: Trust
     _held_bytes: int = 0
 
@@ -52,26 +56,48 @@ class GuardMiddleware:
         try:
             headers = Headers(scope=scope)
             if scope["path"] not in _OPEN_PATHS:
-                self._authenticate(scope["path"], headers.get("Authorization", ""))
+                key = self._authenticate(scope["path"], headers)
+                CLIENT.set((key, (scope.get("client") or ("",))[0]))
             _check_size(int(headers.get("Content-Length", 0)))
             await self.app(scope, bounded_receive, send)
         except Exception as error:  # uvicorn would log its message, which may quote a prompt.
-            await api_error(error).response()(scope, receive, send)
+            await api_error(error).response(scope["path"])(scope, receive, send)
         finally:
             self._held_bytes -= charged
 
-    def _authenticate(self, path: str, authorization: str) -> None:
-        """Require the API key under /v1, and elsewhere the cluster token if there is one."""
-        scheme, _, given = authorization.partition(" ")
-        bearer = given if scheme.lower() == "bearer" else ""
-        if not path.startswith("/v1/") and self.trust.tokens:
-            admitted, name = self.trust.accepts(bearer), "cluster token"
+    def _authenticate(self, path: str, headers: Headers) -> str:
+        """Require an API key of clients, and of operators the cluster token if there is one.
+
+        Return the key, if one was needed.
+        """
+        given, changes_fleet = given_key(headers), path.startswith("/workers/")
+        if not is_for_clients(path) and self.trust.tokens:
+            admitted, name = self.trust.accepts(given), "cluster token"
+        elif changes_fleet:
+            raise ApiError(403, "changing the fleet needs a cluster token, and the router has none")
+        elif not self.keys:
+            return ""
         else:
-            admitted = self.key is None or hmac.compare_digest(bearer.encode(), self.key.encode())
-            name = "API key"
+            # Anthropic's client may send both headers, with another service's token in one.
+            given = given if self.keys.accepts(given) else headers.get("X-Api-Key", "")
+            admitted, name = self.keys.accepts(given), "API key"
         if not admitted:
             message = f"the {name} is missing or wrong; send it as a bearer token"
             raise ApiError(401, message, "invalid_api_key", headers={"WWW-Authenticate": "Bearer"})
+        return given
+
+
+def given_key(headers: Headers) -> str:
+    """Return a request's bearer token, or else the key in Anthropic's header."""
+    scheme, _, given = headers.get("Authorization", "").partition(" ")
+    return given if scheme.lower() == "bearer" else headers.get("X-Api-Key", "")
+
+
+class PlainRoute(APIRoute):
+    """A route whose one argument is the request. FastAPI documents it, and we call it."""
+
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        return self.endpoint
 
 
 class BodyRoute(APIRoute):
@@ -92,20 +118,26 @@ class BodyRoute(APIRoute):
         return handle
 
 
+async def whole_body(request: Request) -> bytes:
+    try:
+        return b"".join([piece async for piece in request.stream()])  # `body` would keep it.
+    except ClientDisconnect:
+        raise ApiError(400, "the body was cut short") from None
+
+
 async def json_object(request: Request) -> dict[str, Any]:
     """Read a request's body, which must be a JSON object within the limits."""
     # A web page can post any other type to a router on its visitor's machine, without asking.
     if not request.headers.get("Content-Type", "").lower().startswith("application/json"):
         raise ApiError(400, "the body must be JSON, with Content-Type: application/json")
     try:
-        data = b"".join([piece async for piece in request.stream()])  # `body` would keep it.
-        _check_shape(data)
+        _check_shape(data := await whole_body(request))
         try:
             parsed = from_json(data)
         except ValueError:
             # Slower, but it reads a byte order mark, and leaves a lone surrogate to its field.
             parsed = json.loads(data.decode("utf-8-sig"))
-    except (ValueError, RecursionError, ClientDisconnect) as error:
+    except (ValueError, RecursionError) as error:
         raise ApiError(400, f"the body is not valid JSON: {error}") from None
     if not isinstance(parsed, dict):
         raise ApiError(400, "the body must be a JSON object")

@@ -1,6 +1,6 @@
 """What the router sends: an answer for as long as its client stays, or an error.
 
-This is the one mapping from our errors to HTTP statuses and OpenAI's error objects.
+This is the one mapping from our errors to HTTP statuses and each API's error objects.
 """
 
 import asyncio
@@ -8,8 +8,9 @@ import json
 import logging
 import traceback
 from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from fastapi.responses import JSONResponse, Response
 from pydantic import BaseModel
@@ -17,6 +18,7 @@ from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
 
 from kvtransfer import InvalidRequestError, KVTransferError, OverloadedError, TransferError
+from kvtransfer_services.router.http.paths import CHAT, COMPLETIONS, MESSAGES, RESPONSES
 
 MAX_QUOTED = 256
 """The most characters of a client's own text that an error repeats."""
@@ -26,6 +28,14 @@ Emit = Callable[[Response | bytes], Awaitable[None]]
 """Takes one whole response, or the next events of a stream."""
 
 _STREAM = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
+_MESSAGES_ERRORS = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    503: "overloaded_error",
+}
 
 log = logging.getLogger(__name__)
 
@@ -41,6 +51,18 @@ class ErrorBody(BaseModel):
     error: ErrorObject
 
 
+class MessagesError(BaseModel):
+    type: str
+    message: str
+
+
+class MessagesErrorBody(BaseModel):
+    """An error of Anthropic's API."""
+
+    type: Literal["error"] = "error"
+    error: MessagesError
+
+
 @dataclass(eq=False)
 class ApiError(Exception):
     """An error as the client sees it."""
@@ -51,15 +73,28 @@ class ApiError(Exception):
     param: str | None = None
     headers: Mapping[str, str] | None = None
 
-    @property
-    def body(self) -> dict[str, object]:
+    def body(self, path: str) -> Json:
+        """Write the error in the shape of the API that has this route."""
+        if path.startswith(MESSAGES):
+            usual = "invalid_request_error" if self.status < 500 else "api_error"
+            theirs = MessagesError(
+                type=_MESSAGES_ERRORS.get(self.status, usual), message=self.message
+            )
+            return MessagesErrorBody(error=theirs).model_dump()
         kind = "invalid_request_error" if self.status < 500 else "server_error"
         kind = "rate_limit_error" if self.status == 429 else kind
         error = ErrorObject(message=self.message, type=kind, param=self.param, code=self.code)
         return ErrorBody(error=error).model_dump()
 
-    def response(self) -> Response:
-        return JSONResponse(self.body, self.status, self.headers)
+    def response(self, path: str = "") -> Response:
+        return JSONResponse(self.body(path), self.status, self.headers)
+
+    def event(self, path: str) -> bytes:
+        """Write the error as the last event of a stream."""
+        body = self.body(path)
+        if path.startswith(RESPONSES):  # Its event is flat, but its clients look for `error`.
+            body = body["error"] | body | {"type": "error"}
+        return event(body, "error" if path.startswith((MESSAGES, RESPONSES)) else "")
 
 
 class FieldError(ApiError, InvalidRequestError):
@@ -74,8 +109,18 @@ class WorkerRefusedError(ApiError):
         status, self._response = response.status_code, response
         super().__init__(status, f"it refused the request with status {status}")
 
-    def response(self) -> Response:
+    def response(self, path: str = "") -> Response:
+        """Return it, unless it is not in the shape of the route's API, as vLLM's may not be."""
+        with suppress(ValueError, LookupError, TypeError):
+            if path.startswith(MESSAGES) and "type" not in (body := json.loads(self.data)):
+                said = body["error"] if isinstance(body["error"], str) else body["error"]["message"]
+                headers = {k: v for k, v in self._response.headers.items() if "content-" not in k}
+                return ApiError(self.status, said, headers=headers).response(path)
         return self._response
+
+    @property
+    def data(self) -> bytes:
+        return bytes(self._response.body)
 
 
 def api_error(error: Exception) -> ApiError:
@@ -132,7 +177,8 @@ class AnswerResponse(Response):
                 await send({"type": "http.response.start", "status": 200, "headers": _STREAM})
             await send({"type": "http.response.body", "body": part, "more_body": True})
 
-        status, last = 200, b"data: [DONE]\n\n"
+        status, path = 200, scope["path"]
+        last = b"data: [DONE]\n\n" if path in (COMPLETIONS, CHAT) else b""
         answers = scope["app"].state.answers
         answers.add(timeout := asyncio.timeout(None))
         try:
@@ -141,7 +187,7 @@ class AnswerResponse(Response):
         except Exception as error:
             stopping = ApiError(503, "the router is stopping; try again")
             failure = stopping if timeout.expired() else api_error(error)
-            whole, status, last = failure.response(), failure.status, event(failure.body) + last
+            whole, status, last = failure.response(path), failure.status, failure.event(path) + last
         finally:
             answers.remove(timeout)
         if whole and not streaming:
@@ -155,8 +201,9 @@ def dump_json(body: object) -> bytes:
     return json.dumps(body, separators=(",", ":")).encode()
 
 
-def event(body: object) -> bytes:
-    return b"data: %b\n\n" % dump_json(body)
+def event(body: object, name: str = "") -> bytes:
+    data = b"data: %b\n\n" % dump_json(body)
+    return b"event: %b\n%b" % (name.encode(), data) if name else data
 
 
 async def _disconnect(receive: Receive) -> None:

@@ -6,10 +6,12 @@ import weakref
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import TypeVar
 
 from kvtransfer import PeerUnavailableError, Prompt, Sampling, Step
 from kvtransfer.rpc.tracing import REQUEST_ID
-from kvtransfer_services.router.backends.base import WorkerRequest
+from kvtransfer_services.router.backends.base import PROMPTS_AT_ONCE, WorkerRequest
 from kvtransfer_services.router.backends.embedded import EmbeddedBackend
 from kvtransfer_services.router.dispatch import Dispatcher
 from kvtransfer_services.router.http import limits
@@ -19,8 +21,12 @@ from kvtransfer_services.router.openai.schema import GenerationRequest, check_ch
 from kvtransfer_services.router.openai.tokenizer import Tokenizer, TooLongError
 from kvtransfer_services.router.scheduling.admission import GroupAffinity
 
-PROMPTS_AT_ONCE = 64
-"""The most calls that one request with many prompts holds open on the workers."""
+Builder = Callable[[str, Tokenizer, GenerationRequest, list[WorkerRequest]], ReplyBuilder]
+_Body = TypeVar("_Body")
+_Result = TypeVar("_Result")
+
+_UNSENT_DELTAS = 64
+"""Beyond so many, a request reads nothing more from its workers until its client has read."""
 _QUICK_CHARACTERS = 8192
 """A longer text is tokenized on a thread, so that it stalls no stream."""
 _LONG_CHARACTERS = 1 << 18
@@ -38,6 +44,7 @@ class Generation:
     dispatcher: Dispatcher
     tokenizer: Tokenizer
     body: GenerationRequest
+    builder: Builder
 
     async def answer(self, emit: Emit) -> None:
         requests, affinity = await self._requests(), GroupAffinity()
@@ -53,30 +60,31 @@ class Generation:
     async def _requests(self) -> list[WorkerRequest]:
         """Tokenize and check every prompt before any runs, while a status can still be sent."""
         body, limit = self.body, self.dispatcher.fleet.max_model_len
-        _check_ids(self.tokenizer, "stop_token_ids", body.stop_token_ids)
-        _check_ids(self.tokenizer, "logit_bias", map(int, body.logit_bias))
+        check_ids(self.tokenizer, "stop_token_ids", body.stop_token_ids)
+        check_ids(self.tokenizer, "logit_bias", map(int, body.logit_bias))
         check_choices(len(body.prompts), body.n)
-        if (characters := body.characters) > _QUICK_CHARACTERS:
-            threads = _LONG_TEXTS if characters > _LONG_CHARACTERS else _SHORT_TEXTS
-            # A cancelled job stays in line, where it must not keep its text.
-            job = threads.submit(_tokenize, self.tokenizer, weakref.proxy(body), limit)
-            prompts = await asyncio.wrap_future(job)
-        else:
-            prompts = _tokenize(self.tokenizer, body, limit)
+        tokenize = partial(_tokenize, self.tokenizer, limit=limit)
+        prompts = await off_loop(body, body.characters, tokenize)
         return [_request(body, index, tokens, limit) for index, tokens in enumerate(prompts)]
 
     async def _run(
         self, requests: list[WorkerRequest], affinity: GroupAffinity, emit: Emit, is_new: bool
     ) -> None:
         """Dispatch the prompts, and emit the reply as it comes. An error cancels every choice."""
-        reply = ReplyBuilder(self.dispatcher.settings.names[0], self.tokenizer, self.body, requests)
+        reply = self.builder(self.dispatcher.settings.names[0], self.tokenizer, self.body, requests)
         results: asyncio.Queue[Delta | Exception] = asyncio.Queue()
-        waiting = enumerate(requests)
+        waiting, has_room = enumerate(requests), asyncio.Event()
+        has_room.set()
+
+        def put(delta: Delta) -> None:
+            results.put_nowait(delta)
+            if results.qsize() >= _UNSENT_DELTAS:
+                has_room.clear()
 
         async def work() -> None:
             try:
                 for index, request in waiting:
-                    backend = self._backend(index, request, results.put_nowait)
+                    backend = self._backend(index, request, put, has_room)
                     await self.dispatcher.dispatch(backend, affinity, is_new=is_new and not index)
             except Exception as error:
                 results.put_nowait(error)
@@ -89,6 +97,8 @@ class Generation:
             while reply.unfinished:
                 if isinstance(result := await results.get(), Exception):
                     raise result
+                if results.empty():
+                    has_room.set()
                 if part := reply.add(result):
                     await emit(part)
         finally:
@@ -97,7 +107,11 @@ class Generation:
                 task.cancel()
 
     def _backend(
-        self, index: int, request: WorkerRequest, put: Callable[[Delta], None]
+        self,
+        index: int,
+        request: WorkerRequest,
+        put: Callable[[Delta], None],
+        has_room: asyncio.Event,
     ) -> EmbeddedBackend:
         """Make the backend of one prompt, whose steps become deltas."""
         body, tokens = self.body, request.prompt.tokens
@@ -111,7 +125,16 @@ class Generation:
                     put(writer.write(replace(step, handoff=None)))
             return delta.finish_reason is not None
 
-        return EmbeddedBackend(request, on_step, self.dispatcher.settings)
+        return EmbeddedBackend(request, on_step, has_room, self.dispatcher.settings)
+
+
+async def off_loop(body: _Body, size: int, work: Callable[[_Body], _Result]) -> _Result:
+    """Tokenize a body of so many characters, or detokenize one. A long one stalls no stream."""
+    if size <= _QUICK_CHARACTERS:
+        return work(body)
+    threads = _LONG_TEXTS if size > _LONG_CHARACTERS else _SHORT_TEXTS
+    # A cancelled job stays in line, where it must not keep its text.
+    return await asyncio.wrap_future(threads.submit(work, weakref.proxy(body)))
 
 
 def _request(body: GenerationRequest, index: int, tokens: list[int], limit: int) -> WorkerRequest:
@@ -154,7 +177,7 @@ def _tokenize(tokenizer: Tokenizer, body: GenerationRequest, limit: int) -> list
         for tokens in body.tokenize(tokenizer, limit):
             if not tokens:
                 raise FieldError(field, "the prompt is empty; it needs one or more tokens")
-            _check_ids(tokenizer, field, tokens)
+            check_ids(tokenizer, field, tokens)
             if len(tokens) + wanted > limit:
                 raise TooLongError(f"{len(tokens)} tokens and the answer needs room for {wanted}")
             if (room := room - len(tokens) * copies) < 0:
@@ -174,6 +197,6 @@ def _tokenize(tokenizer: Tokenizer, body: GenerationRequest, limit: int) -> list
     return prompts
 
 
-def _check_ids(tokenizer: Tokenizer, field: str, tokens: Iterable[int]) -> None:
+def check_ids(tokenizer: Tokenizer, field: str, tokens: Iterable[int]) -> None:
     if (largest := max(tokens, default=0)) >= (size := tokenizer.vocab_size):
         raise FieldError(field, f"{field} has token id {largest}; ids must be below {size}")

@@ -13,7 +13,7 @@ from kvtransfer_services.router.backends.base import WorkerRequest
 from kvtransfer_services.router.http.responses import Json, event
 from kvtransfer_services.router.openai.schema import ChatRequest, GenerationRequest
 from kvtransfer_services.router.openai.tokenizer import Detokenizer, StopScanner, Tokenizer
-from kvtransfer_services.router.status.metrics import total_handoff
+from kvtransfer_services.router.status.record import total_handoff
 
 _IMPOSSIBLE = -9999.0
 """OpenAI's stand-in for minus infinity, which JSON cannot spell."""
@@ -36,6 +36,8 @@ class Delta(NamedTuple):
     finish_reason: str | None
     scored: Sequence[ScoredToken]
     step: Step
+    stop: str | None
+    """The stop string that ended it."""
 
 
 class ChoiceWriter:
@@ -68,7 +70,7 @@ class ChoiceWriter:
         if step.finish_reason and not scanner.stopped:
             text += scanner.add(self._detokenizer.rest()) + scanner.held
         reason = "stop" if scanner.stopped else step.finish_reason
-        return Delta(self._index, text, step.tokens[:taken], reason, scored, step)
+        return Delta(self._index, text, step.tokens[:taken], reason, scored, step, scanner.stopped)
 
     def _echo(self, step: Step) -> tuple[str, list[ScoredToken]]:
         """Return the prompt as it was given, and its tokens if logprobs were asked for."""
@@ -86,6 +88,8 @@ class ChoiceWriter:
 
 
 class ReplyBuilder:
+    """Writes a completion or a chat. For another API, override `_whole` and `_events`."""
+
     def __init__(
         self, model: str, tokenizer: Tokenizer, body: GenerationRequest, asked: list[WorkerRequest]
     ) -> None:
@@ -110,12 +114,16 @@ class ReplyBuilder:
             self._handoffs.append(delta.step.handoff)
             self._cached.setdefault(delta.choice // self._body.n, delta.step.cached_tokens)
         if self._body.stream:
-            return b"".join(map(event, self._chunks(delta)))
+            return self._events(delta)
         self._deltas[delta.choice].append(delta)
-        if self.unfinished:
-            return None
+        return None if self.unfinished else self._whole(self._deltas)
+
+    def _whole(self, deltas: Sequence[Sequence[Delta]]) -> Response:
         totals = {"usage": self._usage(), "kv_transfer": self._kv_transfer()}
-        return JSONResponse(self._reply(self._deltas) | totals)
+        return JSONResponse(self._reply(deltas) | totals)
+
+    def _events(self, delta: Delta) -> bytes:
+        return b"".join(map(event, self._chunks(delta)))
 
     def _chunks(self, delta: Delta) -> Iterator[Json]:
         chunk, options = self._reply([[delta]]), self._body.stream_options

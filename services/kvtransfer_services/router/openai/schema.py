@@ -142,8 +142,18 @@ class TextPart(StrictModel):
     text: Text
 
 
-def _as_parts(content: object) -> object:
-    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+def only_text(*kinds: str) -> Callable[[object], object]:
+    """Return a validator of content. It makes a part of a string, and names any other kind."""
+
+    def validate(content: object) -> object:
+        if isinstance(content, str):
+            return [{"type": kinds[0], "text": content}]
+        for part in content if isinstance(content, list) else ():
+            if isinstance(part, dict) and (kind := part.get("type") or kinds[0]) not in kinds:
+                raise ValueError(f"embedded workers take only text, and not {kind!a:.40}")
+        return content
+
+    return validate
 
 
 class ChatMessage(StrictModel):
@@ -152,7 +162,9 @@ class ChatMessage(StrictModel):
     NEUTRAL: ClassVar[Mapping[str, Sequence[object]]] = {"annotations": [[]], "tool_calls": [[]]}
 
     role: Literal["system", "developer", "user", "assistant"]
-    content: Annotated[Many[TextPart], BeforeValidator(_as_parts, str | list[TextPart])] = []
+    content: Annotated[
+        Many[TextPart], BeforeValidator(only_text("text"), str | list[TextPart])
+    ] = []
     name: Text | None = None
 
     def for_template(self) -> dict[str, str]:

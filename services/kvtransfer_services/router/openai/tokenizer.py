@@ -146,26 +146,27 @@ class StopScanner:
     def __init__(self, stops: Sequence[str]) -> None:
         self._stops = stops
         self.held = ""
-        self.stopped = False
+        self.stopped: str | None = None
+        """The stop string that has ended the text."""
 
     def add(self, text: str, *, may_stop: bool = True) -> str:
         """Return the text that is now known to come before any stop."""
         if not self._stops:
             return text
         text = self.held + text
-        if may_stop and (start := self._first_stop(text)) is not None:
-            self.held, self.stopped = "", True
-            return text[:start]
+        if may_stop and (found := self._first_stop(text)):
+            self.held, self.stopped = "", text[found]
+            return text[: found.start]
         safe = next((at for at in range(len(text)) if self._may_begin(text[at:])), len(text))
         self.held = text[safe:]
         return text[:safe]
 
-    def _first_stop(self, text: str) -> int | None:
-        """Find the start of the stop that ends first, so token boundaries make no difference."""
+    def _first_stop(self, text: str) -> slice | None:
+        """Find the stop that ends first, so token boundaries make no difference."""
         # A stop that lies wholly in the held text came too early to count.
         starts = ((text.find(s, max(len(self.held) - len(s) + 1, 0)), s) for s in self._stops)
         found = [(start + len(stop), start) for start, stop in starts if start >= 0]
-        return min(found)[1] if found else None
+        return slice(*reversed(min(found))) if found else None
 
     def _may_begin(self, tail: str) -> bool:
         return any(stop.startswith(tail) for stop in self._stops)

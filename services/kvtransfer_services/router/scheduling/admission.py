@@ -1,14 +1,16 @@
-"""The queue in which requests wait for a decode worker: in order, in bounded number and time."""
+"""The queue in which requests wait for a decode worker: in turns, in bounded number and time."""
 
 import asyncio
 import time
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
 from kvtransfer import OverloadedError, PeerUnavailableError
 from kvtransfer_services.router.fleet.fleet import Fleet
 from kvtransfer_services.router.fleet.worker import RemoteWorker
+from kvtransfer_services.router.http.requests import CLIENT
+from kvtransfer_services.router.scheduling.line import FairLine
 
 
 @dataclass(eq=False)
@@ -19,9 +21,16 @@ class GroupAffinity:
     begun: bool = False
     no_decode_since: float | None = None
     """When the request began to wait for its group to have a decode worker."""
+    holder: RemoteWorker | None = None
+    """The only worker that can serve it, since that has its stored response. It may be draining."""
+    client: Hashable = field(default_factory=CLIENT.get)
+    place: asyncio.Lock = field(default_factory=asyncio.Lock)
+    """The request's one place in the queue, which its prompts take one after another."""
     _calls: int = 0
 
     def among(self, workers: list[RemoteWorker]) -> list[RemoteWorker]:
+        if holder := self.holder:
+            return [] if holder.watch_error or holder.state == "gone" else [holder]
         return [each for each in workers if each.model == self.model] if self.model else workers
 
     @contextmanager
@@ -46,8 +55,7 @@ class Admission:
     peer_timeout: float
     waiting: int = 0
     """Those in line, and those that wait beside it: retries, and requests bound to a group."""
-    _in_line: int = 0
-    _line: asyncio.Lock = field(default_factory=asyncio.Lock)  # It wakes its waiters in order.
+    _line: FairLine = field(default_factory=FairLine)
 
     async def enter(
         self, tokens: int, affinity: GroupAffinity, *, is_new: bool, is_retry: bool
@@ -56,15 +64,25 @@ class Admission:
 
         Only a new request is turned away from a full queue, and a retry does not queue again.
         """
-        if (is_retry or not self._in_line) and (vacant := self._vacant(tokens, affinity)):
+        if (is_retry or not self._line.is_busy) and (vacant := self._vacant(tokens, affinity)):
             return vacant
-        if is_new and self.waiting >= self.max_queued:
-            raise OverloadedError(f"every decode worker is full, and {self.waiting} requests wait")
+        async with affinity.place:
+            if is_new and self.waiting >= self.max_queued:
+                full = OverloadedError(
+                    f"every decode worker is full, and {self.waiting} requests wait"
+                )
+                if not self._line.shed(affinity.client, full):
+                    raise full
+            return await self._wait(tokens, affinity, is_new, is_retry)
+
+    async def _wait(
+        self, tokens: int, affinity: GroupAffinity, is_new: bool, is_retry: bool
+    ) -> list[RemoteWorker]:
         self.waiting += 1
         try:
             async with asyncio.timeout(self.queue_timeout):
                 if not is_retry:
-                    await self._stand_in_line(tokens, affinity)
+                    await self._stand_in_line(tokens, affinity, is_new)
                 while not (vacant := self._vacant(tokens, affinity)):
                     await self._wait_for_change(tokens, affinity)
                 return vacant
@@ -73,15 +91,11 @@ class Admission:
         finally:
             self.waiting -= 1
 
-    async def _stand_in_line(self, tokens: int, affinity: GroupAffinity) -> None:
+    async def _stand_in_line(self, tokens: int, affinity: GroupAffinity, is_new: bool) -> None:
         """Wait until any group has room. A request that is bound to another then steps aside."""
-        self._in_line += 1
-        try:
-            async with self._line:
-                while not self._vacant(tokens, GroupAffinity()):
-                    await self._wait_for_change(tokens, affinity)
-        finally:
-            self._in_line -= 1
+        async with self._line.head(affinity.client, may_be_shed=is_new):
+            while not (self._vacant(tokens, GroupAffinity()) or self._vacant(tokens, affinity)):
+                await self._wait_for_change(tokens, affinity)
 
     def _vacant(self, tokens: int, affinity: GroupAffinity) -> list[RemoteWorker]:
         return [w for w in affinity.among(self.fleet.ready["decode"]) if w.has_room(tokens)]

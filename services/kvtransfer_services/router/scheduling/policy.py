@@ -107,6 +107,8 @@ class Pick(NamedTuple, Generic[_State]):
     holder: _State
     """The worker that holds the most, which load may have ruled out."""
     held: int
+    candidate: Candidate
+    among: int
 
 
 @dataclass
@@ -144,4 +146,5 @@ class Balancer:
                 worker.computed /= 2
         holder = matches.index(max(matches))
         cached = max(matches[winner], candidates[winner].stored)
-        return Pick(workers[winner], cached, workers[holder], matches[holder])
+        most = workers[holder], matches[holder]
+        return Pick(workers[winner], cached, *most, candidates[winner], len(workers))

@@ -1,139 +1,37 @@
-"""The record of each request, which holds no text, and the Prometheus metrics taken from it."""
+"""The Prometheus metrics, which are taken from each request's record."""
 
 import logging
 import secrets
 from collections import Counter, deque
-from collections.abc import Iterator, Sequence
-from contextvars import ContextVar
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import partial
-from itertools import pairwise
 from time import monotonic
-from typing import Any
+from typing import TYPE_CHECKING
 
 import prometheus_client as prometheus
 from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
+from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from kvtransfer import Handoff, PeerUnavailableError
 from kvtransfer.rpc.tracing import REQUEST_ID
 from kvtransfer_services.daemon.metrics import gauge
 from kvtransfer_services.router.fleet.fleet import ROLES, Fleet
+from kvtransfer_services.router.http.paths import GENERATING
 from kvtransfer_services.router.scheduling.admission import Admission
+from kvtransfer_services.router.status.record import PHASES, RECORD, RequestRecord
+
+if TYPE_CHECKING:
+    from kvtransfer_services.router.status.tracing import Tracing
 
 log = logging.getLogger(__name__)
 
-PHASES = ("queue", "prefill", "handoff", "decode")
 RECENT_REQUESTS = 100
 CLIENT_LEFT = 499
 """nginx's status for a client that left before its answer."""
-_ID_PREFIXES = {"/v1/completions": "cmpl", "/v1/chat/completions": "chatcmpl"}
 _SECONDS = [round(step * 10**power, 4) for power in range(-3, 3) for step in (1, 2, 3, 5, 7.5)]
-
-
-@dataclass(eq=False)
-class RequestRecord:
-    """The times and workers of a request's first prompt: of its latest attempt, until a token."""
-
-    id: str = ""
-    status: int | None = None
-    prompt_tokens: int | None = None
-    prefill: str | None = None
-    decode: str | None = None
-    handoff: Handoff | None = None
-    failovers: int = 0
-    began: float = field(default_factory=monotonic)
-    admitted: float | None = None
-    prefilled: float | None = None
-    decode_called: float | None = None
-    kv_arrived: float | None = None
-    first_token: float | None = None
-    ended: float | None = None
-    last_tokens: dict[int, float] = field(default_factory=dict)
-
-    def on_decode_chosen(self, decode: str) -> None:
-        self.decode = decode
-        if self.first_token is None:
-            self.admitted = monotonic()
-            self.prefill = self.prefilled = self.decode_called = None
-
-    def on_prefill_called(self, prefill: str) -> None:
-        if self.first_token is None:
-            self.prefill = prefill
-
-    def on_prefill_done(self) -> None:
-        if self.first_token is None:
-            self.prefilled = monotonic()
-
-    def on_decode_called(self, *, alone: bool) -> None:
-        if self.first_token is None:
-            self.decode_called, self.prefill = monotonic(), None if alone else self.prefill
-
-    def on_handoff(
-        self, handoff: Handoff, kv_seconds: float, first_token_seconds: float = 0
-    ) -> None:
-        """Note that the KV has arrived. The decode worker counts the seconds from its call."""
-        called, now = self.decode_called or self.began, monotonic()
-        told = min(called + first_token_seconds, now) if first_token_seconds else now
-        self.handoff, self.first_token = handoff, self.first_token or told
-        self.kv_arrived = min(called + kv_seconds, self.first_token)
-        if self.prefill is None:  # Then computing the prompt is all that decode did until now.
-            self.prefilled = self.kv_arrived = self.first_token
-        else:
-            # The end of a short prefill is not listened for.
-            estimate = max(self.kv_arrived - handoff.seconds, called)
-            self.prefilled = min(self.prefilled or estimate, self.kv_arrived)
-
-    @property
-    def phases(self) -> dict[str, float]:
-        """The seconds that add up to the time to first token. They need the handoff."""
-        times = (self.began, self.admitted, self.prefilled, self.kv_arrived, self.first_token)
-        known = [time for time in times if time is not None]
-        return {name: b - a for name, (a, b) in zip(PHASES, pairwise(known), strict=True)}
-
-    def to_json(self) -> dict[str, Any]:
-        """Describe it for /requests. Spans count seconds from its start, and may overlap."""
-        now = monotonic()
-        end, had_kv = self.ended or now, self.kv_arrived or self.first_token
-        spans = {
-            "queue": (self.began, self.admitted),
-            "prefill": (self.admitted, self.prefilled or had_kv),
-            "transfer": (self.prefill and self.decode_called, had_kv),
-            "decode": (had_kv, end),
-        }
-        return {
-            "id": self.id,
-            "status": self.ended and self.status,
-            "age": now - self.began,
-            "prompt_tokens": self.prompt_tokens,
-            "prefill": self.prefill,
-            "decode": self.decode,
-            "failovers": self.failovers,
-            "kv_transfer": self.handoff and vars(self.handoff),
-            "first_token": self.first_token and self.first_token - self.began,
-            "spans": {
-                name: [start - self.began, (stop or end) - self.began]
-                for name, (start, stop) in spans.items()
-                if isinstance(start, float)
-            },
-        }
-
-
-RECORD = ContextVar[RequestRecord]("record")
-
-
-def total_handoff(handoffs: Sequence[Handoff]) -> Handoff:
-    """Add handoffs up to a response's `kv_transfer`. A recompute among them is never hidden."""
-    routes = {handoff.route for handoff in handoffs}
-    transports = {name for each in handoffs if each.transport for name in each.transport.split("+")}
-    return Handoff(
-        route=next((r for r in ("recomputed", "disaggregated") if r in routes), "local"),
-        transport="+".join(sorted(transports)) or None,
-        tokens=sum(handoff.tokens for handoff in handoffs),
-        bytes=sum(handoff.bytes for handoff in handoffs),
-        seconds=sum(handoff.seconds for handoff in handoffs),
-    )
 
 
 class RouterMetrics(Collector):
@@ -209,11 +107,14 @@ class RecordMiddleware:
 
     app: ASGIApp
     metrics: RouterMetrics
+    tracing: "Tracing | None"
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope.get("method") != "POST" or (prefix := _ID_PREFIXES.get(scope["path"])) is None:
+        if scope.get("method") != "POST" or (prefix := GENERATING.get(scope["path"])) is None:
             return await self.app(scope, receive, send)
         record, status = RequestRecord(f"{prefix}-{secrets.token_hex(16)}"), 0
+        if self.tracing:
+            record.trace = self.tracing.start(scope["path"], Headers(scope=scope))
 
         async def send_and_note(message: Message) -> None:
             nonlocal status
@@ -228,6 +129,9 @@ class RecordMiddleware:
         finally:
             record.ended, record.status = monotonic(), record.status or CLIENT_LEFT
             self.metrics.responses.labels(record.status).inc()
+            if record.trace:
+                record.trace.finish(record)
+                record.trace = None
             if log.isEnabledFor(logging.DEBUG):
                 log.debug("ended: %s", record.to_json())
             REQUEST_ID.reset(named)

@@ -30,7 +30,7 @@ _COUNTERS = (
     "fallbacks",
     "store",
 )
-_UNKNOWN = ("engine", "requests", "fingerprint", "indexed_blocks", *_COUNTERS)
+_UNKNOWN = ("calls", "engine", "requests", "fingerprint", "indexed_blocks", *_COUNTERS)
 """The fields that are null for a name that does not resolve."""
 
 
@@ -80,6 +80,7 @@ def _row(worker: RemoteWorker) -> Json:
         "role": worker.role,
         "state": worker.state,
         "reason": worker.reason,
+        "calls": worker.open_calls,
         "engine": info and worker.engine,
         "requests": info and worker.requests,
         "fingerprint": info and info.layout.model,

@@ -1,23 +1,21 @@
 """The client of a vLLM or SGLang worker: HTTP for its requests, and gRPC for our connector."""
 
 import asyncio
-import json
 import secrets
 from collections.abc import (
     AsyncGenerator,
     AsyncIterator,
     Awaitable,
-    Callable,
     Iterator,
     Mapping,
 )
 from contextlib import aclosing, asynccontextmanager, contextmanager, suppress
 from functools import partial
 from ssl import SSLContext
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import aiohttp
-from fastapi.responses import Response
+from yarl import URL
 
 from kvtransfer import (
     AsyncWorkerClient,
@@ -36,76 +34,14 @@ from kvtransfer.rpc.v1.vllm_pb2 import EarlyOffer, VllmCall
 from kvtransfer.rpc.v1.vllm_pb2_grpc import VllmCallsStub
 from kvtransfer.rpc.v1.worker_pb2 import WatchRequest
 from kvtransfer_services.router.backends.servers.links import Links
+from kvtransfer_services.router.backends.servers.reply import ServerReply
 from kvtransfer_services.router.fleet.discovery import Target
 from kvtransfer_services.router.fleet.worker import RemoteWorker
-from kvtransfer_services.router.http.requests import safe_headers
-from kvtransfer_services.router.http.responses import Json, WorkerRefusedError
+from kvtransfer_services.router.http.responses import Json
 
 _KEEP_ALIVE_SECONDS = 2
 """vLLM closes an idle connection after 5, and we must not send just as it does."""
-_REFUSAL_HEADERS = ("Content-Type", "Retry-After", "WWW-Authenticate")
 _Value = TypeVar("_Value")
-
-
-class ServerReply(NamedTuple):
-    """An HTTP response whose body is yet to be read."""
-
-    status: int
-    headers: Mapping[str, str]
-    read_some: Callable[[], Awaitable[bytes]]
-
-    @property
-    def is_stream(self) -> bool:
-        return self.status == 200 and "event-stream" in self.headers.get("Content-Type", "")
-
-    async def read(self) -> bytes:
-        pieces = []
-        while piece := await self.read_some():
-            pieces.append(piece)
-        return b"".join(pieces)
-
-    async def json(self) -> Json:
-        """Read the whole body, and raise the error that it or the status stands for."""
-        body = await self.read()
-        if self.status != 200:
-            raise _error(self.status, body, safe_headers(self.headers, _REFUSAL_HEADERS))
-        return parse_reply(body)[0]
-
-    async def lines(self) -> AsyncIterator[bytes]:
-        """Yield the body's lines. aiohttp limits their length, and one may hold a whole prompt."""
-        begun: list[bytes] = []
-        while piece := await self.read_some():
-            *ended, rest = piece.split(b"\n")
-            for end in ended:
-                yield b"".join([*begun, end])
-                begun = []
-            begun.append(rest)
-
-
-def parse_reply(data: bytes) -> tuple[Json, bool]:
-    """Parse a body or an event, and say whether it may be an answer's last.
-
-    An engine also fails with status 200: in an event, or by cutting the answer short.
-    """
-    try:
-        body: Json = json.loads(data)
-        error, choices = body.get("error"), body.get("choices") or ()
-        reasons = {choice.get("finish_reason") for choice in choices} - {None}
-        status = error and int(error.get("code") or 500)
-    except (ValueError, TypeError, AttributeError):
-        raise PeerUnavailableError("its reply is not one of an engine's") from None
-    if status:
-        raise _error(status, data, {"Content-Type": "application/json"})
-    if {"abort", "error"} & reasons:
-        raise PeerUnavailableError("it aborted the request")
-    return body, bool(reasons or not choices)
-
-
-def _error(status: int, body: bytes, headers: Mapping[str, str]) -> Exception:
-    if 400 <= status < 500:
-        return WorkerRefusedError(Response(body, status, headers))
-    kind = KVTransferError if status == 500 else PeerUnavailableError
-    return kind(f"it failed with status {status}; the engine's log says why")
 
 
 class ServerClient(AsyncWorkerClient):
@@ -121,18 +57,23 @@ class ServerClient(AsyncWorkerClient):
         self._target, self._caller = target, secrets.token_hex(8)
         tls = tls if target.scheme == "https" else None
         self._tls_name = (trust.tls_name or target.name) if tls else None
+        headers = {"Host": str(Address(target.name, target.address.port))}
+        if target.rank is not None:
+            headers["X-data-parallel-rank"] = str(target.rank)
         self._http = aiohttp.ClientSession(
             f"{target.scheme}://{target.address}",
             connector=aiohttp.TCPConnector(
                 limit=0, keepalive_timeout=_KEEP_ALIVE_SECONDS, ssl=tls or True
             ),
-            headers={"Host": str(Address(target.name, target.address.port))},
+            headers=headers,
             timeout=aiohttp.ClientTimeout(REQUEST_TIMEOUT, sock_connect=peer_timeout),
             cookie_jar=aiohttp.DummyCookieJar(),
             skip_auto_headers=["Accept-Encoding"],
         )
-        self._waits: dict[asyncio.Timeout, float] = {}
-        """The timeout of each read in progress, and when that read began."""
+        self._waits: dict[asyncio.Timeout, tuple[float, str]] = {}
+        """The timeout of each read in progress, when that read began, and its call's name."""
+        self._reads = 0
+        """How many reads have succeeded."""
         self._is_silent = False
         self.overlaps = False
         """Whether the worker gives and takes tickets before their prompts are computed."""
@@ -193,26 +134,43 @@ class ServerClient(AsyncWorkerClient):
 
     @asynccontextmanager
     async def send(
-        self, path: str, body: bytes | None, headers: Mapping[str, str]
+        self, path: str, body: bytes | None, headers: Mapping[str, str], call: str = ""
     ) -> AsyncIterator[ServerReply]:
         """Send a request. Leaving the block early closes the connection, and so aborts it."""
         response = await self._guarded(
             self._http.request(
                 "GET" if body is None else "POST",
-                path,
+                URL(path, encoded=True),
                 data=body and aiohttp.BytesPayload(body, content_type="application/json"),
                 headers=headers,
                 allow_redirects=False,
                 server_hostname=self._tls_name,
-            )
+            ),
+            call,
         )
         async with response:
-            read_some = response.content.readany
-            yield ServerReply(response.status, response.headers, lambda: self._guarded(read_some()))
+            read = response.content.readany
+            yield ServerReply(
+                response.status, response.headers, lambda: self._guarded(read(), call)
+            )
 
-    async def fetch(self, path: str, body: bytes | None, headers: Mapping[str, str]) -> Json:
-        async with self.send(path, body, headers) as reply:
+    async def fetch(
+        self, path: str, body: bytes | None, headers: Mapping[str, str], call: str = ""
+    ) -> Json:
+        async with self.send(path, body, headers, call) as reply:
             return await reply.json()
+
+    async def get(self, path: str, seconds: float) -> tuple[int, bytes]:
+        """Return a page's status and body, or raise TimeoutError."""
+        async with asyncio.timeout(seconds), self.send(path, None, {}) as reply:
+            return reply.status, await reply.read()
+
+    async def metrics(self) -> str | None:
+        """Return the server's /metrics, or None if it does not answer."""
+        with suppress(TimeoutError, PeerUnavailableError):
+            status, body = await self.get("/metrics", self._timeout / 4)
+            return body.decode(errors="replace") if status == 200 else ""
+        return None
 
     async def handoffs(self, name: str) -> tuple[list[Handoff], float, float]:
         """Ask how a call's KV arrived, and after how many seconds it and the first token did."""
@@ -260,31 +218,51 @@ class ServerClient(AsyncWorkerClient):
 
     async def _probe(self) -> None:
         try:
-            async with (
-                asyncio.timeout(self._timeout * 3 / 4),
-                self.send(self._health, None, {}) as reply,
-            ):
-                await reply.read()
-        except (TimeoutError, PeerUnavailableError) as error:
+            try:
+                status, _ = await self.get(self._health, self._timeout / 4)
+            except TimeoutError:
+                status = 200 if await self._answers_otherwise() else 0
+        except PeerUnavailableError:
             self._mark_silent()
-            raise PeerUnavailableError(str(error) or "its API did not answer in time") from None
-        if reply.status != 200:
-            raise PeerUnavailableError(f"its {self._health} gives status {reply.status}")
+            raise
+        if not status:
+            raise PeerUnavailableError("its API did not answer in time")
+        if status != 200:
+            raise PeerUnavailableError(f"its {self._health} gives status {status}")
+
+    async def _answers_otherwise(self) -> bool:
+        """Say whether an API whose health check is slow gives another page, or any answer's bytes.
+
+        If not, its calls go on only while the engine says that it is computing them.
+        """
+        calls, reads = {call for _, call in self._waits.values() if call}, self._reads
+        before = await self._progress(calls)
+        with suppress(TimeoutError):
+            await self.get("/version", self._timeout / 2)
+        if self._reads == reads and await self._progress(calls) == before:
+            self._mark_silent()
+        return self._reads > reads
+
+    async def _progress(self, calls: set[str]) -> int:
+        answers = await asyncio.gather(*(self._ask(self._vllm.GetHandoffs, each) for each in calls))
+        return sum(answer.progress for answer in answers if answer)
 
     def _mark_silent(self) -> None:
         """Start the timeout of every read. Calls that still bring bytes go on."""
         self._is_silent = True
-        for wait, began in self._waits.items():
+        for wait, (began, _) in self._waits.items():
             if not wait.expired():
                 wait.reschedule(began + self._timeout)
 
-    async def _guarded(self, read: Awaitable[_Value]) -> _Value:
+    async def _guarded(self, read: Awaitable[_Value], call: str) -> _Value:
         """Await a read, and turn its failures into `PeerUnavailableError`."""
         try:
             async with asyncio.timeout(self._timeout if self._is_silent else None) as wait:
-                self._waits[wait] = asyncio.get_running_loop().time()
+                self._waits[wait] = asyncio.get_running_loop().time(), call
                 try:
-                    return await read
+                    value = await read
+                    self._reads += 1
+                    return value
                 finally:
                     del self._waits[wait]
         except TimeoutError:

@@ -10,6 +10,7 @@ import base64
 import secrets
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 
 from kvtransfer import InvalidRequestError, KVTransferError, PeerUnavailableError, Ticket
 from kvtransfer.client.values import CALL_FIELD, SGLANG, VLLM
@@ -17,9 +18,9 @@ from kvtransfer.rpc.v1.rooms_pb2 import FirstToken, RoomEvent
 from kvtransfer.rpc.v1.worker_pb2 import Logprobs
 from kvtransfer_services.router.backends.base import Attempt
 from kvtransfer_services.router.backends.servers.client import ServerClient, client_of
-from kvtransfer_services.router.backends.servers.request import without_peers
-from kvtransfer_services.router.backends.servers.vllm import ServerOffer, VllmBackend
+from kvtransfer_services.router.backends.servers.vllm import ServerOffer, VllmBackend, count_failure
 from kvtransfer_services.router.fleet.worker import RemoteWorker, Reservation
+from kvtransfer_services.router.http.paths import CHAT, COMPLETIONS, MESSAGES, RESPONSES
 from kvtransfer_services.router.http.responses import Json, WorkerRefusedError, dump_json
 
 _OWN_FIELDS = {
@@ -51,7 +52,14 @@ class SglangBackend(VllmBackend):
     def _crosses(self) -> bool:
         """Whether one engine can prefill the request for the other."""
         body = self.body
-        return body.can_split and not (body.media or any(map(self._own_fields, _OWN_FIELDS)))
+        is_plain = not (body.media or any(map(self._own_fields, _OWN_FIELDS)))
+        return body.can_split and is_plain and body.path in (COMPLETIONS, CHAT)
+
+    @property
+    def _has_no_room(self) -> bool:
+        """Whether SGLang cannot split the request. Its Messages API has no field for a room."""
+        body = self.body
+        return body.path == MESSAGES or (body.path == RESPONSES and not body.can_split)
 
     def prefers(self, decode: RemoteWorker) -> bool:
         """SGLang refuses several samples of a prompt, and may have only vLLM to prefill for it."""
@@ -61,6 +69,8 @@ class SglangBackend(VllmBackend):
 
     def can_prefill(self, attempt: Attempt, worker: RemoteWorker) -> bool:
         decode = attempt.decode.worker
+        if worker.engine == SGLANG and self._has_no_room:
+            return False
         if worker.engine == SGLANG and not (
             client_of(worker).overlaps and client_of(decode).overlaps
         ):
@@ -70,6 +80,13 @@ class SglangBackend(VllmBackend):
     async def prefill(self, attempt: Attempt, load: Reservation, cached: int) -> ServerOffer | None:
         # The prompts of a batch take the rooms that follow.
         self._room, self._refusal = 1 + secrets.randbits(62), None
+        if load.worker.engine == SGLANG and self.body.path == RESPONSES:
+            # That API has no field for our call's name, so no early ticket comes.
+            attempt.prefill_leg.enter_context(Reservation(load.worker, requests=0))
+            reply = asyncio.create_task(self._send_prefill(attempt, load, "", False, None))
+            attempt.prefill_leg.callback(reply.cancel)
+            reply.add_done_callback(partial(count_failure, attempt, load.worker))
+            return ServerOffer({}, (), load.worker, reply)
         try:
             return await super().prefill(attempt, load, cached)
         except WorkerRefusedError as error:
@@ -80,15 +97,16 @@ class SglangBackend(VllmBackend):
         body, decodes = self.body, attempt.decode.worker.engine == SGLANG
         if worker.engine == SGLANG:
             fields = {name: each for name, each in body.body.items() if name != "stream_options"}
-            return self._leg(
-                fields | {"stream": False} | ({} if decodes else {"n": 1}), worker, call
-            )
+            more: Json = {"store": False} if body.path == RESPONSES else {} if decodes else {"n": 1}
+            return self._leg(fields | {"stream": False} | more, worker, call)
+        if not decodes:
+            return super().prefill_body(attempt, worker, call, asks)
         # vLLM's token is the first of the answer, so it must be sampled as such, and come as an id.
         shown = "return_token_ids", "return_tokens_as_token_ids", "include_reasoning"
         first: Json = dict.fromkeys(shown, True) | {"min_tokens": min(body.number("min_tokens"), 1)}
         if 0 < (top := body.number("top_logprobs")) < _MOST_LOGPROBS:
             first["top_logprobs"] = top + 1  # It lists the sampled token among them, however poor.
-        return body.for_prefill(call, asks, first if decodes else {})
+        return body.for_prefill(call, asks, first)
 
     async def decode(self, attempt: Attempt, offer: ServerOffer | None) -> None:
         if attempt.decode.worker.engine != SGLANG:
@@ -96,7 +114,7 @@ class SglangBackend(VllmBackend):
         try:
             return await self._decode_in_room(attempt, offer)
         except WorkerRefusedError as refusal:
-            if str(self._room).encode() not in bytes(refusal.response().body):
+            if str(self._room).encode() not in refusal.data:
                 raise
         # It quotes the body, room and all. So we ask again, without one.
         return await super().decode(attempt, None)
@@ -115,6 +133,11 @@ class SglangBackend(VllmBackend):
         return await self.relay(attempt, offer)
 
     def _why_no_prefill(self, attempt: Attempt) -> KVTransferError:
+        if self._has_no_room:
+            return InvalidRequestError(
+                "SGLang cannot disaggregate /v1/messages, nor a response that is in the background "
+                "or continues another; use /v1/chat/completions, or vLLM workers"
+            )
         if self._crosses or attempt.record.prefill or attempt.failed:
             return PeerUnavailableError("no prefill worker gave it KV, and it computes no prompt")
         lacks = ["echo", "prompt logprobs", *self._own_fields(VLLM), *self._own_fields(SGLANG)]
@@ -136,7 +159,7 @@ class SglangBackend(VllmBackend):
         at, params = host.target.watched, body.get("custom_params")
         room = {"bootstrap_host": at.host, "bootstrap_port": at.port, "bootstrap_room": self._room}
         named = (params if isinstance(params, dict) else {}) | {CALL_FIELD: call}
-        return dump_json(without_peers(body) | room | {"custom_params": named})
+        return dump_json(body | room | {"custom_params": named})
 
 
 async def _post_first_token(decode: ServerClient, room: int, offer: ServerOffer) -> None:

@@ -6,7 +6,7 @@ legs run at once. If either worker is of the first release, it comes with prefil
 
 import asyncio
 import logging
-from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from collections.abc import Sequence
 from contextlib import AsyncExitStack, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -23,18 +23,20 @@ from kvtransfer_services.router.backends.base import (
     WorkerRequest,
     held_prefix,
 )
-from kvtransfer_services.router.backends.servers.client import ServerReply, client_of, parse_reply
+from kvtransfer_services.router.backends.servers.client import client_of
+from kvtransfer_services.router.backends.servers.forward import new_response_id
 from kvtransfer_services.router.backends.servers.request import ServerRequest, without_peers
+from kvtransfer_services.router.backends.servers.streams import relay_chunks, relay_named
 from kvtransfer_services.router.fleet.worker import RemoteWorker, Reservation
+from kvtransfer_services.router.http.paths import CHAT, COMPLETIONS, RESPONSES
 from kvtransfer_services.router.http.responses import (
     Emit,
     Json,
     WorkerRefusedError,
     dump_json,
-    event,
 )
 from kvtransfer_services.router.settings import RouterSettings
-from kvtransfer_services.router.status.metrics import total_handoff
+from kvtransfer_services.router.status.record import total_handoff
 
 _REPLY_SECONDS = 2.0
 """How long prefill's reply may trail a finished pull. An aborted request is not stored."""
@@ -63,6 +65,10 @@ class VllmBackend(EngineBackend[ServerOffer]):
     emit: Emit
     settings: RouterSettings
 
+    @property
+    def seats(self) -> int:
+        return len(self.body.prompts)
+
     def can_split(self, attempt: Attempt) -> bool:
         return self.body.can_split
 
@@ -82,7 +88,7 @@ class VllmBackend(EngineBackend[ServerOffer]):
                 attempt.prefill_leg.callback(_end_prefill, attempt, worker, call, reply)
                 await asyncio.wait((early, reply), return_when=asyncio.FIRST_COMPLETED)
         if early.done() and not (reply.done() and reply.exception()):
-            reply.add_done_callback(partial(_count_failure, attempt, worker))
+            reply.add_done_callback(partial(count_failure, attempt, worker))
             offer = early.result()
             # vLLM would put this into prefill's reply, so that decode's `usage` is true.
             cache_hits = {"remote_prefill_cached_tokens": offer.cached_tokens}
@@ -92,12 +98,15 @@ class VllmBackend(EngineBackend[ServerOffer]):
         return ServerOffer(params, tokens, worker, reply) if "ticket" in params else None
 
     def prefill_body(self, attempt: Attempt, worker: RemoteWorker, call: str, asks: Json) -> bytes:
-        return self.body.for_prefill(call, asks, {})
+        cut = self.body.truncation(worker.max_model_len, attempt.decode.worker.max_model_len)
+        return self.body.for_prefill(call, asks, cut)
 
     def decode_body(self, worker: RemoteWorker, call: str, offer: ServerOffer | None) -> bytes:
         params, tokens = offer[:2] if offer else ({}, ())
-        limit = worker.info.max_model_len if worker.info else 0
-        return self.body.for_decode(call, params, tokens, limit)
+        more = self.body.truncation(worker.max_model_len) if offer else {}
+        if self.body.path == RESPONSES and not self.body.text("request_id"):
+            more["request_id"] = new_response_id(worker)
+        return self.body.for_decode(call, params, tokens, worker.max_model_len, more)
 
     async def _send_prefill(
         self, attempt: Attempt, load: Reservation, call: str, early: bool, prefix: Ticket | None
@@ -110,7 +119,8 @@ class VllmBackend(EngineBackend[ServerOffer]):
             asks["ticket"] = ticket_params(prefix)["ticket"]
         with Reservation(load.worker, requests=0), load:
             leg = self.prefill_body(attempt, load.worker, call, asks)
-            reply = await client_of(load.worker).fetch(body.path, leg, body.headers)
+            headers = attempt.record.headers("prefill", body.headers)
+            reply = await client_of(load.worker).fetch(body.path, leg, headers, call)
         attempt.record.on_prefill_done()
         if _params(reply).get(FAILURE_FIELD) in _UNREADABLE:
             log.warning("%s could not read the cache of %s", load.worker.address, holder.address)
@@ -152,8 +162,8 @@ class VllmBackend(EngineBackend[ServerOffer]):
             return {"kv_transfer": record.handoff and vars(record.handoff)}
 
         record.on_decode_called(alone=not offer)
-        leg = self.decode_body(worker, call, offer)
-        async with client.send(body.path, leg, body.headers) as reply, AsyncExitStack() as stack:
+        leg, headers = self.decode_body(worker, call, offer), record.headers("decode", body.headers)
+        async with client.send(body.path, leg, headers, call) as reply, AsyncExitStack() as stack:
             if not reply.is_stream:
                 told = _params(whole := await reply.json())
                 if has_one_choice and (seconds := told.get(SECONDS_FIELD)):  # That spares a call.
@@ -161,7 +171,11 @@ class VllmBackend(EngineBackend[ServerOffer]):
                 whole = without_peers(whole) | await kv_transfer()
                 await self.emit(Response(dump_json(whole), media_type="application/json"))
                 return
-            stack.push_async_callback((events := _events(reply, kv_transfer)).aclose)
+            if body.path in (COMPLETIONS, CHAT):
+                events = relay_chunks(reply, kv_transfer)
+            else:
+                events = relay_named(reply, kv_transfer, bool(body.body.get("background")))
+            stack.push_async_callback(events.aclose)
             async for part in events:
                 if not attempt.has_output:
                     attempt.has_output = True
@@ -182,7 +196,7 @@ def _prompt_tokens(reply: Json) -> Sequence[int]:
     return next(filter(None, (each.get("prompt_token_ids") for each in holders)), ())
 
 
-def _count_failure(attempt: Attempt, worker: RemoteWorker, reply: asyncio.Task[Json]) -> None:
+def count_failure(attempt: Attempt, worker: RemoteWorker, reply: asyncio.Task[Json]) -> None:
     """Count a prefill that fails after its ticket. Decode finds that out itself, and computes."""
     match None if reply.cancelled() else reply.exception():
         case WorkerRefusedError(message=message):
@@ -202,34 +216,3 @@ def _end_prefill(
         return
     reply.cancel()
     client_of(worker).abandon(call)  # By name, since its ticket may still be on its way.
-
-
-async def _events(
-    reply: ServerReply, last_fields: Callable[[], Awaitable[Json]]
-) -> AsyncGenerator[bytes, None]:
-    """Yield a stream's events as they came, with more fields in the last one."""
-    begun, held = False, None
-    async for line in reply.lines():
-        data = line.removeprefix(b"data:").strip()
-        if not line.startswith(b"data:"):
-            if begun and line.startswith(b":"):  # vLLM's way of keeping proxies from giving up.
-                yield line + b"\n\n"
-            continue
-        if data == b"[DONE]" and held:
-            await reply.read()  # Or the connection could not be used again.
-            yield event(held | await last_fields())
-            return
-        if held:
-            yield event(held)
-        try:
-            chunk, is_finished = parse_reply(data)
-        except WorkerRefusedError:
-            if not begun:
-                raise
-            yield line + b"\n\n"
-            return
-        # This event may be the last, which only the next one shows.
-        begun, held = True, without_peers(chunk) if is_finished else None
-        if held is None:
-            yield line + b"\n\n"
-    raise PeerUnavailableError("its stream ended before the answer did")

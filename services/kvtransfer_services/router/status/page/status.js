@@ -126,6 +126,24 @@ function outcome({ status, kv_transfer: moved, failovers }) {
   return node("span", troubled ? "degraded" : "", failovers ? `${text}, retried` : text);
 }
 
+// What the policy knew of each worker that it chose.
+function reasons({ why, prefill, decode }, names) {
+  const choice = (address, { policy, among, cached, most_cached: most, stored, requests }) => {
+    const facts = [`${count(cached)} tokens cached`];
+    if (most > cached) facts[0] += ` (another had ${count(most)})`;
+    if (stored > cached) facts.push(`${count(stored)} stored`);
+    facts.push(`${count(requests)} running`);
+    const how = among > 1 ? `${policy} among ${among}` : "the only candidate";
+    return `${names.get(address) ?? "?"}, ${how}: ${facts.join(", ")}.`;
+  };
+  const parts = [
+    prefill && choice(prefill, why.prefill),
+    why.decode && choice(decode, why.decode),
+    why.alone && `No hand-off: ${why.alone}.`,
+  ];
+  return node("small", "why", parts.filter(Boolean).join(" "));
+}
+
 // All rows share one clock, whose right end is the last thing that happened.
 function timeline(requests, names) {
   const shown = requests.slice(-ROWS);
@@ -141,7 +159,7 @@ function timeline(requests, names) {
   const axis = node("div", "row axis", ...cells("request", "workers", "prompt"),
     node("div", "track", ...ticks.map((tick) => at(node("span", "", tick ? time(tick) : "0"), tick))),
     ...cells("first token", "KV"));
-  return [axis, ...shown.map((each) => {
+  return [axis, ...shown.flatMap((each) => {
     const bars = Object.entries(each.spans).map(([phase, [start, stop]]) => {
       const bar = at(node("i", phase), start - each.age - first);
       bar.title = `${phase}: ${time(stop - start)}`;
@@ -149,9 +167,9 @@ function timeline(requests, names) {
     });
     const way = [each.prefill, each.decode].filter(Boolean).map((a) => names.get(a) ?? "?");
     const id = Object.assign(node("code", "", each.id.split("-")[1].slice(0, 8)), { title: each.id });
-    return node("div", "row", id, ...cells(way.join(" → "), count(each.prompt_tokens)),
+    return [node("div", "row", id, ...cells(way.join(" → "), count(each.prompt_tokens)),
       node("div", "track", ...ticks.map((tick) => at(node("hr", ""), tick)), ...bars),
-      ...cells(each.first_token ? time(each.first_token) : ""), outcome(each));
+      ...cells(each.first_token ? time(each.first_token) : ""), outcome(each)), reasons(each, names)];
   })];
 }
 

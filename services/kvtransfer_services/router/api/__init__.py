@@ -1,0 +1,1 @@
+"""The routes that clients call, and the Responses and Messages APIs of embedded workers."""

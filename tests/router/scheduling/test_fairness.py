@@ -1,0 +1,64 @@
+"""One client cannot keep the others out."""
+
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from kvtransfer_services.router.openai import generation
+from tests.router.requests import begin, chunks, read
+from tests.waiting import wait_until
+
+
+@pytest.mark.parametrize("engine", ["worker", "vllm"])
+def test_a_request_of_2000_prompts_holds_one_place(stage, engine):
+    worker = getattr(stage, engine)("decode", max_requests=8)
+    router, worker.hang_after = stage.router(worker, max_queued=32), 0
+    prompts = [f"{number}" for number in range(2000)]
+    with begin(router, prompt=prompts, max_tokens=1) as batch, ThreadPoolExecutor(20) as pool:
+        wait_until(lambda: router.metric("queued_prompts") == 1)
+        others = [pool.submit(router.complete, "other") for _ in range(20)]
+        wait_until(lambda: router.metric("queued_prompts") == 21)
+        worker.go_on() if engine == "worker" else setattr(worker, "hang_after", None)
+        assert all(each.result()["choices"] for each in others)
+        assert len(read(batch)["choices"]) == 2000
+    if engine == "worker":
+        order = [request.sampling.max_tokens > 1 for request in worker.requests]
+    else:
+        order = [body["prompt"] == "other" for body in worker.bodies]
+    assert sum(order[:40]) == 20
+
+
+def test_clients_take_turns_and_a_full_queue_sheds_the_greediest(stage, tmp_path):
+    (keys := tmp_path / "keys").write_text("greedy\nmodest\n")
+    worker = stage.worker("decode", max_requests=1)
+    router = stage.router(worker, max_queued=4, api_key="own", api_key_file=str(keys))
+    worker.hang_after, pending = 0, []
+    for number in range(5):
+        pending.append(stage.enter_context(begin(router, key="greedy", prompt=[100 + number])))
+        wait_until(lambda: worker.calls and router.metric("queued_prompts") == len(pending) - 1)
+    with begin(router, key="modest", prompt=[200]) as modest:
+        assert pending.pop().getresponse().status == 429
+        with begin(router, key="greedy") as more:
+            assert more.getresponse().status == 429
+        worker.go_on()
+        assert all(read(each)["choices"] for each in (modest, *pending))
+    assert [request.prompt.tokens[0] for request in worker.requests] == [100, 101, 102, 200, 103]
+
+
+def test_a_stream_that_is_not_read_holds_a_bounded_buffer(stage, monkeypatch):
+    worker = stage.worker("decode", max_model_len=1 << 16)
+    router, written, sent = stage.router(worker), [], []
+    worker.script = [100] * 20_000
+    for kind, name, seen in [("ChoiceWriter", "write", written), ("ReplyBuilder", "add", sent)]:
+        real = getattr(owner := getattr(generation, kind), name)
+        monkeypatch.setattr(owner, name, lambda *a, f=real, s=seen: s.append(0) or f(*a))
+    with begin(router, n=32, max_tokens=20_000, stream=True) as unread:
+        unread.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+        wait_until(lambda: len(written) - len(sent) >= 64 and len(sent) > 1000)
+        for _ in range(20):
+            assert router.complete("a", max_tokens=2)["choices"]
+            assert len(written) - len(sent) < 70
+        stream, stalled_at = chunks(unread), len(sent)
+        assert all(next(stream) for _ in range(stalled_at + 1000))
+    wait_until(lambda: not worker.calls)
