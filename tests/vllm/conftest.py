@@ -27,7 +27,7 @@ SMOL_OPTIONS = [
 @pytest.fixture(scope="session")
 def smol():
     """SmolLM2's prefill and decode in bfloat16, each with its rank in a process of its own."""
-    apart = {"VLLM_ENABLE_V1_MULTIPROCESSING": "1"}
+    apart = {"VLLM_ENABLE_V1_MULTIPROCESSING": "1", "VLLM_ENABLE_RESPONSES_API_STORE": "1"}
     roles = "kv_producer", "kv_consumer"
     with started(*(Instance(SMOLLM2, role, *SMOL_OPTIONS, env=apart) for role in roles)) as pair:
         yield pair

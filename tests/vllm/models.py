@@ -5,7 +5,7 @@ from pathlib import Path
 
 from safetensors.torch import load, save_file
 
-from tests.checkpoints import FAMILIES, write_checkpoint
+from tests.checkpoints import FAMILIES, SMOLLM2, write_checkpoint
 
 WINDOW = 48
 # With its own rotary kernel, vLLM's CPU build computes wrong RoPE keys for MLA.
@@ -111,3 +111,33 @@ def write_8b(folder):
     wide = {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32}
     deep = {"num_hidden_layers": 32, "vocab_size": 128_256, "max_position_embeddings": 65_536}
     return amend(folder, **GQA | wide | deep, tie_word_embeddings=True)
+
+
+def write_llava(folder):
+    """A small vision model with random weights and SmolLM2's words. An image is 16 tokens."""
+    import torch
+    import transformers as hf
+
+    tokenizer = hf.AutoTokenizer.from_pretrained(SMOLLM2)
+    tokenizer.add_special_tokens({"additional_special_tokens": ["<image>"]})
+    sizes = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 2}
+    sizes |= {"num_attention_heads": 2, "initializer_range": 0.2}
+    config = hf.LlavaConfig(
+        vision_config=hf.CLIPVisionConfig(image_size=32, patch_size=8, **sizes),
+        text_config=hf.LlamaConfig(
+            vocab_size=len(tokenizer), architectures=["LlamaForCausalLM"], **sizes
+        ),
+        image_token_index=tokenizer.convert_tokens_to_ids("<image>"),
+        image_seq_length=16,
+    )
+    torch.manual_seed(0)
+    hf.LlavaForConditionalGeneration(config).save_pretrained(folder)
+    hf.LlavaProcessor(
+        hf.CLIPImageProcessor(size={"shortest_edge": 32}, crop_size=32),
+        tokenizer,
+        patch_size=8,
+        vision_feature_select_strategy="default",
+        num_additional_image_tokens=1,
+        chat_template="{% for each in messages %}{{ each.content }}\n{% endfor %}",
+    ).save_pretrained(folder)
+    return str(folder)

@@ -45,6 +45,8 @@ log = logging.getLogger(__name__)
 _KEEP_ALIVE_SECONDS = 75
 """Longer than clients and proxies keep an idle connection, so we never close one as they send."""
 _BACKLOG = 4096
+_YOUNG_OBJECTS = 20_000
+"""With Python's 700, requests in progress soon count as old, and bring on full collections."""
 _LAST_READ_SECONDS = 2
 """The time for a client to read that the shutdown has ended its request."""
 
@@ -168,6 +170,7 @@ def serve(settings: RouterSettings) -> None:
         scheme = "https" if settings.ssl_certfile else "http"
         log.info("serving on %s://%s", scheme, Address(listen.host, listener.getsockname()[1]))
         gc.freeze()  # Or every full collection would stall the streams to walk our imports.
+        gc.set_threshold(_YOUNG_OBJECTS)
         # Each call encodes one text, and handing that to a pool of threads only delays it.
         os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
         # Once it has shut down, uvicorn raises the signal again. Either one is a clean exit.

@@ -39,7 +39,7 @@ from kvtransfer_services.router.http.responses import (
     ApiError,
     Emit,
     Json,
-    dump_json,
+    dump_request,
 )
 from kvtransfer_services.router.openai.schema import check_choices
 from kvtransfer_services.router.scheduling.admission import GroupAffinity
@@ -133,7 +133,9 @@ class ServerRoutes:
         if request.method == "GET":
             return PlainRequest(path, None, headers)
         if path not in paths.UPLOADS:
-            return PlainRequest(path, dump_json(without_peers(await json_object(request))), headers)
+            return PlainRequest(
+                path, dump_request(without_peers(await json_object(request))), headers
+            )
         # A web page can post a form to a router on its visitor's machine, without asking.
         kind = request.headers.get("Content-Type", "")
         if "Origin" in request.headers or not kind.lower().startswith("multipart/form-data"):

@@ -14,6 +14,7 @@ from typing import Any, Literal
 
 from fastapi.responses import JSONResponse, Response
 from pydantic import BaseModel
+from pydantic_core import PydanticSerializationError, to_json
 from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
 
@@ -22,7 +23,8 @@ from kvtransfer_services.router.http.paths import CHAT, COMPLETIONS, MESSAGES, R
 
 MAX_QUOTED = 256
 """The most characters of a client's own text that an error repeats."""
-RETRY_SOON = {"Retry-After": "1"}
+RETRY_SECONDS = 1
+RETRY_SOON = {"Retry-After": str(RETRY_SECONDS)}
 Json = dict[str, Any]
 Emit = Callable[[Response | bytes], Awaitable[None]]
 """Takes one whole response, or the next events of a stream."""
@@ -199,6 +201,14 @@ class AnswerResponse(Response):
 def dump_json(body: object) -> bytes:
     """Encode JSON in ASCII: some clients split a stream's lines at U+2028 and the like."""
     return json.dumps(body, separators=(",", ":")).encode()
+
+
+def dump_request(body: Json) -> bytes:
+    """Encode a worker's request, several times faster. A long prompt of ids makes that matter."""
+    try:
+        return to_json(body)
+    except PydanticSerializationError:  # A lone surrogate, which is the engine's to judge.
+        return dump_json(body)
 
 
 def event(body: object, name: str = "") -> bytes:

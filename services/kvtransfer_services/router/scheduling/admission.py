@@ -10,6 +10,7 @@ from kvtransfer import OverloadedError, PeerUnavailableError
 from kvtransfer_services.router.fleet.fleet import Fleet
 from kvtransfer_services.router.fleet.worker import RemoteWorker
 from kvtransfer_services.router.http.requests import CLIENT
+from kvtransfer_services.router.http.responses import RETRY_SECONDS
 from kvtransfer_services.router.scheduling.line import FairLine
 
 
@@ -56,6 +57,8 @@ class Admission:
     waiting: int = 0
     """Those in line, and those that wait beside it: retries, and requests bound to a group."""
     _line: FairLine = field(default_factory=FairLine)
+    _refused: set[Hashable] = field(default_factory=set)
+    """The clients that have just been told to wait."""
 
     async def enter(
         self, tokens: int, affinity: GroupAffinity, *, is_new: bool, is_retry: bool
@@ -64,16 +67,34 @@ class Admission:
 
         Only a new request is turned away from a full queue, and a retry does not queue again.
         """
-        if (is_retry or not self._line.is_busy) and (vacant := self._vacant(tokens, affinity)):
+        # The line lets one request in at each turn of the event loop, which may be a long one.
+        may_pass = is_retry or not self._line.is_busy or self._free_seats > self.waiting
+        if may_pass and (vacant := self._vacant(tokens, affinity)):
             return vacant
         async with affinity.place:
             if is_new and self.waiting >= self.max_queued:
-                full = OverloadedError(
-                    f"every decode worker is full, and {self.waiting} requests wait"
-                )
-                if not self._line.shed(affinity.client, full):
-                    raise full
+                await self._make_room(affinity.client)
             return await self._wait(tokens, affinity, is_new, is_retry)
+
+    @property
+    def _free_seats(self) -> int:
+        ready = self.fleet.ready["decode"]
+        return sum(max(w.info.max_requests - w.requests, 0) for w in ready if w.info)
+
+    async def _make_room(self, client: Hashable) -> None:
+        """Shed a greedier client's request, or refuse this one.
+
+        Refusals cost as much as requests, so a client that ignores Retry-After waits that out here.
+        """
+        full = OverloadedError(f"every decode worker is full, and {self.waiting} requests wait")
+        if self._line.shed(client, full):
+            return
+        if client in self._refused:
+            await asyncio.sleep(RETRY_SECONDS)
+        else:
+            self._refused.add(client)
+            asyncio.get_running_loop().call_later(RETRY_SECONDS, self._refused.discard, client)
+        raise full
 
     async def _wait(
         self, tokens: int, affinity: GroupAffinity, is_new: bool, is_retry: bool

@@ -4,6 +4,7 @@ The engine judges the request, so nothing here refuses a field, however wrong it
 """
 
 import asyncio
+import random
 import secrets
 from array import array
 from collections.abc import Mapping, Sequence
@@ -21,7 +22,7 @@ from kvtransfer_services.router.backends.servers.client import client_of
 from kvtransfer_services.router.fleet.fleet import ROLES, Fleet
 from kvtransfer_services.router.fleet.worker import RemoteWorker, Reservation
 from kvtransfer_services.router.http.paths import CHAT, COMPLETIONS, RESPONSES
-from kvtransfer_services.router.http.responses import Json, WorkerRefusedError, dump_json
+from kvtransfer_services.router.http.responses import Json, WorkerRefusedError, dump_request
 from kvtransfer_services.router.settings import RouterSettings
 
 _PEER_FIELDS = (
@@ -105,8 +106,8 @@ class ServerRequest:
         """Build the body for /tokenize, without media: they would be fetched a third time."""
         body = {name: self._chat[name] for name in _TEMPLATE_FIELDS if name in self._chat}
         if not self.is_chat:
-            return dump_json(body | {"prompt": self.prompts[0]})
-        return dump_json(body | {"messages": [_text_of(each) for each in self._messages]})
+            return dump_request(body | {"prompt": self.prompts[0]})
+        return dump_request(body | {"messages": [_text_of(each) for each in self._messages]})
 
     @cached_property
     def prompts(self) -> list[Any]:
@@ -142,7 +143,8 @@ class ServerRequest:
         if self.is_chat or not isinstance(prompt, list):
             return None
         with suppress(TypeError, OverflowError):
-            return array("I", prompt).tolist()
+            array("I", prompt)
+            return prompt
         return []
 
     @cached_property
@@ -211,7 +213,8 @@ class RequestEstimator:
                         tokens = (await _ask(worker, "/tokenize", text, body.headers))["tokens"]
         unknown = body.media * _MEDIA_TOKENS + (0 if tokens else len(text) // _BYTES_PER_TOKEN)
         # What is too long for every worker must still reach one, for it to refuse.
-        tokens = [*(tokens or ()), *[secrets.randbits(32)] * min(unknown, limit)][:limit]
+        filler = [secrets.randbits(32)] * min(unknown, limit) if unknown else []
+        tokens = [*(tokens or ()), *filler][:limit]
         wanted = min(body.max_tokens, limit - len(tokens))
         adapter = model if self._is_adapter.get(model) else ""
         prompt = Prompt(tokens, salt=body.text("cache_salt"), adapter=adapter)
@@ -234,7 +237,7 @@ class RequestEstimator:
         """Return the ready decode workers, starting at a random one."""
         if not (ready := self._fleet.ready["decode"]):
             raise PeerUnavailableError("no decode worker is ready")
-        first = secrets.randbelow(len(ready))
+        first = random.randrange(len(ready))
         return ready[first:] + ready[:first]
 
 
@@ -258,4 +261,4 @@ def _text_of(message: Any) -> Any:
 
 
 def _leg(body: Json, params: Json, call: str) -> bytes:
-    return dump_json(body | {"kv_transfer_params": params | {CALL_FIELD: call}})
+    return dump_request(body | {"kv_transfer_params": params | {CALL_FIELD: call}})

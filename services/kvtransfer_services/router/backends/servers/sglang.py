@@ -21,7 +21,7 @@ from kvtransfer_services.router.backends.servers.client import ServerClient, cli
 from kvtransfer_services.router.backends.servers.vllm import ServerOffer, VllmBackend, count_failure
 from kvtransfer_services.router.fleet.worker import RemoteWorker, Reservation
 from kvtransfer_services.router.http.paths import CHAT, COMPLETIONS, MESSAGES, RESPONSES
-from kvtransfer_services.router.http.responses import Json, WorkerRefusedError, dump_json
+from kvtransfer_services.router.http.responses import Json, WorkerRefusedError, dump_request
 
 _OWN_FIELDS = {
     VLLM: (
@@ -159,7 +159,7 @@ class SglangBackend(VllmBackend):
         at, params = host.target.watched, body.get("custom_params")
         room = {"bootstrap_host": at.host, "bootstrap_port": at.port, "bootstrap_room": self._room}
         named = (params if isinstance(params, dict) else {}) | {CALL_FIELD: call}
-        return dump_json(body | room | {"custom_params": named})
+        return dump_request(body | room | {"custom_params": named})
 
 
 async def _post_first_token(decode: ServerClient, room: int, offer: ServerOffer) -> None:
