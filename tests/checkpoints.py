@@ -105,7 +105,7 @@ def write_checkpoint(family, folder, *, seed=0, max_shard_size="1GB", **override
         model.save_pretrained(folder, max_shard_size=max_shard_size)
         path = Path(folder, "config.json")
         path.write_text(json.dumps(json.loads(path.read_text()) | {"model_type": family}))
-    _byte_tokenizer().save_pretrained(folder)
+    byte_tokenizer().save_pretrained(folder)
     return str(folder)
 
 
@@ -125,7 +125,7 @@ def _randomise(tensors, generator):
     return tensors
 
 
-def _byte_tokenizer():
+def byte_tokenizer():
     alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
     vocabulary = {symbol: index for index, symbol in enumerate(alphabet)}
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))

@@ -1,12 +1,13 @@
 """Real SGLang workers behind our router. The last test kills the shared prefill worker."""
 
+import json
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 
 import psutil
 import pytest
 
-from tests.checkpoints import random_prompt, reference_tokens
+from tests.checkpoints import SMOLLM2, random_prompt, reference_tokens
 from tests.router.requests import begin, chunks, read, tokens_of
 from tests.sglang.instances import CHUNK, GREEDY, check_answer, routed
 from tests.vllm import gated
@@ -32,6 +33,22 @@ def test_a_stream_ends_with_its_transfer(fleet, router):
         answer = list(chunks(pending))
     assert tokens_of(answer) == reference_tokens(fleet.model, prompt, 12)
     assert answer[-1]["kv_transfer"]["tokens"] == 70
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_response_is_disaggregated_and_a_message_is_refused_by_name(fleet, router, stream):
+    if fleet.model != SMOLLM2:
+        pytest.skip("it has no chat template")
+    body = {"input": f"What is a lighthouse, {stream}?", "temperature": 0, "max_output_tokens": 8}
+    text = router.http.post("/v1/responses", json=body | {"stream": stream}).text
+    answer = json.loads(text.rpartition("\ndata: ")[2])
+    answer = answer.get("response", answer)
+    alone = fleet.alone.http.post("/v1/responses", json=body).json()
+    assert answer["output"][0]["content"][0]["text"] == alone["output"][0]["content"][0]["text"]
+    assert "bootstrap" not in text
+    message = {"model": "m", "messages": [{"role": "user", "content": "a"}], "max_tokens": 1}
+    refused = router.http.post("/v1/messages", json=message)
+    assert (refused.status_code, "/v1/messages" in refused.text) == (400, True)
 
 
 def test_each_prompt_of_a_batch_is_transferred(fleet, router):

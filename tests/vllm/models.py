@@ -5,7 +5,7 @@ from pathlib import Path
 
 from safetensors.torch import load, save_file
 
-from tests.checkpoints import FAMILIES, SMOLLM2, write_checkpoint
+from tests.checkpoints import FAMILIES, byte_tokenizer, write_checkpoint
 
 WINDOW = 48
 # With its own rotary kernel, vLLM's CPU build computes wrong RoPE keys for MLA.
@@ -114,19 +114,18 @@ def write_8b(folder):
 
 
 def write_llava(folder):
-    """A small vision model with random weights and SmolLM2's words. An image is 16 tokens."""
+    """A small vision model with random weights and bytes for tokens. An image is 16 tokens."""
     import torch
     import transformers as hf
 
-    tokenizer = hf.AutoTokenizer.from_pretrained(SMOLLM2)
+    tokenizer = byte_tokenizer()
     tokenizer.add_special_tokens({"additional_special_tokens": ["<image>"]})
     sizes = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 2}
     sizes |= {"num_attention_heads": 2, "initializer_range": 0.2}
+    words = {"vocab_size": len(tokenizer), "architectures": ["LlamaForCausalLM"]}
     config = hf.LlavaConfig(
         vision_config=hf.CLIPVisionConfig(image_size=32, patch_size=8, **sizes),
-        text_config=hf.LlamaConfig(
-            vocab_size=len(tokenizer), architectures=["LlamaForCausalLM"], **sizes
-        ),
+        text_config=hf.LlamaConfig(**words, **sizes),
         image_token_index=tokenizer.convert_tokens_to_ids("<image>"),
         image_seq_length=16,
     )

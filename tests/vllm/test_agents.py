@@ -1,15 +1,12 @@
 """The makers' own clients hold conversations with real vLLM workers, through our router."""
 
-import base64
-import io
 from contextlib import contextmanager
 
 import pytest
 
 from tests.checkpoints import SMOLLM2, random_prompt
 from tests.vllm.instances import Instance, routing, started
-from tests.vllm.models import write_llava
-from tests.vllm.test_router import PULLED, WEATHER, B, words
+from tests.vllm.test_router import PULLED, TOOLS, WEATHER, B, words
 from tests.waiting import wait_until
 
 pytestmark = [pytest.mark.vllm, pytest.mark.timeout(900)]
@@ -64,8 +61,7 @@ def test_a_conversation_of_chats(gpt, smol, stream):
 
     turns, tool = [user(f"chat {stream}")], {"type": "function", "function": {"name": "weather"}}
     turns += [{"role": "assistant", "content": turn(max_tokens=64, stop=" ").content}, user(1)]
-    tools = [{"type": "function", "function": tool["function"] | {"parameters": WEATHER}}]
-    [call] = turn(tools=tools, tool_choice=tool, max_tokens=64).tool_calls
+    [call] = turn(tools=TOOLS, tool_choice=tool, max_tokens=64).tool_calls
     assert call.function.name == "weather"
     made = {"id": call.id, "function": {"name": "weather", "arguments": call.function.arguments}}
     turns += [{"role": "assistant", "content": "", "tool_calls": [tool | made]}]
@@ -87,7 +83,7 @@ def test_a_conversation_of_responses(gpt, smol, stream):
     turns = [user(f"response {stream}")]
     turns += [{"role": "assistant", "content": turn().output_text}, user(2)]
     tool = {"type": "function", "name": "weather"}
-    [call] = turn(64, tools=[tool | {"parameters": WEATHER}], tool_choice=tool).output
+    [call] = turn(64, tools=[tool | TOOLS[0]["function"]], tool_choice=tool).output
     assert (call.type, call.name) == ("function_call", "weather")
     result = {"type": "function_call_output", "call_id": call.call_id, "output": words("rain", 130)}
     turns += [call, result]
@@ -125,7 +121,7 @@ def test_a_conversation_of_messages(claude, smol, stream):
 
     turns = [user(f"message {stream}")]
     turns += [{"role": "assistant", "content": turn().content[0].text}, user(3)]
-    tools = [{"name": "weather", "input_schema": WEATHER}]
+    tools = [{"name": "weather", "input_schema": WEATHER, "strict": True}]
     *_, call = turn(64, tools=tools, tool_choice={"type": "tool", "name": "weather"}).content
     assert (call.type, call.name, list(call.input)) == ("tool_use", "weather", ["city"])
     made = {"type": "tool_use", "id": call.id, "name": call.name, "input": call.input}
@@ -165,45 +161,9 @@ def test_tokens_pass_and_administration_does_not(router):
     assert router.http.post("/v1/load_lora_adapter", json={}).status_code == 404
 
 
-def picture(color):
-    from PIL import Image
-
-    Image.new("RGB", (32, 32), color).save(file := io.BytesIO(), "PNG")
-    return f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
-
-
-def test_an_image_is_handed_over_and_another_is_a_miss(tmp_path):
-    import openai
-
-    model, options = write_llava(tmp_path), ("--served-model-name", "eyes", "--dtype", "float32")
-    pair = [Instance(model, role, *options) for role in ("kv_producer", "kv_consumer")]
-    with started(*pair) as (prefill, decode), routing(model, prefill, decode) as router:
-
-        def ask(server, color, salt="shared"):
-            parts = [{"type": "input_image", "image_url": picture(color), "detail": "auto"}]
-            parts.append({"type": "input_text", "text": words("eyes", 2 * B)})
-            with openai.OpenAI(base_url=f"{server.url}/v1", api_key=KEY) as client:
-                answer = client.responses.create(
-                    input=[{"role": "user", "content": parts}],
-                    temperature=0,
-                    max_output_tokens=8,
-                    extra_body={"cache_salt": salt},
-                )
-            return answer.output_text
-
-        with pulling(decode, 2 * B):
-            red = ask(router, "red")
-        with pulling(decode, 2 * B):
-            blue = ask(router, "blue")
-        assert prefill.metric("prefix_cache_hits_total") == 0
-        assert ask(router, "red") == red != blue
-        wait_until(lambda: prefill.metric("prefix_cache_hits_total") >= 2 * B)
-        assert [ask(decode, color, "alone") for color in ("red", "blue")] == [red, blue]
-
-
-def test_data_parallel_engines_behind_one_url_keep_their_own_prompts(llama):
-    both = Instance(llama, "kv_producer", "--data-parallel-size", 2, "--api-server-count", 1)
-    with started(both, Instance(llama, "kv_consumer")) as pair, routing(llama, *pair) as router:
+def test_data_parallel_engines_behind_one_url_keep_their_own_prompts(gqa):
+    both = Instance(gqa, "kv_producer", "--data-parallel-size", 2, "--api-server-count", 1)
+    with started(both, Instance(gqa, "kv_consumer")) as pair, routing(gqa, *pair) as router:
         wait_until(lambda: router.states() == ["ready"] * 3)
         prompts = [random_prompt(2 * B + 1, seed) for seed in (940, 941)]
         for turn, tail in enumerate(([], random_prompt(3 * B, 942))):

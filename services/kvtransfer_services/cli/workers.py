@@ -79,9 +79,11 @@ def _change(
     from kvtransfer_services.cli.router_client import RouterClient
 
     client = RouterClient.at(url, None, Trust.from_environment(token_file=token_file))
+    if wait:
+        drained = client.post("/workers/drain", body)["workers"]
+        while any(w["calls"] or w["requests"] for w in client.workers() if w["address"] in drained):
+            time.sleep(_POLL_SECONDS)
     changed = client.post(f"/workers/{action}", body)["workers"]
-    while wait and any(w["calls"] for w in client.workers() if w["address"] in changed):
-        time.sleep(_POLL_SECONDS)
     now = body.get("role") or ("idle" if wait else "draining")
     lines = (f"{escape(address)}: {now}" for address in changed)
     print(json.dumps({"workers": changed}) if as_json else "\n".join(lines))

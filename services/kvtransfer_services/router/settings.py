@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Annotated, Self
 
 from pydantic import Field, model_validator
@@ -131,7 +132,8 @@ class RouterSettings(DaemonSettings, ModelSettings):
 
     def check_server(self, target: Target, others: Iterable[Target]) -> None:
         """Refuse a worker's URL that cannot be listed beside those others."""
-        if other := next((t for t in others if t.watched == target.watched and t != target), None):
+        alike = (t for t in others if t.watched == target.watched)
+        if other := next((t for t in alike if replace(t, rank=target.rank) != target), None):
             raise ConfigError(
                 f"{other} and {target} have the same kv_port, {target.kv_port}; give each "
                 "worker its own in --kv-transfer-config, and add ?kv_port=N to its URL"

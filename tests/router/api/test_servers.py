@@ -1,10 +1,14 @@
 """The routes beyond completions and chats, in front of vLLM workers."""
 
 import json
+from functools import partial
+from types import SimpleNamespace
 
+import httpx
 import pytest
 from aiohttp import web
 
+from kvtransfer.client.values import CALL_FIELD
 from kvtransfer_services.router.http import paths
 from tests.router.fake_vllm import MAX_MODEL_LEN, MOVED, WORDS, ticket_of
 from tests.router.requests import begin, chunks
@@ -88,6 +92,37 @@ def test_a_stream_that_breaks_off_ends_with_an_error_event(stage, path):
         decode.kill()
         [last] = stream
     assert (last["type"], "try again" in last["error"]["message"]) == ("error", True)
+
+
+@pytest.mark.parametrize("begun", [False, True])
+def test_a_refusal_in_a_messages_stream_keeps_its_words_and_repeats_nothing(stage, begun):
+    router = stage.router(stage.vllm("prefill"), decode := stage.vllm("decode"))
+    error = {"type": "error", "error": {"type": "invalid_request_error", "message": "too long"}}
+    sent = [{"type": "content_block_delta"}] * begun + [error]
+    decode.instead = lambda body: sent
+    response = router.http.post(MESSAGES, json=BODIES[MESSAGES] | {"stream": True})
+    assert (events_of(response) if begun else [response.json()]) == sent
+    assert (response.status_code, router.metric("failovers_total")) == (200 if begun else 400, 0)
+
+
+def test_a_worker_gets_the_key_that_was_accepted(stage, tmp_path):
+    (keys := tmp_path / "keys").write_text("good\n")
+    port, _ = stage.serve(decode=[(decode := stage.vllm("decode")).address], api_key_file=str(keys))
+    headers, url = (
+        {"Authorization": "Bearer other", "X-Api-Key": "good"},
+        f"http://127.0.0.1:{port}",
+    )
+    ask = partial(httpx.post, url + MESSAGES, json=BODIES[MESSAGES], trust_env=False)
+    wait_until(lambda: ask(headers=headers).is_success)
+    assert decode.headers[0]["Authorization"] == "Bearer good"
+
+
+def test_a_response_in_the_background_counts_as_load_until_it_ends(stage):
+    router = stage.router(decode := stage.vllm("decode"))
+    router.http.post(RESPONSES, json={"input": "a", "background": True})
+    running = SimpleNamespace(request_id="x", num_prompt_tokens=1, num_output_tokens=0)
+    decode.status.on_request(running, decode.bodies[0]["kv_transfer_params"][CALL_FIELD], False)
+    wait_until(lambda: router.metric("load_requests", role="decode") == 1)
 
 
 def test_a_response_that_has_only_opened_moves_to_another_worker(stage):

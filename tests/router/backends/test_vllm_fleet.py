@@ -235,8 +235,9 @@ def test_a_worker_whose_health_check_is_slow_keeps_its_requests(stage, sign):
 
 def test_the_engines_behind_one_url_are_watched_and_addressed_one_by_one(stage):
     api, second = stage.vllm("prefill"), stage.vllm("prefill")
-    api.engines = [api, second]
-    router = stage.router(api, stage.vllm("decode"))
+    api.engines, api.slow = [api, second], ["/metrics"]
+    router = stage.router(api, stage.vllm("decode"), peer_timeout=2)
+    api.slow = ()
     wait_until(lambda: router.states() == ["ready"] * 3)
     for engine, text in [(api, PREFIX), (second, PREFIX.upper())]:
         engine.cache(text)

@@ -93,6 +93,20 @@ def test_the_command_waits_for_a_removed_workers_requests(stage, tmp_path):
     assert (refused.returncode, "takes both roles" in refused.stderr) == (2, True)
 
 
+def test_one_engine_behind_a_url_is_drained_alone(stage):
+    api, second = (stage.vllm("decode", trust=TRUST) for _ in range(2))
+    api.engines = [api, second]
+    router = stage.router(api, trust=TRUST)
+    wait_until(lambda: router.states() == ["ready"] * 2)
+    for action, address, role, states in [
+        ("drain", first := router.workers()[0]["address"], {}, ["draining", "ready"]),
+        ("add", first, {"role": "decode"}, ["ready"] * 2),
+        ("drain", api.address, {}, ["draining"] * 2),
+    ]:
+        assert change(router, action, address, **role).is_success
+        assert router.states() == states
+
+
 def test_a_removed_worker_stays_out_although_its_name_still_has_it(stage, records):
     records[:], port = ["127.0.0.1", "127.0.0.2"], stage.enter_context(reserved_port())
     first, _ = (stage.worker("decode", host=h, port=port, token="cluster-token") for h in records)

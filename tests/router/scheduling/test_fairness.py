@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from kvtransfer_services.router.http.connection import ClientConnection
 from kvtransfer_services.router.openai import generation
 from tests.router.requests import begin, chunks, read
 from tests.waiting import wait_until
@@ -27,6 +28,16 @@ def test_a_request_of_2000_prompts_holds_one_place(stage, engine):
     else:
         order = [body["prompt"] == "other" for body in worker.bodies]
     assert sum(order[:40]) == 20
+
+
+def test_a_batch_that_has_begun_outlasts_the_queues_timeout(stage):
+    worker = stage.worker("decode", max_requests=1)
+    router, worker.hang_after = stage.router(worker, queue_timeout=0.05), 0
+    with begin(router, prompt=["a", "b"]) as batch:
+        wait_until(lambda: router.metric("queued_prompts") == 1)
+        assert router.http.post("/v1/completions", json={"prompt": "c"}).status_code == 429
+        worker.go_on()
+        assert len(read(batch)["choices"]) == 2
 
 
 def test_clients_take_turns_and_a_full_queue_sheds_the_greediest(stage, tmp_path):
@@ -53,9 +64,17 @@ def test_a_stream_that_is_not_read_holds_a_bounded_buffer(stage, monkeypatch):
     for kind, name, seen in [("ChoiceWriter", "write", written), ("ReplyBuilder", "add", sent)]:
         real = getattr(owner := getattr(generation, kind), name)
         monkeypatch.setattr(owner, name, lambda *a, f=real, s=seen: s.append(0) or f(*a))
+    connections, made = [], ClientConnection.connection_made
+
+    def narrow(connection, transport):
+        made(connection, transport)
+        transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 16)
+        connections.append(connection)
+
+    monkeypatch.setattr(ClientConnection, "connection_made", narrow)
     with begin(router, n=32, max_tokens=20_000, stream=True) as unread:
-        unread.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
-        wait_until(lambda: len(written) - len(sent) >= 64 and len(sent) > 1000)
+        wait_until(lambda: connections and connections[0].flow.write_paused)
+        wait_until(lambda: len(written) - len(sent) >= 64)
         for _ in range(20):
             assert router.complete("a", max_tokens=2)["choices"]
             assert len(written) - len(sent) < 70

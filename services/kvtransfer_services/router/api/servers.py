@@ -28,6 +28,7 @@ from kvtransfer_services.router.dispatch import Dispatcher
 from kvtransfer_services.router.fleet.worker import RemoteWorker, Reservation
 from kvtransfer_services.router.http import paths
 from kvtransfer_services.router.http.requests import (
+    CLIENT,
     PlainRoute,
     given_key,
     json_object,
@@ -148,6 +149,6 @@ class ServerRoutes:
 
     def _headers(self, request: Request) -> dict[str, str]:
         """Pick the headers for a worker. It gets --api-key, or without that the client's key."""
-        key = self._settings.api_key or given_key(request.headers)
+        key = self._settings.api_key or CLIENT.get()[0] or given_key(request.headers)
         bearer = {"Authorization": f"Bearer {key}"} if key else {}
         return safe_headers(request.headers, _HEADERS) | safe_headers(bearer, bearer)

@@ -15,7 +15,9 @@ KV_PORT = 14579
 """vLLM's default for `kv_port`, where our connector describes the worker. Under SGLang that is
 the bootstrap port."""
 _URL = re.compile(r"(https?)://([^/?]+?)(:[0-9]+)?(?:/|/v1/?)?(?:\?(.*))?")
-_QUERY = re.compile(r"(?:kv_port=([0-9]{1,5})(?:&|$))?((?:node=[^&]+(?:&|$))*)")
+_QUERY = re.compile(
+    r"(?:kv_port=([0-9]{1,5})(?:&|$))?((?:node=[^&]+(?:&|$))*)(?:rank=([0-9]{1,4}))?"
+)
 
 
 log = logging.getLogger(__name__)
@@ -51,10 +53,13 @@ class Target:
         scheme, host, port, _ = url.groups()
         address = Address.parse(host + (port or (":443" if scheme == "https" else ":80")))
         nodes = (Address.parse(f"{each}:0").host for each in re.findall("node=([^&]+)", query[2]))
-        return cls(address, scheme, int(query[1] or KV_PORT), address.host, tuple(nodes))
+        rank = int(query[3]) if query[3] else None
+        return cls(address, scheme, int(query[1] or KV_PORT), address.host, tuple(nodes), rank)
 
     def __str__(self) -> str:
         query = "" if self.kv_port == KV_PORT else f"?kv_port={self.kv_port}"
+        if self.rank is not None:
+            query = f"?kv_port={self.kv_port}&rank={self.rank}"
         return f"{self.scheme}://{self.address}{query}" if self.scheme else str(self.address)
 
     @property
@@ -80,6 +85,7 @@ class Target:
         return [
             replace(self, kv_port=port, rank=rank if len(engines) > 1 else None, node=hosts[node])
             for rank, node, port in engines
+            if self.rank in (None, rank)
         ]
 
     @property

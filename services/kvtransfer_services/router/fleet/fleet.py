@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from contextlib import aclosing, suppress
+from contextlib import AsyncExitStack, aclosing, suppress
 from statistics import fmean
 from typing import Self
 
@@ -200,16 +200,26 @@ class Fleet:
                 self._outdated.clear()
                 await self._reconcile()
 
-    async def _find_engines(self, worker: RemoteWorker) -> bool:
-        """Learn the engines behind a worker's URL. Return whether the worker is one of them."""
+    async def _find_engines(self, worker: RemoteWorker) -> bool | None:
+        """Learn the engines behind a worker's URL, and return whether the worker is one of them.
+
+        None means that the server did not say.
+        """
         servers = (server for found in self._found.values() for server in found)
         server = next((each for each in servers if each.address == worker.target.address), None)
-        if server and self._read_metrics and (text := await self._read_metrics(worker)) is not None:
-            if (engines := server.engines(text)) != self._engines.get(server, []):
-                self._engines[server] = engines
-                self._outdated.set()
-            return worker.target in (engines or [server])
-        return True
+        if not (server and self._read_metrics):
+            return True
+        if (text := await self._read_metrics(worker)) is None:
+            return None
+        if (engines := server.engines(text)) != self._engines.get(server, []):
+            self._engines[server] = engines
+            self._outdated.set()
+        return worker.target in (engines or [server])
+
+    async def _keep_finding_engines(self, worker: RemoteWorker) -> None:
+        await asyncio.sleep(LOOKUP_INTERVAL)
+        while await self._find_engines(worker) is None:
+            await asyncio.sleep(LOOKUP_INTERVAL)
 
     async def _keep_looking_up(self, role: str, name: Target) -> None:
         while True:
@@ -261,10 +271,13 @@ class Fleet:
         while True:
             why = "it ended its reports"
             try:
-                if not await self._find_engines(worker):
+                if (is_engine := await self._find_engines(worker)) is False:
                     await asyncio.sleep(REDIAL_INTERVAL)
                     continue
-                async with aclosing(worker.client.watch()) as reports:
+                async with aclosing(worker.client.watch()) as reports, AsyncExitStack() as stack:
+                    if is_engine is None:
+                        asking = asyncio.create_task(self._keep_finding_engines(worker))
+                        stack.callback(asking.cancel)
                     async for report in reports:
                         if worker.on_report(report):
                             self._update_states()

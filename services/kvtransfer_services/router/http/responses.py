@@ -30,7 +30,8 @@ Emit = Callable[[Response | bytes], Awaitable[None]]
 """Takes one whole response, or the next events of a stream."""
 
 _STREAM = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
-_MESSAGES_ERRORS = {
+MESSAGES_ERRORS = {
+    400: "invalid_request_error",
     401: "authentication_error",
     403: "permission_error",
     404: "not_found_error",
@@ -80,7 +81,7 @@ class ApiError(Exception):
         if path.startswith(MESSAGES):
             usual = "invalid_request_error" if self.status < 500 else "api_error"
             theirs = MessagesError(
-                type=_MESSAGES_ERRORS.get(self.status, usual), message=self.message
+                type=MESSAGES_ERRORS.get(self.status, usual), message=self.message
             )
             return MessagesErrorBody(error=theirs).model_dump()
         kind = "invalid_request_error" if self.status < 500 else "server_error"
@@ -114,11 +115,20 @@ class WorkerRefusedError(ApiError):
     def response(self, path: str = "") -> Response:
         """Return it, unless it is not in the shape of the route's API, as vLLM's may not be."""
         with suppress(ValueError, LookupError, TypeError):
-            if path.startswith(MESSAGES) and "type" not in (body := json.loads(self.data)):
-                said = body["error"] if isinstance(body["error"], str) else body["error"]["message"]
-                headers = {k: v for k, v in self._response.headers.items() if "content-" not in k}
-                return ApiError(self.status, said, headers=headers).response(path)
+            if path.startswith(MESSAGES) and "type" not in json.loads(self.data):
+                return self._in_its_words().response(path)
         return self._response
+
+    def event(self, path: str) -> bytes:
+        with suppress(ValueError, LookupError, TypeError):
+            return self._in_its_words().event(path)
+        return super().event(path)
+
+    def _in_its_words(self) -> ApiError:
+        error = json.loads(self.data)["error"]
+        said = error if isinstance(error, str) else error["message"]
+        headers = {k: v for k, v in self._response.headers.items() if "content-" not in k}
+        return ApiError(self.status, said, headers=headers)
 
     @property
     def data(self) -> bytes:

@@ -101,7 +101,8 @@ class Admission:
     ) -> list[RemoteWorker]:
         self.waiting += 1
         try:
-            async with asyncio.timeout(self.queue_timeout):
+            # A later prompt's timeout would throw away the answers to those before it.
+            async with asyncio.timeout(self.queue_timeout if is_new or is_retry else None):
                 if not is_retry:
                     await self._stand_in_line(tokens, affinity, is_new)
                 while not (vacant := self._vacant(tokens, affinity)):

@@ -128,9 +128,12 @@ class ServerClient(AsyncWorkerClient):
         finally:
             self._early.pop(call, None)
 
-    def name_call(self) -> str:
-        """Make a name for a call, by which the worker's reports tell our load from others'."""
-        return f"{self._caller}/{secrets.token_hex(16)}"
+    def name_call(self, is_ours: bool = True) -> str:
+        """Make a name for a call, by which the worker's reports tell our load from others'.
+
+        Work that outlives its call must count as others', since only the worker knows of its end.
+        """
+        return f"{self._caller if is_ours else 'unattended'}/{secrets.token_hex(16)}"
 
     @asynccontextmanager
     async def send(
@@ -169,7 +172,8 @@ class ServerClient(AsyncWorkerClient):
         """Return the server's /metrics, or None if it does not answer."""
         with suppress(TimeoutError, PeerUnavailableError):
             status, body = await self.get("/metrics", self._timeout / 4)
-            return body.decode(errors="replace") if status == 200 else ""
+            if status < 500:
+                return body.decode(errors="replace") if status == 200 else ""
         return None
 
     async def handoffs(self, name: str) -> tuple[list[Handoff], float, float]:

@@ -8,9 +8,10 @@ from fastapi.responses import Response
 
 from kvtransfer import KVTransferError, PeerUnavailableError
 from kvtransfer_services.router.http.requests import safe_headers
-from kvtransfer_services.router.http.responses import Json, WorkerRefusedError
+from kvtransfer_services.router.http.responses import MESSAGES_ERRORS, Json, WorkerRefusedError
 
 _REFUSAL_HEADERS = ("Content-Type", "Retry-After", "WWW-Authenticate")
+_STATUSES = {name: status for status, name in MESSAGES_ERRORS.items()}
 
 
 class ServerReply(NamedTuple):
@@ -63,8 +64,7 @@ def parse_reply(data: bytes) -> tuple[Json, bool]:
         body: Json = json.loads(data)
         error, choices = body.get("error"), body.get("choices") or ()
         reasons = {choice.get("finish_reason") for choice in choices} - {None}
-        code = str(error and error.get("code"))  # A response's is a word, and a message has none.
-        status = error and (int(code) if code.isdecimal() else 500)
+        status = error and _status_of(error)
         if (body.get("response") or body).get("status") in ("cancelled", "failed"):
             reasons.add("abort")
     except (ValueError, TypeError, AttributeError):
@@ -74,6 +74,12 @@ def parse_reply(data: bytes) -> tuple[Json, bool]:
     if {"abort", "error"} & reasons:
         raise PeerUnavailableError("it aborted the request")
     return body, bool(reasons or not choices)
+
+
+def _status_of(error: Json) -> int:
+    """Read an error object's status. Anthropic's has only its type."""
+    code = str(error.get("code"))
+    return int(code) if code.isdecimal() else _STATUSES.get(error.get("type", ""), 500)
 
 
 def _error(status: int, body: bytes, headers: Mapping[str, str]) -> Exception:

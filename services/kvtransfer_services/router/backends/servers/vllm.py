@@ -7,7 +7,7 @@ legs run at once. If either worker is of the first release, it comes with prefil
 import asyncio
 import logging
 from collections.abc import Sequence
-from contextlib import AsyncExitStack, nullcontext, suppress
+from contextlib import AsyncExitStack, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -129,12 +129,14 @@ class VllmBackend(EngineBackend[ServerOffer]):
 
     async def decode(self, attempt: Attempt, offer: ServerOffer | None) -> None:
         if offer:
-            # A refusal may quote the body, ticket and all. So we ask again, without one.
-            with suppress(WorkerRefusedError):
-                await self.relay(attempt, offer)
-                return
+            try:
+                return await self.relay(attempt, offer)
+            except WorkerRefusedError:
+                if attempt.has_output:
+                    raise
+        # A refusal may quote the body, ticket and all. So we ask again, without one.
         await attempt.prefill_leg.aclose()
-        await self.relay(attempt, None)
+        return await self.relay(attempt, None)
 
     def remainder(self) -> None:
         """Return None, since the state of an engine's parsers cannot move to another worker."""
@@ -143,7 +145,7 @@ class VllmBackend(EngineBackend[ServerOffer]):
         """Call decode, and emit its reply without any ticket and with `kv_transfer` at its end."""
         body, record, worker = self.body, attempt.record, attempt.decode.worker
         client, asking, has_one_choice = client_of(worker), asyncio.Lock(), body.choices == 1
-        call = client.name_call()
+        call = client.name_call(is_ours=not body.body.get("background"))
 
         def on_handoff(handoff: Handoff, seconds: Sequence[float]) -> None:
             attempt.metrics.on_handoff(record, handoff, *seconds)
