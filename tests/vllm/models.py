@@ -1,6 +1,8 @@
 """Small random checkpoints, in the sizes that vLLM's kernels take."""
 
 import json
+import re
+from functools import partial
 from pathlib import Path
 
 from safetensors.torch import load, save_file
@@ -131,6 +133,10 @@ def write_llava(folder):
     )
     torch.manual_seed(0)
     hf.LlavaForConditionalGeneration(config).save_pretrained(folder)
+    weights = load((path := Path(folder, "model.safetensors")).read_bytes())
+    # vLLM knows the names of published checkpoints, which transformers no longer writes.
+    published = partial(re.sub, r"^vision_tower\.(?!vision_model)", "vision_tower.vision_model.")
+    save_file({published(name): weight for name, weight in weights.items()}, path)
     hf.LlavaProcessor(
         hf.CLIPImageProcessor(size={"shortest_edge": 32}, crop_size=32),
         tokenizer,

@@ -185,7 +185,7 @@ def test_the_extensible_cache_is_kept_or_its_loss_is_said(gqa, role, options, ke
         mock.patch.object(startup, "log") as log,
     ):
         config._resolve_extensible_kv_cache()
-        startup.warn_of_costs(config, Settings.of(config), [])
+        startup.warn_of_costs(config, Settings.of(config))
     assert (cache.enable_extensible_kv_cache, log.warning.called) == (kept, not kept)
 
 
@@ -246,7 +246,7 @@ def test_dcp_deals_out_whole_blocks_or_says_how_to(latent, case, whole, warns):
     platform = mock.Mock(**{"has_device_capability.return_value": case == "sm100"})
     with mock.patch.multiple(startup, current_platform=platform, log=(log := mock.Mock())):
         get_kv_connector_cache_layout(config)
-        startup.warn_of_costs(config, Settings.of(config), [])
+        startup.warn_of_costs(config, Settings.of(config))
     assert parallel.cp_kv_cache_interleave_size == (64 if whole else 1)
     assert log.warning.called == warns
 

@@ -330,7 +330,10 @@ async def fairness(target: RouterProcess, tokenizer: Tokenizer, tokens: int, cou
     loads = {"alone": [], "batch": [batches], "unread": [no_reading], "flood": [flood] * 2 * SEATS}
     for name, greedy in loads.items():
         async with asyncio.TaskGroup() as group:
-            tasks, times = [group.create_task(each()) for each in greedy], []
+            tasks, times = (
+                [group.create_task(each()) for each in greedy],
+                list[tuple[float, float]](),
+            )
             await asyncio.gather(*(modest(times) for _ in range(_MODEST_CLIENTS)))
             for task in tasks:
                 task.cancel()

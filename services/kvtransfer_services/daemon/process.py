@@ -18,7 +18,7 @@ POLL_SECONDS = 0.2
 """An idle main thread polls, since a signal that lands on another thread ends no wait."""
 
 _LEAST_FILES, _LEAST_THREADS = 64, 32
-_M_ARENA_MAX = -8
+_M_ARENA_MAX, _PR_SET_PDEATHSIG = -8, 1
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _MEMORY = "raise `ulimit -v` or the container's memory limit, or lower the sizes"
 _TASKS = "raise `ulimit -u` and `ulimit -v`, or the container's limit on processes"
@@ -84,6 +84,11 @@ def prepare() -> None:
     # gRPC, libzmq and OpenMP abort or hang if they lack files or threads, so find that out first.
     allow_many_files()
     require_threads(_LEAST_THREADS)
+
+
+def end_with_parent() -> None:
+    """Have the kernel kill this process when its parent ends, even by SIGKILL."""
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 def require_threads(count: int) -> None:

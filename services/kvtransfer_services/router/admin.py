@@ -13,6 +13,7 @@ from kvtransfer_services.router.fleet.fleet import Fleet
 from kvtransfer_services.router.http.requests import BodyRoute
 from kvtransfer_services.router.http.responses import ApiError
 from kvtransfer_services.router.settings import RouterSettings
+from kvtransfer_services.router.siblings import Siblings
 
 
 class WorkerName(BaseModel):
@@ -21,10 +22,6 @@ class WorkerName(BaseModel):
     model_config = {"extra": "forbid"}
 
     address: str = Field(max_length=1024)
-
-    @property
-    def target(self) -> Target:
-        return Target.parse(self.address.strip().lower())
 
 
 class WorkerRole(WorkerName):
@@ -46,40 +43,48 @@ class _AdminRoute(BodyRoute):
         return handle
 
 
-def admin_routes(fleet: Fleet, settings: RouterSettings) -> APIRouter:
+def admin_routes(fleet: Fleet, settings: RouterSettings, siblings: Siblings) -> APIRouter:
     """Each answers with the addresses of the workers that it has changed."""
     routes = APIRouter(prefix="/workers", route_class=_AdminRoute)
+
+    @siblings.share
+    async def apply(action: str, address: str, role: str) -> list[str]:
+        target = Target.parse(address.strip().lower())
+        if action == "add":
+            if bool(target.scheme) != settings.drives_servers:
+                kind = "an embedded worker's address" if target.scheme else "an engine's URL"
+                raise ConfigError(f"this router takes only {kind}")
+            settings.check_server(target, fleet.listed)
+            changed = await fleet.add(role, target)
+        elif action == "remove":
+            changed = await fleet.remove(target)
+        else:
+            changed = fleet.drain(target) if action == "drain" else fleet.change_role(target, role)
+        return list(map(str, changed))
+
+    async def change(action: str, address: str, role: str = "") -> Response:
+        if not (changed := max(await apply(action, address, role), key=len)):
+            raise ConfigError("no worker has that address; see /cluster")
+        return JSONResponse({"workers": changed})
 
     @routes.post("/add")
     async def add(body: WorkerRole) -> Response:
         """List a worker, or take back one that was drained or removed."""
-        if bool(body.target.scheme) != settings.drives_servers:
-            kind = (
-                "an engine's URL" if settings.drives_servers else "an embedded worker's host:port"
-            )
-            raise ConfigError(f"this router takes only {kind}")
-        settings.check_server(body.target, fleet.listed)
-        return _changed(await fleet.add(body.role, body.target))
+        return await change("add", body.address, body.role)
 
     @routes.post("/drain")
     async def drain(body: WorkerName) -> Response:
         """Give a worker no new requests. It stays listed, and keeps its stored responses."""
-        return _changed(fleet.drain(body.target))
+        return await change("drain", body.address)
 
     @routes.post("/remove")
     async def remove(body: WorkerName) -> Response:
         """Drain a worker, and forget it once its requests have ended."""
-        return _changed(await fleet.remove(body.target))
+        return await change("remove", body.address)
 
     @routes.post("/role")
     async def role(body: WorkerRole) -> Response:
         """Give a worker that can take both roles the other one. Its requests go on."""
-        return _changed(fleet.change_role(body.target, body.role))
+        return await change("role", body.address, body.role)
 
     return routes
-
-
-def _changed(targets: list[Target]) -> Response:
-    if not targets:
-        raise ConfigError("no worker has that address; see /cluster")
-    return JSONResponse({"workers": list(map(str, targets))})

@@ -34,6 +34,7 @@ from kvtransfer_services.router.http.responses import api_error
 from kvtransfer_services.router.http.tls import client_context, server_context
 from kvtransfer_services.router.openai.tokenizer import Tokenizer
 from kvtransfer_services.router.settings import RouterSettings
+from kvtransfer_services.router.siblings import Siblings, run_siblings
 from kvtransfer_services.router.status.metrics import RecordMiddleware
 from kvtransfer_services.router.status.routes import status_routes
 
@@ -51,7 +52,7 @@ _LAST_READ_SECONDS = 2
 """The time for a client to read that the shutdown has ended its request."""
 
 
-def create_app(settings: RouterSettings) -> FastAPI:
+def create_app(settings: RouterSettings, siblings: Siblings) -> FastAPI:
     checkpoint = Checkpoint.open(settings.model, settings.revision)
     tls = client_context(settings.trust) if settings.drives_servers else None
     keys, tracing = settings.api_keys(), _tracing(settings.otlp_traces_endpoint)
@@ -72,7 +73,7 @@ def create_app(settings: RouterSettings) -> FastAPI:
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
-        async with fleet, dispatcher.store or nullcontext():
+        async with fleet, dispatcher.store or nullcontext(), siblings:
             yield
         if tracing:
             tracing.close()
@@ -89,8 +90,8 @@ def create_app(settings: RouterSettings) -> FastAPI:
         app.include_router(ServerRoutes(dispatcher).build())
     else:
         app.include_router(embedded_routes(dispatcher, Tokenizer(checkpoint)))
-    app.include_router(status_routes(settings.names[0], fleet, dispatcher.metrics))
-    app.include_router(admin_routes(fleet, settings))
+    app.include_router(status_routes(settings.names[0], fleet, dispatcher.metrics, siblings))
+    app.include_router(admin_routes(fleet, settings, siblings))
     return app
 
 
@@ -115,11 +116,11 @@ class RouterServer(uvicorn.Server):
     """Serves the app. Requests may finish after SIGTERM, but not after Ctrl-C. Those that do not
     finish get an error object."""
 
-    def __init__(self, settings: RouterSettings) -> None:
+    def __init__(self, settings: RouterSettings, siblings: Siblings | None = None) -> None:
         self._grace = settings.shutdown_timeout
         cert, key = settings.ssl_certfile, settings.ssl_keyfile
         tls = server_context(cert, key, settings.ssl_ca_certs) if cert and key else None
-        app = create_app(settings)
+        app = create_app(settings, siblings or Siblings())
         self._answers = app.state.answers = set[asyncio.Timeout]()
         """One timeout for each answer in progress. Shutting down makes them expire."""
         config = uvicorn.Config(
@@ -162,18 +163,26 @@ def serve(settings: RouterSettings) -> None:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         needed = "config" if settings.drives_servers else "tokenizer"
         log.info("loading the %s of %s", needed, settings.model)
-        server = RouterServer(settings)
         if not (listen.is_loopback or settings.api_key or settings.api_key_file):
             log.warning("anyone who reaches %s can send requests; set --api-key", listen.host)
         if settings.trust.certificates and not (listen.is_loopback or settings.ssl_certfile):
             log.warning("--tls-* covers the workers alone; for clients, set --ssl-certfile too")
-        scheme = "https" if settings.ssl_certfile else "http"
-        log.info("serving on %s://%s", scheme, Address(listen.host, listener.getsockname()[1]))
-        gc.freeze()  # Or every full collection would stall the streams to walk our imports.
-        gc.set_threshold(_YOUNG_OBJECTS)
-        # Each call encodes one text, and handing that to a pool of threads only delays it.
-        os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
-        # Once it has shut down, uvicorn raises the signal again. Either one is a clean exit.
-        signal.signal(signal.SIGTERM, signal.default_int_handler)
-        with suppress(KeyboardInterrupt):
-            server.run([listener])
+        if settings.processes > 1:
+            run_siblings(settings.processes, partial(_run, settings, listener))
+        else:
+            _run(settings, listener)
+
+
+def _run(
+    settings: RouterSettings, listener: socket.socket, siblings: Siblings | None = None
+) -> None:
+    server, scheme = RouterServer(settings, siblings), "https" if settings.ssl_certfile else "http"
+    log.info("serving on %s://%s", scheme, Address(settings.host, listener.getsockname()[1]))
+    gc.freeze()  # Or every full collection would stall the streams to walk our imports.
+    gc.set_threshold(_YOUNG_OBJECTS)
+    # Each call encodes one text, and handing that to a pool of threads only delays it.
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    # Once it has shut down, uvicorn raises the signal again. Either one is a clean exit.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with suppress(KeyboardInterrupt):
+        server.run([listener])

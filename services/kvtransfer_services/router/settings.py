@@ -11,6 +11,7 @@ from kvtransfer.errors import ConfigError
 from kvtransfer.rpc.channel import PEER_TIMEOUT
 from kvtransfer.settings import (
     Addresses,
+    Count,
     Integer,
     Names,
     PeerTimeout,
@@ -69,6 +70,8 @@ class RouterSettings(DaemonSettings, ModelSettings):
     """The most requests that wait while every decode worker is full. More get 429."""
     queue_timeout: Seconds = 60.0
     """Seconds that a request may wait there."""
+    processes: Annotated[Count, Field(le=64)] = 1
+    """How many routers share the port. Each can use one core."""
     peer_timeout: PeerTimeout = PEER_TIMEOUT
     shutdown_timeout: ShutdownTimeout = SHUTDOWN_TIMEOUT
     api_key: ApiKey = None

@@ -1,6 +1,5 @@
 """A daemon as a child process that never outlives its parent."""
 
-import ctypes
 import os
 import signal
 import subprocess
@@ -13,18 +12,18 @@ from contextlib import suppress
 
 from kvtransfer.errors import ConfigError, KVTransferError
 from kvtransfer_services.daemon.logs import ERROR_PREFIX, RELAYED
+from kvtransfer_services.daemon.process import end_with_parent
 
 STOP_SECONDS = 5
 
 _PARENT = "_KVTRANSFER_PARENT"
-_PR_SET_PDEATHSIG = 1
 
 
 def die_with_parent() -> None:
     """In a child, have the kernel kill us when the parent ends, however that comes about."""
     parent = os.environ.pop(_PARENT, None)
     if parent is not None:
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        end_with_parent()
         if os.getppid() != int(parent):  # It ended before we asked.
             sys.exit(1)
 

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 import prometheus_client as prometheus
 from prometheus_client.core import Metric
+from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.registry import Collector
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -99,6 +100,23 @@ class RouterMetrics(Collector):
         tokens = {role: sum(worker.backlog for worker in ready[role]) for role in ROLES}
         meaning = "Those that prefill has yet to compute, or that decode was given."
         yield gauge("load_tokens", meaning, tokens, "role")
+
+
+@dataclass
+class ByProcess(Collector):
+    """The metrics of each of a router's processes, told apart by the label `process`."""
+
+    texts: list[str]
+
+    def collect(self) -> Iterator[Metric]:
+        families: dict[str, Metric] = {}
+        for number, text in enumerate(self.texts):
+            label = {"process": str(number)}
+            for metric in text_string_to_metric_families(text):
+                samples = [each._replace(labels=each.labels | label) for each in metric.samples]
+                metric.samples = []
+                families.setdefault(metric.name, metric).samples += samples
+        yield from families.values()
 
 
 @dataclass(frozen=True)

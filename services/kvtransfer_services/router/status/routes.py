@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import hashlib
+import heapq
 from importlib.resources import files
 
 from fastapi import APIRouter
@@ -12,7 +13,8 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from kvtransfer_services.router.fleet.fleet import ByRole, Fleet
 from kvtransfer_services.router.fleet.worker import RemoteWorker
 from kvtransfer_services.router.http.responses import Json
-from kvtransfer_services.router.status.metrics import RouterMetrics
+from kvtransfer_services.router.siblings import Siblings
+from kvtransfer_services.router.status.metrics import RECENT_REQUESTS, ByProcess, RouterMetrics
 
 _POLICY = (
     "default-src 'none'; connect-src 'self'; img-src data:; base-uri 'none'; form-action 'none'; "
@@ -34,8 +36,18 @@ _UNKNOWN = ("calls", "engine", "requests", "fingerprint", "indexed_blocks", *_CO
 """The fields that are null for a name that does not resolve."""
 
 
-def status_routes(model: str, fleet: Fleet, metrics: RouterMetrics) -> APIRouter:
+def status_routes(
+    model: str, fleet: Fleet, metrics: RouterMetrics, siblings: Siblings
+) -> APIRouter:
     routes, (page, policy) = APIRouter(), _status_page()
+
+    @siblings.share
+    async def measured() -> str:
+        return generate_latest(metrics.registry).decode()
+
+    @siblings.share
+    async def recent() -> list[Json]:
+        return [record.to_json() for record in metrics.recent]
 
     @routes.get("/health")
     async def health() -> Json:
@@ -50,7 +62,9 @@ def status_routes(model: str, fleet: Fleet, metrics: RouterMetrics) -> APIRouter
 
     @routes.get("/metrics", response_class=Response)
     async def prometheus() -> Response:
-        return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
+        texts = await measured()
+        text = generate_latest(ByProcess(texts)) if len(texts) > 1 else texts[0]
+        return Response(text, media_type=CONTENT_TYPE_LATEST)
 
     @routes.get("/cluster")
     async def cluster() -> Json:
@@ -64,7 +78,8 @@ def status_routes(model: str, fleet: Fleet, metrics: RouterMetrics) -> APIRouter
 
     @routes.get("/requests")
     async def requests() -> Json:
-        return {"requests": [record.to_json() for record in metrics.recent]}
+        oldest_first = heapq.merge(*await recent(), key=lambda record: -record["age"])
+        return {"requests": list(oldest_first)[-RECENT_REQUESTS:]}
 
     @routes.get("/", response_class=HTMLResponse)
     async def status() -> Response:
