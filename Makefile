@@ -37,7 +37,7 @@ check: setup
 		{ echo "The generated stubs are stale; run make proto."; exit 1; }
 
 test: setup
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+	$(BIN)/python -m pytest --numprocesses 3 --dist loadfile
 
 test-browser: setup
 	$(BIN)/pip install --quiet --constraint constraints.txt playwright

@@ -59,6 +59,7 @@ def test_a_signal_during_start_up_leaves_no_process(model, number, moment):
         assert "Traceback" not in up.output
 
 
+@pytest.mark.thorough
 def test_an_unsupported_model_is_one_message_and_status_2(model, tmp_path):
     for file in Path(model).glob("*"):
         (tmp_path / file.name).write_bytes(file.read_bytes())

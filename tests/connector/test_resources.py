@@ -130,6 +130,7 @@ def test_an_idle_pair_does_not_spin(opened, transport):
     assert all(sum(a.cpu_times()[:2]) - b < 0.2 for a, b in zip(processes, before, strict=True))
 
 
+@pytest.mark.thorough
 def test_an_offer_past_the_limit_is_refused_until_one_ends(make_source):
     source = make_source(lease_ttl=600)
     offers = [source.offer([1], [0]) for _ in range(16_384)]

@@ -54,6 +54,7 @@ def test_deepseek_v3_from_tp_8_to_tp_8(tmp_path, deploy):
     assert hand_over(prefill, decode, 200) == [("local", 200 * 70_272)] * 8
 
 
+@pytest.mark.thorough
 def test_kimi_k2_from_tp_8_to_dcp_8_and_back(tmp_path, deploy, device):
     layers, longest = 16 if device == "cuda" else 1, 262_144
     model = configs.saved(tmp_path, configs.KIMI_K2, num_hidden_layers=layers)

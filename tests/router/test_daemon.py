@@ -7,6 +7,10 @@ from tests.cluster import Program, Router
 from tests.router.requests import begin, chunks
 from tests.waiting import wait_until
 
+KILLS = [
+    pytest.param(f"{who} is killed", marks=pytest.mark.thorough) for who in ("one", "the first")
+]
+
 
 def test_a_router_process_serves_without_torch_and_stops_cleanly(stage, model):
     workers = [stage.worker("decode", token="secret") for _ in range(2)]
@@ -39,7 +43,7 @@ def test_a_router_process_serves_without_torch_and_stops_cleanly(stage, model):
         assert not any(text in program.output for text in ("Traceback", "/v1/", "secret"))
 
 
-@pytest.mark.parametrize("end", ["SIGTERM", "one is killed", "the first is killed"])
+@pytest.mark.parametrize("end", ["SIGTERM", *KILLS])
 def test_several_processes_behind_one_port_act_as_one_router(stage, model, end):
     old, new = (stage.worker("decode", token="secret") for _ in range(2))
     options = "--model", model, "--decode", old.address, "--port", 0, "--processes", 2

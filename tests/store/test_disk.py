@@ -44,6 +44,7 @@ def test_a_folder_of_format_1_opens_whole(tmp_path):
         assert (user.tier("disk").entries, user.tier("disk").errors) == (2, 0)
 
 
+@pytest.mark.thorough
 def test_after_kill_9_at_any_moment_every_finished_put_is_there(opened, tmp_path):
     finished, rng = [], random.Random(0)
 

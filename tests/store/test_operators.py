@@ -139,6 +139,7 @@ def test_a_pinned_prefix_outlasts_any_churn_until_it_is_unpinned():
         assert user.get(tokens(1024)) == 0
 
 
+@pytest.mark.thorough
 def test_a_pin_from_the_command_line_outlasts_a_restart_and_not_a_clear(tmp_path):
     settings = {"entries": 2, "disk": str(tmp_path / "kv"), "disk_size": 13 * ENTRY_BYTES}
     (file := tmp_path / "tokens.json").write_text(json.dumps({"tokens": tokens(800)}), "utf-8-sig")

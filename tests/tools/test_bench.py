@@ -66,6 +66,7 @@ def test_one_lost_layer_fails_the_benchmark(kvtransfer, monkeypatch):
     assert ran.status == 1 and "NOT VERIFIED" in ran.out and "raw TCP stream" in ran.out
 
 
+@pytest.mark.thorough
 def test_a_load_runs_in_both_processes_and_its_progress_is_reported(kvtransfer):
     ran = kvtransfer("bench", "transfer", "--shape=short", "--load=python", "--repeats=5", "--json")
     assert ran.json["verified"] and ran.json["load"] == "python"

@@ -39,5 +39,6 @@ def fuzz(router: Router, examples: int):
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.thorough
 def test_schemathesis_finds_no_server_error(router):
     assert fuzz(router, 60) >= {200, 400, 404}
