@@ -56,7 +56,7 @@ def decode(given: Annotated[Sources, _WORKER]) -> None:
 
 
 def router(given: Annotated[Sources, pick(RouterSettings) | _COMMON]) -> None:
-    """Serve the OpenAI API in front of running workers."""
+    """Serve OpenAI's and Anthropic's APIs in front of running workers."""
     _become_daemon("router", given)
     settings = _build(RouterSettings, given)
     from kvtransfer_services.router.daemon import serve

@@ -113,4 +113,3 @@ def test_the_page_says_why_a_request_went_where_it_did(page, expect, stage):
             f"{only} No hand-off: decode lacked fewer tokens than --min-remote-tokens.",
         ]
     )
-    page.screenshot(path="/tmp/page.png")
