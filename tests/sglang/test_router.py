@@ -40,12 +40,15 @@ def test_a_response_is_disaggregated_and_a_message_is_refused_by_name(fleet, rou
     if fleet.model != SMOLLM2:
         pytest.skip("it has no chat template")
     body = {"input": f"What is a lighthouse, {stream}?", "temperature": 0, "max_output_tokens": 8}
+    body["model"], pulled = SMOLLM2, router.total("decode", "tokens_pulled")
     text = router.http.post("/v1/responses", json=body | {"stream": stream}).text
     answer = json.loads(text.rpartition("\ndata: ")[2])
     answer = answer.get("response", answer)
+    moved = router.total("decode", "tokens_pulled") - pulled
     alone = fleet.alone.http.post("/v1/responses", json=body).json()
     assert answer["output"][0]["content"][0]["text"] == alone["output"][0]["content"][0]["text"]
     assert "bootstrap" not in text
+    assert moved == answer["usage"]["input_tokens"]
     message = {"model": "m", "messages": [{"role": "user", "content": "a"}], "max_tokens": 1}
     refused = router.http.post("/v1/messages", json=message)
     assert (refused.status_code, "/v1/messages" in refused.text) == (400, True)
