@@ -47,6 +47,7 @@ def test_up_serves_outlives_a_worker_and_leaves_nothing_after_ctrl_c(model):
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 @pytest.mark.parametrize("moment", ["first child", "children at work"])
+@pytest.mark.thorough
 def test_a_signal_during_start_up_leaves_no_process(model, number, moment):
     with Program("up", "--model", model, "--port", 0) as up:
         if moment == "first child":

@@ -17,6 +17,7 @@ def test_streams_are_all_open_at_once(subject, tokenizer):
     assert figures["complete"] == figures["most_at_once"] == 300
 
 
+@pytest.mark.thorough
 def test_the_other_loads_give_their_figures(subject, tokenizer):
     assert uvloop.run(bench.latency(subject, tokenizer, 64, 10))["direct_ms"] > 0
     assert uvloop.run(bench.memory(subject, tokenizer, 64, 50))["mib_after_50"] > 0

@@ -67,6 +67,7 @@ def test_a_restarted_cluster_with_other_block_sizes_computes_no_prefix_again(mod
         router.wait_until_idle()
 
 
+@pytest.mark.thorough
 def test_a_hand_off_through_the_store_alone_and_a_store_that_fails(opened, model):
     store, address = start(opened, "--memory=16MiB")
     options = [*OPTIONS, "--store", address, "--store-timeout", 3]
