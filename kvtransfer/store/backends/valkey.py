@@ -19,11 +19,11 @@ class ValkeyBackend:
     which it is."""
 
     def __init__(self, url: SplitResult) -> None:
-        self._module, self._url = import_extra("valkey", "valkey"), url
         login, at, hosts = url.netloc.rpartition("@")
         self._login, self._named = login + at, hosts.split(",")
         for host in self._named:
             _ = urlsplit(f"//{host}").port  # It raises for a bad one.
+        self._module, self._url = import_extra("valkey", "valkey"), url
         self._module.Valkey.from_url(self._url_of(self._named[0]))  # And this for a bad option.
         self._learnt: list[str] = []
         """The cluster's nodes, through which it is found again if those in the URL are gone."""
