@@ -8,7 +8,7 @@ its ranks, and brings their answers to `on_report`.
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from queue import SimpleQueue
 from typing import NamedTuple
@@ -25,9 +25,9 @@ from kvtransfer.adapter.ranks import (
     StepReport,
     groups_of,
 )
+from kvtransfer.adapter.saves import RequestSaver
 from kvtransfer.adapter.service import StatusService
 from kvtransfer.adapter.status import Counters
-from kvtransfer.adapter.store import PUT_SECONDS, StoreCache, whole_entries
 from kvtransfer.client import Handoff, WorkerInfo
 from kvtransfer.connector import Receipt
 from kvtransfer.keys import Prompt
@@ -52,6 +52,7 @@ class Finished(NamedTuple):
 class _RequestState:
     request: Request
     load: Load
+    saver: RequestSaver
     offers: bool
     """Whether another instance will decode it."""
     early: int
@@ -71,11 +72,6 @@ class _RequestState:
     """Otherwise that first request. The samples of one call share a ticket, which has one pull."""
     hits_checked: bool = False
     """Whether its prefix cache hits have been checked for converted KV."""
-    hit: int = 0
-    """The tokens in its prefix cache hit. An engine that goes back into those has only a part of
-    each window there, so it takes no checkpoint."""
-    saved: int = 0
-    """The token at which its last checkpoint was taken."""
 
 
 class StepAdapter(Adapter):
@@ -143,7 +139,9 @@ class StepAdapter(Adapter):
         load.on_handoff = partial(self.status.on_handoff, request)
         load.last_tokens += len(prompt) - request.num_prompt_tokens if prompt else 0
         offers = offers and self.config.role != "decode"
-        state = self._requests[request.request_id] = _RequestState(request, load, offers, early)
+        saver = RequestSaver(self, self._blocks, self._tracker, self._offer_whole, request, load)
+        state = _RequestState(request, load, saver, offers, early)
+        self._requests[request.request_id] = state
         if offers or self.config.role != "prefill":
             load.accept(read_ticket, prefix=offers or self.config.backoff > 0)
         if not load.ticket:
@@ -158,7 +156,7 @@ class StepAdapter(Adapter):
         state = self._requests[request_id]
         if state.leader and (state.leader.load.ticket or state.leader in self._pulling):
             return None  # It will find the leader's blocks in the prefix cache.
-        tokens, state.hit = state.load.match(cached), cached
+        tokens, state.saver.hit = state.load.match(cached), cached
         if state.load.ticket:
             self._renew_at.setdefault(state.load, 0.0)
         return None if tokens is None else len(tokens)
@@ -181,6 +179,10 @@ class StepAdapter(Adapter):
         load.start(partial(self.connector.pull, request_id, tables))
         self._pulling.add(state)
 
+    def next_stop(self, request_id: str, start: int, count: int) -> int:
+        """Return how many of the `count` tokens from `start` on the next step should compute."""
+        return self._requests[request_id].saver.next_stop(start, count)
+
     def on_scheduled(self, request_id: str, start: int, count: int) -> None:
         """Note that the next step computes `count` tokens from `start` on.
 
@@ -191,8 +193,7 @@ class StepAdapter(Adapter):
         left = max(state.request.num_prompt_tokens - start, 0)
         self._computed += min(left, count)
         self._empty_steps = 0
-        for boundary in self._boundaries(state, start, start + count):
-            self._save_checkpoint(state, boundary, start + count)
+        state.saver.on_step(start, start + count)
         if left and state.offers:
             state.cached = start if state.cached is None else state.cached
             self._fill(state, start + count)
@@ -216,7 +217,7 @@ class StepAdapter(Adapter):
         if tokens is None:  # Only an early ticket has left, so no other can still be pulled.
             self._withdraw(state, even_full=not state.early)
         else:
-            self._save_answer(state, tokens)
+            state.saver.on_finish(tokens)
         load, ticket = state.load, state.offer.ticket if state.offer else None
         failure = load.error.reason if load.error else ""
         return Finished(load.handoff, failure, ticket, self.status.on_finish(state.request))
@@ -272,11 +273,19 @@ class StepAdapter(Adapter):
             state.offer.revoke()
             state.offer, state.early = None, 0
 
-    def _offer(self, prompt: Prompt, tables: Tables, early: bool = False) -> GroupOffer:
+    def _offer(self, prompt: Prompt, tables: Tables, early: bool) -> GroupOffer:
         """Offer a prompt, and pin the blocks that a reader can need."""
         tables = self._tracker.needed(len(prompt), tables)
         offer = self.connector.offer(self.weights.model, prompt, tables, early)
         self.pin(offer, tables)
+        return offer
+
+    def _offer_whole(
+        self, prompt: Prompt, tables: Tables, copies: Sequence[StateCopy] = (), early: bool = False
+    ) -> GroupOffer:
+        """Offer a prompt whose KV is complete by the end of the next step."""
+        offer = self._offer(prompt, tables, early)
+        self.connector.fill(offer, len(prompt), copies=copies)
         return offer
 
     def offer_cached(self, prompt: Prompt) -> Future[GroupOffer | None]:
@@ -289,84 +298,7 @@ class StepAdapter(Adapter):
     def _offer_hit(self, prompt: Prompt | None, tables: Tables) -> GroupOffer | None:
         if not (prompt and self.weights.is_named and self._tracker.can_offer(len(prompt), tables)):
             return None
-        offer = self._offer(prompt, tables, early=True)
-        self.connector.fill(offer, len(prompt))
-        return offer
-
-    # The store.
-
-    def _save_answer(self, state: _RequestState, tokens: Sequence[int]) -> None:
-        """Save a request that has ended, if every group still has all of its tokens."""
-        load, store = state.load, self.store
-        if not (store and load.prompt) or store.has_checkpoints:
-            return
-        if self.should_store(load, len(tokens)) and store.admits_write():
-            prompt = replace(load.prompt, tokens=tokens[: whole_entries(len(tokens))])
-            self._save(store, prompt, self._tracker.tables(state.request, len(prompt)), load.stored)
-
-    def _boundaries(self, state: _RequestState, start: int, stop: int) -> list[int]:
-        """Return the tokens after `start`, up to `stop`, at which the request takes a checkpoint.
-
-        One is where its prompt parts from those in the store, so that others with the same system
-        prompt can resume there. The other is near its prompt's end, for its next turn.
-        """
-        if not (self.store and self.store.has_checkpoints):
-            return []
-        load, first = state.load, max(start, state.hit, state.saved)
-        last = whole_entries(state.request.num_prompt_tokens - max(self.config.backoff, 1))
-        wanted = sorted({min(load.shared, last), last})
-        return [each for each in wanted if first < each <= stop and self.should_store(load, each)]
-
-    def next_stop(self, request_id: str, start: int, count: int) -> int:
-        """Return how many of the `count` tokens from `start` on a step should compute.
-
-        A state exists only where a step ends, so a step should end at each checkpoint.
-        """
-        stops = self._tracker.states or self.config.keeps_tails
-        if not (stops and self.store and not self.store.down):
-            return count
-        boundaries = self._boundaries(self._requests[request_id], start, start + count)
-        return boundaries[0] - start if boundaries else count
-
-    def _save_checkpoint(self, state: _RequestState, boundary: int, stop: int) -> None:
-        """Save a prefix that the next step completes. That step ends at `stop`.
-
-        The next one writes over the request's state, so the ranks copy that to spare blocks.
-        """
-        request, load, store, groups = state.request, state.load, self.store, self._tracker.states
-        if not (store and load.prompt) or (groups and boundary != stop) or not store.admits_write():
-            return
-        tables, copies = list(self._tracker.tables(request, boundary)), []
-        spares = self._blocks.spare(len(groups)) if groups else []
-        if spares is None or not self._tracker.is_whole(boundary, tables):
-            self.counters.add("store_events", "dropped_write")
-            return
-        for group, spare in zip(groups, spares, strict=True):
-            copies.append(StateCopy(group, tables[group][0], spare))
-            tables[group] = [spare]
-        known, state.saved = max(load.stored, state.saved), boundary
-        self._save(store, load.prompt.prefix(boundary), tables, known, copies)
-
-    def _save(
-        self,
-        store: StoreCache,
-        prompt: Prompt,
-        tables: Tables,
-        known: int,
-        copies: Sequence[StateCopy] = (),
-    ) -> None:
-        """Offer a prompt, and have the store pull it once the ranks serve it."""
-        offer = self._offer(prompt, tables)
-        self.connector.fill(offer, len(prompt), copies=copies)
-
-        def put() -> None:
-            try:
-                if offer.opened.result():
-                    store.put(prompt, offer.ticket, known, PUT_SECONDS)
-            finally:
-                offer.revoke()
-
-        store.write_behind(put)
+        return self._offer_whole(prompt, tables, early=True)
 
     # A step.
 
