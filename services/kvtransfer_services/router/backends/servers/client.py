@@ -2,13 +2,7 @@
 
 import asyncio
 import secrets
-from collections.abc import (
-    AsyncGenerator,
-    AsyncIterator,
-    Awaitable,
-    Iterator,
-    Mapping,
-)
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Iterator, Mapping
 from contextlib import aclosing, asynccontextmanager, contextmanager, suppress
 from functools import partial
 from ssl import SSLContext
@@ -222,15 +216,14 @@ class ServerClient(AsyncWorkerClient):
 
     async def _probe(self) -> None:
         try:
-            try:
-                status, _ = await self.get(self._health, self._timeout / 4)
-            except TimeoutError:
-                status = 200 if await self._answers_otherwise() else 0
+            status, _ = await self.get(self._health, self._timeout / 4)
+        except TimeoutError:
+            if await self._answers_otherwise():
+                return
+            raise PeerUnavailableError("its API did not answer in time") from None
         except PeerUnavailableError:
             self._mark_silent()
             raise
-        if not status:
-            raise PeerUnavailableError("its API did not answer in time")
         if status != 200:
             raise PeerUnavailableError(f"its {self._health} gives status {status}")
 
@@ -241,7 +234,7 @@ class ServerClient(AsyncWorkerClient):
         """
         calls, reads = {call for _, call in self._waits.values() if call}, self._reads
         before = await self._progress(calls)
-        with suppress(TimeoutError):
+        with suppress(TimeoutError, PeerUnavailableError):
             await self.get("/version", self._timeout / 2)
         if self._reads == reads and await self._progress(calls) == before:
             self._mark_silent()
