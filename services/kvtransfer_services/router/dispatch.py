@@ -64,8 +64,9 @@ class Dispatcher:
             attempt.decode, worker = pick, pick.worker
             attempt.record.on_decode_chosen(pick, self.settings.policy, had_room)
             load = Reservation(worker, len(request), requests=backend.seats)
+            share = self._admission.shares.holding(affinity.client, backend.seats)
             try:
-                with load, affinity.calling(worker):
+                with load, share, affinity.calling(worker):
                     return await self._call(backend, attempt)
             except PrefillFailedError as prefill:
                 attempt.on_failure(prefill.worker, prefill.error)

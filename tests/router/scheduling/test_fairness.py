@@ -57,6 +57,28 @@ def test_clients_take_turns_and_a_full_queue_sheds_the_greediest(stage, tmp_path
     assert [request.prompt.tokens[0] for request in worker.requests] == [100, 101, 102, 200, 103]
 
 
+@pytest.mark.parametrize(("is_alone", "seated"), [(True, 20), (False, 18)])
+def test_a_flood_leaves_seats_free_if_another_client_is_about(stage, tmp_path, is_alone, seated):
+    (keys := tmp_path / "keys").write_text("greedy\nmodest\n")
+    worker = stage.worker("decode", max_requests=20)
+    router = stage.router(worker, api_key="own", api_key_file=str(keys))
+    with begin(router, key="greedy" if is_alone else "modest") as earlier:
+        assert read(earlier)["choices"]
+    router.wait_until_idle()
+    worker.hang_after = 0
+    flood = [stage.enter_context(begin(router, key="greedy")) for _ in range(25)]
+    wait_until(lambda: router.metric("queued_prompts") == 25 - seated)
+    wait_until(lambda: len(worker.requests) == 1 + seated)
+    with begin(router, key="modest", prompt=[200]) as modest:
+        if is_alone:
+            wait_until(lambda: router.metric("queued_prompts") == 6)
+        else:
+            wait_until(lambda: worker.requests[-1].prompt.tokens[0] == 200)
+            assert router.metric("queued_prompts") == 7
+        worker.go_on()
+        assert all(read(each)["choices"] for each in (modest, *flood))
+
+
 def test_a_stream_that_is_not_read_holds_a_bounded_buffer(stage, monkeypatch):
     worker = stage.worker("decode", max_model_len=1 << 16)
     router, written, sent = stage.router(worker), [], []

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
@@ -12,6 +12,7 @@ from kvtransfer_services.router.fleet.worker import RemoteWorker
 from kvtransfer_services.router.http.requests import CLIENT
 from kvtransfer_services.router.http.responses import RETRY_SECONDS
 from kvtransfer_services.router.scheduling.line import FairLine
+from kvtransfer_services.router.scheduling.shares import SeatShares
 
 
 @dataclass(eq=False)
@@ -56,6 +57,7 @@ class Admission:
     peer_timeout: float
     waiting: int = 0
     """Those in line, and those that wait beside it: retries, and requests bound to a group."""
+    shares: SeatShares = field(default_factory=SeatShares)
     _line: FairLine = field(default_factory=FairLine)
     _refused: set[Hashable] = field(default_factory=set)
     """The clients that have just been told to wait."""
@@ -67,14 +69,28 @@ class Admission:
 
         Only a new request is turned away from a full queue, and a retry does not queue again.
         """
-        # The line lets one request in at each turn of the event loop, which may be a long one.
-        may_pass = is_retry or not self._line.is_busy or self._free_seats > self.waiting
+        self.shares.on_arrival(affinity.client, time.monotonic())
+        may_pass = is_retry or self._may_pass(affinity.client)
         if may_pass and (vacant := self._vacant(tokens, affinity)):
             return vacant
         async with affinity.place:
             if is_new and self.waiting >= self.max_queued:
                 await self._make_room(affinity.client)
             return await self._wait(tokens, affinity, is_new, is_retry)
+
+    def _may_pass(self, client: Hashable) -> bool:
+        """Say whether a request need not stand in line, since it takes no seat from those there.
+
+        The line lets one request in at each turn of the event loop, which may be a long one.
+        """
+        return self._has_share([client]) and (
+            not self._has_share(self._line.clients) or self._free_seats > self.waiting
+        )
+
+    def _has_share(self, clients: Iterable[Hashable]) -> bool:
+        """Say whether any of the clients may take another seat."""
+        free, now = self._free_seats, time.monotonic()
+        return any(self.shares.allows(client, free, now) for client in clients)
 
     @property
     def _free_seats(self) -> int:
@@ -114,9 +130,15 @@ class Admission:
             self.waiting -= 1
 
     async def _stand_in_line(self, tokens: int, affinity: GroupAffinity, is_new: bool) -> None:
-        """Wait until any group has room. A request that is bound to another then steps aside."""
+        """Wait until any group has room. A request that is bound to another then steps aside.
+
+        A client beyond its share goes on too, rather than hold up one behind it that is not.
+        """
         async with self._line.head(affinity.client, may_be_shed=is_new):
-            while not (self._vacant(tokens, GroupAffinity()) or self._vacant(tokens, affinity)):
+            while not (
+                (self._vacant(tokens, GroupAffinity()) or self._vacant(tokens, affinity))
+                and self._has_share(self._line.clients)
+            ):
                 await self._wait_for_change(tokens, affinity)
 
     def _vacant(self, tokens: int, affinity: GroupAffinity) -> list[RemoteWorker]:

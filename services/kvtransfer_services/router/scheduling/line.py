@@ -2,8 +2,9 @@
 
 import asyncio
 from collections import OrderedDict, deque
-from collections.abc import AsyncIterator, Hashable
+from collections.abc import AsyncIterator, Hashable, Iterator
 from contextlib import asynccontextmanager
+from itertools import chain
 from typing import NamedTuple
 
 
@@ -18,14 +19,20 @@ class FairLine:
     def __init__(self) -> None:
         self._waiting = OrderedDict[Hashable, deque[_Place]]()
         """By client, the one whose turn is next first."""
+        self._head: Hashable = None
         self.is_busy = False
+
+    @property
+    def clients(self) -> Iterator[Hashable]:
+        """Those that have a request in the line, the one at its head first."""
+        return chain([self._head] if self.is_busy else [], self._waiting)
 
     @asynccontextmanager
     async def head(self, client: Hashable, may_be_shed: bool) -> AsyncIterator[None]:
         """Wait for the head of the line, and stand there during the block."""
         if self.is_busy:
             await self._wait(client, _Place(asyncio.Future(), may_be_shed))
-        self.is_busy = True
+        self._head, self.is_busy = client, True
         try:
             yield
         finally:
@@ -65,6 +72,7 @@ class FairLine:
             if places:
                 self._waiting[client] = places
             if not turn.done():
+                self._head = client
                 turn.set_result(None)
                 return
         self.is_busy = False
