@@ -18,6 +18,8 @@ from kvtransfer.store.record import HEADER_BYTES, Header, check_record
 from kvtransfer.store.tier import Index, Shares, TierCounters, Usage, usage_of
 
 _PATROL_SECONDS = 1.0
+_ARRIVAL_SECONDS = 60.0
+"""How long after a file has appeared others may still be on their way, as in a copy."""
 _TRANSIENT_ERRORS = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)  # They do not mean damage.
 
 log = logging.getLogger(__name__)
@@ -39,8 +41,9 @@ class DiskTier:
         self._index_lock, self._write_lock = threading.Lock(), threading.Lock()
         self._failing, self._unusable, self._unreadable = False, False, set[bytes]()
         self._closed, self._held = threading.Event(), Counter[bytes]()
+        self._unknown, self._arriving_until = set[bytes](), 0.0
         self.on_patrol: Callable[[], object] = lambda: None
-        self._follow_files()
+        self._follow_files(arrival_seconds=0.0)
         threading.Thread(target=self._patrol, name="kvtransfer-disk", daemon=True).start()
 
     def _path(self, key: bytes) -> str:
@@ -164,7 +167,7 @@ class DiskTier:
             return
         try:
             self.folder.claim()
-            self._follow_files()
+            self._follow_files(_ARRIVAL_SECONDS)
         except (ConfigError, OSError) as error:
             if getattr(error.__cause__ or error, "errno", None) in _TRANSIENT_ERRORS:
                 return
@@ -176,20 +179,27 @@ class DiskTier:
                 log.info("%s is in use again", self.folder.path)
             self._unusable = False
 
-    def _follow_files(self) -> None:
+    def _follow_files(self, arrival_seconds: float) -> None:
         """Forget the entries whose files are gone, and list the files that the index lacks."""
         files, listed = keys_in(self.folder.entries), {entry.key for entry in self._listed()}
         if gone := self._forget(listed - files):
             self.stats.report(f"{self.folder.entries} has lost {len(gone):,} entries")
             self._unlink(gone)
         self._unreadable &= files
-        if unknown := files - listed:
-            self._adopt(unknown)
+        if (unknown := files - listed) - self._unknown:
+            self._arriving_until = time.monotonic() + arrival_seconds
+        self._unknown = unknown
+        if unknown:
+            strays = self._adopt(unknown)
+            for key, fault in strays.items() if time.monotonic() >= self._arriving_until else ():
+                self.stats.report(f"{self._path(key)} {fault}")
+                self._unlink([key])
             self._make_room(Entry(b""))
 
-    def _adopt(self, keys: set[bytes]) -> None:
-        """List files by their headers, and remove those that are damaged or orphaned."""
+    def _adopt(self, keys: set[bytes]) -> dict[bytes, str]:
+        """List files by their headers. Return the faults of those that are damaged or orphaned."""
         children, written = defaultdict[bytes, list[Entry]](list), dict[bytes, int]()
+        strays = dict[bytes, str]()
         for key in keys:
             try:
                 with open(self._path(key), "rb", buffering=0) as file:
@@ -197,8 +207,7 @@ class DiskTier:
                 if (header.key, HEADER_BYTES + header.size) != (key, status.st_size):
                     raise CorruptDataError("its name or its length is not what its header says")
             except CorruptDataError as error:
-                self.stats.report(f"{self._path(key)} is damaged, since {error}")
-                self._unlink([key])
+                strays[key] = f"is damaged, since {error}"
             except OSError as error:
                 if key not in self._unreadable and error.errno != errno.ENOENT:
                     self.stats.report(f"cannot read {self._path(key)}: {error.strerror}")
@@ -216,8 +225,8 @@ class DiskTier:
             self._index.use(sorted(written, key=written.__getitem__, reverse=True))
         # While a file cannot be read, an orphan's prefix may yet come back.
         for orphan in chain.from_iterable(() if self._unreadable else children.values()):
-            self.stats.report(f"{self._path(orphan.key)} is removed, since its prefix is gone")
-            self._unlink([orphan.key])
+            strays[orphan.key] = "is removed, since its prefix is gone"
+        return strays
 
     def _lose(self, entry: Entry, error: Exception) -> None:
         """Give up an entry that cannot be read, with all that continue it."""

@@ -67,7 +67,8 @@ class Slot:
 class MemoryTier:
     """Gives out slots, lists the entries in them, and evicts the least recently used.
 
-    Whoever is given a slot must release it.
+    Whoever is given a slot must release it. A caller that `evicts_pins` does so only while every
+    other entry is in use. That is for transfers to or from a lower tier, which has the pins too.
     """
 
     def __init__(self, limit: int, shares: Shares) -> None:
@@ -92,7 +93,11 @@ class MemoryTier:
             return [self._take(slot) for slot in slots if slot and slot.loaded is _FILLED]
 
     def fetch(
-        self, entries: Sequence[Entry], load: Callable[[Slot], Future[bool]], patient: bool = False
+        self,
+        entries: Sequence[Entry],
+        load: Callable[[Slot], Future[bool]],
+        patient: bool = False,
+        evicts_pins: bool = False,
     ) -> list[Slot] | None:
         """Return a slot for each entry, or None if there is no room for all.
 
@@ -102,7 +107,7 @@ class MemoryTier:
         with self._released:
             found = {e.key: self._take(self._slots[e.key]) for e in entries if e.key in self._slots}
             missing = [entry for entry in entries if entry.key not in found]
-            if (new := self._allocate(missing, patient)) is None:
+            if (new := self._allocate(missing, patient, evicts_pins)) is None:
                 self._give_back(found.values())
                 return None
             self.stats.hits += len(found)
@@ -119,10 +124,10 @@ class MemoryTier:
                 self._remove(slot.entry.key)
             self.release([slot])
 
-    def reserve(self, entries: Sequence[Entry]) -> list[Slot] | None:
+    def reserve(self, entries: Sequence[Entry], evicts_pins: bool = False) -> list[Slot] | None:
         """Return a new slot for each entry, or None if there is no room for all."""
         with self._released:
-            return self._allocate(entries, patient=False)
+            return self._allocate(entries, patient=False, evicts_pins=evicts_pins)
 
     def publish(self, slots: Iterable[Slot]) -> None:
         """List reserved slots, which are filled now. Of two copies of an entry, the first stays."""
@@ -175,13 +180,13 @@ class MemoryTier:
             entries = list(self._index.entries.values())
         return usage_of(entries)
 
-    def _allocate(self, entries: Sequence[Entry], patient: bool) -> list[Slot] | None:
+    def _allocate(
+        self, entries: Sequence[Entry], patient: bool, evicts_pins: bool
+    ) -> list[Slot] | None:
         def may_go(key: bytes) -> bool:
             return self._is_unused(key) and not (patient and self._slots[key].awaited_until > now)
 
-        # A stream that has memory to itself can wait for nothing. Pins come back from below.
-        is_last_resort = patient and not self._used_bytes
-        pinned = (self._slots.get(key) for key in (() if is_last_resort else self._index.pinned))
+        pinned = (self._slots.get(key) for key in (() if evicts_pins else self._index.pinned))
         kept = self._used_bytes + sum(slot.entry.size for slot in pinned if slot and not slot.users)
         if kept + sum(entry.size for entry in entries) > self.stats.limit_bytes:
             return None  # Before anything is evicted for it.
@@ -190,8 +195,8 @@ class MemoryTier:
             block = entry.size // len(entry.blocks)
             while (offset := self._arena.allocate(entry.size, block)) is None:
                 victim = self._index.victim(may_go)
-                if not victim and is_last_resort and self._slots.keys() <= self._index.pinned:
-                    victim = next(iter(self._slots), None)
+                if not victim and evicts_pins and not self._index.victim(self._is_unused):
+                    victim = next(filter(self._is_unused, self._slots), None)
                 if not victim:
                     self._give_back(slots)
                     return None

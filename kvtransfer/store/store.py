@@ -55,10 +55,10 @@ class Store:
         ticket.check_matches(form.layout.model, prompt.digest)
         keys = form.keys(prompt)
         with self.pools.use(self._form_for(form, ticket)) as pool:
-            if remedy := self._refusal(pool.form, keys, len(prompt)):
+            if remedy := self._refusal(prefix := Prefix(pool.form, keys), len(prompt)):
                 pool.connector.release(ticket)
             else:
-                with closing(Intake(self.tiers, pool, Prefix(pool.form, keys))) as intake:
+                with closing(Intake(self.tiers, pool, prefix)) as intake:
                     intake.run(prompt, ticket, on_pull)
         stored, _ = self._find(form, keys)
         self.tiers.on_served(stored.entries)
@@ -68,13 +68,17 @@ class Store:
             self._count("short_puts")
         return stored.tokens
 
-    def _refusal(self, form: EntryFormat, keys: Sequence[bytes], tokens: int) -> str | None:
+    def _refusal(self, prefix: Prefix, tokens: int) -> str | None:
         """Say why a prompt's checkpoint cannot be kept. Its other entries would be of no use."""
-        if form.has_checkpoints and tokens % ENTRY_TOKENS:
+        if not prefix.form.has_checkpoints:
+            return None
+        if tokens % ENTRY_TOKENS:
             return f"a window or a state is kept only at a multiple of {ENTRY_TOKENS} tokens"
-        size = sum(entry.size for entry in form.checkpoint(keys, len(keys)))
+        size = sum(entry.size for entry in prefix.form.checkpoint(prefix.keys, len(prefix.keys)))
         if size > self.tiers.checkpoint_room:
             return f"its checkpoint takes {size:,} bytes; raise --checkpoint-share or --memory"
+        if (size := sum(entry.size for entry in prefix.entries)) > self.tiers.room:
+            return f"resuming at its end takes {size:,} bytes; raise --memory or --disk-size"
         return None
 
     def _form_for(self, form: EntryFormat, ticket: Ticket) -> EntryFormat:

@@ -117,7 +117,8 @@ class PrefixStream:
         room -= sum(slot.entry.size for slots in cursor.ahead for slot in slots)
         while room > 0 and not self._closed and cursor.span + len(cursor.ahead) < len(spans):
             entries = spans[cursor.span + len(cursor.ahead)]
-            if (slots := self._tiers.fetch(entries, patient=True)) is None:
+            is_stalled = not (cursor.ahead or cursor.piece)
+            if (slots := self._tiers.fetch(entries, patient=True, evicts_pins=is_stalled)) is None:
                 return
             cursor.ahead.append(slots)
             room -= sum(entry.size for entry in entries)

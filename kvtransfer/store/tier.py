@@ -86,7 +86,6 @@ class Index:
         self._checkpoints, self._checkpoint_bytes = OrderedDict[bytes, None](), 0
         self._children = dict[bytes, set[bytes]]()
         self.pinned = set[bytes]()
-        self.pinned_bytes = 0
 
     def add(self, entry: Entry) -> None:
         assert entry.key not in self.entries
@@ -132,12 +131,11 @@ class Index:
 
     def pin(self, entries: Iterable[Entry]) -> None:
         """Protect these entries and no others, as far as the pins' share of this tier goes."""
-        self.pinned, self.pinned_bytes = set(), 0
+        self.pinned, room = set(), self._shares.pins * self._stats.limit_bytes
         for entry in entries:
-            if self.pinned_bytes + entry.size > self._shares.pins * self._stats.limit_bytes:
+            if (room := room - entry.size) < 0:
                 break
             self.pinned.add(entry.key)
-            self.pinned_bytes += entry.size
 
     def exceeds_share(self, more: int = 0) -> bool:
         """Whether checkpoints take more than their share, with so many more bytes of them."""

@@ -33,9 +33,10 @@ class Tiers:
         self.memory = MemoryTier(len(data), shares)
         self.lower: list[Tier] = [tier for tier in (disk, backend) if tier]
         self.counters = {"memory": self.memory.stats} | {t.name: t.stats for t in self.lower}
-        space = max(len(data), disk.stats.limit_bytes if disk else 0)
-        self.checkpoint_room = math.inf if backend else shares.checkpoints * space
-        self.pins = Pins(int(shares.pins * space), disk.folder if disk else None)
+        sizes = len(data), disk.stats.limit_bytes if disk else 0
+        self.room = math.inf if backend else sum(sizes)
+        self.checkpoint_room = math.inf if backend else shares.checkpoints * max(sizes)
+        self.pins = Pins(int(shares.pins * max(sizes)), disk.folder if disk else None)
         if disk:
             disk.on_patrol = self.pins.restore_files
         self._follow_pins()
@@ -99,9 +100,12 @@ class Tiers:
         if self._backend and entries and len(self._served) < _MAX_REFRESHES:
             self._served[entries[-1].key] = entries
 
-    def fetch(self, entries: Sequence[Entry], patient: bool = False) -> list[Slot] | None:
+    def fetch(
+        self, entries: Sequence[Entry], patient: bool = False, evicts_pins: bool = False
+    ) -> list[Slot] | None:
         """Return a slot for each entry, if there is room. Those not in memory start to load."""
-        return self.memory.fetch(entries, self._start_load, patient)
+        evicts_pins = evicts_pins and bool(self.lower)
+        return self.memory.fetch(entries, self._start_load, patient, evicts_pins)
 
     def write(self, tier: Tier, slot: Slot) -> bool:
         return tier.write(slot.entry, self._payload(slot))

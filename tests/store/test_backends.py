@@ -1,14 +1,19 @@
 """Several stores on one real backend, and a backend that fails."""
 
+import itertools
+import random
 import signal
+from contextlib import closing
 
 import pytest
 
 from kvtransfer import KVLayout, Readers, Sharding, StoreClient, Ticket
 from kvtransfer.errors import ConfigError, PeerUnavailableError
-from kvtransfer.layout.canonical import EntryFormat
+from kvtransfer.layout.canonical import Entry, EntryFormat
 from kvtransfer.rpc.trust import Trust
 from kvtransfer.store.backends import open_backend
+from kvtransfer.store.backends.tier import BackendTier
+from kvtransfer.store.record import Header
 from tests import configs
 from tests.cells import gqa
 from tests.cluster import Program
@@ -97,6 +102,46 @@ def test_an_entry_of_any_size_goes_through(opened, backend, mebibytes):
     direct_client(backend).delete([f"kvtransfer/2/m/{last.hex()}/1"])
     with store(**settings) as third, StoreClient(third.address, layout) as client:
         assert client.lookup(prompt) == len(prompt) - 256
+
+
+def test_an_entry_that_lost_a_value_is_whole_when_other_bytes_are_put(opened, backend):
+    direct, entry = direct_client(backend), Entry(b"k" * 32, size=33 << 20, model="m")
+    tier, read = opened(closing(BackendTier(direct))), bytearray(entry.size)
+    assert tier.write(entry, memoryview(b"a" * entry.size))
+    direct.delete([f"kvtransfer/2/m/{entry.key.hex()}/1"])
+    assert tier.write(entry, memoryview(b"b" * entry.size))
+    assert tier.read(entry, memoryview(read)) and set(read) == set(b"b")
+
+
+class Dying:
+    """A client that changes nothing more after so many changes, as if its store were killed."""
+
+    def __init__(self, client, changes):
+        self._client, self.changes = client, changes
+
+    def __getattr__(self, name):
+        if name in ("put", "delete"):
+            self.changes -= 1
+            if self.changes < 0:
+                raise OSError("killed")
+        return getattr(self._client, name)
+
+
+def test_a_record_of_format_1_survives_a_kill_at_each_step_of_its_move(opened, backend):
+    direct, payload = direct_client(backend), memoryview(random.randbytes(33 << 20))
+    for changes in itertools.count():
+        entry = Entry(bytes([changes + 1]) * 32, size=len(payload), model=f"m{changes}")
+        old = f"kvtransfer/1/{entry.key.hex()}"
+        direct.put(old, [bytes(Header.of(entry.key, entry.parent, payload)), payload])
+        for client in (dying := Dying(direct, changes), direct):
+            tier, read = opened(closing(BackendTier(client))), bytearray(entry.size)
+            assert tier.has([entry]) == [True]
+            assert tier.read(entry, memoryview(read)) and bytes(read) == bytes(payload)
+        if dying.changes >= 0:
+            break
+        tier.delete([entry])
+    # The catalogue, two values, and the old name.
+    assert (changes, direct.has([old])) == (4, [False])
 
 
 def test_a_prefix_that_memory_serves_stays_in_the_backend(backend):

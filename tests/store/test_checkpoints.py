@@ -156,6 +156,25 @@ def test_a_checkpoint_that_is_larger_than_the_share_evicts_no_other(caplog):
         assert model.get(tokens(256)) == 256 and "raise --checkpoint-share" in caplog.text
 
 
+@pytest.mark.parametrize("tier", ["memory", "disk"])
+def test_a_turn_does_not_evict_the_part_of_its_window_that_is_stored(tmp_path, tier):
+    row = 2 * 2 * 2 * 4
+    size = {"memory": 8000 * row}
+    if tier == "disk":
+        size = {"memory": 1024 * row, "disk": str(tmp_path), "disk_size": 8000 * row}
+    with store(checkpoint_share=0.1, **size) as user:
+        model = Model(user.stack, user.address, beside_full(window=601))
+        assert [model.put(tokens(length)) for length in (1024, 1280)] == [1024, 1280]
+        assert model.get(tokens(1280)) == 1280
+
+
+def test_a_prefix_that_could_never_reach_its_checkpoint_evicts_no_other(caplog):
+    with store(memory=20 * 8192) as user:
+        model = Model(user.stack, user.address, [*FULL, *STATE])
+        assert [model.put(tokens(512)), model.put(tokens(30 * 256, first=1))] == [512, 0]
+        assert model.get(tokens(512)) == 512 and "raise --memory or --disk-size" in caplog.text
+
+
 def test_a_damaged_state_falls_back_to_the_checkpoint_before(tmp_path):
     with store(disk=str(tmp_path)) as user:
         model = Model(user.stack, user.address, [*FULL, *STATE])

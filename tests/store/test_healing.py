@@ -80,6 +80,33 @@ def test_a_disk_that_goes_away_and_comes_back_serves_what_it_had(tmp_path, caplo
         assert user.get(tokens(1024)) == user.put(tokens(1024, first=1)) == 1024
 
 
+def test_files_that_are_copied_back_slowly_and_in_any_order_are_served(tmp_path):
+    with store(entries=2, disk=str(tmp_path)) as user:
+        for first in range(2):
+            user.put(tokens(768, first))
+    paths = [path_of(tmp_path, tokens(768), index) for index in range(3)]
+    paths.append(path_of(tmp_path, tokens(768, first=1), 2))
+    root, middle, last, other = ((path, path.read_bytes()) for path in paths)
+    for path in paths:
+        path.unlink()
+    with store(entries=2, disk=str(tmp_path)) as user:
+        for path, data in (last, (middle[0], middle[1][:1000]), other):
+            path.write_bytes(data)
+        wait_until(lambda: user.tier("disk").entries == 3)  # So it has met the first two.
+        for path, data in (middle, root):
+            path.write_bytes(data)
+        wait_until(lambda: user.client.lookup(tokens(768)) == 768)
+        assert user.get(tokens(768)) == 768 and not user.tier("disk").errors
+
+
+def test_a_stray_file_is_removed_once_no_more_arrive(tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr("kvtransfer.store.disk._ARRIVAL_SECONDS", 0.5)
+    with store(disk=str(tmp_path)):
+        (stray := path_of(tmp_path, tokens(256), 0)).write_bytes(b"no record")
+        wait_until(lambda: not stray.exists())
+        assert f"{stray} is damaged" in caplog.text
+
+
 def test_a_folder_that_another_store_has_taken_is_left_to_it(tmp_path):
     (link := tmp_path / "link").symlink_to(tmp_path / "ours")
     (tmp_path / "ours").mkdir()

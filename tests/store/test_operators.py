@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+import threading
 from contextlib import ExitStack
 from dataclasses import replace
 
@@ -10,6 +11,7 @@ import pytest
 
 from kvtransfer import Trust, errors
 from kvtransfer.client.store import StoreAdmin
+from kvtransfer.store.tiers import Tiers
 from tests.cluster import Program
 from tests.release import released
 from tests.store.servers import MOONCAKE, VALKEY
@@ -69,6 +71,19 @@ def test_clearing_needs_the_token_and_a_listed_model(opened, monkeypatch):
     assert status == 2 and "lists no such model" in output
     assert user.get(tokens(256)) == 256
     assert cache("list", user.address) == (0, "m\n  memory   1 entries, 65.5 kB\n")
+
+
+def test_ctrl_c_before_the_clearing_begins_clears_nothing(monkeypatch):
+    listing, ended = threading.Event(), threading.Event()
+    monkeypatch.setattr(Tiers, "usage", lambda _: (listing.set(), ended.wait(60), {})[-1])
+    with store() as user:
+        user.put(tokens(512))
+        with Program("cache", "clear", "--store", user.address) as program:
+            assert listing.wait(60)
+            program.press_ctrl_c()
+            status = program.finish()
+        ended.set()
+        assert (status, user.get(tokens(512))) == (130, 512)
 
 
 _RELEASED_USER = """

@@ -76,6 +76,22 @@ def test_pins_do_not_keep_a_larger_entry_from_passing(tmp_path):
         assert other.get(tokens(512)) == user.get(tokens(512)) == 512
 
 
+def test_pins_in_the_middle_of_memory_do_not_keep_a_larger_entry_from_being_put(tmp_path):
+    large = KVLayout.from_parts("large", gqa(channels=40))
+    with store(8, disk=str(tmp_path)) as user:
+        user.put(tokens(768, first=1))
+        assert user.put(tokens(512)) == user.client.pin(tokens(512)) == 512
+        assert User(user.stack, user.address, large).put(tokens(512)) == 512
+        assert user.get(tokens(512)) == 512
+
+
+def test_pins_give_way_to_a_stream_whose_end_fills_the_rest_of_memory(tmp_path):
+    with store(8, LONG, disk=str(tmp_path), disk_size=10 * (88 + ENTRY_BYTES)) as user:
+        assert user.put(tokens(512, first=1)) == user.client.pin(tokens(512, first=1)) == 512
+        assert user.put(tokens(LONG)) == user.get(tokens(LONG)) == (8 + 6) * 256
+        assert user.get(tokens(512, first=1)) == 512
+
+
 def test_a_longer_turn_pulls_only_its_new_entries(tmp_path):
     with store(4, LONG, disk=str(tmp_path)) as user:
         user.put(tokens(LONG - 512))

@@ -99,14 +99,17 @@ class BackendTier:
         """Write the first value last, and only then delete the entry's record of format 1."""
         # If a call outlasts its timeout and the slot is reused, the checksum will not match.
         header, backend = bytes(Header.of(entry.key, entry.parent, payload)), self._backend
+        names = _names(entry)
         with suppress(PeerUnavailableError):
             if entry.parent == ROOT:
                 self._calls.call("write", partial(self._catalogue, entry.model))
-            for number, name in reversed([*enumerate(_names(entry))]):
+            for number, name in reversed([*enumerate(names)]):
                 part = payload[number * _VALUE_BYTES :][:_VALUE_BYTES]
                 pieces: list[bytes | memoryview] = [part] if number else [header, part]
-                # A later value may be left from a put whose bytes differed.
-                self._calls.call("write", partial(backend.put, name, pieces, replace=number > 0))
+                # One of several values may be left from a put whose bytes differed.
+                self._calls.call(
+                    "write", partial(backend.put, name, pieces, replace=len(names) > 1)
+                )
             self._calls.call("write", partial(backend.delete, [_unnamed(entry)]))
             return True
         return False

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from kvtransfer.errors import ConfigError, InvalidRequestError
+from kvtransfer.errors import ConfigError, InvalidRequestError, KVTransferError
 from kvtransfer.keys import Prompt
 from kvtransfer.rpc.trust import Trust
 from kvtransfer.settings import Sources, Text
@@ -49,8 +49,10 @@ def clear(
     with _connect(given, store) as admin:
         try:
             held = _models(admin)
-        finally:  # A backend may fail to list what it holds, and the other tiers are still cleared.
+        except KVTransferError:  # A backend cannot list what it holds. Clear what can be cleared.
             admin.clear(fingerprint)
+            raise
+        admin.clear(fingerprint)
     cleared = [each for each in held if fingerprint in (None, each["fingerprint"])]
     if fingerprint and not cleared:
         raise ConfigError(
