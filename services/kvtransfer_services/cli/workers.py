@@ -2,10 +2,12 @@
 
 import json
 import time
+from contextlib import suppress
 from typing import Annotated, Literal
 
 import typer
 
+from kvtransfer.errors import ConfigError
 from kvtransfer.rpc.trust import Trust
 from kvtransfer.settings import Text
 from kvtransfer_services.cli.options import Json, add_commands
@@ -80,7 +82,9 @@ def _change(
 
     client = RouterClient.at(url, None, Trust.from_environment(token_file=token_file))
     if wait:
-        drained = client.post("/workers/drain", body)["workers"]
+        drained = []
+        with suppress(ConfigError):  # A name may have no workers. Any other refusal comes again.
+            drained = client.post("/workers/drain", body)["workers"]
         while any(w["calls"] or w["requests"] for w in client.workers() if w["address"] in drained):
             time.sleep(_POLL_SECONDS)
     changed = client.post(f"/workers/{action}", body)["workers"]

@@ -12,6 +12,7 @@ from kvtransfer_services.router.fleet.worker import RemoteWorker, Reservation
 from kvtransfer_services.router.http.responses import WorkerRefusedError
 from kvtransfer_services.router.scheduling.admission import Admission, GroupAffinity
 from kvtransfer_services.router.scheduling.policy import Balancer, Pick, policy_named
+from kvtransfer_services.router.scheduling.shares import SeatShares
 from kvtransfer_services.router.scheduling.stored import StoredPrefixes
 from kvtransfer_services.router.settings import RouterSettings
 from kvtransfer_services.router.status.metrics import RouterMetrics
@@ -25,8 +26,9 @@ PREFILL_TRIES = 2
 class Dispatcher:
     def __init__(self, fleet: Fleet, settings: RouterSettings) -> None:
         self.fleet, self.settings = fleet, settings
+        shares = SeatShares(settings.headroom if settings.max_queued else 0)
         self._admission = Admission(
-            fleet, settings.max_queued, settings.queue_timeout, settings.peer_timeout
+            fleet, settings.max_queued, settings.queue_timeout, settings.peer_timeout, shares
         )
         policy = policy_named(settings.policy)
         self._to_prefill, self._to_decode = Balancer(policy), Balancer(policy)
@@ -34,13 +36,13 @@ class Dispatcher:
         self.metrics = RouterMetrics(fleet, self._admission)
 
     async def dispatch(
-        self, backend: EngineBackend[Any], affinity: GroupAffinity, *, is_new: bool = True
+        self, backend: EngineBackend[Any], affinity: GroupAffinity, *, is_first: bool = True
     ) -> None:
         """Serve the backend's prompt. Cancelling frees its blocks on every worker.
 
-        `is_new` marks a request's first prompt. Only that is recorded, or refused by a full queue.
+        Of a request's prompts, only the one that `is_first` is recorded.
         """
-        record = (RECORD.get(None) if is_new else None) or RequestRecord()
+        record = (RECORD.get(None) if is_first else None) or RequestRecord()
         request, attempt = backend.request, Attempt(record, self.metrics, affinity)
         if record.id:
             record.prompt_tokens = len(request.prompt)
@@ -49,15 +51,15 @@ class Dispatcher:
             workers = [*self.fleet.ready["prefill"], *self.fleet.ready["decode"]]
             attempt.stored = await self.store.lookup(request.context, workers)
         record.queued = monotonic()
-        await self._serve(backend, attempt, is_new)
+        await self._serve(backend, attempt)
 
-    async def _serve(self, backend: EngineBackend[Any], attempt: Attempt, is_new: bool) -> None:
+    async def _serve(self, backend: EngineBackend[Any], attempt: Attempt) -> None:
         """Try workers until one gives output. If that one then fails, serve what is left."""
         request, pauses = backend.request, iter(BACKOFF)
         affinity, failed = attempt.affinity, attempt.failed
         while not attempt.has_output:
             vacant = await self._admission.enter(
-                request.max_length, affinity, is_new=is_new and not failed, is_retry=bool(failed)
+                request.max_length, backend.seats, affinity, is_retry=bool(failed)
             )
             had_room, workers = monotonic(), self._decode_candidates(backend, attempt, vacant)
             pick = self._to_decode.pick(workers, request.chains, len(request), attempt.stored)
@@ -85,7 +87,7 @@ class Dispatcher:
             async with asyncio.TaskGroup() as samples:
                 for each in rest or ():
                     onward = Attempt(attempt.record, self.metrics, affinity, failed={worker})
-                    samples.create_task(self._serve(each, onward, is_new=False))
+                    samples.create_task(self._serve(each, onward))
         except* KVTransferError as errors:
             raise errors.exceptions[0] from None
 

@@ -67,9 +67,11 @@ class RouterSettings(DaemonSettings, ModelSettings):
     min_remote_tokens: Integer = 32
     """With fewer uncached tokens, decode prefills; 0 always disaggregates."""
     max_queued: Integer = 256
-    """The most requests that wait while every decode worker is full. More get 429."""
+    """The most requests that wait for a seat at a decode worker. More get 429."""
     queue_timeout: Seconds = 60.0
     """Seconds that a request may wait there."""
+    headroom: Annotated[float, Field(ge=0, le=1)] = 0.125
+    """The seats that a client leaves free for each that it holds, while others are about."""
     processes: Annotated[Count, Field(le=64)] = 1
     """How many routers share the port. Each can use one core."""
     peer_timeout: PeerTimeout = PEER_TIMEOUT

@@ -176,8 +176,10 @@ def test_the_engines_administrative_routes_never_pass(stage):
     assert not decode.forwarded
 
 
-def test_both_legs_cut_a_prompt_at_the_same_token(stage):
-    prefill, decode = stage.vllm("prefill", max_model_len=4096), stage.vllm("decode")
+@pytest.mark.parametrize("limits", [(4096, MAX_MODEL_LEN), (MAX_MODEL_LEN, 4096)])
+def test_both_legs_cut_a_prompt_at_the_same_token(stage, limits):
+    prefill = stage.vllm("prefill", max_model_len=limits[0])
+    decode = stage.vllm("decode", max_model_len=limits[1])
     stage.router(prefill, decode).complete("a", truncate_prompt_tokens=-1, max_tokens=100)
     cuts = {body["truncate_prompt_tokens"] for body in prefill.bodies + decode.bodies}
     assert (cuts, len(prefill.bodies)) == ({MAX_MODEL_LEN - 1}, 1)

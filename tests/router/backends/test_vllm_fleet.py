@@ -1,5 +1,6 @@
 """How vLLM workers are found, chosen and replaced."""
 
+import asyncio
 import shutil
 import ssl
 from types import SimpleNamespace
@@ -9,6 +10,7 @@ from aiohttp import web
 
 from kvtransfer import Trust
 from kvtransfer.errors import ConfigError
+from kvtransfer_services.router.backends.servers.client import ServerClient
 from kvtransfer_services.router.fleet.discovery import Target
 from kvtransfer_services.router.settings import RouterSettings
 from tests.certificates import Authority
@@ -231,6 +233,26 @@ def test_a_worker_whose_health_check_is_slow_keeps_its_requests(stage, sign):
         slow.hang_after = None
         assert read(pending)["choices"][0]["text"] == TEXT
     assert len(slow.bodies) == 1
+
+
+def test_an_api_that_thaws_while_its_engine_is_asked_is_not_left_silent(stage, monkeypatch):
+    worker, progress, asked = stage.vllm("decode"), ServerClient._progress, []
+
+    async def thawing(client, calls):
+        asked.append(client)
+        if len(asked) == 2:
+            reads, worker.frozen, worker.hang_after = client._reads, False, None
+            await asyncio.to_thread(wait_until, lambda: client._reads > reads)
+        return await progress(client, calls)
+
+    monkeypatch.setattr(ServerClient, "_progress", thawing)
+    router, worker.hang_after = stage.router(worker, peer_timeout=1), 0
+    with begin(router) as pending:
+        wait_until(lambda: worker.running)
+        worker.frozen = True
+        assert read(pending)["choices"][0]["text"] == TEXT
+    assert router.complete("a")["choices"]
+    wait_until(lambda: not asked[0]._is_silent)
 
 
 def test_the_engines_behind_one_url_are_watched_and_addressed_one_by_one(stage):

@@ -93,6 +93,16 @@ def test_the_command_waits_for_a_removed_workers_requests(stage, tmp_path):
     assert (refused.returncode, "takes both roles" in refused.stderr) == (2, True)
 
 
+def test_the_command_removes_a_name_without_workers_and_refuses_an_unknown_one(
+    stage, records, tmp_path
+):
+    port, _ = stage.serve(decode=["workers.test:7000"], trust=TRUST)
+    (token := tmp_path / "token").write_text("cluster-token\n")
+    options = "--wait", "--router", f"http://127.0.0.1:{port}", "--token-file", str(token)
+    removed, again = (run("workers", "remove", "workers.test:7000", *options) for _ in range(2))
+    assert (removed.stdout, again.returncode) == ("workers.test:7000: idle\n", 2)
+
+
 def test_one_engine_behind_a_url_is_drained_alone(stage):
     api, second = (stage.vllm("decode", trust=TRUST) for _ in range(2))
     api.engines = [api, second]

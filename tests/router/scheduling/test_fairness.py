@@ -1,5 +1,6 @@
 """One client cannot keep the others out."""
 
+import asyncio
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
@@ -7,8 +8,16 @@ import pytest
 
 from kvtransfer_services.router.http.connection import ClientConnection
 from kvtransfer_services.router.openai import generation
+from kvtransfer_services.router.scheduling import shares
+from tests.router.fake_vllm import FakeVllm
 from tests.router.requests import begin, chunks, read
 from tests.waiting import wait_until
+
+
+@pytest.fixture
+def keys(tmp_path):
+    (file := tmp_path / "keys").write_text("greedy\nmodest\n")
+    return {"api_key": "own", "api_key_file": str(file)}
 
 
 @pytest.mark.parametrize("engine", ["worker", "vllm"])
@@ -40,10 +49,9 @@ def test_a_batch_that_has_begun_outlasts_the_queues_timeout(stage):
         assert len(read(batch)["choices"]) == 2
 
 
-def test_clients_take_turns_and_a_full_queue_sheds_the_greediest(stage, tmp_path):
-    (keys := tmp_path / "keys").write_text("greedy\nmodest\n")
+def test_clients_take_turns_and_a_full_queue_sheds_the_greediest(stage, keys):
     worker = stage.worker("decode", max_requests=1)
-    router = stage.router(worker, max_queued=4, api_key="own", api_key_file=str(keys))
+    router = stage.router(worker, max_queued=4, **keys)
     worker.hang_after, pending = 0, []
     for number in range(5):
         pending.append(stage.enter_context(begin(router, key="greedy", prompt=[100 + number])))
@@ -57,26 +65,90 @@ def test_clients_take_turns_and_a_full_queue_sheds_the_greediest(stage, tmp_path
     assert [request.prompt.tokens[0] for request in worker.requests] == [100, 101, 102, 200, 103]
 
 
-@pytest.mark.parametrize(("is_alone", "seated"), [(True, 20), (False, 18)])
-def test_a_flood_leaves_seats_free_if_another_client_is_about(stage, tmp_path, is_alone, seated):
-    (keys := tmp_path / "keys").write_text("greedy\nmodest\n")
-    worker = stage.worker("decode", max_requests=20)
-    router = stage.router(worker, api_key="own", api_key_file=str(keys))
-    with begin(router, key="greedy" if is_alone else "modest") as earlier:
-        assert read(earlier)["choices"]
+def shared(stage, keys, worker, earlier="modest", **settings):
+    """A router that has served one request. From now on its worker ends none."""
+    router = stage.router(worker, **keys, **settings)
+    with begin(router, key=earlier) as pending:
+        assert read(pending)["choices"]
     router.wait_until_idle()
     worker.hang_after = 0
-    flood = [stage.enter_context(begin(router, key="greedy")) for _ in range(25)]
+    return router
+
+
+def flood(stage, router, count):
+    return [stage.enter_context(begin(router, key="greedy")) for _ in range(count)]
+
+
+@pytest.mark.parametrize(
+    ("options", "seated"),
+    [({}, 18), ({"headroom": 1}, 11), ({"headroom": 0}, 20), ({"earlier": "greedy"}, 20)],
+)
+def test_a_flood_leaves_seats_free_if_another_client_is_about(stage, keys, options, seated):
+    router = shared(stage, keys, worker := stage.worker("decode", max_requests=20), **options)
+    pending = flood(stage, router, 25)
     wait_until(lambda: router.metric("queued_prompts") == 25 - seated)
     wait_until(lambda: len(worker.requests) == 1 + seated)
     with begin(router, key="modest", prompt=[200]) as modest:
-        if is_alone:
+        if seated == 20:
             wait_until(lambda: router.metric("queued_prompts") == 6)
         else:
             wait_until(lambda: worker.requests[-1].prompt.tokens[0] == 200)
-            assert router.metric("queued_prompts") == 7
+            assert router.metric("queued_prompts") == 25 - seated
         worker.go_on()
-        assert all(read(each)["choices"] for each in (modest, *flood))
+        assert all(read(each)["choices"] for each in (modest, *pending))
+
+
+def test_no_seat_is_kept_free_without_a_queue(stage, keys):
+    router = shared(stage, keys, worker := stage.worker("decode", max_requests=20), max_queued=0)
+    flood(stage, router, 20)
+    wait_until(lambda: len(worker.requests) == 21)
+
+
+def test_a_flood_gets_every_seat_once_the_others_have_stayed_away(stage, keys, monkeypatch):
+    monkeypatch.setattr(shares, "SHARED_SECONDS", 1.0)
+    router = shared(stage, keys, worker := stage.worker("decode", max_requests=20))
+    flood(stage, router, 20)
+    wait_until(lambda: len(worker.requests) == 21)
+
+
+def test_a_flood_leaves_seats_free_beside_another_router(stage, keys):
+    worker = stage.vllm("decode", max_requests=21)
+    router, other = stage.router(worker, **keys), stage.router(worker)
+    worker.hang_after = 0
+    stage.enter_context(begin(other))
+    wait_until(lambda: router.total("decode", "requests") == 1)
+    flood(stage, router, 25)
+    wait_until(lambda: len(worker.running) == 19 and router.metric("queued_prompts") == 7)
+    with begin(other, prompt="modest"):
+        wait_until(lambda: worker.bodies[-1]["prompt"] == "modest")
+
+
+def test_the_slices_of_a_batch_leave_seats_free(stage, keys):
+    router = shared(stage, keys, worker := stage.vllm("decode", max_requests=64))
+    with begin(router, key="greedy", prompt=[*map(str, range(2000))]):
+        wait_until(lambda: len(worker.bodies) == 4 and router.metric("queued_prompts") == 1)
+        with begin(router, key="modest", prompt="modest"):
+            wait_until(lambda: worker.bodies[-1]["prompt"] == "modest")
+
+
+def test_a_batch_times_out_in_the_queue_whichever_slice_comes_first(stage, monkeypatch):
+    tokenize = FakeVllm._tokenize
+
+    async def never_the_first(worker, request):
+        if (await request.json()).get("prompt") == "0":
+            await asyncio.Event().wait()
+        return await tokenize(worker, request)
+
+    monkeypatch.setattr(FakeVllm, "_tokenize", never_the_first)
+    workers = [stage.vllm("decode", max_requests=1) for _ in range(2)]
+    router = stage.router(*workers, queue_timeout=0.05)
+    for worker in workers:
+        worker.hang_after = 0
+    for _ in workers:
+        stage.enter_context(begin(router))
+    wait_until(lambda: all(worker.running for worker in workers))
+    with begin(router, prompt=[*map(str, range(40))]) as batch:
+        assert batch.getresponse().status == 429
 
 
 def test_a_stream_that_is_not_read_holds_a_bounded_buffer(stage, monkeypatch):

@@ -112,15 +112,15 @@ class ServerRoutes:
         if previous := body.previous_response:
             affinity.holder = await self._holder(previous, body.headers)
 
-        async def serve(body: ServerRequest, emit: Emit, is_new: bool) -> None:
+        async def serve(body: ServerRequest, emit: Emit, is_first: bool) -> None:
             estimate = await self._estimator.estimate(body, affinity.holder)
             backend = SglangBackend(estimate, body, emit, self._settings)
-            await self._dispatcher.dispatch(backend, affinity, is_new=is_new)
+            await self._dispatcher.dispatch(backend, affinity, is_first=is_first)
 
         if len(body.prompts) > SLICE_PROMPTS and body.can_slice:
             await Batch(body, emit).answer(serve)
         else:
-            await serve(body, emit, is_new=True)
+            await serve(body, emit, is_first=True)
 
     async def _holder(self, response_id: str, headers: Mapping[str, str]) -> RemoteWorker | None:
         fleet, timeout = self._dispatcher.fleet, self._settings.peer_timeout

@@ -83,6 +83,10 @@ class RemoteWorker(WorkerState):
         return self.info.max_model_len if self.info else 0
 
     @property
+    def others_requests(self) -> int:
+        return self._others[0]
+
+    @property
     def needs_prefill(self) -> bool:
         """Whether it is a decode worker that cannot compute a prompt itself."""
         return self.role == "decode" and self.engine == SGLANG

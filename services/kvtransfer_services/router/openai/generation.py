@@ -49,13 +49,13 @@ class Generation:
     async def answer(self, emit: Emit) -> None:
         requests, affinity = await self._requests(), GroupAffinity()
         try:
-            await self._run(requests, affinity, emit, is_new=True)
+            await self._run(requests, affinity, emit)
         except PeerUnavailableError:
             ready = self.dispatcher.fleet.ready["decode"]
             if self.body.stream or not ready or affinity.among(ready):
                 raise
             # Their group is gone. Nothing was sent, so another group can start over.
-            await self._run(requests, GroupAffinity(), emit, is_new=False)
+            await self._run(requests, GroupAffinity(has_entered=True), emit)
 
     async def _requests(self) -> list[WorkerRequest]:
         """Tokenize and check every prompt before any runs, while a status can still be sent."""
@@ -68,13 +68,14 @@ class Generation:
         return [_request(body, index, tokens, limit) for index, tokens in enumerate(prompts)]
 
     async def _run(
-        self, requests: list[WorkerRequest], affinity: GroupAffinity, emit: Emit, is_new: bool
+        self, requests: list[WorkerRequest], affinity: GroupAffinity, emit: Emit
     ) -> None:
         """Dispatch the prompts, and emit the reply as it comes. An error cancels every choice."""
         reply = self.builder(self.dispatcher.settings.names[0], self.tokenizer, self.body, requests)
         results: asyncio.Queue[Delta | Exception] = asyncio.Queue()
         waiting, has_room = enumerate(requests), asyncio.Event()
         has_room.set()
+        is_new = not affinity.has_entered
 
         def put(delta: Delta) -> None:
             results.put_nowait(delta)
@@ -85,7 +86,7 @@ class Generation:
             try:
                 for index, request in waiting:
                     backend = self._backend(index, request, put, has_room)
-                    await self.dispatcher.dispatch(backend, affinity, is_new=is_new and not index)
+                    await self.dispatcher.dispatch(backend, affinity, is_first=is_new and not index)
             except Exception as error:
                 results.put_nowait(error)
 

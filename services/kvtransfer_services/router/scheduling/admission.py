@@ -28,6 +28,8 @@ class GroupAffinity:
     client: Hashable = field(default_factory=CLIENT.get)
     place: asyncio.Lock = field(default_factory=asyncio.Lock)
     """The request's one place in the queue, which its prompts take one after another."""
+    has_entered: bool = False
+    """Whether one of its prompts has asked for a worker. Only the first can be turned away."""
     _calls: int = 0
 
     def among(self, workers: list[RemoteWorker]) -> list[RemoteWorker]:
@@ -55,42 +57,51 @@ class Admission:
     max_queued: int
     queue_timeout: float
     peer_timeout: float
+    shares: SeatShares
     waiting: int = 0
     """Those in line, and those that wait beside it: retries, and requests bound to a group."""
-    shares: SeatShares = field(default_factory=SeatShares)
     _line: FairLine = field(default_factory=FairLine)
     _refused: set[Hashable] = field(default_factory=set)
     """The clients that have just been told to wait."""
 
     async def enter(
-        self, tokens: int, affinity: GroupAffinity, *, is_new: bool, is_retry: bool
+        self, tokens: int, seats: int, affinity: GroupAffinity, *, is_retry: bool
     ) -> list[RemoteWorker]:
         """Wait for decode workers with room for so many tokens. Reserve one before the next await.
 
         Only a new request is turned away from a full queue, and a retry does not queue again.
         """
         self.shares.on_arrival(affinity.client, time.monotonic())
-        may_pass = is_retry or self._may_pass(affinity.client)
+        is_new, affinity.has_entered = not affinity.has_entered, True
+        may_pass = is_retry or self._may_pass(affinity.client, seats)
         if may_pass and (vacant := self._vacant(tokens, affinity)):
             return vacant
         async with affinity.place:
             if is_new and self.waiting >= self.max_queued:
                 await self._make_room(affinity.client)
-            return await self._wait(tokens, affinity, is_new, is_retry)
+            return await self._wait(tokens, seats, affinity, is_new, is_retry)
 
-    def _may_pass(self, client: Hashable) -> bool:
+    def _may_pass(self, client: Hashable, seats: int) -> bool:
         """Say whether a request need not stand in line, since it takes no seat from those there.
 
         The line lets one request in at each turn of the event loop, which may be a long one.
         """
-        return self._has_share([client]) and (
-            not self._has_share(self._line.clients) or self._free_seats > self.waiting
+        return self._has_share([client], seats) and (
+            not self._line.is_busy
+            or self._free_seats > self.waiting
+            or not self._has_share(self._line.clients)
         )
 
-    def _has_share(self, clients: Iterable[Hashable]) -> bool:
-        """Say whether any of the clients may take another seat."""
-        free, now = self._free_seats, time.monotonic()
-        return any(self.shares.allows(client, free, now) for client in clients)
+    def _has_share(self, clients: Iterable[Hashable], seats: int = 1) -> bool:
+        """Say whether any of the clients may take so many more seats.
+
+        Another router's clients are unknown here, so its requests count as another client's.
+        """
+        is_shared = time.monotonic() < self.shares.shared_until or any(
+            worker.others_requests for worker in self.fleet.ready["decode"]
+        )
+        free = self._free_seats if is_shared else 0
+        return any(self.shares.allows(client, seats, free) for client in clients)
 
     @property
     def _free_seats(self) -> int:
@@ -102,7 +113,9 @@ class Admission:
 
         Refusals cost as much as requests, so a client that ignores Retry-After waits that out here.
         """
-        full = OverloadedError(f"every decode worker is full, and {self.waiting} requests wait")
+        full = OverloadedError(
+            f"no decode worker has a seat for it, and {self.waiting} requests wait"
+        )
         if self._line.shed(client, full):
             return
         if client in self._refused:
@@ -113,14 +126,14 @@ class Admission:
         raise full
 
     async def _wait(
-        self, tokens: int, affinity: GroupAffinity, is_new: bool, is_retry: bool
+        self, tokens: int, seats: int, affinity: GroupAffinity, is_new: bool, is_retry: bool
     ) -> list[RemoteWorker]:
         self.waiting += 1
         try:
             # A later prompt's timeout would throw away the answers to those before it.
             async with asyncio.timeout(self.queue_timeout if is_new or is_retry else None):
                 if not is_retry:
-                    await self._stand_in_line(tokens, affinity, is_new)
+                    await self._stand_in_line(tokens, seats, affinity, is_new)
                 while not (vacant := self._vacant(tokens, affinity)):
                     await self._wait_for_change(tokens, affinity)
                 return vacant
@@ -129,24 +142,35 @@ class Admission:
         finally:
             self.waiting -= 1
 
-    async def _stand_in_line(self, tokens: int, affinity: GroupAffinity, is_new: bool) -> None:
+    async def _stand_in_line(
+        self, tokens: int, seats: int, affinity: GroupAffinity, is_new: bool
+    ) -> None:
         """Wait until any group has room. A request that is bound to another then steps aside.
 
         A client beyond its share goes on too, rather than hold up one behind it that is not.
         """
+
+        def may_go() -> bool:
+            behind = (client for client in self._line.clients if client != affinity.client)
+            has_room = self._vacant(tokens, GroupAffinity()) or self._vacant(tokens, affinity)
+            return bool(has_room) and (
+                self._has_share([affinity.client], seats) or self._has_share(behind)
+            )
+
         async with self._line.head(affinity.client, may_be_shed=is_new):
-            while not (
-                (self._vacant(tokens, GroupAffinity()) or self._vacant(tokens, affinity))
-                and self._has_share(self._line.clients)
-            ):
+            while not may_go():
                 await self._wait_for_change(tokens, affinity)
 
     def _vacant(self, tokens: int, affinity: GroupAffinity) -> list[RemoteWorker]:
         return [w for w in affinity.among(self.fleet.ready["decode"]) if w.has_room(tokens)]
 
     async def _wait_for_change(self, tokens: int, affinity: GroupAffinity) -> None:
-        """Wait for news of the fleet. Give up after `peer_timeout` without any decode worker."""
-        ready, now, timeout = affinity.among(self.fleet.ready["decode"]), time.monotonic(), None
+        """Wait for news of the fleet, or until seats are no longer kept free.
+
+        Give up after `peer_timeout` without any decode worker.
+        """
+        ready, now = affinity.among(self.fleet.ready["decode"]), time.monotonic()
+        timeout = max(self.shares.shared_until - now, 0) or None
         # The workers that it fitted may have gone, and it must not block the line.
         if tokens > max((w.info.max_model_len for w in ready if w.info), default=tokens):
             raise PeerUnavailableError(f"no decode worker that takes {tokens} tokens is left")

@@ -8,28 +8,29 @@ from collections import Counter
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 
-SEATS_PER_FREE = 8
-"""How many seats a client may hold for each that is free. One flood so leaves a ninth of them."""
 SHARED_SECONDS = 60.0
 """How long seats are kept free after two clients' requests have followed each other."""
 
 
 class SeatShares:
-    """Counts the seats that each client holds."""
+    """Counts the seats that each client holds. It leaves `headroom` free for each of them."""
 
-    def __init__(self) -> None:
-        self._held = Counter[Hashable]()
+    def __init__(self, headroom: float) -> None:
+        self._headroom, self._held = headroom, Counter[Hashable]()
         self._latest: Hashable = None
-        self._shared_until = 0.0
+        self.shared_until = 0.0
 
     def on_arrival(self, client: Hashable, now: float) -> None:
         if self._latest not in (None, client):
-            self._shared_until = now + SHARED_SECONDS
+            self.shared_until = now + SHARED_SECONDS
         self._latest = client
 
-    def allows(self, client: Hashable, free: int, now: float) -> bool:
-        """Say whether a client may take one of the free seats. With none, nothing is kept."""
-        return now >= self._shared_until or not 0 < free * SEATS_PER_FREE < self._held[client]
+    def allows(self, client: Hashable, seats: int, free: int) -> bool:
+        """Say whether a client may take so many of the free seats. With none, nothing is kept."""
+        held, before_last = self._held[client], seats - 1
+        if not (held and free and self._headroom):
+            return True
+        return free - before_last >= (held + before_last) * self._headroom
 
     @contextmanager
     def holding(self, client: Hashable, seats: int) -> Iterator[None]:

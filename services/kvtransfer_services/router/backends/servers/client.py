@@ -236,7 +236,8 @@ class ServerClient(AsyncWorkerClient):
         before = await self._progress(calls)
         with suppress(TimeoutError, PeerUnavailableError):
             await self.get("/version", self._timeout / 2)
-        if self._reads == reads and await self._progress(calls) == before:
+        after = await self._progress(calls)
+        if self._reads == reads and after == before:
             self._mark_silent()
         return self._reads > reads
 

@@ -17,8 +17,9 @@ _PEERS = b'_transfer_params"'
 _NOTABLE_CHUNK = re.compile(rb'"(?:finish_reason": ?"|error"|choices": ?\[\])|\[DONE\]|' + _PEERS)
 _OPENING = ("response.created", "response.in_progress")
 """An engine sends these before it has the prompt's KV."""
-_CLOSING = ("response.completed", "response.incomplete", "response.failed", "message_stop")
-_NOTABLE_EVENT = re.compile("|".join((*_OPENING, *_CLOSING, '"error"')).encode() + b"|" + _PEERS)
+_CLOSING = ("response.completed", "response.incomplete", "message_stop")
+_FAILING = ("response.failed", '"error"')
+_NOTABLE_EVENT = re.compile("|".join((*_OPENING, *_CLOSING, *_FAILING)).encode() + b"|" + _PEERS)
 
 
 async def _events(

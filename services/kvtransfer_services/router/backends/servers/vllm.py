@@ -103,7 +103,9 @@ class VllmBackend(EngineBackend[ServerOffer]):
 
     def decode_body(self, worker: RemoteWorker, call: str, offer: ServerOffer | None) -> bytes:
         params, tokens = offer[:2] if offer else ({}, ())
-        more = self.body.truncation(worker.max_model_len) if offer else {}
+        more = (
+            self.body.truncation(worker.max_model_len, offer.prefill.max_model_len) if offer else {}
+        )
         if self.body.path == RESPONSES and not self.body.text("request_id"):
             more["request_id"] = new_response_id(worker)
         return self.body.for_decode(call, params, tokens, worker.max_model_len, more)
