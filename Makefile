@@ -36,6 +36,8 @@ check: setup
 		diff -rq -x __init__.py -x __pycache__ $$fresh/kvtransfer/rpc/v1 kvtransfer/rpc/v1 || \
 		{ echo "The generated stubs are stale; run make proto."; exit 1; }
 
+# The tests start hundreds of processes, which should not each compile the source again.
+test: export PYTHONDONTWRITEBYTECODE =
 test: setup
 	$(BIN)/python -m pytest --numprocesses 3 --dist loadfile
 
