@@ -43,7 +43,7 @@ class DiskTier:
         self._closed, self._held = threading.Event(), Counter[bytes]()
         self._unknown, self._arriving_until = set[bytes](), 0.0
         self.on_patrol: Callable[[], object] = lambda: None
-        self._follow_files(arrival_seconds=0.0)
+        self._follow_files(patient=False)
         threading.Thread(target=self._patrol, name="kvtransfer-disk", daemon=True).start()
 
     def _path(self, key: bytes) -> str:
@@ -127,14 +127,17 @@ class DiskTier:
         with self._index_lock:
             self._index.pin(entries)
 
+    def protects(self, entry: Entry) -> bool:
+        return entry.key in self._index.pinned and self._has(entry.key)
+
     def delete(self, entries: Sequence[Entry]) -> None:
         with self._write_lock:
-            self._heal()  # A file that the index lacks would come back.
+            self._heal(patient=False)  # A file that the index lacks would come back.
             self._delete([entry.key for entry in entries])
 
     def clear(self, model: str | None) -> None:
         with self._write_lock:
-            self._heal()
+            self._heal(patient=False)
             if model is None and not self._unusable:
                 self._delete(list(keys_in(self.folder.entries)))
             else:
@@ -160,14 +163,14 @@ class DiskTier:
                 self.on_patrol()
                 took = min(time.thread_time() - began, 1.0)
 
-    def _heal(self) -> None:
+    def _heal(self, patient: bool = True) -> None:
         """Claim the folder again if it was removed or replaced, and follow its files."""
         if self._closed.is_set():
             self._unusable = True
             return
         try:
             self.folder.claim()
-            self._follow_files(_ARRIVAL_SECONDS)
+            self._follow_files(patient)
         except (ConfigError, OSError) as error:
             if getattr(error.__cause__ or error, "errno", None) in _TRANSIENT_ERRORS:
                 return
@@ -179,21 +182,25 @@ class DiskTier:
                 log.info("%s is in use again", self.folder.path)
             self._unusable = False
 
-    def _follow_files(self, arrival_seconds: float) -> None:
-        """Forget the entries whose files are gone, and list the files that the index lacks."""
+    def _follow_files(self, patient: bool) -> None:
+        """Forget the entries whose files are gone, and list the files that the index lacks.
+
+        Remove those that cannot be listed: if `patient`, only once no more are arriving.
+        """
         files, listed = keys_in(self.folder.entries), {entry.key for entry in self._listed()}
         if gone := self._forget(listed - files):
             self.stats.report(f"{self.folder.entries} has lost {len(gone):,} entries")
             self._unlink(gone)
         self._unreadable &= files
         if (unknown := files - listed) - self._unknown:
-            self._arriving_until = time.monotonic() + arrival_seconds
+            self._arriving_until = time.monotonic() + _ARRIVAL_SECONDS
         self._unknown = unknown
         if unknown:
             strays = self._adopt(unknown)
-            for key, fault in strays.items() if time.monotonic() >= self._arriving_until else ():
-                self.stats.report(f"{self._path(key)} {fault}")
-                self._unlink([key])
+            if not (patient and time.monotonic() < self._arriving_until):
+                for key, fault in strays.items():
+                    self.stats.report(f"{self._path(key)} {fault}")
+                    self._unlink([key])
             self._make_room(Entry(b""))
 
     def _adopt(self, keys: set[bytes]) -> dict[bytes, str]:

@@ -99,17 +99,15 @@ class Intake:
         if room := self._reserve():
             return room
         self._write()
-        passes_on = bool(self._writable and not self._kept)
-        deadline = time.monotonic() + (_ROOM_SECONDS if passes_on else 0)
-        while not (room := self._reserve(evicts_pins=passes_on)):
-            if time.monotonic() >= deadline or ended.done():
-                break
-            self._memory.wait(0.1)
+        waits = self._writable and not self._kept
+        deadline = time.monotonic() + (_ROOM_SECONDS if waits else 0)
+        while not (room := self._reserve()) and time.monotonic() < deadline and not ended.done():
+            self._tiers.wait_for_room(0.1)
         if not (room or self._span):
             raise OverloadedError("all of the store's memory is being read; retry")
         return room
 
-    def _reserve(self, evicts_pins: bool = False) -> tuple[list[Slot], int] | None:
+    def _reserve(self) -> tuple[list[Slot], int] | None:
         """Reserve all that is left if there is room, and otherwise up to a window of it."""
         spans = self._prefix.spans
         rest = [entry for entries in spans[self._span :] for entry in entries]
@@ -117,7 +115,7 @@ class Intake:
             return slots, len(spans)
         slots, stop, room = [], self._span, max(self._tiers.window(), 1)
         while room > 0 and stop < len(spans):
-            if (more := self._memory.reserve(spans[stop], evicts_pins and not slots)) is None:
+            if (more := self._memory.reserve(spans[stop])) is None:
                 break
             slots, stop, room = slots + more, stop + 1, room - sum(s.entry.size for s in more)
         return (slots, stop) if stop > self._span else None

@@ -67,8 +67,7 @@ class Slot:
 class MemoryTier:
     """Gives out slots, lists the entries in them, and evicts the least recently used.
 
-    Whoever is given a slot must release it. A caller that `evicts_pins` does so only while every
-    other entry is in use. That is for transfers to or from a lower tier, which has the pins too.
+    Whoever is given a slot must release it.
     """
 
     def __init__(self, limit: int, shares: Shares) -> None:
@@ -93,11 +92,7 @@ class MemoryTier:
             return [self._take(slot) for slot in slots if slot and slot.loaded is _FILLED]
 
     def fetch(
-        self,
-        entries: Sequence[Entry],
-        load: Callable[[Slot], Future[bool]],
-        patient: bool = False,
-        evicts_pins: bool = False,
+        self, entries: Sequence[Entry], load: Callable[[Slot], Future[bool]], patient: bool = False
     ) -> list[Slot] | None:
         """Return a slot for each entry, or None if there is no room for all.
 
@@ -107,7 +102,7 @@ class MemoryTier:
         with self._released:
             found = {e.key: self._take(self._slots[e.key]) for e in entries if e.key in self._slots}
             missing = [entry for entry in entries if entry.key not in found]
-            if (new := self._allocate(missing, patient, evicts_pins)) is None:
+            if (new := self._allocate(missing, patient)) is None:
                 self._give_back(found.values())
                 return None
             self.stats.hits += len(found)
@@ -124,10 +119,10 @@ class MemoryTier:
                 self._remove(slot.entry.key)
             self.release([slot])
 
-    def reserve(self, entries: Sequence[Entry], evicts_pins: bool = False) -> list[Slot] | None:
+    def reserve(self, entries: Sequence[Entry]) -> list[Slot] | None:
         """Return a new slot for each entry, or None if there is no room for all."""
         with self._released:
-            return self._allocate(entries, patient=False, evicts_pins=evicts_pins)
+            return self._allocate(entries, patient=False)
 
     def publish(self, slots: Iterable[Slot]) -> None:
         """List reserved slots, which are filled now. Of two copies of an entry, the first stays."""
@@ -163,6 +158,22 @@ class MemoryTier:
         with self._released:
             self._index.pin(entries)
 
+    def pinned(self) -> list[Entry]:
+        """Return the entries that are here, and that a pin keeps here."""
+        with self._released:
+            return [self._slots[key].entry for key in self._index.pinned if key in self._slots]
+
+    def give_up(self, pinned: Iterable[Entry]) -> bool:
+        """Evict those that are unused, unless a reader will soon make room. Say if any went."""
+        with self._released:
+            now = time.monotonic()
+            if any(slot.awaited_until > now for slot in self._slots.values()):
+                return False
+            keys = [e.key for e in pinned if e.key in self._slots and self._is_unused(e.key)]
+            for key in keys:
+                self._remove(key)
+            return bool(keys)
+
     def delete(self, entries: Sequence[Entry]) -> None:
         with self._released:
             for entry in entries:
@@ -180,13 +191,11 @@ class MemoryTier:
             entries = list(self._index.entries.values())
         return usage_of(entries)
 
-    def _allocate(
-        self, entries: Sequence[Entry], patient: bool, evicts_pins: bool
-    ) -> list[Slot] | None:
+    def _allocate(self, entries: Sequence[Entry], patient: bool) -> list[Slot] | None:
         def may_go(key: bytes) -> bool:
             return self._is_unused(key) and not (patient and self._slots[key].awaited_until > now)
 
-        pinned = (self._slots.get(key) for key in (() if evicts_pins else self._index.pinned))
+        pinned = map(self._slots.get, self._index.pinned)
         kept = self._used_bytes + sum(slot.entry.size for slot in pinned if slot and not slot.users)
         if kept + sum(entry.size for entry in entries) > self.stats.limit_bytes:
             return None  # Before anything is evicted for it.
@@ -194,10 +203,7 @@ class MemoryTier:
         for entry in entries:
             block = entry.size // len(entry.blocks)
             while (offset := self._arena.allocate(entry.size, block)) is None:
-                victim = self._index.victim(may_go)
-                if not victim and evicts_pins and not self._index.victim(self._is_unused):
-                    victim = next(filter(self._is_unused, self._slots), None)
-                if not victim:
+                if not (victim := self._index.victim(may_go)):
                     self._give_back(slots)
                     return None
                 self._remove(victim)

@@ -173,11 +173,16 @@ class Store:
     def _streamable(self, prefix: Prefix) -> int:
         """Count the leading spans that a get has room for.
 
-        It keeps the entries that only memory has, and needs room for one span beside them.
+        It keeps the entries and pins that only memory has, and needs room for one span beside them.
         """
         if (room := self.tiers.memory.stats.limit_bytes - prefix.form.span_bytes) < 0:
             return 0
-        if not self.tiers.fits(prefix.entries):
+        if pins := self.tiers.memory.pinned():
+            own = {entry.key for entry in prefix.entries}
+            pins = [entry for entry in pins if entry.key not in own]
+        if not self.tiers.fits([*prefix.entries, *pins]):
+            if (room := room - sum(e.size for e in {*pins} - {*self.tiers.safe_below(pins)})) < 0:
+                return 0
             for entry in self.tiers.only_in_memory(prefix.entries):
                 if (room := room - entry.size) < 0:
                     return entry.span

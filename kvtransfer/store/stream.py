@@ -75,7 +75,7 @@ class PrefixStream:
         if first is None:
             if time.monotonic() > cursor.had_room + _ROOM_SECONDS:
                 raise OverloadedError("all of the store's memory is being read; retry")
-            self._tiers.memory.wait(_WAIT_SECONDS)
+            self._tiers.wait_for_room(_WAIT_SECONDS)
             return None
         cursor.had_room = time.monotonic()
         wait([slot.loaded for slot in first], _WAIT_SECONDS)
@@ -117,8 +117,7 @@ class PrefixStream:
         room -= sum(slot.entry.size for slots in cursor.ahead for slot in slots)
         while room > 0 and not self._closed and cursor.span + len(cursor.ahead) < len(spans):
             entries = spans[cursor.span + len(cursor.ahead)]
-            is_stalled = not (cursor.ahead or cursor.piece)
-            if (slots := self._tiers.fetch(entries, patient=True, evicts_pins=is_stalled)) is None:
+            if (slots := self._tiers.fetch(entries, patient=True)) is None:
                 return
             cursor.ahead.append(slots)
             room -= sum(entry.size for entry in entries)

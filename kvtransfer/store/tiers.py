@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
+from itertools import compress
 
 from kvtransfer.layout.canonical import Entry
 from kvtransfer.store.backends.tier import BackendTier
@@ -100,12 +101,22 @@ class Tiers:
         if self._backend and entries and len(self._served) < _MAX_REFRESHES:
             self._served[entries[-1].key] = entries
 
-    def fetch(
-        self, entries: Sequence[Entry], patient: bool = False, evicts_pins: bool = False
-    ) -> list[Slot] | None:
+    def fetch(self, entries: Sequence[Entry], patient: bool = False) -> list[Slot] | None:
         """Return a slot for each entry, if there is room. Those not in memory start to load."""
-        evicts_pins = evicts_pins and bool(self.lower)
-        return self.memory.fetch(entries, self._start_load, patient, evicts_pins)
+        return self.memory.fetch(entries, self._start_load, patient)
+
+    def wait_for_room(self, seconds: float) -> None:
+        """Free the memory of pins that are safe below, or else wait until a slot is released."""
+        safe = self.safe_below(self.memory.pinned())
+        if not (safe and self.memory.give_up(safe)):
+            self.memory.wait(seconds)
+
+    def safe_below(self, pinned: Sequence[Entry]) -> list[Entry]:
+        """Return the pinned entries that a lower tier has, and protects."""
+        safe = set(filter(self._disk.protects, pinned) if self._disk else ())
+        if self._backend:
+            safe.update(compress(pinned, self._backend.has(pinned)))
+        return [*safe]
 
     def write(self, tier: Tier, slot: Slot) -> bool:
         return tier.write(slot.entry, self._payload(slot))

@@ -114,17 +114,19 @@ def test_an_entry_that_lost_a_value_is_whole_when_other_bytes_are_put(opened, ba
 
 
 class Dying:
-    """A client that changes nothing more after so many changes, as if its store were killed."""
+    """A client that does nothing more after so many changes, as if its store were killed."""
 
     def __init__(self, client, changes):
         self._client, self.changes = client, changes
 
     def __getattr__(self, name):
-        if name in ("put", "delete"):
-            self.changes -= 1
+        def call(*arguments, **options):
+            self.changes -= name in ("put", "delete")
             if self.changes < 0:
                 raise OSError("killed")
-        return getattr(self._client, name)
+            return getattr(self._client, name)(*arguments, **options)
+
+        return call
 
 
 def test_a_record_of_format_1_survives_a_kill_at_each_step_of_its_move(opened, backend):

@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 
+from kvtransfer.client.store import StoreAdmin
 from kvtransfer.errors import KVTransferError
 from tests.store.stores import store, tokens
 from tests.store.test_disk import contents, path_of
@@ -97,6 +98,16 @@ def test_files_that_are_copied_back_slowly_and_in_any_order_are_served(tmp_path)
             path.write_bytes(data)
         wait_until(lambda: user.client.lookup(tokens(768)) == 768)
         assert user.get(tokens(768)) == 768 and not user.tier("disk").errors
+
+
+def test_a_clear_reaches_files_that_wait_for_their_prefix(tmp_path):
+    with store(disk=str(tmp_path)) as user, StoreAdmin(user.address, None) as admin:
+        user.put(tokens(512))
+        saved = (second := path_of(tmp_path, tokens(512), 1)).read_bytes()
+        admin.clear("m")
+        second.write_bytes(saved)
+        admin.clear("m")
+        assert not second.exists()
 
 
 def test_a_stray_file_is_removed_once_no_more_arrive(tmp_path, caplog, monkeypatch):

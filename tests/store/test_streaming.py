@@ -92,6 +92,14 @@ def test_pins_give_way_to_a_stream_whose_end_fills_the_rest_of_memory(tmp_path):
         assert user.get(tokens(512, first=1)) == 512
 
 
+def test_pins_that_the_disk_does_not_protect_stay_and_shorten_a_stream(tmp_path):
+    with store(8, LONG, disk=str(tmp_path), disk_size=3 * (88 + ENTRY_BYTES)) as user:
+        assert user.put(tokens(512, first=1)) == user.client.pin(tokens(512, first=1)) == 512
+        # Of memory's eight, two are pinned, and one is for the disk's entries to pass through.
+        assert user.put(tokens(LONG)) == user.get(tokens(LONG)) == (3 + 5) * 256
+        assert user.get(tokens(512, first=1)) == 512
+
+
 def test_a_longer_turn_pulls_only_its_new_entries(tmp_path):
     with store(4, LONG, disk=str(tmp_path)) as user:
         user.put(tokens(LONG - 512))
