@@ -131,6 +131,43 @@ def test_the_slices_of_a_batch_leave_seats_free(stage, keys):
             wait_until(lambda: worker.bodies[-1]["prompt"] == "modest")
 
 
+def test_a_newcomer_passes_a_long_line_of_batches_that_are_beyond_their_share(stage, keys):
+    router = shared(stage, keys, worker := stage.vllm("decode", max_requests=64))
+    for _ in range(23):
+        stage.enter_context(begin(router, key="greedy", prompt=["a"] * 16))
+    wait_until(lambda: len(worker.bodies) == 4 and router.metric("queued_prompts") == 20)
+    with begin(router, key="modest", prompt="modest"):
+        wait_until(lambda: len(worker.bodies) > 4)
+        assert (worker.bodies[4]["prompt"], router.metric("queued_prompts")) == ("modest", 20)
+
+
+def test_a_client_does_not_overtake_its_own_batch(stage, keys):
+    router = shared(stage, keys, worker := stage.vllm("decode", max_requests=16))
+    pending = flood(stage, router, 1)
+    wait_until(lambda: worker.running)
+    for queued, prompt in enumerate([["a"] * 15, "later"], 1):
+        pending.append(stage.enter_context(begin(router, key="greedy", prompt=prompt)))
+        wait_until(lambda: router.metric("queued_prompts") == queued)  # noqa: B023
+    worker.hang_after = None
+    assert [len(read(each)["choices"]) for each in pending] == [1, 15, 1]
+
+
+def test_a_head_beyond_its_share_steps_back_and_keeps_its_order(stage, keys):
+    router = shared(stage, keys, worker := stage.worker("decode", max_requests=4), headroom=1)
+    pending = flood(stage, router, 3)
+    wait_until(lambda: len(worker.requests) == 4)
+    leaving = stage.enter_context(begin(router, key="own"))
+    wait_until(lambda: len(worker.requests) == 5)
+    for queued, key in enumerate(["greedy", "greedy", "modest"], 1):
+        pending.append(stage.enter_context(begin(router, key=key, prompt=[100 + queued])))
+        wait_until(lambda: router.metric("queued_prompts") == queued)  # noqa: B023
+    leaving.close()
+    wait_until(lambda: len(worker.requests) == 6)
+    worker.go_on()
+    assert all(read(each)["choices"] for each in pending)
+    assert [request.prompt.tokens[0] for request in worker.requests[5:]] == [103, 101, 102]
+
+
 def test_a_batch_times_out_in_the_queue_whichever_slice_comes_first(stage, monkeypatch):
     tokenize = FakeVllm._tokenize
 

@@ -11,7 +11,7 @@ from kvtransfer_services.router.fleet.fleet import Fleet
 from kvtransfer_services.router.fleet.worker import RemoteWorker
 from kvtransfer_services.router.http.requests import CLIENT
 from kvtransfer_services.router.http.responses import RETRY_SECONDS
-from kvtransfer_services.router.scheduling.line import FairLine
+from kvtransfer_services.router.scheduling.line import FairLine, Place
 from kvtransfer_services.router.scheduling.shares import SeatShares
 
 
@@ -73,27 +73,30 @@ class Admission:
         """
         self.shares.on_arrival(affinity.client, time.monotonic())
         is_new, affinity.has_entered = not affinity.has_entered, True
-        may_pass = is_retry or self._may_pass(affinity.client, seats)
-        if may_pass and (vacant := self._vacant(tokens, affinity)):
+        place = Place(affinity.client, seats, may_be_shed=is_new)
+        if (is_retry or self._may_pass(place)) and (vacant := self._vacant(tokens, affinity)):
             return vacant
         async with affinity.place:
             if is_new and self.waiting >= self.max_queued:
                 await self._make_room(affinity.client)
-            return await self._wait(tokens, seats, affinity, is_new, is_retry)
+            return await self._wait(tokens, place, affinity, is_new, is_retry)
 
-    def _may_pass(self, client: Hashable, seats: int) -> bool:
+    def _may_pass(self, place: Place) -> bool:
         """Say whether a request need not stand in line, since it takes no seat from those there.
 
         The line lets one request in at each turn of the event loop, which may be a long one.
         """
-        return self._has_share([client], seats) and (
-            not self._line.is_busy
+        own = self._line.front_of(place.client) or place
+        if not (self._has_share([place]) and self._has_share([own])):
+            return False
+        return (
+            not self._line.head
             or self._free_seats > self.waiting
-            or not self._has_share(self._line.clients)
+            or not self._has_share(self._line.fronts())
         )
 
-    def _has_share(self, clients: Iterable[Hashable], seats: int = 1) -> bool:
-        """Say whether any of the clients may take so many more seats.
+    def _has_share(self, places: Iterable[Place]) -> bool:
+        """Say whether any of the requests is within its client's share.
 
         Another router's clients are unknown here, so its requests count as another client's.
         """
@@ -101,7 +104,7 @@ class Admission:
             worker.others_requests for worker in self.fleet.ready["decode"]
         )
         free = self._free_seats if is_shared else 0
-        return any(self.shares.allows(client, seats, free) for client in clients)
+        return any(self.shares.allows(place.client, place.seats, free) for place in places)
 
     @property
     def _free_seats(self) -> int:
@@ -126,14 +129,14 @@ class Admission:
         raise full
 
     async def _wait(
-        self, tokens: int, seats: int, affinity: GroupAffinity, is_new: bool, is_retry: bool
+        self, tokens: int, place: Place, affinity: GroupAffinity, is_new: bool, is_retry: bool
     ) -> list[RemoteWorker]:
         self.waiting += 1
         try:
             # A later prompt's timeout would throw away the answers to those before it.
             async with asyncio.timeout(self.queue_timeout if is_new or is_retry else None):
                 if not is_retry:
-                    await self._stand_in_line(tokens, seats, affinity, is_new)
+                    await self._stand_in_line(tokens, place, affinity)
                 while not (vacant := self._vacant(tokens, affinity)):
                     await self._wait_for_change(tokens, affinity)
                 return vacant
@@ -142,24 +145,21 @@ class Admission:
         finally:
             self.waiting -= 1
 
-    async def _stand_in_line(
-        self, tokens: int, seats: int, affinity: GroupAffinity, is_new: bool
-    ) -> None:
+    async def _stand_in_line(self, tokens: int, place: Place, affinity: GroupAffinity) -> None:
         """Wait until any group has room. A request that is bound to another then steps aside.
 
-        A client beyond its share goes on too, rather than hold up one behind it that is not.
+        A client beyond its share lets one go first that is not.
         """
-
-        def may_go() -> bool:
-            behind = (client for client in self._line.clients if client != affinity.client)
-            has_room = self._vacant(tokens, GroupAffinity()) or self._vacant(tokens, affinity)
-            return bool(has_room) and (
-                self._has_share([affinity.client], seats) or self._has_share(behind)
-            )
-
-        async with self._line.head(affinity.client, may_be_shed=is_new):
-            while not may_go():
-                await self._wait_for_change(tokens, affinity)
+        with self._line.joined(place):
+            while True:
+                await place.turn
+                has_room = self._vacant(tokens, GroupAffinity()) or self._vacant(tokens, affinity)
+                if has_room and self._has_share([place]):
+                    return
+                if has_room and self._has_share(self._line.fronts()):
+                    self._line.step_back(place)
+                else:
+                    await self._wait_for_change(tokens, affinity)
 
     def _vacant(self, tokens: int, affinity: GroupAffinity) -> list[RemoteWorker]:
         return [w for w in affinity.among(self.fleet.ready["decode"]) if w.has_room(tokens)]

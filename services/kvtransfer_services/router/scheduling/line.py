@@ -2,41 +2,64 @@
 
 import asyncio
 from collections import OrderedDict, deque
-from collections.abc import AsyncIterator, Hashable, Iterator
-from contextlib import asynccontextmanager
-from itertools import chain
-from typing import NamedTuple
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 
 
-class _Place(NamedTuple):
-    turn: asyncio.Future[None]
+@dataclass(eq=False)
+class Place:
+    """A request in the line."""
+
+    client: Hashable
+    seats: int
     may_be_shed: bool
+    turn: asyncio.Future[None] = field(default_factory=asyncio.Future)
+    """Done while it stands at the head."""
 
 
 class FairLine:
     """Lets one request at a time stand at its head."""
 
     def __init__(self) -> None:
-        self._waiting = OrderedDict[Hashable, deque[_Place]]()
+        self._waiting = OrderedDict[Hashable, deque[Place]]()
         """By client, the one whose turn is next first."""
-        self._head: Hashable = None
-        self.is_busy = False
+        self.head: Place | None = None
 
-    @property
-    def clients(self) -> Iterator[Hashable]:
-        """Those that have a request in the line, the one at its head first."""
-        return chain([self._head] if self.is_busy else [], self._waiting)
+    def front_of(self, client: Hashable) -> Place | None:
+        """Return a client's oldest request."""
+        if self.head and self.head.client == client:
+            return self.head
+        return next(iter(self._waiting.get(client, ())), None)
 
-    @asynccontextmanager
-    async def head(self, client: Hashable, may_be_shed: bool) -> AsyncIterator[None]:
-        """Wait for the head of the line, and stand there during the block."""
-        if self.is_busy:
-            await self._wait(client, _Place(asyncio.Future(), may_be_shed))
-        self._head, self.is_busy = client, True
+    def fronts(self) -> Iterator[Place]:
+        """Yield each client's oldest request."""
+        if head := self.head:
+            yield head
+            yield from (each[0] for client, each in self._waiting.items() if client != head.client)
+
+    @contextmanager
+    def joined(self, place: Place) -> Iterator[None]:
+        """Stand in line during the block."""
+        self._waiting.setdefault(place.client, deque()).append(place)
+        if not self.head:
+            self._advance()
         try:
             yield
         finally:
-            self._advance()
+            if place is self.head:
+                self._advance()
+            elif place in (places := self._waiting.get(place.client, deque())):
+                places.remove(place)
+                if not places:
+                    del self._waiting[place.client]
+
+    def step_back(self, head: Place) -> None:
+        """Put the head behind the other clients. It stays the first of its own."""
+        head.turn = asyncio.Future()
+        self._waiting.setdefault(head.client, deque()).appendleft(head)
+        self._waiting.move_to_end(head.client)
+        self._advance()
 
     def shed(self, client: Hashable, error: Exception) -> bool:
         """Make room for a client, at the cost of one that has more than it would then have.
@@ -51,28 +74,13 @@ class FairLine:
                     return True
         return False
 
-    async def _wait(self, client: Hashable, place: _Place) -> None:
-        places = self._waiting.setdefault(client, deque())
-        places.append(place)
-        try:
-            await place.turn
-        except BaseException:
-            if place in places:
-                places.remove(place)
-                if not places:
-                    del self._waiting[client]
-            elif not (place.turn.cancelled() or place.turn.exception()):  # Its turn had just come.
-                self._advance()
-            raise
-
     def _advance(self) -> None:
-        while self._waiting:
+        self.head = None
+        while self._waiting and not self.head:
             client, places = self._waiting.popitem(last=False)
-            turn = places.popleft().turn
+            place = places.popleft()
             if places:
                 self._waiting[client] = places
-            if not turn.done():
-                self._head = client
-                turn.set_result(None)
-                return
-        self.is_busy = False
+            if not place.turn.done():
+                self.head = place
+                place.turn.set_result(None)
