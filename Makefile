@@ -65,7 +65,7 @@ test-deploy: setup
 	tests/deploy/run $(BIN)/python
 
 test-thorough: setup
-	$(BIN)/python -m pytest -m thorough --numprocesses 2 --timeout 1800
+	$(BIN)/python -m pytest -m 'thorough and not gpu' --numprocesses 2 --timeout 1800
 
 test-sglang: setup
 	tests/sglang/run $(BIN)/python

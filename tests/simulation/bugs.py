@@ -1,12 +1,13 @@
 """Bugs that can be planted in the product, to show that each invariant can fail."""
 
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from unittest import mock
 
 from tests.simulation import clock, machine, network
 from tests.simulation.product import leases, module
 
 _PullTask, _readers = module("reader.task").PullTask, module("reader.leases")
+_source = module("source.leases")
 
 
 def _patch(owner, name):
@@ -14,6 +15,29 @@ def _patch(owner, name):
         return lambda: mock.patch.object(owner, name, make(getattr(owner, name)))
 
     return plant
+
+
+def _past_the_tables_assertion(plant):
+    """The lease table asserts that it knows each lease whose word holds. A bug that breaks this
+    would end the run there, before any KV is used."""
+
+    @_patch(_source.LeaseTable, "_held")
+    def lenient(held):
+        def unchecked(table, operation, *arguments):
+            with suppress(AssertionError):
+                return held(table, operation, *arguments)
+            if operation != leases.CONFIRM:
+                _source.status.check(_source.status.EXPIRED, "the source")
+            return None
+
+        return unchecked
+
+    @contextmanager
+    def both():
+        with plant(), lenient():
+            yield
+
+    return both
 
 
 @_patch(_readers._NativeLeases, "call")
@@ -56,14 +80,14 @@ def dead_owner_trusted(init):
     return lambda self, rpc, table, alive, *rest: init(self, rpc, table, lambda: True, *rest)
 
 
-@_patch(module("source.leases").LeaseTable, "_end")
+@_patch(_source.LeaseTable, "_end")
 def word_ended_late(end):
     """The owner takes its blocks back, and changes the lease's word only afterwards."""
 
     def late(table, lease, ending):
         if table.ending(lease):
             return end(table, lease, ending)
-        lease.state = module("source.leases").LeaseState.REVOKED
+        lease.state = _source.LeaseState.REVOKED
         del table._live[lease.id], table._by_slot[lease.slot]
         slot = table._shared.address + lease.slot
         clock.current.spawn(lambda: (clock.current.sleep(0.5), leases.end(slot, ending)))
@@ -110,17 +134,17 @@ def table_not_emptied(release):
     return lambda pool, table: release(pool, list(table))
 
 
-@_patch(module("source.leases").LeaseTable, "expire")
+@_patch(_source.LeaseTable, "expire")
 def no_expiry(expire):
     return lambda table, now: None
 
 
 BUGS = {
     "no-confirmation": no_confirmation,
-    "empty-confirmation": empty_confirmation,
+    "empty-confirmation": _past_the_tables_assertion(empty_confirmation),
     "early-confirmation": early_confirmation,
     "dead-owner-trusted": dead_owner_trusted,
-    "word-ended-late": word_ended_late,
+    "word-ended-late": _past_the_tables_assertion(word_ended_late),
     "claim-not-atomic": claim_not_atomic,
     "lanes-not-drained": lanes_not_drained,
     "no-quarantine": no_quarantine,
