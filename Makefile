@@ -53,6 +53,8 @@ test-chaos: setup
 # Mooncake listens on every address, so the servers get a network that holds only loopback.
 test-store: setup
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[mooncake,valkey]'
+	@$(BIN)/python -c 'import mooncake.store' || \
+		{ echo "make $@ needs Mooncake's libraries; on Debian: apt-get install libibverbs1 libcurl4"; exit 1; }
 	@PATH="$$PATH:$(CURDIR)/build/valkey/bin"; { command -v valkey-server && command -v etcd; } || \
 		micromamba create --yes --quiet --prefix $(CURDIR)/build/valkey -c conda-forge valkey-server etcd || \
 		{ echo "make test-store needs valkey-server and etcd, or micromamba to install them"; exit 1; }
