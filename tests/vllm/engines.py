@@ -52,7 +52,11 @@ _names = map(str, count())
 def _config(model, more):
     given = {"dtype": "bfloat16", "max_model_len": 1024, "enforce_eager": True} | json.loads(more)
     arguments = EngineArgs(model, **given)
-    with mock.patch("vllm.triton_utils.HAS_TRITON", releases.NEW):  # Its GPU runner asks.
+    with (
+        mock.patch("vllm.triton_utils.HAS_TRITON", releases.NEW),  # Its GPU runner asks.
+        # On such a CPU, vLLM would widen recurrent state to float32 for its own kernels.
+        mock.patch("torch.cpu._is_avx512_bf16_supported", return_value=False),
+    ):
         return arguments.create_engine_config()
 
 

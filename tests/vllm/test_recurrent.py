@@ -18,7 +18,11 @@ pytestmark = [pytest.mark.vllm, pytest.mark.timeout(900)]
 CHUNK, TWO_RANKS = 256, ("--tensor-parallel-size", 2)
 ORDER = "VLLM_SSM_CONV_STATE_LAYOUT"
 UNCACHED = "--no-enable-prefix-caching"  # With it on, the CPU's Mamba2 fails on a long prompt.
-PAIRS = {"qwen3_next": (TWO_RANKS, []), "nemotron_h": ([UNCACHED], [UNCACHED, *TWO_RANKS])}
+NARROW = "--mamba-ssm-cache-dtype=bfloat16"  # Or a CPU with AVX-512 BF16 widens it to float32.
+PAIRS = {
+    "qwen3_next": ([NARROW, *TWO_RANKS], [NARROW]),
+    "nemotron_h": ([UNCACHED], [UNCACHED, *TWO_RANKS]),
+}
 """The options of each model's prefill, and of its decode."""
 
 
