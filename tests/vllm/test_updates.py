@@ -3,7 +3,7 @@
 The tests follow one fleet through its updates, in order. Every answer is transformers'.
 """
 
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
 
 import pytest
@@ -78,14 +78,17 @@ def await_groups(fleet, **states):
     wait_until(lambda: groups() == sorted((name[:5], state) for name, state in states.items()))
 
 
-def stored_by_prefill(fleet, model, prompt):
-    before = fleet.prefill.saved_tokens()
-    served(fleet.prefill, model, prompt)
-    wait_until(lambda: fleet.prefill.saved_tokens() == before + 256)
+@contextmanager
+def saving(instance, tokens):
+    """The block's requests save so many tokens in all. A save may end after the next request."""
+    before = instance.saved_tokens()
+    yield
+    wait_until(lambda: instance.saved_tokens() == before + tokens)
 
 
 def test_the_old_weights_kv_is_in_both_caches_and_in_the_store(fleet):
-    stored_by_prefill(fleet, fleet.old, PROMPT)
+    with saving(fleet.prefill, 256):
+        served(fleet.prefill, fleet.old, PROMPT)
     assert served(fleet.decode, fleet.old, PROMPT) == ("local", 256)
     assert routed(fleet, fleet.old, random_prompt(200)) == "disaggregated"
 
@@ -111,9 +114,10 @@ def test_a_ticket_from_before_its_sources_update_stays_the_old_weights(fleet):
 
 def test_named_weights_pair_and_store_again(fleet):
     await_groups(fleet, step1="disaggregated")
-    assert routed(fleet, fleet.new, random_prompt(202)) == "disaggregated"
-    assert served(fleet.prefill, fleet.new, PROMPT) == ("local", 0)
-    stored_by_prefill(fleet, fleet.new, prompt := random_prompt(301))
+    with saving(fleet.prefill, 2 * 256):
+        assert routed(fleet, fleet.new, random_prompt(202)) == "disaggregated"
+        assert served(fleet.prefill, fleet.new, PROMPT) == ("local", 0)
+        served(fleet.prefill, fleet.new, prompt := random_prompt(301))
     assert served(fleet.decode, fleet.new, prompt) == ("local", 256)
 
 
