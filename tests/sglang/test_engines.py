@@ -75,9 +75,9 @@ def test_in_a_fleet_of_both_engines_a_field_goes_to_the_one_that_reads_it(fleet)
 
 
 def test_what_vllm_stored_is_a_hit_in_sglang(fleet):
-    prompt, saved = random_prompt(300, "from vllm"), fleet.vllm.saved_tokens()
-    fleet.vllm.complete(prompt)
-    wait_until(lambda: fleet.vllm.saved_tokens() == saved + 256)
+    prompt = random_prompt(300, "from vllm")
+    with fleet.vllm.saving(256):
+        fleet.vllm.complete(prompt)
     before, reply = (
         fleet.alone.metric(PULLED, transport="store"),
         fleet.alone.generate(prompt).json(),

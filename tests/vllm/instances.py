@@ -146,6 +146,13 @@ class Instance(Server):
         self.complete([1], max_tokens=1)  # Counters move with the engine's steps.
         return self.metric("kvtransfer_store_tokens_total", direction="saved")
 
+    @contextmanager
+    def saving(self, tokens):
+        """The block's requests save so many tokens in all. Saves outlast their requests."""
+        before = self.saved_tokens()
+        yield
+        wait_until(lambda: self.saved_tokens() == before + tokens)
+
     def wait_idle(self, timeout=20):
         """No block is in use and no lease remains. The default is less than a lease's life."""
         names = "kv_cache_usage_perc", "kvtransfer_leases", "num_requests_waiting"

@@ -36,9 +36,8 @@ def test_a_prompt_is_handed_over_through_mooncake_store(mla, length):
     """Each instance has a store of its own, and no ticket passes between them."""
     prefill, decode = mla
     prompt = random_prompt(length)
-    before = prefill.saved_tokens()
-    prefill.complete(prompt, max_tokens=1)
-    wait_until(lambda: prefill.saved_tokens() == before + 512)
+    with prefill.saving(512):
+        prefill.complete(prompt, max_tokens=1)
     reply = decode.complete(prompt)
     assert tokens_of(reply) == reference_tokens(decode.model, prompt, 12)
     moved = handoff_of(reply)

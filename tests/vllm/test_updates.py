@@ -3,7 +3,7 @@
 The tests follow one fleet through its updates, in order. Every answer is transformers'.
 """
 
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from types import SimpleNamespace
 
 import pytest
@@ -78,16 +78,8 @@ def await_groups(fleet, **states):
     wait_until(lambda: groups() == sorted((name[:5], state) for name, state in states.items()))
 
 
-@contextmanager
-def saving(instance, tokens):
-    """The block's requests save so many tokens in all. A save may end after the next request."""
-    before = instance.saved_tokens()
-    yield
-    wait_until(lambda: instance.saved_tokens() == before + tokens)
-
-
 def test_the_old_weights_kv_is_in_both_caches_and_in_the_store(fleet):
-    with saving(fleet.prefill, 256):
+    with fleet.prefill.saving(256):
         served(fleet.prefill, fleet.old, PROMPT)
     assert served(fleet.decode, fleet.old, PROMPT) == ("local", 256)
     assert routed(fleet, fleet.old, random_prompt(200)) == "disaggregated"
@@ -114,7 +106,7 @@ def test_a_ticket_from_before_its_sources_update_stays_the_old_weights(fleet):
 
 def test_named_weights_pair_and_store_again(fleet):
     await_groups(fleet, step1="disaggregated")
-    with saving(fleet.prefill, 2 * 256):
+    with fleet.prefill.saving(2 * 256):
         assert routed(fleet, fleet.new, random_prompt(202)) == "disaggregated"
         assert served(fleet.prefill, fleet.new, PROMPT) == ("local", 0)
         served(fleet.prefill, fleet.new, prompt := random_prompt(301))
