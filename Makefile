@@ -12,8 +12,8 @@ isolated = @PATH="$$PATH:/usr/sbin:/sbin:$(CURDIR)/build/valkey/bin"; \
 export HF_HUB_DISABLE_TELEMETRY = 1
 
 .PHONY: demo setup check proto test \
-	test-browser test-chaos test-deploy test-gpu test-network test-rdma test-sglang \
-	test-store test-thorough test-vllm test-vllm-gpu
+	test-browser test-chaos test-containers test-deploy test-gpu test-network test-rdma \
+	test-sglang test-store test-thorough test-vllm test-vllm-gpu
 
 demo: setup
 	$(BIN)/kvtransfer demo
@@ -62,6 +62,9 @@ test-store: setup
 
 test-network: setup
 	$(isolated) $(BIN)/python -m pytest -m network tests/network
+
+test-containers: setup
+	tests/containers/run $(BIN)/python
 
 test-deploy: setup
 	tests/deploy/run $(BIN)/python

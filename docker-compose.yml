@@ -95,7 +95,8 @@ services:
     profiles: [monitoring]
     image: prom/prometheus:v3.5.0
     volumes:
-      - ./deploy/monitoring:/etc/prometheus:ro
+      - ./deploy/monitoring/prometheus.yml:/etc/prometheus/prometheus.yml:ro
+      - ./deploy/monitoring/alerts.yml:/etc/prometheus/alerts.yml:ro
       - metrics:/prometheus
     ports:
       - 127.0.0.1:9090:9090

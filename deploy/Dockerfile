@@ -1,9 +1,10 @@
-# From the repository's root, with a target of cpu, cuda or vllm:
+# From the repository's root, with a target of cpu, cuda, vllm or sglang:
 #
 #   docker build --file deploy/Dockerfile --target cpu --tag kvtransfer:cpu .
 
 ARG PYTHON_IMAGE=python:3.11-slim-bookworm
-ARG VLLM_IMAGE=vllm/vllm-openai:v0.32.0
+ARG VLLM_IMAGE=vllm/vllm-openai:v0.36.0
+ARG SGLANG_IMAGE=lmsysorg/sglang:v1.0.1
 
 
 # The wheel, and its requirements apart, so that a change to the code installs none of them again.
@@ -26,11 +27,14 @@ RUN apt-get update \
 RUN useradd --uid 10001 --user-group --home-dir /cache --no-create-home kvtransfer
 # A new volume takes the owner of the folder that it covers.
 RUN install --directory --owner 10001 --group 10001 /cache /store /run/kvtransfer
-# The root file system may be read-only, so models and compiled kernels all go under /cache.
+# Models and compiled kernels go under /cache, since the root may be read-only and /tmp noexec.
+# Compilers that are not named here keep their caches under HOME.
 ENV PATH=/venv/bin:$PATH \
     HOME=/cache \
     HF_HOME=/cache/huggingface \
     NUMBA_CACHE_DIR=/cache/numba \
+    TORCHINDUCTOR_CACHE_DIR=/cache/inductor \
+    TRITON_CACHE_DIR=/cache/triton \
     HF_HUB_DISABLE_PROGRESS_BARS=1 \
     HF_HUB_DISABLE_TELEMETRY=1
 COPY --from=wheel /dist/*.txt /dist/
@@ -42,10 +46,11 @@ FROM base AS cuda
 # Triton compiles its launchers with gcc. The CUDA libraries come with torch, and UCX with NIXL.
 RUN apt-get update \
     && apt-get install --yes --no-install-recommends \
-        gcc libc6-dev ibverbs-providers ibverbs-utils libibverbs1 librdmacm1 \
+        gcc libc6-dev ibverbs-providers ibverbs-utils libibverbs1 libnuma1 librdmacm1 \
     && rm -r /var/lib/apt/lists/*
 RUN pip install --no-cache-dir --constraint /dist/constraints.txt \
-    --requirement /dist/core.txt --requirement /dist/ucx.txt --requirement /dist/valkey.txt
+    --requirement /dist/core.txt --requirement /dist/otel.txt --requirement /dist/valkey.txt \
+    --requirement /dist/mooncake.txt --requirement /dist/ucx.txt
 # NIXL bundles a libibverbs that cannot load the system's providers, and that crashes at exit
 # beside the system's own. So the system's libraries take the names of the bundled ones.
 RUN set -e; mkdir /venv/verbs; \
@@ -71,11 +76,29 @@ RUN uv pip install --system --no-cache /dist/*.whl --requirement /dist/ucx.txt
 ENV HOME=/cache \
     HF_HOME=/cache/huggingface \
     NUMBA_CACHE_DIR=/cache/numba \
+    TORCHINDUCTOR_CACHE_DIR=/cache/inductor \
+    TRITON_CACHE_DIR=/cache/triton \
     HF_HUB_DISABLE_TELEMETRY=1 \
     VLLM_NO_USAGE_STATS=1
 WORKDIR /cache
 USER 10001:0
 ENTRYPOINT ["vllm", "serve"]
+
+
+# SGLang's own image with the transfer backend. SGLang puts its compilers' caches under HOME itself.
+FROM ${SGLANG_IMAGE} AS sglang
+RUN useradd --uid 10001 --user-group --home-dir /cache --no-create-home kvtransfer \
+    && install --directory --owner 10001 --group 10001 /cache /run/kvtransfer
+COPY --from=wheel /dist/ /dist/
+RUN python3 -m pip install --no-cache-dir --break-system-packages /dist/*.whl \
+    --requirement /dist/ucx.txt
+ENV HOME=/cache \
+    HF_HOME=/cache/huggingface \
+    NUMBA_CACHE_DIR=/cache/numba \
+    HF_HUB_DISABLE_TELEMETRY=1
+WORKDIR /cache
+USER 10001:10001
+ENTRYPOINT ["sglang", "serve"]
 
 
 # Last, and so the default target.
@@ -86,7 +109,7 @@ ARG TORCH_INDEX=
 RUN [ -z "$TORCH_INDEX" ] || pip install --no-cache-dir --constraint /dist/constraints.txt \
     --no-deps --index-url "$TORCH_INDEX" torch
 RUN pip install --no-cache-dir --constraint /dist/constraints.txt \
-    --requirement /dist/core.txt --requirement /dist/valkey.txt
+    --requirement /dist/core.txt --requirement /dist/otel.txt --requirement /dist/valkey.txt
 COPY --from=wheel /dist/*.whl /dist/
 RUN pip install --no-cache-dir --no-deps /dist/*.whl
 USER 10001:10001

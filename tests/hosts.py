@@ -55,8 +55,3 @@ class Host:
     def sent(self):
         """The bytes that have left it."""
         return psutil.net_io_counters(pernic=True)[self.link].bytes_recv
-
-    def listening(self):
-        """Its open TCP ports."""
-        rows = self.run("ss", "--no-header", "--listening", "--tcp", "--numeric").splitlines()
-        return {int(row.split()[3].rpartition(":")[2]) for row in rows}

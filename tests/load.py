@@ -156,3 +156,21 @@ class Load:
         if not chunks or "kv_transfer" not in chunks[-1]:
             return "error"
         return "answers" if tokens == turn.tokens else "wrong"
+
+
+class LoadOfTwoModels(Load):
+    """An answer must be wholly one model's, down to its logprobs."""
+
+    def __init__(self, router, old, new):
+        prompts = [random_prompt(length) for length in range(60, 400, 30)]
+        pairs = [{"old": turn_of(old, p, 16), "new": turn_of(new, p, 16)} for p in prompts]
+        self._pairs = {id(pair["old"]): pair for pair in pairs if all(pair.values())}
+        super().__init__([router], [[pair["old"]] for pair in self._pairs.values()])
+
+    def judge(self, turn, chunks, way):
+        for name, expected in self._pairs[id(turn)].items():
+            if (outcome := super().judge(expected, chunks, way)) != "wrong":
+                if outcome == "answers":
+                    self.counts.update([name, f"{name}, {chunks[-1]['kv_transfer']['route']}"])
+                break
+        return outcome

@@ -1,4 +1,4 @@
-"""What Compose and Kustomize make of our files, and the containers that this asks for."""
+"""Renders our files with Compose, Kustomize and Helm, and reads the containers in the result."""
 
 import json
 import os
@@ -10,32 +10,49 @@ from pathlib import Path
 
 import yaml
 
-from kvtransfer.settings import parse_size
-from tests.deploy import image
+from tests.cluster import ROOT
 
+ROLES = ("router", "prefill", "decode", "store")
 STACKS = {"cpu": [""], "gpu": ["", ".gpu"], "vllm": ["", ".gpu", ".vllm"]}
-OVERLAYS = sorted(path.name for path in (image.ROOT / "deploy/kubernetes/overlays").iterdir())
+OVERLAYS = sorted(path.name for path in (ROOT / "deploy/kubernetes/overlays").iterdir())
+CHART = ROOT / "deploy/helm/kvtransfer"
+EXAMPLES = ["cpu", *sorted(path.stem for path in CHART.glob("examples/*.yaml"))]
+"""`cpu` stands for the default values."""
+POD_IP = "192.0.2.9"
+_FROM_THE_CONTROLLER = {"LWS_LEADER_ADDRESS": "leader", "LWS_WORKER_INDEX": "0"}
 
 
 @dataclass(frozen=True)
-class Spec:
+class Container:
     target: str
-    """Of the Dockerfile."""
+    """The Dockerfile's target that it runs."""
     command: list
     variables: dict
     mounts: dict
-    """By path: a volume's name, and whether it is read-only."""
-    cpus: float | None = None
-    memory: int | None = None
-    grace: int = 10
+    """For each path, whether it is read-only."""
+    grace: int
     """Seconds from SIGTERM to SIGKILL."""
+
+
+def output(*command, **options):
+    """Runs a command that must succeed, and returns what it printed."""
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
+    assert done.returncode == 0, f"{command}\n{done.stdout[-5000:]}{done.stderr[-5000:]}"
+    return done.stdout
+
+
+def entry_point(target):
+    text = (ROOT / "deploy/Dockerfile").read_text()
+    base, steps = re.search(rf"(?ms)^FROM (\S+) AS {target}$(.*?)(?=^FROM|\Z)", text).groups()
+    own = re.search(r"(?m)^ENTRYPOINT (.*)", steps)
+    return json.loads(own[1]) if own else entry_point(base)
 
 
 def compose(stack, folder, **dotenv):
     """The services by name, for a project in that folder with such a .env file."""
     if dotenv:
         (folder / ".env").write_text("".join(f"{name}={dotenv[name]}\n" for name in dotenv))
-    files = [f"--file={image.ROOT}/docker-compose{part}.yml" for part in STACKS[stack]]
+    files = [f"--file={ROOT}/docker-compose{part}.yml" for part in STACKS[stack]]
     command = ["docker-compose", f"--project-directory={folder}", *files, "config", "--format=json"]
     done = subprocess.run(command, capture_output=True, text=True, env={"PATH": os.environ["PATH"]})
     assert (done.returncode, done.stderr) == (0, "")
@@ -43,37 +60,42 @@ def compose(stack, folder, **dotenv):
 
 
 def of_service(service):
-    target = service["build"]["target"]
-    variables, _, entry = image.settings(target)
-    return Spec(
-        target,
-        (service["entrypoint"] or entry) + service["command"],
-        variables | service.get("environment", {}),
-        {v["target"]: (v["source"], v.get("read_only", False)) for v in service["volumes"]},
-        service.get("cpus"),
-        int(service.get("mem_limit", 0)) or None,
-        int(service.get("stop_grace_period", "10s").removesuffix("s")),
+    return Container(
+        target := service["build"]["target"],
+        entry_point(target) + service["command"],
+        service["environment"],
+        {volume["target"]: volume.get("read_only", False) for volume in service["volumes"]},
+        int(service["stop_grace_period"].removesuffix("s")),
     )
 
 
-def render(folder):
-    """The objects of a kustomization."""
-    done = subprocess.run(["kustomize", "build", folder], capture_output=True, text=True)
+def overlay(name, *components, **kustomization):
+    """The objects of a user's kustomization on one of our overlays."""
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "ours").symlink_to(ROOT / "deploy/kubernetes")
+        added = [f"ours/components/{each}" for each in components]
+        own = {"resources": [f"ours/overlays/{name}"], "components": added} | kustomization
+        Path(folder, "kustomization.yaml").write_text(yaml.safe_dump(own))
+        done = subprocess.run(["kustomize", "build", folder], capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
     return list(yaml.safe_load_all(done.stdout))
 
 
-def overlay(name):
-    return render(image.ROOT / "deploy/kubernetes/overlays" / name)
+def own_names(name):
+    """What the manual tells a user to add, so that two kustomizations can share a namespace."""
+    labels = {"pairs": {"app.kubernetes.io/instance": name}, "includeSelectors": True}
+    return {"namePrefix": f"{name}-", "labels": [labels]}
 
 
-def with_components(name, *components, **more):
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "ours").symlink_to(image.ROOT / "deploy/kubernetes")
-        added = [f"ours/components/{each}" for each in components]
-        own = {"resources": [f"ours/overlays/{name}"], "components": added} | more
-        Path(folder, "kustomization.yaml").write_text(yaml.safe_dump(own))
-        return render(folder)
+def example_options(*examples):
+    return [f"--values={CHART}/examples/{name}.yaml" for name in examples if name != "cpu"]
+
+
+def chart(*examples, release="demo", namespace="default", **values):
+    """The objects that the chart renders with those examples, and then those values."""
+    options = *example_options(*examples), "--values=-", f"--namespace={namespace}"
+    text = output("helm", "template", release, CHART, *options, input=json.dumps(values))
+    return [each for each in yaml.safe_load_all(text) if each]
 
 
 def named(objects, *kinds):
@@ -81,8 +103,12 @@ def named(objects, *kinds):
 
 
 def pods(objects):
-    workloads = named(objects, "Deployment", "StatefulSet")
-    return {name: workload["spec"]["template"] for name, workload in workloads.items()}
+    """The pod templates, by their component."""
+    found = [w["spec"]["template"] for w in named(objects, "Deployment", "StatefulSet").values()]
+    for group in named(objects, "LeaderWorkerSet").values():
+        templates = group["spec"]["leaderWorkerTemplate"]
+        found += templates["leaderTemplate"], templates["workerTemplate"]
+    return {pod["metadata"]["labels"]["app.kubernetes.io/component"]: pod for pod in found}
 
 
 def container_of(pod):
@@ -90,11 +116,14 @@ def container_of(pod):
     return container
 
 
-def of_pod(objects, name, address):
-    pod = pods(objects)[name]
+def of_pod(objects, component):
+    """The container as the kubelet would start it, with its variables expanded."""
+    pod = pods(objects)[component]
     container, given = container_of(pod), {}
-    for source in container["envFrom"]:
-        if not source.get("secretRef", {}).get("optional"):
+    if named(objects, "LeaderWorkerSet"):
+        given |= _FROM_THE_CONTROLLER
+    for source in container.get("envFrom", ()):
+        if "configMapRef" in source:
             given |= named(objects, "ConfigMap")[source["configMapRef"]["name"]]["data"]
 
     def expand(text):
@@ -102,24 +131,34 @@ def of_pod(objects, name, address):
 
     for each in container["env"]:
         field = each.get("valueFrom", {}).get("fieldRef", {}).get("fieldPath")
-        given[each["name"]] = {None: expand(each.get("value", "")), "status.podIP": address}[field]
-    arguments = [*map(expand, container["args"])]
-    secrets = {
-        v["name"]: v["secret"]["secretName"] for v in pod["spec"]["volumes"] if "secret" in v
-    }
-    mounts = {
-        m["mountPath"]: (secrets.get(m["name"], f"{name}-{m['name']}"), m.get("readOnly", False))
-        for m in container["volumeMounts"]
-    }
-    target, limits = container["image"].rpartition(":")[2], container["resources"]["limits"]
-    variables, _, entry = image.settings(target)
+        given[each["name"]] = {None: expand(each.get("value", "")), "status.podIP": POD_IP}[field]
     pause = container.get("lifecycle", {}).get("preStop", {}).get("sleep", {}).get("seconds", 0)
-    return Spec(
-        target,
-        entry + arguments,
-        variables | given,
-        mounts,
-        float(limits.get("cpu", 0)) or None,
-        parse_size(limits["memory"]),
+    return Container(
+        target := container["image"].rpartition(":")[2],
+        [*entry_point(target), *map(expand, container["args"])],
+        given,
+        {mount["mountPath"]: mount.get("readOnly", False) for mount in container["volumeMounts"]},
         pod["spec"]["terminationGracePeriodSeconds"] - pause,
     )
+
+
+def selected(objects, labels):
+    """The components whose pods have these labels."""
+    found = pods(objects).items()
+    return {name for name, pod in found if labels.items() <= pod["metadata"]["labels"].items()}
+
+
+def open_ports(objects, component, caller):
+    """The ports that the policies open to another of our pods or, for None, to any pod."""
+    ports = set()
+    for policy in named(objects, "NetworkPolicy").values():
+        if component not in selected(objects, policy["spec"]["podSelector"]["matchLabels"]):
+            continue
+        for rule in policy["spec"]["ingress"]:
+            peers = [each["podSelector"] for each in rule.get("from", ()) if "podSelector" in each]
+            if "from" not in rule or any(
+                caller in selected(objects, p["matchLabels"]) for p in peers
+            ):
+                for each in rule.get("ports", [{"port": 1, "endPort": 65535}]):
+                    ports.update(range(each["port"], each.get("endPort", each["port"]) + 1))
+    return ports

@@ -4,14 +4,12 @@ kind: Deployment
 metadata:
   name: every
 spec:
-  # Routers find a new pod through DNS, which may be cached for 30 s. Until then the old one stays.
-  minReadySeconds: 35
   template:
     spec:
       # A Service named kvtransfer would set KVTRANSFER_PORT, which is the variable of --port.
       enableServiceLinks: false
       automountServiceAccountToken: false
-      terminationGracePeriodSeconds: 40 # Beyond --shutdown-timeout and the router's pause.
+      terminationGracePeriodSeconds: 615 # Beyond --shutdown-timeout and the router's pause.
       securityContext:
         runAsNonRoot: true
         runAsUser: 10001

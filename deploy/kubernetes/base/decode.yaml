@@ -5,7 +5,11 @@ metadata:
   labels: &labels
     app.kubernetes.io/component: decode
 spec:
+  # Routers find a new pod through DNS, which may be cached for 30 s. Until then the old one stays.
+  minReadySeconds: 35
   progressDeadlineSeconds: 3600
+  strategy:
+    rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
   selector:
     matchLabels: *labels
   template:
@@ -22,7 +26,7 @@ spec:
             - --http-port=8000
           # Threads and the KV pool are sized from the limits.
           resources:
-            requests: {cpu: "1", memory: 3Gi}
+            requests: {cpu: 250m, memory: 3Gi}
             limits: {cpu: "2", memory: 3Gi}
 ---
 apiVersion: v1

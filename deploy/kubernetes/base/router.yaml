@@ -28,7 +28,7 @@ spec:
             preStop:
               sleep: {seconds: 5}
           resources:
-            requests: {cpu: 500m, memory: 1Gi}
+            requests: {cpu: 250m, memory: 1Gi}
             limits: {memory: 1Gi}
 ---
 apiVersion: v1

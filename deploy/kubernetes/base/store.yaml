@@ -25,7 +25,7 @@ spec:
             - --disk-size=18GiB # Within the volume below.
           # Half of the memory becomes the memory tier.
           resources:
-            requests: {cpu: 500m, memory: 2Gi}
+            requests: {cpu: 250m, memory: 2Gi}
             limits: {cpu: "2", memory: 2Gi}
           volumeMounts:
             - {name: store, mountPath: /store}

@@ -5,9 +5,9 @@ from itertools import permutations
 
 import pytest
 
-from tests.checkpoints import random_prompt, retrained
+from tests.checkpoints import retrained
 from tests.cluster import START_SECONDS, Cluster
-from tests.load import Load, turn_of
+from tests.load import LoadOfTwoModels
 from tests.waiting import wait_until
 
 ROLES = {"P": "prefill", "D": "decode"}
@@ -17,24 +17,6 @@ ORDERS = sorted({"".join(order) for order in permutations("PPDD")})
 @pytest.fixture(scope="module")
 def model(llama):
     return llama
-
-
-class LoadOfTwoModels(Load):
-    """An answer must be wholly one model's, down to its logprobs."""
-
-    def __init__(self, router, old, new):
-        prompts = [random_prompt(length) for length in range(60, 400, 30)]
-        pairs = [{"old": turn_of(old, p, 16), "new": turn_of(new, p, 16)} for p in prompts]
-        self._pairs = {id(pair["old"]): pair for pair in pairs if all(pair.values())}
-        super().__init__([router], [[pair["old"]] for pair in self._pairs.values()])
-
-    def judge(self, turn, chunks, way):
-        for name, expected in self._pairs[id(turn)].items():
-            if (outcome := super().judge(expected, chunks, way)) != "wrong":
-                if outcome == "answers":
-                    self.counts.update([name, f"{name}, {chunks[-1]['kv_transfer']['route']}"])
-                break
-        return outcome
 
 
 @pytest.mark.thorough

@@ -14,4 +14,7 @@ patches:
       spec:
         template:
           metadata:
-            annotations: {prometheus.io/scrape: "true", prometheus.io/port: "8000"}
+            annotations:
+              prometheus.io/scrape: "true"
+              prometheus.io/port: "8000"
+              prometheus.io/scheme: http

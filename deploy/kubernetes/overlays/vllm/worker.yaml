@@ -16,7 +16,7 @@ spec:
             - --revision=$(KVTRANSFER_REVISION)
             - --host=$(POD_IP)
             - --port=8000
-            - --shutdown-timeout=25
+            - --shutdown-timeout=600
             - --enable-prompt-tokens-details
             - >-
               --kv-transfer-config={"kv_role": "$(KV_ROLE)", "kv_port": 7100,

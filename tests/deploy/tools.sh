@@ -1,0 +1,39 @@
+# Shell functions that install the programs of the deploy and container suites under build/deploy.
+# Source this file in the repository's root, with `suite` set to the make target's name.
+tools=$PWD/build/deploy
+PATH=$tools/bin:$tools/debian/usr/bin:$tools/debian/usr/sbin:$PATH:/usr/sbin:/sbin
+
+fail() {
+    echo "make $suite needs $*" >&2
+    exit 1
+}
+
+have() {
+    for program; do command -v "$program" >/dev/null || return; done
+}
+
+# Installs the packages with the command $1, unless that was done before.
+once() {
+    local stamp
+    stamp=$tools/.$(echo "$*" | cksum | cut -d ' ' -f 1)
+    [ -e "$stamp" ] || { "$@" && touch "$stamp"; }
+}
+
+conda_forge() {
+    local verb=create
+    [ ! -d "$tools/conda-meta" ] || verb=install
+    micromamba $verb --yes --quiet --prefix "$tools" --override-channels --channel conda-forge "$@"
+}
+
+# Only unpacks Debian's packages, since installing them would start their servers.
+debian() (
+    cd "$(mktemp -d)" && trap 'rm -r "$PWD"' EXIT &&
+        { apt-get -qq download "$@" || { apt-get -qq update && apt-get -qq download "$@"; }; } &&
+        for package in *.deb; do dpkg-deb --extract "$package" "$tools/debian" || exit; done
+)
+
+have curl git ip || fail "curl, git and iproute2"
+once conda_forge docker-compose etcd kubernetes-client kubernetes-helm kubernetes-server kustomize ||
+    fail "micromamba, to install Compose, Helm and Kubernetes"
+# conda-forge's Prometheus has no promtool.
+once debian prometheus || fail "Debian's package of Prometheus"
