@@ -87,6 +87,10 @@ ENTRYPOINT ["vllm", "serve"]
 
 # SGLang's own image with the transfer backend. SGLang puts its compilers' caches under HOME itself.
 FROM ${SGLANG_IMAGE} AS sglang
+# SGLang kills itself when its scheduler fails. Process 1 cannot do that, so tini takes that place.
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends tini \
+    && rm -r /var/lib/apt/lists/*
 RUN useradd --uid 10001 --user-group --home-dir /cache --no-create-home kvtransfer \
     && install --directory --owner 10001 --group 10001 /cache /run/kvtransfer
 COPY --from=wheel /dist/ /dist/
@@ -98,7 +102,7 @@ ENV HOME=/cache \
     HF_HUB_DISABLE_TELEMETRY=1
 WORKDIR /cache
 USER 10001:10001
-ENTRYPOINT ["sglang", "serve"]
+ENTRYPOINT ["tini", "--", "sglang", "serve"]
 
 
 # Last, and so the default target.

@@ -33,12 +33,12 @@ def docker(*arguments, **options):
     return output("docker", *arguments, **options).strip()
 
 
-def import_tree(name, *more):
-    """Makes an image of the Debian tree, and of what these further arguments of tar add."""
-    settings = "--change=ENV PIP_NO_INDEX=1 PIP_FIND_LINKS=/wheels PATH=/usr/sbin:/usr/bin"
-    with subprocess.Popen(
-        ["tar", "-cC", TOOLS / "base", ".", *more], stdout=subprocess.PIPE
-    ) as tar:
+def import_tree(name, tree, *more):
+    """Makes an image of a Debian tree that `run` made, and of what more arguments of tar add."""
+    settings = (
+        "--change=ENV PIP_NO_INDEX=1 PIP_FIND_LINKS=/wheels PATH=/usr/local/bin:/usr/sbin:/usr/bin"
+    )
+    with subprocess.Popen(["tar", "-cC", TOOLS / tree, ".", *more], stdout=subprocess.PIPE) as tar:
         docker("import", settings, "-", name, stdin=tar.stdout)
     assert tar.returncode == 0
 
@@ -60,7 +60,7 @@ def docker_daemon():
             "successfully booted"
         )
         stack.enter_context(Process(["dockerd", *options.split()])).wait_for("API listen on")
-        import_tree(BASE_IMAGE)
+        import_tree(BASE_IMAGE, "base")
         yield
 
 

@@ -4,16 +4,20 @@ The makers' images need a registry and a GPU. So each is replaced by the Debian 
 build that `make test-vllm` or `make test-sglang` installed as its system's packages.
 """
 
+import os
+
 from tests.cluster import ROOT
 from tests.containers.docker import docker, import_tree
 from tests.sglang import instances as sglang
 from tests.vllm import instances as vllm
 
+IMAGES = os.environ.get("IMAGES", "").split()
+"""The Dockerfile's targets that this run tests beside `cpu`."""
 _PACKAGES = "usr/local/lib/python3.11/dist-packages"
 _LEFT_OUT = "*kvtransfer*", "pip", "pip-*", "mooncake*", "nixl_ep*", "*_router", "*_router-*"
 _STEPS = """
 FROM stand-in
-RUN pip install --break-system-packages uv && ln -s /usr/local/bin/uv /usr/bin/uv
+RUN pip install --break-system-packages uv
 RUN printf '#!/bin/sh\\nexec python3 -m {main} "$@"' | install /dev/stdin /usr/bin/{engine}
 ENV UV_BREAK_SYSTEM_PACKAGES=1 UV_NO_INDEX=1 UV_OFFLINE=1 UV_FIND_LINKS=/wheels PYTHONPATH=/shims
 """
@@ -27,7 +31,7 @@ def build_image(engine, clone):
     added = ["-C", site, f"--transform=s,^\\([^.]\\),{_PACKAGES}/\\1,S", *packages]
     if engine == "sglang":
         added += "-C", ROOT / "tests/sglang", "./shims/sgl_kernel.py", "./shims/sitecustomize.py"
-    import_tree("stand-in", *added)
+    import_tree("stand-in", "base-gpu", *added)
     steps = _STEPS.format(engine=engine, main=_MAINS[engine])
     docker("build", f"--tag=makers:{engine}", "-", input=steps)
     options = f"--build-arg={engine.upper()}_IMAGE=makers:{engine}", f"--target={engine}"

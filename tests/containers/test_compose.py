@@ -13,7 +13,8 @@ from transformers import AutoTokenizer
 
 from tests.checkpoints import random_prompt, reference_tokens
 from tests.cluster import START_SECONDS
-from tests.containers.docker import docker
+from tests.containers.docker import docker, import_tree
+from tests.containers.engines import IMAGES
 from tests.load import Load
 from tests.waiting import wait_until
 
@@ -189,3 +190,17 @@ def test_the_demo_runs_from_the_wheel(project):
         "run", "--rm", "--volume=kvtransfer_cache:/cache", "kvtransfer:cpu", "demo", *options
     )
     assert re.search(r"transport +local", printed) and re.search(r"tokens +[1-9]\d* of", printed)
+
+
+@pytest.mark.skipif("cuda" not in IMAGES, reason="IMAGES does not name cuda")
+def test_the_cuda_image_moves_kv_over_ucx_and_has_every_backends_client(project):
+    """With torch for the CPU, and so with UCX on shared memory."""
+    import_tree("python:gpu", "base-gpu")
+    options = "--build-arg=PYTHON_IMAGE=python:gpu", "--target=cuda", "--tag=kvtransfer:cuda"
+    docker("build", "--file=deploy/Dockerfile", *options, ".", cwd=project.folder)
+    run = "run", "--rm", "--read-only", "--tmpfs=/tmp", "--volume=kvtransfer_cache:/cache"
+    demo = "demo", "--model=/cache/model", "--max-tokens=4", "--prompt=Why?"
+    printed = docker(*run, "--env=KVTRANSFER_TRANSPORT=ucx", "kvtransfer:cuda", *demo)
+    assert re.search(r"transport +ucx", printed)
+    script = "import mooncake.store, nixl_cu13, opentelemetry.sdk, valkey; print('all')"
+    assert docker(*run, "--entrypoint=python", "kvtransfer:cuda", "-c", script).endswith("all")

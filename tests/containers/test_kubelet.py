@@ -2,7 +2,6 @@
 
 import base64
 import json
-import os
 import re
 import secrets
 
@@ -182,7 +181,7 @@ def test_a_release_with_tls_shares_a_namespace_with_a_prefixed_overlay(namespace
 
 
 @pytest.mark.timeout(3600)
-@pytest.mark.parametrize("engine", os.environ.get("ENGINES", "").split())
+@pytest.mark.parametrize("engine", [each for each in engines.IMAGES if each != "cuda"])
 def test_an_engine_serves_over_tls_and_rolls_to_a_new_revision(namespace, revisions, clone, engine):
     engines.build_image(engine, clone)
     load_images(f"kvtransfer:{engine}")

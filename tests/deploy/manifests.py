@@ -42,10 +42,11 @@ def output(*command, **options):
 
 
 def entry_point(target):
+    """The target's program, without an init process before it."""
     text = (ROOT / "deploy/Dockerfile").read_text()
     base, steps = re.search(rf"(?ms)^FROM (\S+) AS {target}$(.*?)(?=^FROM|\Z)", text).groups()
     own = re.search(r"(?m)^ENTRYPOINT (.*)", steps)
-    return json.loads(own[1]) if own else entry_point(base)
+    return json.loads(own[1].replace('"tini", "--", ', "")) if own else entry_point(base)
 
 
 def compose(stack, folder, **dotenv):

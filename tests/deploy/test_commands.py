@@ -71,7 +71,8 @@ def test_the_daemons_take_their_options_and_agree_with_each_other(way, parse, tm
         assert store.disk in containers["store"].mounts
     for role in ("prefill", "decode"):
         container, host = containers[role], prefix + role
-        assert container.variables.get("KVTRANSFER_STORE") == front.store
+        has_store = (container.target, role) != ("sglang", "decode")
+        assert container.variables.get("KVTRANSFER_STORE") == (front.store if has_store else None)
         if container.target in PARSERS:
             model, drain, address = engine_worker(container, role, host)
         else:

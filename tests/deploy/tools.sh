@@ -12,11 +12,10 @@ have() {
     for program; do command -v "$program" >/dev/null || return; done
 }
 
-# Installs the packages with the command $1, unless that was done before.
+# Runs a command, unless it has succeeded with these arguments. The first two words name the record.
 once() {
-    local stamp
-    stamp=$tools/.$(echo "$*" | cksum | cut -d ' ' -f 1)
-    [ -e "$stamp" ] || { "$@" && touch "$stamp"; }
+    local record=$tools/.$1-$2
+    [ "$*" = "$(cat "$record" 2>/dev/null)" ] || { rm -f "$record" && "$@" && echo "$*" >"$record"; }
 }
 
 conda_forge() {
@@ -27,8 +26,9 @@ conda_forge() {
 
 # Only unpacks Debian's packages, since installing them would start their servers.
 debian() (
+    download() { apt-get -qq -o APT::Sandbox::User="$(id -un)" download "$@"; }
     cd "$(mktemp -d)" && trap 'rm -r "$PWD"' EXIT &&
-        { apt-get -qq download "$@" || { apt-get -qq update && apt-get -qq download "$@"; }; } &&
+        { download "$@" || { apt-get -qq update && download "$@"; }; } &&
         for package in *.deb; do dpkg-deb --extract "$package" "$tools/debian" || exit; done
 )
 

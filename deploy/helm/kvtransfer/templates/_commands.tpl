@@ -79,7 +79,7 @@
 - --disaggregation-mode={{ .role }}
 - --disaggregation-transfer-backend=kvtransfer
 - --disaggregation-bootstrap-port=7100
-{{- if .root.Values.store.enabled }}
+{{- if and .root.Values.store.enabled (eq .role "prefill") }}
 - --enable-unified-cache-external-linker
 - --unified-cache-external-linker-backend=dynamic
 - >-
@@ -129,7 +129,8 @@ KVTRANSFER_TLS_MUTUAL: {{ $values.tls.mutual | quote }}
 {{- if ne .role "store" }}
 KVTRANSFER_MODEL: {{ $values.model | quote }}
 KVTRANSFER_REVISION: {{ $values.revision | quote }}
-{{- if $values.store.enabled }}
+{{- /* SGLang reaches a store through its radix cache, which its decode does not have by default. */}}
+{{- if and $values.store.enabled (not (and (eq .program "sglang") (eq .role "decode"))) }}
 KVTRANSFER_STORE: {{ include "kvtransfer.name" (list .root "store") }}:7100
 {{- end }}
 {{- if or $values.models.existingClaim $values.models.size }}

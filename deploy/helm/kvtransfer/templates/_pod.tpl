@@ -145,12 +145,14 @@ startupProbe:
       - -ec
       - >-
         for host in $HOSTNAME {{ $peers }}; do
-        curl --silent --show-error --fail --insecure --noproxy '*' {{ $scheme }}://$host:8000/ready; done
+        curl --silent --show-error --fail --insecure --max-time 2 --noproxy '*'
+        {{ $scheme }}://$host:8000/ready; done
+  timeoutSeconds: 5
   {{- else }}
   {{ $health }}
+  timeoutSeconds: 2
   {{- end }}
   periodSeconds: 2
-  timeoutSeconds: 2
   failureThreshold: {{ has .program (list "vllm" "sglang") | ternary 1800 150 }}
 readinessProbe:
   {{ printf $get (eq .program "vllm" | ternary "/health" "/ready") }}
