@@ -96,7 +96,7 @@ services:
     image: prom/prometheus:v3.5.0
     volumes:
       - ./deploy/monitoring/prometheus.yml:/etc/prometheus/prometheus.yml:ro
-      - ./deploy/monitoring/alerts.yml:/etc/prometheus/alerts.yml:ro
+      - ./deploy/helm/kvtransfer/monitoring/alerts.yml:/etc/prometheus/alerts.yml:ro
       - metrics:/prometheus
     ports:
       - 127.0.0.1:9090:9090
@@ -117,7 +117,7 @@ services:
     volumes:
       - ./deploy/monitoring/grafana-datasource.yml:/etc/grafana/provisioning/datasources/kvtransfer.yml:ro
       - ./deploy/monitoring/grafana-dashboards.yml:/etc/grafana/provisioning/dashboards/kvtransfer.yml:ro
-      - ./deploy/monitoring/dashboard.json:/dashboards/kvtransfer.json:ro
+      - ./deploy/helm/kvtransfer/monitoring/dashboard.json:/dashboards/kvtransfer.json:ro
     ports:
       - 127.0.0.1:3000:3000
 

@@ -89,7 +89,9 @@ def own_names(name):
 
 
 def example_options(*examples):
-    return [f"--values={CHART}/examples/{name}.yaml" for name in examples if name != "cpu"]
+    """Helm's options for those examples. `tls` is none, and stands for a Secret for TLS."""
+    special = {"cpu": "--set=engine=embedded", "tls": "--set=tls.secret=tls"}
+    return [special.get(name, f"--values={CHART}/examples/{name}.yaml") for name in examples]
 
 
 def chart(*examples, release="demo", namespace="default", **values):

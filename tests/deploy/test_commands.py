@@ -32,8 +32,9 @@ WAYS = [
     *(f"compose {name}" for name in STACKS),
     *(f"overlay {name}" for name in OVERLAYS),
     *(f"chart {name}" for name in EXAMPLES),
-    "chart sglang production",
-    "chart multi-node production",
+    "chart cpu tls",
+    "chart sglang production tls",
+    "chart multi-node production tls",
 ]
 PARSERS = {
     "vllm": """

@@ -37,7 +37,9 @@ def test_helm_lint_passes(example):
     )
 
 
-@pytest.mark.parametrize("examples", [*EXAMPLES, "sglang production", "multi-node production"])
+@pytest.mark.parametrize(
+    "examples", [*EXAMPLES, *(f"{name} production" for name in EXAMPLES), "sglang production tls"]
+)
 def test_the_api_server_accepts_the_example(namespace, examples):
     objects = chart(*examples.split(), namespace=namespace.name)
     built_in = [each for each in objects if each["kind"] not in CUSTOM]
@@ -87,9 +89,63 @@ def test_the_token_is_made_once_and_survives_upgrades_and_a_rotation(namespace):
     namespace.kubectl("patch", "secret", "demo-token", f"--patch={rotating}")
     namespace.install("demo", model="maker/first", revision="third")
     assert token_of(namespace, "demo") == b"old\nnew\n"
+    namespace.install("demo", token={"existingSecret": "demo-token"})
+    assert token_of(namespace, "demo") == b"old\nnew\n"
 
 
-def test_two_releases_share_a_namespace_and_each_leaves_only_its_volumes(namespace):
+def test_an_upgrade_keeps_the_count_that_an_autoscaler_would_set(namespace):
+    def replicas():
+        return namespace.get("deployment", "demo-decode")["spec"]["replicas"]
+
+    scaled = {"monitoring": {"enabled": True}, "decode": {"autoscaling": {"enabled": True}}}
+    namespace.install("demo", decode={"replicas": 4})
+    namespace.install("demo", **scaled)
+    assert replicas() == 4
+    namespace.kubectl("scale", "deployment/demo-decode", "--replicas=6")
+    namespace.install("demo", **scaled, revision="second")
+    assert replicas() == 6
+
+
+def test_other_weights_never_keep_their_id():
+    def weights_id(**values):
+        objects = chart(**{"weightsId": "a"} | values)
+        [given] = {
+            of_pod(objects, r).variables["KVTRANSFER_WEIGHTS_ID"] for r in ("prefill", "decode")
+        }
+        return given
+
+    changes = {}, {"revision": "b"}, {"model": "b"}, {"weightsId": "b"}
+    assert len({weights_id(**change) for change in changes}) == 4
+    assert weights_id(decode={"replicas": 2}) == weights_id()
+
+
+@pytest.mark.parametrize("examples", ["cpu", "vllm production"])
+def test_a_key_whose_value_was_left_out_is_like_an_empty_one(examples):
+    """Helm drops such keys, as when every item of a list is commented out."""
+
+    def blanked(values):
+        return {
+            key: blanked(value) if value else None
+            for key, value in values.items()
+            if isinstance(value, dict) or value in ("", [])
+        }
+
+    values = blanked(yaml.safe_load((CHART / "values.yaml").read_text()))
+    if "production" in examples:
+        del (
+            values["envSecret"],
+            values["route"],
+            values["store"]["backend"],
+            values["store"]["memory"],
+        )
+    values["decode"]["env"] = {"UNSET": None}
+    ours, usual = chart(*examples.split(), **values), chart(*examples.split())
+    assert [each for each in ours if each["kind"] != "Secret"] == [
+        each for each in usual if each["kind"] != "Secret"
+    ]
+
+
+def test_two_releases_share_a_namespace_and_each_leaves_only_its_data(namespace):
     def names():
         return {(each["kind"], each["metadata"]["name"]) for each in namespace.get(EVERYTHING)}
 
@@ -105,7 +161,7 @@ def test_two_releases_share_a_namespace_and_each_leaves_only_its_volumes(namespa
     assert len(selectors) > 15 and not any(selected(theirs, json.loads(s)) for s in selectors)
 
     namespace.helm("uninstall", "b")
-    assert names() ^ alone == {("PersistentVolumeClaim", f"b-{v}") for v in ("store", "models")}
+    assert {name for _, name in names() ^ alone} == {"b-store", "b-models", "b-token"}
     namespace.install("b", **values)
 
 
@@ -134,6 +190,8 @@ def test_two_releases_share_a_namespace_and_each_leaves_only_its_volumes(namespa
         ("monitoring.operator=true", "monitoring.enabled is false"),
         ("tls.secret=a,rdma.type=verbs", "set transport to ucx"),
         ("models.size=1Ti,models.existingClaim=a", "set only one"),
+        ("model=/models/a", "set models.existingClaim"),
+        ("shutdownTimeout=null", "missing property 'shutdownTimeout'"),
         ("route.enabled=true", "route.parentRefs is empty"),
     ],
 )
@@ -173,7 +231,8 @@ def test_the_values_reach_the_daemons_as_they_were_written(parse):
     front, prefill, decode, store = (parse(of_pod(objects, role)) for role in ROLES)
     assert (front.served_model_name, front.policy) == ([text], "least-load")
     assert front.ssl_certfile and front.shutdown_timeout == decode.shutdown_timeout == 3600
-    assert (prefill.weights_id, prefill.num_blocks, decode.num_blocks) == (text, 2_000_000, 7)
+    assert prefill.weights_id.startswith(text)
+    assert (prefill.num_blocks, decode.num_blocks) == (2_000_000, 7)
     assert (prefill.verify_checksums, decode.verify_checksums) == (True, False)
     assert {(each.transport, each.nixl_backend) for each in (prefill, store)} == {
         ("ucx", "LIBFABRIC")
@@ -196,6 +255,8 @@ def test_a_worker_that_spans_nodes_is_a_leader_worker_set(engine, leader):
     )
     [(name, group)] = named(objects, "LeaderWorkerSet").items()
     assert group["spec"]["leaderWorkerTemplate"]["size"] == 2
+    budget = named(objects, "PodDisruptionBudget")["demo-decode"]["spec"]["selector"]
+    assert budget["matchExpressions"][0]["values"] == ["decode", "decode-follower"]
     assert name not in named(objects, "Service")  # The controller makes one of that name.
     [autoscaler] = named(objects, "HorizontalPodAutoscaler").values()
     assert autoscaler["spec"]["scaleTargetRef"]["name"] == name and "replicas" not in group["spec"]
@@ -214,6 +275,12 @@ def test_a_worker_that_spans_nodes_is_a_leader_worker_set(engine, leader):
         assert ("livenessProbe" in container) == (component == "decode")
         assert 29501 in open_ports(objects, component, "decode")
         assert not open_ports(objects, component, None)
+
+
+def test_ucx_without_rdma_keeps_to_the_open_ports():
+    objects = chart(transport="ucx")
+    first, last = map(int, of_pod(objects, "prefill").variables["UCX_TCP_PORT_RANGE"].split("-"))
+    assert set(range(first, last + 1)) <= open_ports(objects, "prefill", "decode")
 
 
 def test_the_route_sets_no_limit_on_a_stream():

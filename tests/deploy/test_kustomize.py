@@ -99,6 +99,9 @@ def as_stored(namespace, objects):
         name = each["metadata"]["name"].replace("kvtransfer-", "")
         spec = specs[each["kind"], name] = each["spec"]
         spec.pop("volumeClaimTemplates", None)
+        order = spec.get("strategy", {}).get("rollingUpdate")
+        if order == {"maxSurge": "25%", "maxUnavailable": "25%"} and spec["replicas"] < 4:
+            order |= {"maxSurge": 1, "maxUnavailable": 0}  # What Kubernetes rounds those to.
         if name == "demo-router" and each["kind"] == "Service":
             del spec["clusterIP"], spec["clusterIPs"]
         for metric in spec.get("metrics", ()):

@@ -33,7 +33,7 @@ debian() (
 )
 
 have curl git ip || fail "curl, git and iproute2"
-once conda_forge docker-compose etcd kubernetes-client kubernetes-helm kubernetes-server kustomize ||
+once conda_forge docker-compose=5.5 etcd kubernetes-{client,server}=1.34 kubernetes-helm=4.2 kustomize ||
     fail "micromamba, to install Compose, Helm and Kubernetes"
 # conda-forge's Prometheus has no promtool.
 once debian prometheus || fail "Debian's package of Prometheus"

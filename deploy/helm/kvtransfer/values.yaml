@@ -6,7 +6,8 @@ model: HuggingFaceTB/SmolLM2-135M-Instruct
 revision: main
 # What clients call the model. The default is `model`.
 servedModelName: ""
-# Your own name for the weights, in place of their commit or hash. See docs/identity.md.
+# Your own name for a folder's weights, so that pods need not hash them. Change it whenever the
+# files change. The chart adds a digest of `model` and `revision` to it.
 weightsId: ""
 
 # What the workers run: embedded, vllm or sglang.

@@ -8,8 +8,6 @@ spec:
   # Routers find a new pod through DNS, which may be cached for 30 s. Until then the old one stays.
   minReadySeconds: 35
   progressDeadlineSeconds: 3600
-  strategy:
-    rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
   selector:
     matchLabels: *labels
   template:

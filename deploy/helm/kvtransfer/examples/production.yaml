@@ -1,7 +1,6 @@
-# What a shared cluster adds: keys, TLS, a Gateway, monitoring, autoscaling and a backend for the store.
-# Give it after another example. You make the two Secrets, the Gateway and the Valkey server.
+# What a shared cluster adds: keys, a Gateway, monitoring, autoscaling and a backend for the store.
+# Give it after another example. You make the Secret, the Gateway and the Valkey server.
 envSecret: llm-env
-tls: {secret: llm-tls}
 router: {replicas: 2}
 prefill:
   autoscaling: {enabled: true}

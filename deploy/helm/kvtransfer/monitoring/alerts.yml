@@ -57,8 +57,8 @@ groups:
 
       - alert: KVTransferSlowTransport
         expr: >-
-          {__name__=~"(vllm:)?kvtransfer_fallbacks_total", transport="ucx"} > 0
-          and on () {__name__=~"(vllm:)?kvtransfer_pull_bytes_total", transport="ucx"} > 0
+          {__name__=~"(vllm:|sglang:)?kvtransfer_fallbacks_total", transport="ucx"} > 0
+          and on () {__name__=~"(vllm:|sglang:)?kvtransfer_pull_bytes_total", transport="ucx"} > 0
         for: 10m
         labels: {severity: warning}
         annotations:

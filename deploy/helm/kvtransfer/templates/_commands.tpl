@@ -140,7 +140,7 @@ HF_HUB_CACHE: /models
 
 {{- if ne .role "router" }}
 KVTRANSFER_TRANSPORT: {{ $values.transport }}
-{{- if ne $values.rdma.type "none" }}
+{{- if or (ne $values.rdma.type "none") (eq $values.transport "ucx") }}
 UCX_TCP_PORT_RANGE: 7200-7999
 {{- end }}
 {{- if eq $values.rdma.type "efa" }}
@@ -149,8 +149,9 @@ KVTRANSFER_NIXL_BACKEND: LIBFABRIC
 {{- end }}
 
 {{- if has .role (list "prefill" "decode") }}
+{{- /* An id replaces the revision in the fingerprint. Without the digest, two revisions would share KV. */}}
 {{- with $values.weightsId }}
-KVTRANSFER_WEIGHTS_ID: {{ quote . }}
+KVTRANSFER_WEIGHTS_ID: {{ print . "-" (include "kvtransfer.weights" $.root) | quote }}
 {{- end }}
 {{- if eq $values.engine "embedded" }}
 KVTRANSFER_DEVICE: {{ gt .gpus 0 | ternary "cuda" "cpu" }}

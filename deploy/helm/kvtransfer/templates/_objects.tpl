@@ -21,7 +21,13 @@ spec:
   maxUnavailable: 1
   unhealthyPodEvictionPolicy: AlwaysAllow
   selector:
+    {{- if gt (get (first .).Values (last .) | dig "nodes" 1 | int) 1 }}
+    matchLabels: {{- include "kvtransfer.members" (first .) | nindent 6 }}
+    matchExpressions:
+      - {key: app.kubernetes.io/component, operator: In, values: [{{ last . }}, {{ last . }}-follower]}
+    {{- else }}
     matchLabels: {{- include "kvtransfer.selector" . | nindent 6 }}
+    {{- end }}
 {{- end }}
 
 {{/* A claim that outlives `helm uninstall`. Takes (list $ COMPONENT ACCESS SIZE CLASS). */}}

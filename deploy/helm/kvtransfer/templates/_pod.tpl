@@ -13,11 +13,11 @@ pods of a multi-node worker that run only ranks. It adds these for the templates
 {{- $_ = set . "gpus" (and $isWorker (include "kvtransfer.gpus" (list .root .role)) | int) }}
 {{- $scheme := include "kvtransfer.scheme" (list .root .role) }}
 {{- $volumes := include "kvtransfer.volumes" . | fromYamlArray }}
-{{- $annotations := deepCopy .own.podAnnotations }}
+{{- $annotations := .own.podAnnotations | default dict | deepCopy }}
 {{- if and $values.monitoring.enabled (not .follower) }}
 {{- $_ = merge $annotations (dict "prometheus.io/scrape" "true" "prometheus.io/port" "8000" "prometheus.io/scheme" $scheme) }}
 {{- end }}
-{{- $tolerations := .own.tolerations }}
+{{- $tolerations := .own.tolerations | default list }}
 {{- if or .gpus (and (eq .role "store") (ne $values.rdma.type "none")) }}
 {{- $tolerations = append $tolerations (dict "key" "nvidia.com/gpu" "operator" "Exists" "effect" "NoSchedule") }}
 {{- end -}}
@@ -58,14 +58,16 @@ spec:
       image: {{ print $values.image.repository ":" (get $values.image.tags (include "kvtransfer.target" .)) | quote }}
       imagePullPolicy: {{ $values.image.pullPolicy }}
       args:
-        {{- concat (include (print "kvtransfer.args." .program) . | fromYamlArray) .own.args | toYaml | nindent 8 }}
+        {{- concat (include (print "kvtransfer.args." .program) . | fromYamlArray) (.own.args | default list) | toYaml | nindent 8 }}
       env:
         - name: POD_IP
           valueFrom:
             fieldRef: {fieldPath: status.podIP}
-        {{- range $name, $value := mergeOverwrite (include "kvtransfer.env" . | fromYaml) $values.env .own.env }}
+        {{- range $name, $value := mergeOverwrite (include "kvtransfer.env" . | fromYaml) ($values.env | default dict) (.own.env | default dict) }}
+        {{- if not (kindIs "invalid" $value) }}
         - name: {{ quote $name }}
           value: {{ kindIs "string" $value | ternary $value (toJson $value) | quote }}
+        {{- end }}
         {{- end }}
       {{- with $values.envSecret }}
       envFrom:

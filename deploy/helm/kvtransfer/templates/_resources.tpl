@@ -25,7 +25,7 @@
 {{- $needsUcx := or (ne $values.rdma.type "none") (eq $values.transport "ucx") }}
 {{- if has .program (list "vllm" "sglang") -}}
 {{ .program }}
-{{- else if or $gpus $needsUcx (and (eq .role "store") (hasPrefix "mooncake" (lower .own.backend))) -}}
+{{- else if or $gpus $needsUcx (and (eq .role "store") (hasPrefix "mooncake" (toString .own.backend))) -}}
 cuda
 {{- else -}}
 cpu

@@ -51,6 +51,9 @@
 {{- if and .Values.models.existingClaim .Values.models.size }}
 {{- fail "models.existingClaim and models.size are both set; set only one" }}
 {{- end }}
+{{- if and (hasPrefix "/models/" .Values.model) (not (or .Values.models.existingClaim .Values.models.size)) }}
+{{- fail (printf "model is %s, but no volume is mounted there; set models.existingClaim" .Values.model) }}
+{{- end }}
 {{- if and .Values.route.enabled (not .Values.route.parentRefs) }}
 {{- fail "route.enabled is true, but route.parentRefs is empty; name your Gateway there" }}
 {{- end }}

@@ -1,6 +1,6 @@
 {{- $monitoring := .Values.monitoring }}
 {{- $metadata := include "kvtransfer.metadata" (list . "monitoring") | fromYaml }}
-{{- $_ := merge $metadata.labels $monitoring.labels }}
+{{- $_ := merge $metadata.labels ($monitoring.labels | default dict) }}
 
 {{- if $monitoring.operator }}
 apiVersion: monitoring.coreos.com/v1

@@ -15,6 +15,11 @@ metadata: {{- include "kvtransfer.metadata" $workload | nindent 2 }}
 spec:
   {{- if not $own.autoscaling.enabled }}
   replicas: {{ $own.replicas }}
+  {{- else }}
+  {{- /* An upgrade keeps the present count. Leaving the field out would reset it to 1. */}}
+  {{- with lookup $api $kind $.Release.Namespace (include "kvtransfer.name" $workload) }}
+  replicas: {{ .spec.replicas }}
+  {{- end }}
   {{- end }}
   {{- if $spansNodes }}
   rolloutStrategy:
