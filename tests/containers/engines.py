@@ -22,6 +22,10 @@ RUN printf '#!/bin/sh\\nexec python3 -m {main} "$@"' | install /dev/stdin /usr/b
 ENV UV_BREAK_SYSTEM_PACKAGES=1 UV_NO_INDEX=1 UV_OFFLINE=1 UV_FIND_LINKS=/wheels PYTHONPATH=/shims
 """
 _MAINS = {"vllm": "vllm.entrypoints.cli.main", "sglang": "sglang.cli.main"}
+_SGLANG_DECODE = [
+    "--disaggregation-decode-retraction-backup=cpu_tensor",
+    "--incremental-streaming-output",  # Or a chunk may have more token ids than logprobs.
+]
 
 
 def build_image(engine, clone):
@@ -49,5 +53,5 @@ def values(engine):
     args = [*map(str, instance.OPTIONS), "--dtype=float32"]
     resources = {"requests": {"cpu": "100m"}}
     prefill = {"gpus": 0, "args": args, "env": env, "resources": resources}
-    more = ["--disaggregation-decode-retraction-backup=cpu_tensor"] * (engine == "sglang")
+    more = _SGLANG_DECODE * (engine == "sglang")
     return {"engine": engine, "prefill": prefill, "decode": prefill | {"args": args + more}}
