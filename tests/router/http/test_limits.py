@@ -35,7 +35,9 @@ class Measured(Router):
         """
         headers = {"Content-Type": "application/json"}
         response = self.http.post("/v1/completions", content=body, headers=headers)
-        return response, self.memory("HWM") - self.idle
+        grown = self.memory("HWM") - self.idle
+        print(f"idle: {self.idle} MiB; at most {grown} MiB more")  # For the manual.
+        return response, grown
 
 
 @pytest.fixture(scope="module")
