@@ -2,7 +2,7 @@ import shutil
 
 import pytest
 
-from tests.containers.docker import Project, copy_of_the_repository, docker, docker_daemon
+from tests.containers.docker import Project, build_target, copy_of_the_repository, docker_daemon
 from tests.load import conversations
 
 
@@ -11,8 +11,7 @@ def clone(tmp_path_factory):
     """A copy of the repository, from which the `cpu` image has been built."""
     folder = copy_of_the_repository(tmp_path_factory.mktemp("clone"))
     with docker_daemon():
-        options = "--file=deploy/Dockerfile", "--target=cpu", "--tag=kvtransfer:cpu"
-        docker("build", *options, ".", cwd=folder)
+        build_target(folder, "cpu")
         yield folder
 
 

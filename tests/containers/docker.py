@@ -33,6 +33,13 @@ def docker(*arguments, **options):
     return output("docker", *arguments, **options).strip()
 
 
+def build_target(clone, target, **arguments):
+    """Builds a target of our Dockerfile as kvtransfer:TARGET, with those build arguments."""
+    options = [f"--build-arg={name}={value}" for name, value in arguments.items()]
+    options += "--file=deploy/Dockerfile", f"--target={target}", f"--tag=kvtransfer:{target}"
+    docker("build", *options, ".", cwd=clone)
+
+
 def import_tree(name, tree, *more):
     """Makes an image of a Debian tree that `run` made, and of what more arguments of tar add."""
     settings = (

@@ -7,7 +7,7 @@ build that `make test-vllm` or `make test-sglang` installed as its system's pack
 import os
 
 from tests.cluster import ROOT
-from tests.containers.docker import docker, import_tree
+from tests.containers.docker import build_target, docker, import_tree
 from tests.sglang import instances as sglang
 from tests.vllm import instances as vllm
 
@@ -38,10 +38,7 @@ def build_image(engine, clone):
     import_tree("stand-in", "base-gpu", *added)
     steps = _STEPS.format(engine=engine, main=_MAINS[engine])
     docker("build", f"--tag=makers:{engine}", "-", input=steps)
-    options = f"--build-arg={engine.upper()}_IMAGE=makers:{engine}", f"--target={engine}"
-    docker(
-        "build", "--file=deploy/Dockerfile", *options, f"--tag=kvtransfer:{engine}", ".", cwd=clone
-    )
+    build_target(clone, engine, **{f"{engine.upper()}_IMAGE": f"makers:{engine}"})
 
 
 def values(engine):

@@ -53,7 +53,7 @@ def _kubelet_config(folder):
         "volumePluginDir": str(folder / "plugins"),
         "authentication": {"anonymous": {"enabled": True}, "webhook": {"enabled": False}},
         "authorization": {"mode": "AlwaysAllow"},
-        # The machine is not the kubelet's own, so it must neither tune it nor tidy it.
+        # The machine is not the kubelet's own, so the kubelet must not evict pods or images.
         "oomScoreAdj": 0,
         "failSwapOn": False,
         "evictionHard": {"nodefs.available": "0%"},

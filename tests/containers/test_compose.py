@@ -11,16 +11,15 @@ import pytest
 from huggingface_hub.constants import HF_HUB_CACHE
 from transformers import AutoTokenizer
 
-from tests.checkpoints import random_prompt, reference_tokens
+from tests.checkpoints import SMOLLM2, random_prompt, reference_tokens
 from tests.cluster import START_SECONDS
-from tests.containers.docker import docker, import_tree
+from tests.containers.docker import build_target, docker, import_tree
 from tests.containers.engines import IMAGES
 from tests.load import Load
 from tests.waiting import wait_until
 
 pytestmark = [pytest.mark.containers, pytest.mark.timeout(1200)]
 
-DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMALL = {"KVTRANSFER_MODEL": "/cache/model", "WORKER_CPUS": 1, "WORKER_MEMORY": "1g"}
 
 
@@ -31,7 +30,7 @@ def bytes_sent(container):
 
 def test_the_default_cluster_answers_as_transformers_does(project, opened):
     opened(project.used())
-    name = f"models--{DEFAULT_MODEL.replace('/', '--')}"
+    name = f"models--{SMOLLM2.replace('/', '--')}"
     hub = Path(HF_HUB_CACHE, name)
     snapshot = Path("snapshots", (hub / "refs/main").read_text())
     (copy := project.folder.parent / name).mkdir()
@@ -41,13 +40,13 @@ def test_the_default_cluster_answers_as_transformers_does(project, opened):
     router = project.up()
 
     messages = [{"role": "user", "content": "What is a lighthouse, and why do ships need one?"}]
-    tokenizer = AutoTokenizer.from_pretrained(DEFAULT_MODEL)
+    tokenizer = AutoTokenizer.from_pretrained(SMOLLM2)
     prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
     [prefill] = project.containers("prefill")
     before = bytes_sent(prefill)
     body = {"messages": messages, "max_tokens": 24, "temperature": 0}
     answer = router.http.post("/v1/chat/completions", json=body).json()
-    expected = tokenizer.decode(reference_tokens(DEFAULT_MODEL, prompt, 24))
+    expected = tokenizer.decode(reference_tokens(SMOLLM2, prompt, 24))
     assert answer["choices"][0]["message"]["content"] == expected
     moved = answer["kv_transfer"]
     assert (moved["route"], moved["transport"]) == ("disaggregated", "zmq")
@@ -96,6 +95,13 @@ def test_it_scales_up_and_down_under_load(project, opened, talks):
             assert len(workers) == prefill + decode
             wait_until(lambda: serves_from(router, load, workers), START_SECONDS, 0.25)  # noqa: B023
         load.await_answers(20)
+
+        def saved():
+            return sum(row["store"]["saved_tokens"] for row in router.workers("prefill"))
+
+        project.up("--force-recreate", "--no-deps", "store")
+        before = saved()
+        wait_until(lambda: saved() > before, every=0.25)
     load.check()
     assert load.counts["disaggregated"] == load.counts["disaggregated over zmq"] > 50
     assert not load.counts["recomputed"]
@@ -113,9 +119,8 @@ def test_a_killed_worker_loses_no_request_and_comes_back(project, opened, talks,
 
     with Load([router], talks).running(clients=6) as load:
         load.await_answers(20)
-        os.kill(
-            victim["State"]["Pid"], signal.SIGKILL
-        )  # Docker restarts none that it killed itself.
+        # Docker would not restart a container that it killed itself.
+        os.kill(victim["State"]["Pid"], signal.SIGKILL)
         load.await_answers(20)
         wait_until(is_back, START_SECONDS, 0.5)
         workers = project.addresses("prefill", "decode")
@@ -153,9 +158,8 @@ def test_the_root_is_read_only_and_the_limits_are_enforced(project, opened):
     assert in_a_worker("import os; print(os.getuid())").stdout == "10001\n"
     assert "Read-only file system" in in_a_worker("open('/var/tmp/a', 'w')").stderr
     assert in_a_worker("b'1' * (768 << 20)").returncode == 0
-    assert (
-        in_a_worker("b'1' * (2560 << 20)").returncode == 128 + signal.SIGKILL
-    )  # Beyond its swap too.
+    beyond_memory_and_swap = in_a_worker("b'1' * (2560 << 20)")
+    assert beyond_memory_and_swap.returncode == 128 + signal.SIGKILL
     spin = """
 import glob, time
 while time.process_time() < 1: pass
@@ -165,7 +169,6 @@ print(open(glob.glob("/sys/fs/cgroup/**/cpu.stat", recursive=True)[0]).read())
 
     project.configure(**SMALL | {"WORKER_CPUS": 1.5, "STORE_MEMORY": "768m"})
     project.up()
-    print(project.logs("decode", "store"))
     pool = re.search(r"\((\d+) MiB of float32\).*threads: 1", project.logs("decode"))
     tier = re.search(r"the memory tier takes (\d+) MiB", project.logs("store"))
     assert 0 < int(pool[1]) < 1024 / 4 and 0 < int(tier[1]) < 768 / 2
@@ -196,8 +199,7 @@ def test_the_demo_runs_from_the_wheel(project):
 def test_the_cuda_image_moves_kv_over_ucx_and_has_every_backends_client(project):
     """With torch for the CPU, and so with UCX on shared memory."""
     import_tree("python:gpu", "base-gpu")
-    options = "--build-arg=PYTHON_IMAGE=python:gpu", "--target=cuda", "--tag=kvtransfer:cuda"
-    docker("build", "--file=deploy/Dockerfile", *options, ".", cwd=project.folder)
+    build_target(project.folder, "cuda", PYTHON_IMAGE="python:gpu")
     run = "run", "--rm", "--read-only", "--tmpfs=/tmp", "--volume=kvtransfer_cache:/cache"
     demo = "demo", "--model=/cache/model", "--max-tokens=4", "--prompt=Why?"
     printed = docker(*run, "--env=KVTRANSFER_TRANSPORT=ucx", "kvtransfer:cuda", *demo)

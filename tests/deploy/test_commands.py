@@ -87,9 +87,13 @@ def test_the_daemons_take_their_options_and_agree_with_each_other(way, parse, tm
 
 def engine_worker(container, role, host):
     """Returns the model, the shutdown timeout, and the URL that a router must be given."""
-    _, _, *words = container.command
+    program, verb, *words = container.command
+    assert (program, verb) == (container.target, "serve")
     options = dict(word.partition("=")[::2] for word in words)
-    assert container.variables["KVTRANSFER_HOST"] in (options["--host"], "0.0.0.0")
+    spans_nodes = container.target == "vllm" and "--nnodes" in options
+    assert container.variables["KVTRANSFER_HOST"] == (
+        "0.0.0.0" if spans_nodes else options["--host"]
+    )
     scheme = "https" if "--ssl-certfile" in options else "http"
     url = f"{scheme}://{host}:{options['--port']}?kv_port="
     if container.target == "sglang":
